@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.20...4.0)
+project(taut LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+find_package(Threads REQUIRED)
+
+# Fusing a multiply and an add at the compiler's whim would let two loops round differently.
+function(taut_target name)
+  target_include_directories(${name} PRIVATE csrc)
+  target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
+endfunction()
+
+function(taut_tier name)
+  add_library(taut_${name} MODULE csrc/tier.cpp)
+  taut_target(taut_${name})
+  # The loops that matter are unrolled by hand; -O3 only doubles the build time.
+  target_compile_options(taut_${name} PRIVATE -O2 ${ARGN})
+  target_compile_definitions(taut_${name} PRIVATE TAUT_SIMD_HEADER="simd/${name}.h")
+  set_target_properties(taut_${name} PROPERTIES PREFIX lib SUFFIX .so)
+  install(TARGETS taut_${name} LIBRARY DESTINATION taut/kernels)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  taut_tier(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c)
+  taut_tier(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  taut_tier(neon -march=armv8.2-a+dotprod)
+endif()
+taut_tier(portable)
+
+add_library(taut_core STATIC
+  csrc/lm/executor.cpp csrc/lm/program.cpp csrc/runtime/jobs.cpp csrc/runtime/thread_pool.cpp csrc/runtime/tiers.cpp)
+taut_target(taut_core)
+target_link_libraries(taut_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native csrc/bindings/module.cpp)
+  taut_target(_native)
+  target_link_libraries(_native PRIVATE taut_core)
+  install(TARGETS _native LIBRARY DESTINATION taut/kernels)
+else()
+  # Without Python, the build is the driver that runs the kernel tests under an emulator.
+  add_executable(replay tests/native/replay.cpp)
+  taut_target(replay)
+  target_link_libraries(replay PRIVATE taut_core)
+endif()

@@ -1,0 +1,112 @@
+// taut.kernels._native: the only code that sees Python.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <deque>
+
+#include "lm/executor.h"
+#include "runtime/jobs.h"
+#include "runtime/tiers.h"
+
+namespace nb = nanobind;
+using namespace taut;
+
+namespace {
+
+// Keeps the Python buffers that native code points into alive and unmoved.
+class Loans {
+   public:
+    Loans() = default;
+    Loans(const Loans&) = delete;
+    ~Loans() {
+        for (Py_buffer& buffer : buffers_) PyBuffer_Release(&buffer);
+    }
+
+    std::span<uint8_t> borrow(nb::handle object, int flags = PyBUF_SIMPLE) {
+        Py_buffer& buffer = buffers_.emplace_back();
+        if (PyObject_GetBuffer(object.ptr(), &buffer, flags)) {
+            buffers_.pop_back();
+            throw nb::python_error();
+        }
+        return {static_cast<uint8_t*>(buffer.buf), size_t(buffer.len)};
+    }
+
+    // From a taut.kernels.program.Record.
+    Record read(nb::handle object) {
+        Record record;
+        record.kind = nb::cast<std::string>(object.attr("kind"));
+        record.views = nb::cast<decltype(record.views)>(object.attr("views"));
+        record.matrices = nb::cast<decltype(record.matrices)>(object.attr("matrices"));
+        record.numbers = nb::cast<decltype(record.numbers)>(object.attr("numbers"));
+        for (auto [field, flags] : {std::pair{"arrays", PyBUF_SIMPLE}, std::pair{"results", PyBUF_WRITABLE}})
+            for (auto [name, array] : nb::cast<nb::dict>(object.attr(field)))
+                record.arrays[nb::cast<std::string>(name)] = borrow(array, flags);
+        return record;
+    }
+
+    std::vector<Record> read_all(nb::handle objects) {
+        std::vector<Record> records;
+        for (nb::handle object : objects) records.push_back(read(object));
+        return records;
+    }
+
+   private:
+    std::deque<Py_buffer> buffers_;
+};
+
+struct Device {
+    const Kernels& kernels;
+    ThreadPool pool;
+    Device(const std::string& folder, const std::string& tier, int threads)
+        : kernels(load_tier(folder, tier)), pool(threads) {}
+};
+
+struct Program {
+    Loans loans;
+    Executor executor;
+    Program(Device& device, nb::list records) : executor(device.kernels, device.pool, loans.read_all(records)) {}
+};
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+    nb::set_leak_warnings(false);  // Daemon threads may hold a model when Python exits.
+    using Unlocked = nb::gil_scoped_release;
+    module.attr("PAGE_SLOTS") = kPageSlots;
+    module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+    module.def("page_bytes", page_bytes);
+    module.def("supported_tiers", supported_tiers);
+
+    nb::class_<Device>(module, "Device")
+        .def(nb::init<const std::string&, const std::string&, int>())
+        .def("round_matrix",
+             [](Device& device, nb::handle job) {
+                 Loans loans;
+                 Record record = loans.read(job);
+                 Unlocked unlocked;
+                 round_matrix(device.kernels, device.pool, record);
+             })
+        .def("bytes_read_per_second",
+             [](Device& device, nb::handle array, bool interleaved) {
+                 Loans loans;
+                 auto data = loans.borrow(array);
+                 Unlocked unlocked;
+                 return bytes_read_per_second(device.kernels, device.pool, data, interleaved);
+             })
+        .def("multiply_adds_per_second", [](Device& device, bool integer) {
+            Unlocked unlocked;
+            return multiply_adds_per_second(device.kernels, device.pool, integer);
+        });
+
+    nb::class_<Program>(module, "Program")
+        .def(nb::init<Device&, nb::list>(), nb::keep_alive<1, 2>())
+        .def("run", [](Program& program, nb::handle batch) {
+            Loans loans;
+            Record record = loans.read(batch);
+            Unlocked unlocked;
+            program.executor.run(record);
+        });
+}

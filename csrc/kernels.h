@@ -1,0 +1,125 @@
+// The contract between the executor and an instruction-set tier: plain structs and one function table.
+// Kernels trust their arguments; the executor checks every size before it calls one.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace taut {
+
+constexpr int kTileOutputs = 16;   // Outputs stored side by side in a packed matrix.
+constexpr int kUnitInputs = 32;    // Inputs in the smallest run of codes that fills whole vectors.
+constexpr int kPanelOutputs = 64;  // Outputs expanded together when many rows share them.
+constexpr int kStreamRows = 4;     // Up to this many rows, weights go from memory straight to registers.
+constexpr int kMaxGroup = 256;
+constexpr int kDenseChunk = 64;  // Inputs of a dense matrix expanded at a time.
+constexpr int kPageSlots = 64;
+constexpr int kMaxHeadSize = 512;
+
+constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
+constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
+
+enum class Storage : int32_t { grouped, bf16, f16, f32 };
+enum class Activation : int32_t { silu, gelu, gelu_tanh, relu, tanh };
+
+// Grouped codes as docs/formats.md lays them out, or a row-major float matrix at any alignment.
+struct Matrix {
+    Storage storage;
+    int outputs, inputs;
+    const uint8_t* data;
+    const float* bias;  // Optional.
+    int bits, group;
+    const uint16_t* group_scales;
+    int8_t levels[16];
+    float scale;
+};
+
+// Channel scaling, then Hadamard transforms of at most `block` channels.
+struct Transform {
+    const float* channel_scales;  // Null leaves the input as it is.
+    int block;
+};
+
+// A batch of inputs in the order that a product reads them: [group][row][group size].
+// Grouped matrices read int8 with a scale and a sum for each [group][row]; dense ones read floats.
+struct Operand {
+    uint8_t* data;
+    float* scales;
+    int32_t* sums;
+    int rows;
+};
+
+struct Rows {
+    float* data;
+    size_t stride;
+    float* operator[](size_t row) const { return data + row * stride; }
+};
+
+struct Norm {
+    int size;
+    bool centered;
+    float epsilon;
+    const float* weight;
+    const float* bias;  // Optional.
+};
+
+// Consecutive new tokens of one sequence, seen by one KV head. Rows start at the first of them.
+struct Attention {
+    Rows queries, keys, values, output;
+    Rows angles;  // rotary / 2 cosines, then as many sines.
+    int head_stride;
+    int queries_per_token, head_size, rotary;
+    int window;  // Zero sees the whole past.
+    float scale;
+    int first_slot, tokens;
+    uint8_t* const* pool;
+    const int32_t* page_table;
+};
+
+// A page holds keys as [16-slot block][dimension][16] and values as [slot][padded dimension], in fp16,
+// then an fp32 scale for each key and each value, which keeps any finite input within fp16's range.
+constexpr size_t page_bytes(int head_size) {
+    return size_t(kPageSlots) * (2 * head_size + 2 * round_up(head_size, 16) + 8);
+}
+constexpr size_t attention_scratch_floats(int queries, int head_size) {
+    return size_t(queries) * (2 * round_up(head_size, 16) + 32);
+}
+
+// Chooses codes and group scales for a matrix, visiting its columns in `order`.
+struct Rounding {
+    const float* weights;
+    int outputs, inputs, group;
+    const int32_t* order;     // Keeps the columns of each group together.
+    const float* feedback;    // [visit][earlier visit]; null rounds each weight on its own.
+    const float* importance;  // [visit]
+    const float* levels;      // Rising; consecutive integers when there are more than 16.
+    int level_count;
+    const float* factors;  // Scales to try, as multiples of a group's largest weight.
+    int factor_count;
+    uint8_t* codes;  // [output][input]
+    float* scales;   // [output][group], each exact in fp16.
+};
+
+constexpr size_t rounding_scratch_floats(int inputs) { return size_t(inputs + 3 * kMaxGroup) * kPanelOutputs; }
+
+struct Kernels {
+    // `scratch` holds one padded row of floats.
+    void (*prepare)(const Matrix&, const Transform&, const float* input, const Operand&, int row, float* scratch);
+    // Computes the outputs of tiles [first, last). `scratch` holds kPanelOutputs floats for each row.
+    void (*multiply)(const Matrix&, const Operand&, int first, int last, Rows output, float* scratch);
+    void (*look_up)(const Matrix&, const Transform&, int index, float factor, float* output, float* scratch);
+    void (*normalize)(const Norm&, const float* input, float* output);
+    void (*activate)(Activation, float limit, const float* input, const float* gated, float* output, int size);
+    void (*add)(const float* left, const float* right, float* output, int size);
+    void (*remember)(const Attention&);
+    void (*attend)(const Attention&, float* scratch);
+    // Rounds the kPanelOutputs outputs from `first`.
+    void (*round_panel)(const Rounding&, int first, float* scratch);
+    uint32_t (*read_memory)(const uint8_t* data, size_t bytes, bool interleaved);
+    // Returns the number of multiply-adds done.
+    double (*spin_arithmetic)(bool integer, int repeats);
+};
+
+}  // namespace taut
+
+extern "C" __attribute__((visibility("default"))) const taut::Kernels* taut_kernels();

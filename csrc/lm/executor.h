@@ -1,0 +1,112 @@
+// Runs a plan on a ragged batch. Prefill, decode and batches of both are this one call.
+//
+// Steps that touch a single row are fused into one phase, so a row passes through all of them while it is in L1.
+// Products and attention are phases of their own. Each output is computed by one task, in a fixed order, so the
+// result depends on neither the thread count nor the rest of the batch.
+#pragma once
+
+#include <functional>
+
+#include "kernels.h"
+#include "runtime/memory.h"
+#include "runtime/record.h"
+#include "runtime/thread_pool.h"
+
+namespace taut {
+
+class Executor {
+   public:
+    // The records' arrays must outlive the executor. taut.kernels.program says what each kind of record holds.
+    Executor(const Kernels& kernels, ThreadPool& pool, const std::vector<Record>& program);
+    Executor(const Executor&) = delete;
+
+    // One call at a time.
+    void run(const Record& batch);
+
+   private:
+    struct Buffer {
+        int width;
+        bool external, per_worker;
+        bool holds_all_rows = false;  // Otherwise only the wanted ones.
+        Rows rows{};
+    };
+    struct View {
+        int buffer, offset, width;
+    };
+    struct Weights {
+        Matrix matrix;
+        Transform transform;
+    };
+    struct Target {
+        Matrix matrix;
+        View output;
+    };
+    struct AttentionStep {
+        View queries, keys, values, angles, output;
+        int kv_heads, first_table;
+        Attention shape;
+    };
+    struct Sequence {
+        int tokens, cached, long_context;
+    };
+    struct QueryBlock {
+        int sequence, first_row, first_slot, tokens;
+        bool whole;
+    };
+    using RowStep = std::function<void(int row, int worker)>;
+    using Phase = std::function<void(ThreadPool::Region&)>;
+
+    void add_matrix(const Record&);
+    void add_embed(const Record&);
+    void add_angles(const Record&);
+    void add_normalize(const Record&);
+    void add_activate(const Record&);
+    void add_add(const Record&);
+    void add_project(const Record&);
+    void add_attend(const Record&);
+    void add_select(const Record&);
+    void add_phase(Phase);
+    void close_row_phase();
+    View view(const Record&, size_t index, int width = -1);
+    const Weights& weights(const Record&, size_t index) const;
+
+    void read_batch(const Record&);
+    void read_cache(const Record&);
+    void lay_out_memory(const Record&);
+    void multiply(ThreadPool::Region&, const std::vector<Target>&);
+    void attend(ThreadPool::Region&, const AttentionStep&);
+
+    Rows rows_of(View v, int first = 0) const {
+        const Rows& rows = buffers_[v.buffer].rows;
+        return {rows[first] + v.offset, rows.stride};
+    }
+    float* at(View v, int row, int worker) const { return rows_of(v, buffers_[v.buffer].per_worker ? worker : row).data; }
+    float* scratch(int worker) const { return scratch_ + worker * scratch_floats_; }
+
+    const Kernels& kernels_;
+    ThreadPool& pool_;
+    std::vector<Buffer> buffers_;
+    std::vector<Weights> weights_;
+    std::vector<RowStep> open_row_steps_;
+    std::vector<Phase> phases_;
+    bool selected_ = false;
+    int token_limit_ = INT32_MAX, position_limit_ = INT32_MAX;
+    int widest_input_ = 0, head_size_ = 0, tables_per_sequence_ = 0, most_queries_ = 0;
+    size_t operand_row_bytes_ = 0;
+
+    Memory working_;
+    std::vector<Memory> slabs_;
+    std::vector<uint8_t*> pages_;
+
+    // The call in progress.
+    int rows_ = 0, table_length_ = 0;
+    std::span<const int32_t> tokens_, positions_, wanted_, page_tables_;
+    std::span<const Sequence> sequences_;
+    std::vector<bool> long_rows_;
+    std::vector<QueryBlock> split_sequences_, query_blocks_;
+    Operand operand_{};
+    float* scratch_ = nullptr;
+    size_t scratch_floats_ = 0;
+};
+
+}  // namespace taut

@@ -1,0 +1,58 @@
+// Loops that do nothing but read memory or multiply, to measure the limits that the real kernels are held to.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace taut {
+
+template <int kStreams>
+uint32_t read_streams(const uint8_t* data, size_t bytes) {
+    const size_t length = bytes / kStreams / 64 * 64;
+    Words seen{};
+    for (size_t at = 0; at < length; at += 64) {
+        TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
+            const uint8_t* line = data + s * length + at;
+            prefetch(line + 4096 / kStreams);
+            TAUT_UNROLL for (size_t part = 0; part < 64; part += sizeof(Words)) seen ^= load<Words>(line + part);
+        }
+    }
+    return sum_lanes(seen)[0];
+}
+
+inline uint32_t read_memory(const uint8_t* data, size_t bytes, bool interleaved) {
+    return interleaved ? read_streams<8>(data, bytes) : read_streams<1>(data, bytes);
+}
+
+// Makes the compiler forget a vector's value, so that work on it is neither hoisted nor dropped.
+template <class V>
+TAUT_INLINE void obscure(V& v) {
+#if defined(__x86_64__)
+    asm volatile("" : "+v"(v));
+#elif defined(__aarch64__)
+    asm volatile("" : "+w"(v));
+#else
+    asm volatile("" : "+m"(v));
+#endif
+}
+
+template <class Sum, class Operand, class Step>
+double spin(int repeats, Step step) {
+    constexpr int kSums = kBlockRows * kBlockVectors;
+    Sum sums[kSums] = {};
+    Operand a{}, b{};
+    for (int repeat = 0; repeat < repeats; ++repeat) {
+        TAUT_UNROLL for (int i = 0; i < kSums; ++i) {
+            obscure(a), obscure(b);
+            sums[i] = step(sums[i], a, b);
+        }
+    }
+    TAUT_UNROLL for (int i = 0; i < kSums; ++i) obscure(sums[i]);
+    return double(repeats) * kSums * kLanes;
+}
+
+inline double spin_arithmetic(bool integer, int repeats) {
+    if (integer) return 4 * spin<Ints, Words>(repeats, [](Ints sum, Words a, Words b) { return dot<false>(sum, a, b); });
+    return spin<Floats, Floats>(repeats, [](Floats sum, Floats a, Floats b) { return fma(a, b, sum); });
+}
+
+}  // namespace taut

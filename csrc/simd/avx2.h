@@ -1,0 +1,37 @@
+// AVX2 with FMA and F16C. portable.h says what each operation means.
+#pragma once
+
+#include <immintrin.h>
+
+#define TAUT_LANES 8
+#include "simd/types.h"
+
+namespace taut {
+
+constexpr int kBlockVectors = 2, kBlockRows = 5, kStreamSums = 8;
+constexpr int kFullRangeZero = 0;
+
+TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+TAUT_INLINE Floats load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+TAUT_INLINE void store_f16(void* to, Floats v) { store(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+TAUT_INLINE void store_i8(void* to, Ints v) {
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+    store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+TAUT_INLINE Words load_table(const void* from) { return Words(_mm256_broadcastsi128_si256(load<__m128i>(from))); }
+TAUT_INLINE Words look_up_bytes(Words table, Words at) {
+    return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(at)));
+}
+
+template <bool kFullRange>
+TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
+    __m256i w = __m256i(weights), x = __m256i(inputs);
+    // The pair sum saturates once the unsigned side passes 128, so signs move to the input.
+    __m256i pairs =
+        kFullRange ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)) : _mm256_maddubs_epi16(w, x);
+    sums += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    asm("" : "+x"(sums));  // Stops GCC from regrouping the additions, which spills the products.
+    return sums;
+}
+
+}  // namespace taut

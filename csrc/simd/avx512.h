@@ -1,0 +1,30 @@
+// AVX-512 with VNNI. portable.h says what each operation means.
+#pragma once
+
+#include <immintrin.h>
+
+#define TAUT_LANES 16
+#include "simd/types.h"
+
+namespace taut {
+
+constexpr int kBlockVectors = 4, kBlockRows = 6, kStreamSums = 16;
+constexpr int kFullRangeZero = 128;
+
+TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+TAUT_INLINE Floats load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+TAUT_INLINE void store_f16(void* to, Floats v) { store(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+TAUT_INLINE void store_i8(void* to, Ints v) { store(to, _mm512_cvtepi32_epi8(__m512i(v))); }
+TAUT_INLINE Words load_table(const void* from) { return Words(_mm512_broadcast_i32x4(load<__m128i>(from))); }
+TAUT_INLINE Words look_up_bytes(Words table, Words at) {
+    return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(at)));
+}
+
+template <bool kFullRange>
+TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
+    // With the intrinsic, GCC copies every accumulator on each turn of a loop.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+    return sums;
+}
+
+}  // namespace taut

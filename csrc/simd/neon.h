@@ -1,0 +1,31 @@
+// 64-bit ARM with the dot-product extension. portable.h says what each operation means.
+#pragma once
+
+#include <arm_neon.h>
+
+#define TAUT_LANES 4
+#include "simd/types.h"
+
+namespace taut {
+
+constexpr int kBlockVectors = 4, kBlockRows = 5, kStreamSums = 16;
+constexpr int kFullRangeZero = 0;
+
+TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) {
+    return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
+TAUT_INLINE Floats load_f16(const void* from) { return Floats(vcvt_f32_f16(load<float16x4_t>(from))); }
+TAUT_INLINE void store_f16(void* to, Floats v) { store(to, vcvt_f16_f32(float32x4_t(v))); }
+TAUT_INLINE void store_i8(void* to, Ints v) {
+    int16x4_t shorts = vmovn_s32(int32x4_t(v));
+    store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
+}
+TAUT_INLINE Words load_table(const void* from) { return load<Words>(from); }
+TAUT_INLINE Words look_up_bytes(Words table, Words at) { return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(at))); }
+
+template <bool kFullRange>
+TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
+    return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(inputs)));
+}
+
+}  // namespace taut

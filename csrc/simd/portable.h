@@ -1,0 +1,62 @@
+// Any little-endian CPU, in plain C++. This file also defines what every tier must provide.
+#pragma once
+
+#define TAUT_LANES 4
+#include "simd/types.h"
+
+namespace taut {
+
+// The block of sums that a product keeps in registers, and how many sums the streaming loop may hold.
+constexpr int kBlockVectors = 2, kBlockRows = 4, kStreamSums = 8;
+// What dot<true> wants added to a weight of -128..127: 0 reads it signed, 128 unsigned.
+constexpr int kFullRangeZero = 0;
+
+TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+TAUT_INLINE Floats load_f16(const void* from) {
+    using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+    Words half = __builtin_convertvector(load<Halves>(from), Words), size = half & 0x7fff;
+    Words normal = (size << 13) + (112u << 23);
+    Words subnormal = Words(__builtin_convertvector(Ints(size), Floats) * 0x1p-24f);
+    Words bits = size < 0x400 ? subnormal : size >= 0x7c00 ? normal | 0x7f800000 : normal;
+    return Floats(bits | (half & 0x8000) << 16);
+}
+
+// Rounds to nearest even.
+TAUT_INLINE void store_f16(void* to, Floats v) {
+    using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+    Words size = Words(v) & 0x7fffffff;
+    Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    Words subnormal = Words(Floats(size) + 0.5f) - 0x3f000000;  // The last place of 0.5 is 2^-24.
+    Words beyond = size > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+    Words half = size < (113u << 23) ? subnormal : size >= (143u << 23) ? beyond : normal;
+    store(to, __builtin_convertvector(half | (Words(v) >> 16 & 0x8000), Halves));
+}
+
+// The lanes lie in -127..127.
+TAUT_INLINE void store_i8(void* to, Ints v) {
+    for (int lane = 0; lane < kLanes; ++lane) static_cast<int8_t*>(to)[lane] = int8_t(v[lane]);
+}
+
+// A table of 16 bytes, and the entry for each byte of `at`.
+TAUT_INLINE Words load_table(const void* from) { return load<Words>(from); }
+inline Words look_up_bytes(Words table, Words at) {
+    uint8_t entries[16], bytes[16];
+    store(entries, table);
+    store(bytes, at);
+    for (uint8_t& byte : bytes) byte = entries[byte];
+    return load<Words>(bytes);
+}
+
+// Adds each lane's four byte products to its sum, exactly. Inputs lie in -127..127; weights in 0..127
+// unless kFullRange.
+template <bool kFullRange>
+TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
+    using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+    auto even = [](Words bytes) { return Shorts(bytes << 8) >> 8; };
+    auto odd = [](Words bytes) { return Shorts(bytes) >> 8; };
+    Words pairs = Words(even(weights) * even(inputs) + odd(weights) * odd(inputs));
+    return sums + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+}
+
+}  // namespace taut

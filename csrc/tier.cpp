@@ -1,0 +1,35 @@
+// Compiled once for each instruction set, into a shared library of its own, so that the linker can never
+// hand one tier's copy of an inline function to another.
+#include "kernels.h"
+#include "linear/dense.h"
+#include "linear/grouped.h"
+#include "linear/rounding.h"
+#include "lm/attention.h"
+#include "lm/rowwise.h"
+#include "runtime/probes.h"
+
+namespace taut {
+namespace {
+
+void prepare(const Matrix& matrix, const Transform& transform, const float* input, const Operand& operand, int row,
+             float* scratch) {
+    if (matrix.storage == Storage::grouped) return prepare_grouped(matrix, transform, input, operand, row, scratch);
+    prepare_dense(matrix, input, operand, row);
+}
+
+void multiply(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* scratch) {
+    (matrix.storage == Storage::grouped ? multiply_grouped : multiply_dense)(matrix, x, first, last, output, scratch);
+}
+
+void look_up(const Matrix& matrix, const Transform& transform, int index, float factor, float* output, float* scratch) {
+    if (matrix.storage == Storage::grouped) return look_up_grouped(matrix, transform, index, factor, output, scratch);
+    look_up_dense(matrix, index, factor, output);
+}
+
+constexpr Kernels kKernels{prepare,  multiply, look_up,     normalize,   activate,       add,
+                           remember, attend,   round_panel, read_memory, spin_arithmetic};
+
+}  // namespace
+}  // namespace taut
+
+const taut::Kernels* taut_kernels() { return &taut::kKernels; }

@@ -1,0 +1,44 @@
+"""taut compresses a trained neural network and runs it compressed."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from taut.errors import InputError, ModelError, OutputError, TautError, TautWarning
+
+if TYPE_CHECKING:
+    from taut.lm.compression.driver import compress
+    from taut.lm.compression.report import Report
+    from taut.lm.model import Model, load
+    from taut.lm.reply import Reply
+
+__all__ = [
+    "InputError",
+    "Model",
+    "ModelError",
+    "OutputError",
+    "Reply",
+    "Report",
+    "TautError",
+    "TautWarning",
+    "compress",
+    "load",
+]
+
+# Imported on first use, so that running a model never waits for what compressing needs.
+_HOMES = {
+    "compress": "taut.lm.compression.driver",
+    "Report": "taut.lm.compression.report",
+    "Model": "taut.lm.model",
+    "load": "taut.lm.model",
+    "Reply": "taut.lm.reply",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'taut' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,58 @@
+"""GPTQ's error feedback (Frantar et al., 2022), in the equivalent form that needs one Cholesky factor and no inverse.
+
+With H = U D U^T and U unit upper triangular, the loss e H e^T of a row's error e is the sum over columns of
+D[j] (e[j] + sum over i < j of e[i] U[i, j])^2. So each column in turn is rounded toward the value that cancels the
+errors made before it.
+"""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+from taut.errors import TautWarning
+
+
+@dataclass(frozen=True)
+class Feedback:
+    order: np.ndarray  # The column of each visit.
+    weights: np.ndarray | None  # U^T, as [visit][earlier visit].
+    importance: np.ndarray  # D, by visit.
+
+
+def no_feedback(columns: int) -> Feedback:
+    return Feedback(np.arange(columns, dtype=np.int32), None, np.ones(columns, np.float32))
+
+
+def error_feedback(moment: np.ndarray, group: int, damping: float, name: str) -> Feedback:
+    """Raises the damping until the moment can be factored; plain rounding is the last resort."""
+    diagonal = moment.diagonal()
+    mean = float(diagonal.mean(dtype=np.float64))
+    if np.isfinite(mean) and mean > 0:
+        order = _visiting_order(diagonal, group)
+        for raised in (1, 10, 100):
+            # LAPACK factors from the other end, hence the reversals.
+            reverse = moment[order[::-1]].take(order[::-1], axis=1)
+            reverse /= mean
+            reverse.flat[:: len(order) + 1] += damping * raised
+            factor, failed = lapack.spotrf(reverse.T, lower=True, overwrite_a=True)
+            root = factor.diagonal()[::-1].copy()
+            if not failed and np.isfinite(root).all():
+                if raised > 1:
+                    _warn(f"The inputs of {name} are nearly singular, so its damping was raised {raised}-fold.")
+                return Feedback(order, factor.T[::-1, ::-1] / root[:, None], root**2)
+    _warn(f"The inputs of {name} gave no usable statistics, so it was rounded without error feedback.")
+    return no_feedback(len(moment))
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(f"{problem} More varied calibration text may help.", TautWarning, stacklevel=3)
+
+
+def _visiting_order(energy: np.ndarray, group: int) -> np.ndarray:
+    """Loud columns first, while many others can still absorb their error; but a group stays together, so that its
+    scale can be chosen when its turn comes."""
+    groups = np.arange(len(energy)) // group
+    loudness = np.bincount(groups, energy) / np.bincount(groups)
+    return np.lexsort((-energy, groups, -loudness[groups])).astype(np.int32)

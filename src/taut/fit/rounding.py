@@ -1,0 +1,62 @@
+"""Rounding a matrix to grouped codes, with a search for each group's scale."""
+
+import math
+
+import numpy as np
+
+from taut.fit.feedback import Feedback
+from taut.fit.statistics import slabs
+from taut.formats.grouped import TILE_OUTPUTS, Grid, GroupedMatrix, pack_codes, pack_scales
+from taut.formats.transform import Transform
+from taut.kernels.cpu import Cpu
+from taut.kernels.program import Record, floats
+
+# How far out a group's largest weight may fall, as a share of the outermost level's distance from zero.
+_CLIPPING = {2: (0.4, 0.95), 3: (0.62, 1.0), 4: (0.76, 1.08), 5: (0.84, 1.05), 6: (0.92, 1.05)}
+
+
+def scale_factors(grid: Grid, candidates: int) -> np.ndarray:
+    """Scales to try, as multiples of a group's largest weight. Both signs count, since no grid is symmetric."""
+    low, high = _CLIPPING.get(grid.bits, (0.98, 1.03))
+    shares = np.linspace(low, high, candidates) if candidates > 1 else np.ones(1)
+    return floats(shares / np.resize(grid.levels[[0, -1]], candidates))
+
+
+def round_columns(
+    weights: np.ndarray, grid: Grid, feedback: Feedback, factors: np.ndarray, cpu: Cpu
+) -> tuple[np.ndarray, np.ndarray]:
+    """Codes as [output][input] and scales as [output][group]. Twin: taut.fit.reference.round_columns."""
+    outputs, inputs = weights.shape
+    codes = np.empty((outputs, inputs), np.uint8)
+    scales = np.empty((outputs, -(-inputs // grid.group)), np.float32)
+    arrays = {
+        "weights": floats(weights),
+        "order": np.ascontiguousarray(feedback.order, np.int32),
+        "importance": floats(feedback.importance),
+        "levels": grid.levels,
+        "factors": floats(factors),
+    }
+    if feedback.weights is not None:
+        arrays["feedback"] = floats(feedback.weights)
+    numbers = {"outputs": float(outputs), "inputs": inputs, "group": grid.group}
+    cpu.round_matrix(Record("rounding", numbers, arrays, {"codes": codes, "scales": scales}))
+    return codes, scales
+
+
+def quantize(
+    weights: np.ndarray, energy: np.ndarray, grid: Grid, transform: Transform, feedback: Feedback, tries: int, cpu: Cpu
+) -> GroupedMatrix:
+    """`energy` is the weights' column energy, and `tries` the number of scales tried for each group."""
+    outputs, inputs = weights.shape
+    # The matrix scale puts a typical group scale near 1, in the middle of fp16's range.
+    typical = math.sqrt((energy / transform.channel_scales.astype(np.float64) ** 2).mean() / outputs)
+    scale = 2.0 ** min(max(math.frexp(typical / np.abs(grid.levels).max())[1], -120), 120)
+    codes_shape, scales_shape = grid.shapes(outputs, inputs)
+    codes, scales = np.empty(codes_shape, np.uint8), np.empty(scales_shape, np.float16)
+    factors = scale_factors(grid, tries)
+    for rows, slab in slabs(weights):
+        slab /= np.float32(scale)
+        slab_codes, slab_scales = round_columns(transform.fold(slab), grid, feedback, factors, cpu)
+        tiles = slice(rows.start // TILE_OUTPUTS, rows.stop // TILE_OUTPUTS)
+        codes[tiles], scales[tiles] = pack_codes(slab_codes, grid.bits), pack_scales(slab_scales)
+    return GroupedMatrix(outputs, inputs, grid, scale, codes, scales, transform)

@@ -1,0 +1,53 @@
+"""The input transform T of y = P T x: channel scales, then a block Hadamard transform."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+UNIT_INPUTS = 32
+
+
+def padded(inputs: int) -> int:
+    return -(-inputs // UNIT_INPUTS) * UNIT_INPUTS
+
+
+def pad_columns(rows: np.ndarray) -> np.ndarray:
+    extra = -rows.shape[1] % UNIT_INPUTS
+    return np.pad(rows, ((0, 0), (0, extra))) if extra else rows
+
+
+@functools.cache
+def _sylvester(size: int) -> np.ndarray:
+    index = np.arange(size)
+    signs = 1 - 2 * (np.bitwise_count(index[:, None] & index) & 1).astype(np.float32)
+    return np.asarray(signs / np.float32(np.sqrt(size)))
+
+
+def hadamard(rows: np.ndarray, block: int) -> np.ndarray:
+    """Orthonormal, and its own inverse. What is left after the whole blocks takes falling powers of two."""
+    result = np.empty(rows.shape, rows.dtype)
+    start = 0
+    while left := rows.shape[1] - start:
+        size = min(block, 1 << left.bit_length() - 1)
+        np.matmul(rows[:, start : start + size], _sylvester(size), out=result[:, start : start + size])
+        start += size
+    return result
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    channel_scales: np.ndarray  # float32, each exact in BF16 and not zero.
+    block: int
+
+    def apply(self, inputs: np.ndarray) -> np.ndarray:
+        """Rows of inputs as the packed matrix sees them, padded to a multiple of 32."""
+        return hadamard(pad_columns(inputs * self.channel_scales), self.block)
+
+    def fold(self, weights: np.ndarray) -> np.ndarray:
+        """The P for which P T equals `weights`."""
+        return hadamard(pad_columns(weights / self.channel_scales), self.block)
+
+    def unfold(self, folded: np.ndarray) -> np.ndarray:
+        """P T."""
+        return np.asarray(hadamard(folded, self.block)[:, : len(self.channel_scales)] * self.channel_scales)

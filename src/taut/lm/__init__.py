@@ -1,0 +1,1 @@
+"""Language models: running, measuring and compressing them."""

@@ -1,0 +1,87 @@
+"""Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from taut.errors import InputError, ModelError
+from taut.lm.tokenizer import Tokenizer
+from taut.store.text import FETCH_AGAIN, read_text
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """{% generation %} marks text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _reject(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML.
+
+
+class ChatTemplate:
+    def __init__(self, text: str, special_tokens: dict[str, str]) -> None:
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _reject, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+        self._template = environment.from_string(text, helpers | special_tokens | {"tools": None, "documents": None})
+
+    def render(self, messages: Messages) -> str:
+        """The text up to where the assistant's reply begins. It holds its own special tokens."""
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise InputError(f"messages is {messages!r:.80}; give a list like [{{'role': 'user', 'content': 'Hi'}}].")
+        plain = [_plain_message(message) for message in messages]
+        try:
+            return self._template.render(messages=plain, add_generation_prompt=True)
+        except Exception as problem:  # A template is a program, and can fail in any way.
+            reason = str(problem).rstrip(".") or type(problem).__name__
+            raise InputError(f"The model's chat template rejects these messages: {reason}. Change them.") from None
+
+
+def _plain_message(message: object) -> dict[str, Any]:
+    match message:
+        case {"role": str(), "content": str()}:
+            return dict(message)
+        case {"role": str(), "content": list(parts)} if all(
+            isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts
+        ):
+            return {**message, "content": "".join(part["text"] for part in parts)}
+    raise InputError(f"A message is {message!r:.80}; give each one a 'role' and a 'content' of text.")
+
+
+def read_chat_template(tokenizer: Tokenizer) -> ChatTemplate | None:
+    path = tokenizer.folder / "chat_template.jinja"
+    if path.exists():
+        text: object = read_text(path, ModelError)
+    else:
+        path, text = tokenizer.folder / "tokenizer_config.json", tokenizer.settings.get("chat_template")
+        if isinstance(text, list):
+            named = {str(entry.get("name")): entry.get("template") for entry in text if isinstance(entry, dict)}
+            text = named.get("default")
+        if not text:
+            return None
+    if not isinstance(text, str) or not text.strip():
+        raise ModelError(f"{path} holds no text where the chat template belongs. {FETCH_AGAIN}")
+    try:
+        return ChatTemplate(text, tokenizer.special_tokens)
+    except (jinja2.TemplateError, RecursionError) as problem:
+        raise ModelError(f"The chat template in {path} is not valid Jinja ({problem}). {FETCH_AGAIN}") from None

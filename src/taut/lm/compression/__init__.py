@@ -1,0 +1,1 @@
+"""From an uncompressed model to a taut folder."""

@@ -1,0 +1,102 @@
+"""Turns steps and their weights into the native executor's records."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import get_args
+
+import numpy as np
+
+from taut.formats.dense import DenseMatrix
+from taut.kernels.program import Record, matrix_record
+from taut.lm.plan import Activate, Add, Angles, Attend, Embed, Function, Linear, Normalize, Project, Step, Value
+from taut.lm.weights import Weights
+
+
+class Select(Step):
+    """Keeps only the wanted rows of its inputs."""
+
+
+def with_selection(steps: Sequence[Step]) -> list[Step]:
+    """After the last step that needs every token, only the rows whose output is wanted go on."""
+    cut = 1 + max(index for index, step in enumerate(steps) if isinstance(step, Attend | Embed | Angles))
+    written = {value.buffer: value for step in steps[:cut] for value in step.outputs}
+    live = dict.fromkeys(written[v.buffer] for step in steps[cut:] for v in step.inputs if v.buffer in written)
+    return [*steps[:cut], Select(tuple(live), ()), *steps[cut:]]
+
+
+def lower(steps: Sequence[Step], weights: Weights, external: Sequence[Value]) -> list[Record]:
+    """The caller supplies the `external` buffers with each batch; they take the first numbers."""
+    records, numbers = _assign_buffers(steps, external)
+    matrices: dict[str, int] = {}
+
+    def matrix_number(linear: Linear) -> int:
+        if linear.name not in matrices:
+            matrices[linear.name] = len(matrices)
+            matrix = weights.matrix(linear)
+            records.append(matrix_record(matrix, weights.bias(linear)))
+            if isinstance(matrix, DenseMatrix) and linear.transposed:
+                weights.checkpoint.release()  # The record holds a transposed copy.
+        return matrices[linear.name]
+
+    for step in steps:
+        record = _step_record(step, weights)
+        record.views = [(numbers[value.buffer], value.offset, value.width) for value in step.inputs + step.outputs]
+        if isinstance(step, Project | Embed):
+            record.matrices = [*map(matrix_number, step.linears if isinstance(step, Project) else [step.table])]
+        records.append(record)
+    return records
+
+
+def _assign_buffers(steps: Sequence[Step], external: Sequence[Value]) -> tuple[list[Record], dict[int, int]]:
+    """Reuses a buffer once its value is dead. A value that never leaves its row's phase needs one row a thread."""
+    last_read = {value.buffer: index for index, step in enumerate(steps) for value in step.inputs}
+    records = [Record("buffer", {"width": value.width, "external": 1, "per_worker": 0}) for value in external]
+    numbers = {value.buffer: number for number, value in enumerate(external)}
+    free: dict[tuple[int, bool], list[int]] = defaultdict(list)
+    kinds: dict[int, tuple[int, bool]] = {}
+
+    def stays_in_phase(start: int, end: int) -> bool:
+        # A projection reads its input in the row phase before it; attention and selection read after theirs.
+        crossed = any(isinstance(step, Project | Attend | Select) for step in steps[start:end])
+        return not crossed and not isinstance(steps[end], Attend | Select) and end > start
+
+    def release(values: Sequence[Value], index: int) -> None:
+        for value in values:
+            if last_read.get(value.buffer) == index and value.buffer in kinds:
+                free[kinds.pop(value.buffer)].append(numbers[value.buffer])
+
+    for index, step in enumerate(steps):
+        if isinstance(step, Add):
+            release(step.inputs[::-1], index)  # So that the sum lands on its left side, which is in cache.
+        for value in step.outputs:
+            if value.buffer in numbers:
+                continue
+            kind = kinds[value.buffer] = (value.width, stays_in_phase(index, last_read.get(value.buffer, index)))
+            if not free[kind]:
+                free[kind].append(len(records))
+                records.append(Record("buffer", {"width": kind[0], "external": 0, "per_worker": int(kind[1])}))
+            numbers[value.buffer] = free[kind].pop()
+        release(step.inputs, index)
+    return records, numbers
+
+
+def _step_record(step: Step, weights: Weights) -> Record:
+    match step:
+        case Embed():
+            return Record("embed", {"by_position": int(step.table.role == "position"), "factor": step.factor})
+        case Angles(rope=rope):
+            usual, long = np.array([rope.frequencies, rope.long_frequencies or rope.frequencies], np.float32)
+            return Record("angles", {"factor": rope.factor}, {"frequencies": usual, "long_frequencies": long})
+        case Normalize():
+            arrays = {"weight": weights.vector(f"{step.name}.weight", step.size) + np.float32(step.weight_offset)}
+            if step.centered:
+                arrays["bias"] = weights.vector(f"{step.name}.bias", step.size)
+            numbers = {"size": step.size, "centered": int(step.centered), "epsilon": step.epsilon}
+            return Record("normalize", numbers, arrays)
+        case Activate():
+            return Record("activate", {"function": get_args(Function).index(step.function), "limit": step.limit})
+        case Attend(heads=heads):
+            numbers = {"heads": heads.queries, "kv_heads": heads.kv, "head_size": heads.size}
+            numbers |= {"head_stride": step.head_stride, "window": step.window or 0, "scale": step.scale}
+            return Record("attend", numbers)
+    return Record({Add: "add", Project: "project", Select: "select"}[type(step)])

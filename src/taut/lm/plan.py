@@ -1,0 +1,182 @@
+"""A model as data: a list of coarse steps that name their weights and mention no device, format or batch size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from taut.lm.rope import Rope
+
+Role = Literal["embedding", "position", "query", "key", "value", "qkv", "output", "gate", "up", "down", "head"]
+Function = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
+
+
+@dataclass(frozen=True)
+class Value:
+    """Some columns of a buffer that has a row for each token. One step writes a buffer, once."""
+
+    buffer: int
+    width: int
+    offset: int = 0
+
+    def columns(self, start: int, width: int) -> "Value":
+        return replace(self, offset=self.offset + start, width=width)
+
+    def split(self, *widths: int) -> list["Value"]:
+        return [self.columns(sum(widths[:index]), width) for index, width in enumerate(widths)]
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str  # The checkpoint's, without ".weight".
+    role: Role
+    outputs: int
+    inputs: int
+    bias: bool = False
+    transposed: bool = False  # The checkpoint stores it as [input][output].
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    kv: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Step:
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Embed(Step):
+    table: Linear
+    factor: float
+
+
+@dataclass(frozen=True)
+class Angles(Step):
+    rope: Rope
+
+
+@dataclass(frozen=True)
+class Normalize(Step):
+    name: str
+    size: int  # Each run of this many columns is normalized on its own.
+    epsilon: float
+    centered: bool  # A layer norm, with a bias; otherwise an RMS norm.
+    weight_offset: float
+
+
+@dataclass(frozen=True)
+class Project(Step):
+    linears: tuple[Linear, ...]
+
+
+@dataclass(frozen=True)
+class Activate(Step):
+    """function(first input), times the second input if there is one. "tanh" is limit * tanh(x / limit)."""
+
+    function: Function
+    limit: float
+
+
+@dataclass(frozen=True)
+class Add(Step):
+    pass
+
+
+@dataclass(frozen=True)
+class Attend(Step):
+    """Inputs: queries, keys, values, and the angles if it rotates."""
+
+    heads: Heads
+    head_stride: int
+    window: int | None
+    scale: float
+
+
+class Plan:
+    """Built by calling its methods in the order of the forward pass; the last step gives the logits."""
+
+    def __init__(self, context: int) -> None:
+        self.context = context
+        self.steps: list[Step] = []
+        self.buffers: list[Value] = []
+        self._angles: dict[Rope, Value] = {}
+
+    def _new(self, width: int) -> Value:
+        self.buffers.append(Value(len(self.buffers), width))
+        return self.buffers[-1]
+
+    def _emit(self, step: Step) -> Value:
+        self.steps.append(step)
+        return step.outputs[0]
+
+    def embed(self, table: Linear, factor: float = 1.0) -> Value:
+        """Looks up each token, or each position in a table with that role."""
+        return self._emit(Embed((), (self._new(table.inputs),), table, factor))
+
+    def rms_norm(self, x: Value, name: str, epsilon: float, *, size: int | None = None, offset: float = 0.0) -> Value:
+        return self._emit(Normalize((x,), (self._new(x.width),), name, size or x.width, epsilon, False, offset))
+
+    def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
+        return self._emit(Normalize((x,), (self._new(x.width),), name, x.width, epsilon, True, 0.0))
+
+    def project(self, x: Value, *linears: Linear) -> tuple[Value, ...]:
+        self._emit(Project((x,), tuple(self._new(linear.outputs) for linear in linears), linears))
+        return self.steps[-1].outputs
+
+    def linear(self, x: Value, linear: Linear) -> Value:
+        return self.project(x, linear)[0]
+
+    def activate(self, function: Function, *inputs: Value, limit: float = 1.0) -> Value:
+        return self._emit(Activate(inputs, (self._new(inputs[0].width),), function, limit))
+
+    def add(self, left: Value, right: Value) -> Value:
+        return self._emit(Add((left, right), (self._new(left.width),)))
+
+    def attend(
+        self,
+        qkv: Sequence[Value],
+        heads: Heads,
+        *,
+        rope: Rope | None = None,
+        window: int | None = None,
+        scale: float | None = None,
+        head_stride: int | None = None,
+    ) -> Value:
+        if rope and rope not in self._angles:
+            self._angles[rope] = self._emit(Angles((), (self._new(2 * len(rope.frequencies)),), rope))
+        inputs = (*qkv, self._angles[rope]) if rope else tuple(qkv)
+        output = self._new(heads.queries * heads.size)
+        return self._emit(Attend(inputs, (output,), heads, head_stride or heads.size, window, scale or heads.size**-0.5))
+
+    @property
+    def vocabulary(self) -> int:
+        return self.steps[-1].outputs[0].width
+
+    def linears(self) -> dict[str, Linear]:
+        """Every matrix once; a tied one has the role of its last use, the head."""
+        found: dict[str, Linear] = {}
+        for step in self.steps:
+            used = step.linears if isinstance(step, Project) else [step.table] if isinstance(step, Embed) else []
+            found |= {linear.name: linear for linear in used}
+        return found
+
+    def vectors(self) -> Iterator[tuple[str, int]]:
+        """The name and length of every weight that is not a matrix."""
+        for step in self.steps:
+            if isinstance(step, Normalize):
+                yield from ((f"{step.name}.{part}", step.size) for part in ("weight", "bias")[: 1 + step.centered])
+        yield from ((f"{linear.name}.bias", linear.outputs) for linear in self.linears().values() if linear.bias)
+
+    def weight_count(self) -> int:
+        matrices = sum(linear.outputs * linear.inputs for linear in self.linears().values())
+        return matrices + sum(size for _, size in self.vectors())
+
+    def live_before(self, index: int) -> list[Value]:
+        """The buffers written before step `index` and read by it or by a later one."""
+        written = {value.buffer for step in self.steps[:index] for value in step.outputs}
+        read = {value.buffer for step in self.steps[index:] for value in step.inputs}
+        return [self.buffers[buffer] for buffer in sorted(written & read)]

@@ -1,0 +1,81 @@
+"""Choosing the next token from its logits."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from taut.errors import InputError, ModelError, check_integer
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        limits: dict[str, tuple[Callable[[float], bool], str]] = {
+            "temperature": (lambda value: 0 <= value < math.inf, "0 (the likeliest token) or more"),
+            "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
+            "min_p": (lambda value: 0 <= value <= 1, "from 0 to 1"),
+            "repetition_penalty": (lambda value: 1e-3 <= value <= 1e3, "from 0.001 to 1000 (1 is none)"),
+        }
+        for name, (holds, expected) in limits.items():
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Real) or not holds(float(value)):
+                raise InputError(f"{name} is {value!r}; give a number that is {expected}.")
+        check_integer("top_k", self.top_k, 0)
+        if self.seed is not None:
+            check_integer("seed", self.seed, 0)
+
+
+class Sampler:
+    """Applies the penalty, the temperature, top-k, top-p and min-p, in that order, as transformers does."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._random = np.random.default_rng(sampling.seed) if sampling.temperature else None
+
+    def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
+        if (penalty := self._sampling.repetition_penalty) != 1:
+            seen = np.array(history, np.intp)
+            logits = logits.copy()
+            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        best = int(logits.argmax())  # The first NaN, if there is one.
+        if not math.isfinite(logits[best]):
+            raise ModelError(f"The model gave a logit of {logits[best]}. Check its weights for NaN or infinity.")
+        if self._random is None:
+            return best
+        weights = self._weights(logits - logits[best])
+        # Drawing a block first, then a token in it, spares a running sum over the whole vocabulary.
+        starts = np.arange(0, len(weights), 256)
+        start = int(starts[_draw(np.add.reduceat(weights, starts), self._random)])
+        return start + _draw(weights[start : start + 256], self._random)
+
+    def _weights(self, logits: np.ndarray) -> np.ndarray:
+        """Probabilities up to a factor, given logits whose largest is zero."""
+        sampling = self._sampling
+        temperature = np.float32(min(max(sampling.temperature, 1e-20), 1e20))
+        weights: np.ndarray = np.exp(np.maximum(logits, -80 * temperature) / temperature)
+        floor = max(sampling.min_p, 1e-30)
+        if 0 < sampling.top_k < len(weights):
+            weights[logits < np.partition(logits, -sampling.top_k)[-sampling.top_k]] = 0
+        if sampling.top_p < 1:
+            total = weights.sum(dtype=np.float64)
+            # Together, the tokens left out of the sort weigh less than what top-p drops.
+            likely = np.sort(weights[weights >= total * (1 - sampling.top_p) / len(weights) / 2])[::-1]
+            needed = np.searchsorted(np.cumsum(likely, dtype=np.float64), sampling.top_p * total)
+            floor = max(floor, likely[min(int(needed), len(likely) - 1)])
+        weights *= weights >= floor
+        return weights
+
+
+def _draw(weights: np.ndarray, random: "np.random.Generator") -> int:
+    sums = np.cumsum(weights, dtype=np.float64)
+    return int(np.searchsorted(sums, (1 - random.random()) * sums[-1]))

@@ -1,0 +1,64 @@
+"""Opening a language model's folder, compressed or not, and checking all of it before any work starts."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from taut.errors import ModelError
+from taut.formats.stored import read_matrices
+from taut.lm.architectures import find_architecture
+from taut.lm.config import Config
+from taut.lm.plan import Plan
+from taut.lm.weights import Weights
+from taut.store.checkpoint import Checkpoint, open_checkpoint
+from taut.store.folder import Manifest, is_taut_folder, open_weights, read_manifest
+from taut.store.hub import locate
+from taut.store.tensor_file import TensorFile
+from taut.store.text import read_object
+
+# Carried into a compressed folder byte for byte. The weights depend on the sealed ones; the rest may be edited.
+SEALED_FILES = ("config.json", "tokenizer.json")
+EDITABLE_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # As the user gave it.
+    folder: Path
+    config: Config
+    plan: Plan
+    weights: Weights
+    end_tokens: frozenset[int]
+    manifest: Manifest | None  # None for an uncompressed model.
+
+
+def read_config(folder: Path) -> Config:
+    """Refuses what taut cannot run."""
+    config = Config(read_object(folder / "config.json"), folder / "config.json")
+    find_architecture(config)
+    if quantization := config.section("quantization_config").values:
+        method = quantization.get("quant_method", "an unnamed method")
+        raise ModelError(
+            f"{config.path} says that the model is already quantized, with {method}, which taut does not read. "
+            "Use the original BF16, fp16 or fp32 weights."
+        )
+    return config
+
+
+def packed_weights(file: TensorFile) -> Weights:
+    return Weights(Checkpoint(file.path, file.tensors, [file]), read_matrices(file))
+
+
+def open_source(model: str | os.PathLike[str]) -> Source:
+    folder = locate(model, SEALED_FILES + EDITABLE_FILES + LICENCE_FILES, vet=read_config)
+    manifest = read_manifest(folder) if is_taut_folder(folder) else None
+    packed = packed_weights(open_weights(folder, manifest)) if manifest else None
+    config = read_config(folder)
+    weights = packed or Weights(open_checkpoint(folder))
+    plan = find_architecture(config)(config, weights)
+    weights.check(plan)
+    generation_path = folder / "generation_config.json"
+    generation = Config(read_object(generation_path, optional=True), generation_path)
+    end_tokens = frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id"))
+    return Source(os.fspath(model), folder, config, plan, weights, end_tokens, manifest)

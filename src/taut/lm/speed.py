@@ -1,0 +1,105 @@
+"""Speed as llama-bench defines it, and as a share of what the machine can do."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from taut.errors import InputError, check_integer
+from taut.formats.grouped import GroupedMatrix
+from taut.kernels.cpu import PAGE_SLOTS
+from taut.lm.engine import Engine, Feed
+from taut.lm.lowering import Select, with_selection
+from taut.lm.plan import Attend, Project
+
+_PROBE_BYTES = 160_000_000  # Larger than most caches, yet within the memory that running a model may add.
+
+
+@dataclass(frozen=True)
+class Speed:
+    """A rate is the mean over the repetitions, and None for a test of no tokens."""
+
+    prompt: int
+    generate: int
+    depth: int
+    threads: int
+    kernels: str
+    prefill_tokens_per_s: float | None
+    decode_tokens_per_s: float | None
+    prefill_samples: list[float]
+    decode_samples: list[float]
+
+
+@dataclass(frozen=True)
+class Limits:
+    bandwidth_bytes_per_s: float
+    bandwidth_share: float | None  # Of decode: the weights and the cache that a token reads.
+    arithmetic: str
+    arithmetic_peak_macs_per_s: float
+    arithmetic_share: float | None  # Of prefill: the multiply-adds of its matrix products.
+
+
+def measure_speed(engine: Engine, prompt: int, generate: int, depth: int = 0, repetitions: int = 3) -> Speed:
+    """Prefill reads `prompt` random tokens and gives the last one's logits; decode reads `generate` of them one at a
+    time, with logits and without sampling. Both start after `depth` tokens, and both are warmed up."""
+    for name, value in {"prompt": prompt, "generate": generate, "depth": depth}.items():
+        check_integer(name, value, 0)
+    check_integer("repetitions", repetitions, 1)
+    length = depth + max(prompt, generate)
+    if length > engine.plan.context:
+        raise InputError(
+            f"The test needs {length} tokens of context, and the model has {engine.plan.context}. "
+            "Lower --prompt, --generate or --depth."
+        )
+    tokens = np.random.default_rng(0).integers(engine.plan.vocabulary, size=length).tolist()
+    sequence = engine.new_sequence()
+    engine.forward(Feed(sequence, tokens[:depth], 0))
+
+    def prefill(count: int) -> None:
+        engine.forward(Feed(sequence, tokens[depth : depth + count]))
+
+    def decode(count: int) -> None:
+        for token in tokens[depth : depth + count]:
+            engine.forward(Feed(sequence, [token]))
+
+    def rate(test: Callable[[int], None], count: int) -> float:
+        sequence.truncate(depth)
+        start = time.perf_counter()
+        test(count)
+        return count / (time.perf_counter() - start)
+
+    prefills = [rate(prefill, prompt) for _ in range(repetitions + 1)][1:] if prompt else []
+    decodes = [rate(decode, count) for count in [1] + [generate] * repetitions][1:] if generate else []
+    means = [statistics.fmean(samples) if samples else None for samples in (prefills, decodes)]
+    return Speed(prompt, generate, depth, engine.cpu.threads, engine.cpu.tier, means[0], means[1], prefills, decodes)
+
+
+def measure_limits(engine: Engine, speed: Speed) -> Limits:
+    rows, multiply_adds, token_bytes, integer = speed.prompt, 0, 0.0, False
+    attention = [step for step in engine.plan.steps if isinstance(step, Attend)]
+    for step in with_selection(engine.plan.steps):
+        if isinstance(step, Select):
+            rows = 1
+        elif isinstance(step, Project):
+            for matrix in map(engine.weights.matrix, step.linears):
+                multiply_adds += rows * matrix.outputs * matrix.inputs
+                token_bytes += matrix.nbytes
+                integer = isinstance(matrix, GroupedMatrix)
+    for step in attention:
+        slots = min(speed.depth + speed.generate / 2, step.window or engine.plan.context)
+        token_bytes += slots * engine.page_set_bytes / PAGE_SLOTS / len(attention)
+
+    mapped = (np.frombuffer(file.data, np.uint8) for file in engine.weights.checkpoint.files)
+    probe = next((data for data in mapped if len(data) >= _PROBE_BYTES), None)
+    bandwidth = engine.cpu.bandwidth(np.ones(_PROBE_BYTES, np.uint8) if probe is None else probe)
+    peak = engine.cpu.arithmetic_peak(integer=integer)
+    decode, prefill = speed.decode_tokens_per_s, speed.prefill_tokens_per_s
+    return Limits(
+        bandwidth,
+        decode and decode * token_bytes / bandwidth,
+        "int8" if integer else "fp32",
+        peak,
+        prefill and prefill * multiply_adds / speed.prompt / peak,
+    )

@@ -1,0 +1,81 @@
+"""A model's tensors under the names that its plan uses."""
+
+import numpy as np
+
+from taut.errors import ModelError
+from taut.formats.dense import DenseMatrix
+from taut.formats.grouped import GroupedMatrix
+from taut.formats.stored import Matrix
+from taut.lm.plan import Linear, Plan
+from taut.store.checkpoint import Checkpoint
+from taut.store.tensor_file import BF16, raw_bytes
+from taut.store.text import FETCH_AGAIN
+
+_FLOATS = (BF16, np.float16, np.float32, np.float64)
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, packed: dict[str, GroupedMatrix] | None = None) -> None:
+        self.checkpoint = checkpoint
+        self.packed = packed or {}
+
+    def _find(self, name: str) -> np.ndarray | None:
+        # A model saved without its head drops the prefix: "h.0.ln_1" for "transformer.h.0.ln_1".
+        tensors = self.checkpoint.tensors
+        return tensors.get(name, tensors.get(name.partition(".")[2]))
+
+    def has_matrix(self, name: str) -> bool:
+        return name in self.packed or self._find(f"{name}.weight") is not None
+
+    def same_matrix(self, first: str, second: str) -> bool:
+        left, right = self._find(f"{first}.weight"), self._find(f"{second}.weight")
+        if left is None or right is None or left.shape != right.shape:
+            return False
+        same = raw_bytes(left).data == raw_bytes(right).data
+        self.checkpoint.release()
+        return same
+
+    def tensor(self, name: str, *shape: int) -> np.ndarray:
+        """As it is stored."""
+        found = self._find(name)
+        if found is None:
+            raise ModelError(f"{self.checkpoint.entry} lacks {name}, which config.json calls for. {FETCH_AGAIN}")
+        if found.dtype not in _FLOATS:
+            raise ModelError(
+                f"{self.checkpoint.entry} stores {name} as {found.dtype}, so it is already quantized. "
+                "Use the original BF16, fp16 or fp32 weights."
+            )
+        self._check_shape(name, found.shape, shape)
+        return found
+
+    def _check_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+        if found != expected:
+            raise ModelError(
+                f"{self.checkpoint.entry} has {name} with shape {found}, where config.json implies {expected}. "
+                "Use the config.json that came with these weights."
+            )
+
+    def dense(self, linear: Linear) -> np.ndarray:
+        """[output][input], without a copy."""
+        if linear.transposed:
+            return self.tensor(f"{linear.name}.weight", linear.inputs, linear.outputs).T
+        return self.tensor(f"{linear.name}.weight", linear.outputs, linear.inputs)
+
+    def matrix(self, linear: Linear) -> Matrix:
+        if packed := self.packed.get(linear.name):
+            self._check_shape(linear.name, (packed.outputs, packed.inputs), (linear.outputs, linear.inputs))
+            return packed
+        return DenseMatrix(self.dense(linear))
+
+    def vector(self, name: str, size: int) -> np.ndarray:
+        return self.tensor(name, size).astype(np.float32)
+
+    def bias(self, linear: Linear) -> np.ndarray | None:
+        return self.vector(f"{linear.name}.bias", linear.outputs) if linear.bias else None
+
+    def check(self, plan: Plan) -> None:
+        """Raises unless everything that the plan names is here, in the right shape."""
+        for linear in plan.linears().values():
+            self.matrix(linear)
+        for name, size in plan.vectors():
+            self.tensor(name, size)

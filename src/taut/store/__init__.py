@@ -1,0 +1,1 @@
+"""Model folders on disk: finding, reading, checking and writing them."""

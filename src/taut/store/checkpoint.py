@@ -1,0 +1,93 @@
+"""The tensors of a Hugging Face checkpoint, however they are spread over files."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from taut.errors import ModelError
+from taut.store.tensor_file import BF16, TensorFile
+from taut.store.text import FETCH_AGAIN, read_object, refuse_lfs_pointer
+
+# In transformers' order of preference. Any other weight file in the folder is ignored.
+ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+@dataclass
+class Checkpoint:
+    entry: Path
+    tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    files: list[TensorFile] = field(default_factory=list)
+
+    def release(self) -> None:
+        for file in self.files:
+            file.release()
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Tensor name to shard name."""
+    shards = read_object(path).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ModelError(f"{path} has no weight_map to say which file holds each tensor. {FETCH_AGAIN}")
+    for shard in shards.values():
+        if not isinstance(shard, str) or "\0" in shard or Path(shard).is_absolute() or ".." in Path(shard).parts:
+            raise ModelError(f"{path} names the shard {shard!r}; expected a file inside that folder. {FETCH_AGAIN}")
+    return shards
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Opens and checks every shard before it returns."""
+    entry = next((folder / name for name in ENTRY_FILES if (folder / name).exists()), None)
+    if entry is None:
+        raise ModelError(f"{folder} has no weights: expected one of {', '.join(ENTRY_FILES)}. {FETCH_AGAIN}")
+    checkpoint = Checkpoint(entry)
+
+    def open_shard(path: Path) -> dict[str, np.ndarray]:
+        if entry.name.startswith("pytorch_model"):
+            return _read_pickled(path)
+        checkpoint.files.append(TensorFile(path))
+        return checkpoint.files[-1].tensors
+
+    if entry.suffix != ".json":
+        checkpoint.tensors = open_shard(entry)
+        return checkpoint
+    index = read_index(entry)
+    shards = {shard: open_shard(folder / shard) for shard in sorted(set(index.values()))}
+    for name, shard in index.items():
+        if name not in shards[shard]:
+            raise ModelError(f"{folder / shard} lacks {name}, which {entry.name} places there. {FETCH_AGAIN}")
+        checkpoint.tensors[name] = shards[shard][name]
+    return checkpoint
+
+
+def _read_pickled(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as problem:
+        raise ModelError(f"Cannot read {path}: {problem.strerror}. {FETCH_AGAIN}") from None
+    refuse_lfs_pointer(path, start)
+    try:
+        import torch
+    except ImportError:
+        torch_is_safe = False
+    else:
+        torch_is_safe = torch.__version__ >= "2.6"  # Before that, weights_only could still run code.
+    if not torch_is_safe:
+        raise ModelError(
+            f"{path} is a PyTorch pickle, and reading it safely needs torch 2.6 or later. "
+            "Run `pip install 'torch>=2.6'`, or use the model's safetensors files."
+        )
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
+        return {
+            name: tensor.detach().view(torch.int16).numpy().view(BF16)
+            if tensor.dtype == torch.bfloat16
+            else tensor.detach().numpy()
+            for name, tensor in state.items()
+            if isinstance(tensor, torch.Tensor)
+        }
+    except Exception as problem:  # torch raises a dozen kinds for a damaged file.
+        raise ModelError(
+            f"{path} is damaged, or holds more than plain tensors ({type(problem).__name__}). {FETCH_AGAIN}"
+        ) from None

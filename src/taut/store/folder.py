@@ -1,0 +1,85 @@
+"""A taut folder: one weights file, the model's own small files, and a manifest that vouches for them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from taut.errors import ModelError
+from taut.store.tensor_file import TensorFile
+from taut.store.text import FETCH_AGAIN, read_object
+
+FORMAT_VERSION = 1
+MANIFEST = "taut.json"
+# Not model.safetensors: a loader that does not know the format must find no weights, rather than wrong ones.
+WEIGHTS = "weights.safetensors"
+CARD = "README.md"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    files: dict[str, dict[str, Any]]  # Name to size and checksum; empty for a file that its owner may edit.
+    about: dict[str, Any]  # How the model was made, and what was measured.
+
+
+def is_taut_folder(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or ((folder / WEIGHTS).exists() and not any(folder.glob("*model*.*")))
+
+
+def _fingerprint(path: Path) -> dict[str, Any]:
+    checksum, size = xxhash.xxh3_64(), 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum.update(block)
+            size += len(block)
+    return {"bytes": size, "xxh3": checksum.hexdigest()}
+
+
+def describe_files(folder: Path, sealed: list[str], editable: list[str]) -> dict[str, dict[str, Any]]:
+    return {name: _fingerprint(folder / name) for name in sealed} | {name: {} for name in editable}
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = {"format": "taut", "version": FORMAT_VERSION, "files": manifest.files, "about": manifest.about}
+    (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    match read_object(path):
+        case {"format": "taut", "version": int(version)} if version > FORMAT_VERSION:
+            raise ModelError(
+                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade taut."
+            )
+        case {"format": "taut", "version": 1, "files": dict(files), "about": dict(about)}:
+            plain = all(name == Path(name).name and isinstance(entry, dict) for name, entry in files.items())
+            if plain and files.get(WEIGHTS):
+                return Manifest(files, about)
+    raise ModelError(f"{path} is damaged: expected a format, a version and a list of files. {FETCH_AGAIN}")
+
+
+def open_weights(folder: Path, manifest: Manifest) -> TensorFile:
+    """Checks every file of the folder against the manifest, then returns the mapped weights."""
+    weights = TensorFile(folder / WEIGHTS)
+    for name, expected in manifest.files.items():
+        path = folder / name
+        if not path.is_file():
+            raise ModelError(f"{path} is missing, though {MANIFEST} lists it. {FETCH_AGAIN}")
+        if not expected:
+            continue
+        if name == WEIGHTS:  # Hashing the mapping also pages it in, which the first token would have to do.
+            found = {"bytes": len(weights.data), "xxh3": xxhash.xxh3_64_hexdigest(weights.data)}
+        else:
+            found = _fingerprint(path)
+        if found != expected:
+            raise ModelError(
+                f"{path} is damaged or was changed: it has {found['bytes']} bytes and checksum {found['xxh3']}, "
+                f"where {MANIFEST} lists {expected.get('bytes')} and {expected.get('xxh3')}. {FETCH_AGAIN}"
+            )
+    return weights
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir() if path.is_file())

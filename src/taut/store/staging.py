@@ -1,0 +1,121 @@
+"""Writing a folder so that it appears whole or not at all, and never at the cost of something else."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from taut.errors import ModelError, OutputError
+from taut.store.folder import MANIFEST, read_manifest
+
+_PARTIAL = ".taut-partial-"
+
+
+@contextlib.contextmanager
+def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[Path]:
+    """Checks the destination, yields a hidden folder beside it, and renames that into place on success."""
+    staging = None
+    try:
+        target = Path(os.path.realpath(output))
+        _check_destination(output, target, force)
+        _remove_abandoned(target.parent)
+        if (free := shutil.disk_usage(target.parent).free) < needed_bytes:
+            raise OutputError(
+                f"Cannot write {output}: its disk has {free / 1e6:,.0f} MB free, and about "
+                f"{needed_bytes / 1e6:,.0f} MB are needed. Free some space or choose another disk."
+            )
+        staging = target.with_name(_PARTIAL + secrets.token_hex(8))
+        staging.mkdir()
+        with _opened(staging) as descriptor:
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield staging
+            _check_destination(output, target, force)
+            _publish(staging, target)
+    except OSError as problem:
+        raise OutputError(
+            f"Cannot write {output}: {problem.strerror or problem}. Check the free space and permissions there."
+        ) from None
+    finally:
+        if staging:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _check_destination(output: Path, target: Path, force: bool) -> None:
+    if not target.parent.is_dir():
+        raise OutputError(f"Cannot write {output}: the folder {target.parent} does not exist. Create it first.")
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise OutputError(f"Cannot write {output}: it is a file, and the output is a folder. Choose another name.")
+    if os.path.ismount(target):
+        raise OutputError(f"Cannot write {output}: a mount point cannot be replaced. Name a folder inside it.")
+    if not any(target.iterdir()):
+        return
+    if not (target / MANIFEST).is_file():
+        raise OutputError(
+            f"Cannot write {output}: it holds files that are not a taut model, and even --force leaves those alone. "
+            "Choose a new or empty folder."
+        )
+    if not force:
+        raise OutputError(f"{output} already holds a model. Add --force to replace it, or choose another folder.")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A killed run leaves its folder but not its lock. An empty one may be about to be locked."""
+    for leftover in parent.glob(_PARTIAL + "?" * 16):
+        with contextlib.suppress(OSError), _opened(leftover) as descriptor:
+            if any(leftover.iterdir()):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(leftover)
+
+
+def _publish(staging: Path, target: Path) -> None:
+    for path in [*staging.iterdir(), staging]:
+        with _opened(path) as descriptor:
+            os.fsync(descriptor)
+    if (target / MANIFEST).exists():
+        _keep_other_files(target, staging)
+        _exchange(staging, target)
+    else:
+        staging.rename(target)
+
+
+def _keep_other_files(old: Path, new: Path) -> None:
+    """Replacing a model keeps whatever else its owner put in the folder."""
+    replaced = {path.name for path in new.iterdir()}
+    with contextlib.suppress(ModelError):
+        replaced |= set(read_manifest(old).files)
+
+    def skip(folder: str, names: list[str]) -> set[str]:
+        return replaced if Path(folder) == old else set()
+
+    shutil.copytree(old, new, symlinks=True, ignore=skip, dirs_exist_ok=True)
+
+
+def _exchange(new: Path, old: Path) -> None:
+    """Swaps two folders: in one step where the system can, else so that both exist at every moment."""
+    current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if rename and rename(current_folder, bytes(new), current_folder, bytes(old), exchange) == 0:
+        return
+    aside = old.rename(old.with_name(f"{old.name}.replaced-{secrets.token_hex(4)}"))
+    try:
+        new.rename(old)
+    except BaseException:
+        aside.rename(old)
+        raise
+    aside.rename(new)

@@ -1,0 +1,122 @@
+"""safetensors files, mapped without a copy and written as a stream. The official NumPy reader does neither."""
+
+import contextlib
+import json
+import math
+import mmap
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import ml_dtypes
+import numpy as np
+
+from taut.errors import ModelError
+from taut.store.text import FETCH_AGAIN, parse_object, refuse_lfs_pointer
+
+ALIGNMENT = 64
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+BF16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
+    "BF16": BF16,
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+}
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+class TensorFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as file:
+                start = file.read(64)
+                refuse_lfs_pointer(path, start)
+                if len(start) < 10:
+                    raise self._damaged(f"it has only {len(start)} bytes")
+                self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as problem:
+            raise ModelError(f"Cannot read {path}: {problem.strerror}. {FETCH_AGAIN}") from None
+        self._advise("MADV_HUGEPAGE")
+
+        header_bytes = int.from_bytes(start[:8], "little")
+        if header_bytes > min(MAX_HEADER_BYTES, len(self.data) - 8):
+            raise self._damaged(f"it has {len(self.data):,} bytes but claims a header of {header_bytes:,}")
+        header = parse_object(self.data[8 : 8 + header_bytes], f"The header of {path}")
+        metadata = header.pop("__metadata__", None)
+        self.metadata: dict[str, Any] = metadata if isinstance(metadata, dict) else {}
+        self.tensors = self._map_tensors(header, 8 + header_bytes)
+
+    def _map_tensors(self, header: dict[str, Any], start: int) -> dict[str, np.ndarray]:
+        entries = sorted((self._read_entry(name, entry) for name, entry in header.items()), key=lambda e: e[:2])
+        expected = start + max((entry[1] for entry in entries), default=0)
+        if expected != len(self.data):
+            raise self._damaged(f"it has {len(self.data):,} bytes where its header describes {expected:,}")
+        tensors, reached = {}, 0
+        for begin, end, name, dtype, shape in entries:
+            if begin != reached:
+                raise self._damaged(f"tensor {name} starts at byte {begin:,} instead of {reached:,}")
+            tensors[name] = np.frombuffer(self.data, np.uint8, end - begin, start + begin).view(dtype).reshape(shape)
+            reached = end
+        return tensors
+
+    def _read_entry(self, name: str, entry: object) -> tuple[int, int, str, np.dtype[Any], list[int]]:
+        match entry:
+            case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
+                if code not in DTYPES:
+                    raise ModelError(
+                        f"{self.path} stores {name} as {code}, which taut cannot read. Use BF16, F16 or F32 weights."
+                    )
+                sound = len(shape) <= 8 and all(type(size) is int and size >= 0 for size in shape)
+                sound = sound and math.prod(size or 1 for size in shape) < 2**56
+                if sound and math.prod(shape) * DTYPES[code].itemsize == end - begin:
+                    return begin, end, name, DTYPES[code], shape
+        raise self._damaged(f"the header's entry for {name} is malformed")
+
+    def _damaged(self, reason: str) -> ModelError:
+        return ModelError(f"{self.path} is incomplete or damaged: {reason}. {FETCH_AGAIN}")
+
+    def _advise(self, advice: str) -> None:
+        with contextlib.suppress(AttributeError, OSError):
+            self.data.madvise(getattr(mmap, advice))
+
+    def release(self) -> None:
+        """Gives the pages read so far back to the system; they return when they are next touched."""
+        self._advise("MADV_DONTNEED")
+
+
+class TensorWriter:
+    """Writes tensors as they come, each at a multiple of 64 bytes. The header's room is set aside first."""
+
+    def __init__(self, file: BinaryIO, header_bytes: int) -> None:
+        self._file = file
+        self._start = -(-header_bytes // ALIGNMENT) * ALIGNMENT
+        self._header: dict[str, Any] = {}
+        self._size = 0
+        file.seek(self._start)
+
+    def add(self, name: str, tensor: np.ndarray) -> None:
+        # The format allows no gaps, so a gap is a tensor too.
+        if gap := -self._size % ALIGNMENT:
+            self._append(f"padding.{len(self._header)}", np.zeros(gap, np.uint8))
+        self._append(name, tensor)
+
+    def _append(self, name: str, tensor: np.ndarray) -> None:
+        code = next(code for code, dtype in DTYPES.items() if dtype == tensor.dtype)
+        offsets = [self._size, self._size + tensor.nbytes]
+        self._header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": offsets}
+        self._file.write(raw_bytes(tensor).data)
+        self._size += tensor.nbytes
+
+    def finish(self, metadata: dict[str, str]) -> None:
+        header = json.dumps({"__metadata__": metadata, **self._header}, separators=(",", ":")).encode()
+        room = self._start - 8
+        if len(header) > room:
+            raise RuntimeError(f"a header of {len(header)} bytes does not fit in the {room} set aside")
+        self._file.seek(0)
+        self._file.write(room.to_bytes(8, "little") + header.ljust(room))
