@@ -102,7 +102,21 @@ struct Rounding {
 
 constexpr size_t rounding_scratch_floats(int inputs) { return size_t(inputs + 3 * kMaxGroup) * kPanelOutputs; }
 
+constexpr int kMomentGroup = 128;  // Rows of X that share a scale.
+constexpr int kMomentBlock = 128;  // Columns of X that form one operand.
+
+// X^T, with each row of X times its factor, as an 8-bit matrix and as consecutive operands.
+struct Columns {
+    const float *values, *factors;
+    int rows, columns, groups;
+    uint8_t* codes;
+    uint16_t* group_scales;
+    Operand blocks;
+};
+
 struct Kernels {
+    // `output` holds the row padded to a multiple of 32.
+    void (*transform_row)(const Transform&, const float* input, int size, float* output);
     // `scratch` holds one padded row of floats.
     void (*prepare)(const Matrix&, const Transform&, const float* input, const Operand&, int row, float* scratch);
     // Computes the outputs of tiles [first, last). `scratch` holds kPanelOutputs floats for each row.
@@ -115,6 +129,7 @@ struct Kernels {
     void (*attend)(const Attention&, float* scratch);
     // Rounds the kPanelOutputs outputs from `first`.
     void (*round_panel)(const Rounding&, int first, float* scratch);
+    void (*quantize_columns)(const Columns&, int group);
     uint32_t (*read_memory)(const uint8_t* data, size_t bytes, bool interleaved);
     // Returns the number of multiply-adds done.
     double (*spin_arithmetic)(bool integer, int repeats);

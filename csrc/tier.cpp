@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into a shared library of its own, so that the linker can never
 // hand one tier's copy of an inline function to another.
 #include "kernels.h"
+#include "linear/columns.h"
 #include "linear/dense.h"
 #include "linear/grouped.h"
 #include "linear/rounding.h"
@@ -26,8 +27,7 @@ void look_up(const Matrix& matrix, const Transform& transform, int index, float 
     look_up_dense(matrix, index, factor, output);
 }
 
-constexpr Kernels kKernels{prepare,  multiply, look_up,     normalize,   activate,       add,
-                           remember, attend,   round_panel, read_memory, spin_arithmetic};
+constexpr Kernels kKernels{transform_row, prepare, multiply, look_up, normalize, activate, add, remember, attend, round_panel, quantize_columns, read_memory, spin_arithmetic};
 
 }  // namespace
 }  // namespace taut

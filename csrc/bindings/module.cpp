@@ -82,12 +82,12 @@ NB_MODULE(_native, module) {
 
     nb::class_<Device>(module, "Device")
         .def(nb::init<const std::string&, const std::string&, int>())
-        .def("round_matrix",
+        .def("run_job",
              [](Device& device, nb::handle job) {
                  Loans loans;
                  Record record = loans.read(job);
                  Unlocked unlocked;
-                 round_matrix(device.kernels, device.pool, record);
+                 run_job(device.kernels, device.pool, record);
              })
         .def("bytes_read_per_second",
              [](Device& device, nb::handle array, bool interleaved) {

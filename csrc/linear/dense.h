@@ -34,7 +34,7 @@ struct DenseReader {
 
     // Calls use(k, weights of kLanes outputs at input + k) for k below kStep; zeros lie beyond the edges.
     template <class Use>
-    TAUT_INLINE void read(int output, int input, ptrdiff_t ahead, Use use) const {
+    TAUT_INLINE void read(int output, int input, size_t ahead, Use use) const {
         const uint8_t* from = at(output, input);
         size_t stride = row_bytes;
         uint8_t edge[kLanes * kStepBytes];
@@ -44,7 +44,7 @@ struct DenseReader {
         }
         Floats block[kLanes];
         TAUT_UNROLL for (int lane = 0; lane < kLanes; ++lane, from += stride) {
-            prefetch_to_l2(from + ahead);
+            if (ahead) prefetch_to_l2(from + ahead);
             block[lane] = kStorage == Storage::f16 ? load_f16(from) : load<Floats>(from);
         }
         transpose(block);
@@ -56,11 +56,6 @@ struct DenseReader {
                 use(k, block[k]);
             }
         }
-    }
-
-    // How far on lie the weights `distance` bytes after `input`, when `rows` outputs are read side by side.
-    ptrdiff_t ahead(int input, size_t distance, int rows) const {
-        return size_t(input) * kItemBytes + distance < row_bytes ? distance : distance + (rows - 1) * row_bytes;
     }
 };
 
@@ -75,11 +70,14 @@ inline void prepare_dense(const Matrix& matrix, const float* input, const Operan
 template <Storage kStorage, int kRows>
 __attribute__((noinline)) void stream_dense(const Matrix& matrix, const float* x, int first, int last, Rows output) {
     const DenseReader<kStorage> reader(matrix);
+    constexpr size_t kAhead = 256;
     for (int tile = first; tile < last; ++tile) {
         Floats totals[kTileVectors][kRows] = {};
         for (int input = 0; input < reader.inputs; input += reader.kStep) {
             const float* inputs = x + size_t(input / kDenseChunk) * kRows * kDenseChunk + input % kDenseChunk;
-            ptrdiff_t ahead = reader.ahead(input, 512, kTileOutputs);
+            // Near the end of these rows, reading ahead moves on to the next tile's.
+            const bool wraps = input * reader.kItemBytes + kAhead >= reader.row_bytes;
+            const size_t ahead = kAhead + wraps * (kTileOutputs - 1) * reader.row_bytes;
             TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
                 reader.read(tile * kTileOutputs + v * kLanes, input, ahead, [&](int k, Floats weights) {
                     TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -101,21 +99,25 @@ void panel_dense(const Matrix& matrix, const float* x, int rows, int first, int 
     const DenseReader<kStorage> reader(matrix);
     alignas(64) float panel[kDenseChunk * kPanelOutputs];
     for (; first < last; first += kPanelTiles) {
-        std::fill_n(totals, size_t(rows) * kPanelOutputs, 0.0f);
+        const int tiles = std::min(kPanelTiles, last - first), first_output = first * kTileOutputs;
         for (int input = 0; input < reader.inputs; input += kDenseChunk) {
-            ptrdiff_t ahead = reader.ahead(input, kDenseChunk * reader.kItemBytes, kPanelOutputs);
             for (int lane = 0; lane < kPanelOutputs; lane += kLanes)
                 for (int step = 0; step < kDenseChunk; step += reader.kStep)
-                    reader.read(first * kTileOutputs + lane, input + step, ahead, [&](int k, Floats weights) {
+                    reader.read(first_output + lane, input + step, 0, [&](int k, Floats weights) {
                         store(panel + (step + k) * kPanelOutputs + lane, weights);
                     });
-            for_row_blocks(rows, [&](int row, auto count) {
+            const bool finishes = input + kDenseChunk >= reader.inputs;
+            const uint8_t* next =
+                finishes ? reader.at(first_output + kPanelOutputs, 0) : reader.at(first_output, input + kDenseChunk);
+            // One line more, since a row need not start on one.
+            Upcoming upcoming(next, kPanelOutputs, reader.row_bytes, kDenseChunk * reader.kItemBytes + 64, rows);
+            auto multiply = [&](int row, auto count, float* sums) {
                 const float* inputs = x + size_t(input) * rows + row * kDenseChunk;
                 for (int at = 0; at < count * kDenseChunk; at += 16) prefetch_to_l2(inputs + 16 * kDenseChunk + at);
-                accumulate_panel<count>(totals + row * kPanelOutputs, inputs, kDenseChunk, kDenseChunk, panel);
-            });
+                accumulate_panel<count>(sums, inputs, kDenseChunk, kDenseChunk, panel);
+            };
+            sweep_rows(matrix, rows, first, tiles, input == 0, finishes, upcoming, output, totals, multiply);
         }
-        finish_panel(matrix, totals, rows, first, std::min(kPanelTiles, last - first), output);
     }
 }
 

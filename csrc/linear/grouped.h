@@ -125,104 +125,99 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
     }
 }
 
-// One group of kPanelOutputs outputs, decoded. From here on the product knows no format.
+// A few groups of kPanelOutputs outputs, decoded. From here on the product knows no format.
 struct BytePanel {
     Words weights[kMaxGroup / 4][kPanelVectors];
-    Floats scales[kPanelVectors];
-    int quads, zero, input_stride;
+    Floats scales[kMaxGroup / kUnitInputs][kPanelVectors];
+    int first_group, quads, group_size, zero;
 };
 
 template <bool kFullRange, int kRows>
-TAUT_INLINE void multiply_block(const BytePanel& panel, const Operand& x, size_t slot, float* totals) {
-    const size_t stride = panel.input_stride;
-    for (int first = 0; first < kPanelVectors; first += kBlockVectors) {
-        Ints sums[kRows][kBlockVectors];
-        TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) sums[r][v] = initial_sum(panel.zero, x.sums[slot + r]);
-        }
-        const uint8_t* inputs = x.data + slot * stride;
-        const Words* weights = &panel.weights[0][first];
-        int quads = panel.quads;
-        do {
-            prefetch(inputs + kRows * stride + (quads & 7) * stride);
-            TAUT_UNROLL for (int quad = 0; quad < 2; ++quad) {
+__attribute__((noinline)) void multiply_block(const BytePanel& panel, const Operand& x, int row, float* totals) {
+    const size_t stride = panel.group_size;
+    size_t slot = size_t(panel.first_group) * x.rows + row;
+    for (int quad = 0, group = 0; quad < panel.quads; quad += stride / 4, ++group, slot += x.rows) {
+        for (size_t at = 0; at < kRows * stride; at += 64) prefetch(x.data + (slot + kRows) * stride + at);
+        for (int first = 0; first < kPanelVectors; first += kBlockVectors) {
+            Ints sums[kRows][kBlockVectors];
+            TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+                TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) sums[r][v] = initial_sum(panel.zero, x.sums[slot + r]);
+            }
+            const uint8_t* inputs = x.data + slot * stride;
+            const uint8_t* const end = inputs + std::min<size_t>(stride, 4 * (panel.quads - quad));
+            const Words* weights = &panel.weights[quad][first];
+            do {
                 TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-                    Words quad_inputs = splat_quad(inputs + r * stride + 4 * quad);
+                    Words quad_inputs = splat_quad(inputs + r * stride);
                     TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-                        sums[r][v] = dot<kFullRange>(sums[r][v], weights[quad * kPanelVectors + v], quad_inputs);
+                        sums[r][v] = dot<kFullRange>(sums[r][v], weights[v], quad_inputs);
                     }
                 }
-            }
-            inputs += 8, weights += 2 * kPanelVectors;
-        } while (quads -= 2);
-        TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-            Floats input_scale = splat(x.scales[slot + r]);
-            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-                float* total = totals + r * kPanelOutputs + (first + v) * kLanes;
-                store(total, fma(to_floats(sums[r][v]), panel.scales[first + v] * input_scale, load<Floats>(total)));
+                inputs += 4, weights += kPanelVectors;
+            } while (inputs != end);
+            Floats scales[kBlockVectors];
+            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) scales[v] = panel.scales[group][first + v];
+            const float* input_scales = x.scales + slot;
+            TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+                Floats input_scale = splat(input_scales[r]);
+                TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+                    float* total = totals + r * kPanelOutputs + (first + v) * kLanes;
+                    store(total, fma(to_floats(sums[r][v]), scales[v] * input_scale, load<Floats>(total)));
+                }
             }
         }
     }
 }
 
-// The bytes that the next decode will read, fetched a little at a time while the arithmetic runs.
-struct Upcoming {
-    const uint8_t* codes;
-    size_t tile_bytes;
-    int lines;
-};
-
-template <bool kFullRange>
-__attribute__((noinline)) void multiply_panel(const BytePanel& panel, const Operand x, int group, float* totals,
-                                              Upcoming next) {
-    const int lines_per_block = ceil_div(next.lines, ceil_div(x.rows, kBlockRows));
-    for_row_blocks(x.rows, [&](int row, auto count) {
-        for (int line = 0; line < lines_per_block && next.lines > 0; ++line, --next.lines, next.codes += 64)
-            for (int tile = 0; tile < kPanelTiles; ++tile) prefetch_to_l2(next.codes + tile * next.tile_bytes);
-        multiply_block<kFullRange, count>(panel, x, size_t(group) * x.rows + row, totals + row * kPanelOutputs);
-    });
-}
-
+// Decodes `units` units of `tiles` tiles. A short panel repeats its last tile.
 template <int kBits>
-void panel_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* totals) {
+void decode_panel(const Matrix& matrix, int first_tile, int tiles, int first_unit, int units, BytePanel& panel) {
     using Decode = Decoder<kBits>;
     const Decode decode(matrix);
     const GroupedShape shape(matrix);
-    const size_t tile_bytes = size_t(shape.units) * Decode::kUnitBytes;
-    const size_t group_bytes = shape.group_units * Decode::kUnitBytes;
-    BytePanel panel;
-    panel.zero = Decode::kZero, panel.input_stride = matrix.group;
+    panel.first_group = first_unit / shape.group_units, panel.quads = units * kUnitQuads;
+    panel.group_size = matrix.group, panel.zero = Decode::kZero;
+    const int groups = ceil_div(units, shape.group_units);
+    for (int v = 0; v < kPanelVectors; ++v) {
+        const size_t tile = first_tile + std::min(v / kTileVectors, tiles - 1), lane = v % kTileVectors * kLanes;
+        const uint16_t* scales = matrix.group_scales + (tile * shape.groups + panel.first_group) * kTileOutputs + lane;
+        for (int group = 0; group < groups; ++group, scales += kTileOutputs) {
+            panel.scales[group][v] = load_f16(scales);
+            prefetch_to_l2(scales + kPanelTiles * shape.groups * kTileOutputs);
+        }
+        const uint8_t* unit = matrix.data + (tile * shape.units + first_unit) * Decode::kUnitBytes + 4 * lane;
+        for (int done = 0; done < units * kUnitQuads; done += kUnitQuads, unit += Decode::kUnitBytes) {
+            Words decoded[kUnitQuads];
+            TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) decoded[quad] = decode(unit, quad);
+            TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) panel.weights[done + quad][v] = decoded[quad];
+        }
+    }
+}
 
+template <bool kFullRange>
+void panel_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* totals) {
+    const GroupedShape shape(matrix);
+    const int span = kMaxGroup / matrix.group * shape.group_units;
+    const size_t unit_bytes = 64 * matrix.bits, tile_bytes = shape.units * unit_bytes;
+    BytePanel panel;
     for (; first < last; first += kPanelTiles) {
         const int tiles = std::min(kPanelTiles, last - first);
-        std::fill_n(totals, size_t(x.rows) * kPanelOutputs, 0.0f);
-        for (int group = 0; group < shape.groups; ++group) {
-            panel.quads = shape.units_in(group) * kUnitQuads;
-            for (int v = 0; v < kPanelVectors; ++v) {
-                size_t tile = first + std::min(v / kTileVectors, tiles - 1), lane = v % kTileVectors * kLanes;
-                const uint16_t* scales = matrix.group_scales + (tile * shape.groups + group) * kTileOutputs + lane;
-                prefetch(scales + (group + 1 < shape.groups ? 2 : (kPanelTiles - 1) * shape.groups + 1) * kTileOutputs);
-                panel.scales[v] = load_f16(scales);
-                const uint8_t* unit = matrix.data + tile * tile_bytes + group * group_bytes + 4 * lane;
-                for (int done = 0; done < panel.quads; done += kUnitQuads, unit += Decode::kUnitBytes) {
-                    Words decoded[kUnitQuads];
-                    TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) decoded[quad] = decode(unit, quad);
-                    TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) {
-                        panel.weights[done + quad][v] = decoded[quad];
-                    }
-                }
-            }
-            size_t next = group + 1 < shape.groups ? (group + 1) * group_bytes : kPanelTiles * tile_bytes;
-            Upcoming upcoming{matrix.data + first * tile_bytes + next, tile_bytes, int(group_bytes / 64)};
-            multiply_panel<Decode::kFullRange>(panel, x, group, totals, upcoming);
+        for (int unit = 0; unit < shape.units; unit += span) {
+            const int units = std::min(span, shape.units - unit);
+            with_constant<8, 2>(matrix.bits, [&](auto bits) { decode_panel<bits>(matrix, first, tiles, unit, units, panel); });
+            const bool finishes = unit + units == shape.units;
+            const size_t next = finishes ? kPanelTiles * tile_bytes : (unit + units) * unit_bytes;
+            Upcoming upcoming(matrix.data + first * tile_bytes + next, kPanelTiles, tile_bytes, span * unit_bytes, x.rows);
+            sweep_rows(matrix, x.rows, first, tiles, unit == 0, finishes, upcoming, output, totals,
+                       [&](int row, auto count, float* sums) { multiply_block<kFullRange, count>(panel, x, row, sums); });
         }
-        finish_panel(matrix, totals, x.rows, first, tiles, output);
     }
 }
 
 inline void multiply_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* scratch) {
+    if (x.rows > kStreamRows)
+        return (matrix.bits == 8 ? panel_grouped<true> : panel_grouped<false>)(matrix, x, first, last, output, scratch);
     with_constant<8, 2>(matrix.bits, [&](auto bits) {
-        if (x.rows > kStreamRows) return panel_grouped<bits>(matrix, x, first, last, output, scratch);
         with_constant<kStreamRows>(x.rows, [&](auto rows) {
             stream_grouped<decltype(bits)::value, rows>(matrix, x, first, last, output);
         });

@@ -53,16 +53,20 @@ inline void hadamard(float* data, int width, int block) {
     }
 }
 
-inline void prepare_grouped(const Matrix& matrix, const Transform& transform, const float* input,
-                            const Operand& operand, int row, float* scratch) {
-    const int inputs = matrix.inputs, width = round_up(inputs, kUnitInputs), group = matrix.group;
+inline void transform_row(const Transform& transform, const float* input, int size, float* output) {
+    const int width = round_up(size, kUnitInputs);
     const float* channel_scales = transform.channel_scales;
     for (int at = 0; at < width; at += kLanes) {
-        Floats v = load_some(input + at, inputs - at);
-        store(scratch + at, channel_scales ? v * load_some(channel_scales + at, inputs - at) : v);
+        Floats v = load_some(input + at, size - at);
+        store(output + at, channel_scales ? v * load_some(channel_scales + at, size - at) : v);
     }
-    if (channel_scales) hadamard(scratch, width, transform.block);
+    if (channel_scales) hadamard(output, width, transform.block);
+}
 
+inline void prepare_grouped(const Matrix& matrix, const Transform& transform, const float* input,
+                            const Operand& operand, int row, float* scratch) {
+    const int width = round_up(matrix.inputs, kUnitInputs), group = matrix.group;
+    transform_row(transform, input, matrix.inputs, scratch);
     for (int first = 0, slot = row; first < width; first += group, slot += operand.rows) {
         int size = std::min(group, width - first);
         const float* values = scratch + first;

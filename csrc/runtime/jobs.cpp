@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <chrono>
 
 #include "runtime/memory.h"
@@ -28,8 +29,6 @@ double seconds_for(ThreadPool& pool, int tasks, const Body& body) {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-}  // namespace
-
 void round_matrix(const Kernels& kernels, ThreadPool& pool, const Record& record) {
     Rounding job{};
     job.outputs = record.integer("outputs");
@@ -53,6 +52,68 @@ void round_matrix(const Kernels& kernels, ThreadPool& pool, const Record& record
     ThreadPool::Region(pool).run(ceil_div(job.outputs, kPanelOutputs), [&](int panel, int worker) {
         kernels.round_panel(job, panel * kPanelOutputs, scratch.as<float>() + worker * each);
     });
+}
+
+void transform_rows(const Kernels& kernels, ThreadPool& pool, const Record& record) {
+    const size_t rows = record.integer("rows"), size = record.integer("columns"), width = round_up(size, kUnitInputs);
+    const Transform transform{record.array<float>("channel_scales", size), record.integer("block", kUnitInputs)};
+    require(std::has_single_bit(unsigned(transform.block)), "a Hadamard block must be a power of two");
+    const float* input = record.array<float>("values", rows * size);
+    float* output = record.array<float>("transformed", rows * width);
+    const size_t tasks = std::min<size_t>(rows, 4 * pool.threads());
+    ThreadPool::Region(pool).run(tasks, [&](int task, int) {
+        for (size_t row = rows * task / tasks; row < rows * (task + 1) / tasks; ++row)
+            kernels.transform_row(transform, input + row * size, size, output + row * width);
+    });
+}
+
+// Adds X^T X to the lower triangle, a slab of rows at a time, then mirrors it.
+void second_moment(const Kernels& kernels, ThreadPool& pool, const Record& record) {
+    constexpr int kSlabGroups = 32, kSlabRows = kSlabGroups * kMomentGroup, kPanel = kMomentBlock * kPanelOutputs;
+    const int rows = record.integer("rows"), columns = record.integer("columns");
+    const float* values = record.array<float>("values", size_t(rows) * columns);
+    const float* factors = record.array<float>("factors", rows);
+    const Rows moment{record.array<float>("moment", size_t(columns) * columns), size_t(columns)};
+    const int blocks = ceil_div(columns, kMomentBlock);
+    const size_t slots = size_t(blocks) * kMomentBlock * kSlabGroups;
+    const size_t each = kPanel + size_t(kMomentBlock) * (columns + 16) / 16 * 16;
+    Memory codes(slots * kMomentGroup), group_scales(slots * 2), scratch(each * pool.threads() * sizeof(float));
+    Memory inputs(slots * kMomentGroup), scales(slots * 4), sums(slots * 4);
+
+    ThreadPool::Region region(pool);
+    for (int first = 0; first < rows; first += kSlabRows) {
+        const int count = std::min(kSlabRows, rows - first), groups = ceil_div(count, kMomentGroup);
+        const Columns slab{values + size_t(first) * columns, factors + first, count, columns, groups, codes.as(),
+                           group_scales.as<uint16_t>(), {inputs.as(), scales.as<float>(), sums.as<int32_t>(), 0}};
+        region.run(groups, [&](int group, int) { kernels.quantize_columns(slab, group); });
+        const Matrix matrix{Storage::grouped, columns, groups * kMomentGroup, slab.codes, nullptr, 8, kMomentGroup,
+                            slab.group_scales, {}, 1};
+        region.run(blocks, [&](int task, int worker) {
+            const int block = blocks - 1 - task, begin = block * kMomentBlock;
+            const int end = std::min(begin + kMomentBlock, columns);
+            const size_t slot = size_t(begin) * groups;
+            const Operand x{slab.blocks.data + slot * kMomentGroup, slab.blocks.scales + slot, slab.blocks.sums + slot,
+                            kMomentBlock};
+            float* totals = scratch.as<float>() + worker * each;
+            const Rows product{totals + kPanel, size_t(columns) + 16};
+            kernels.multiply(matrix, x, 0, ceil_div(end, kTileOutputs), product, totals);
+            for (int row = begin; row < end; ++row) kernels.add(moment[row], product[row - begin], moment[row], row + 1);
+        });
+    }
+    region.run(ceil_div(columns, 16), [&](int task, int) {
+        for (int row = 16 * task; row < columns; ++row)
+            for (int column = 16 * task; column < std::min(row, 16 * task + 16); ++column)
+                moment[column][row] = moment[row][column];
+    });
+}
+
+}  // namespace
+
+void run_job(const Kernels& kernels, ThreadPool& pool, const Record& record) {
+    if (record.kind == "rounding") return round_matrix(kernels, pool, record);
+    if (record.kind == "transform") return transform_rows(kernels, pool, record);
+    if (record.kind == "moment") return second_moment(kernels, pool, record);
+    record.fail("this kind", "is unknown");
 }
 
 double bytes_read_per_second(const Kernels& kernels, ThreadPool& pool, std::span<const uint8_t> data, bool interleaved) {

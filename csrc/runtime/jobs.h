@@ -1,4 +1,4 @@
-// Work on the pool that is no part of a plan: rounding a matrix, and measuring the machine.
+// Work on the pool that is no part of a plan: the heavy parts of fitting, and measuring the machine.
 #pragma once
 
 #include "kernels.h"
@@ -7,8 +7,8 @@
 
 namespace taut {
 
-// The record holds the fields of a Rounding.
-void round_matrix(const Kernels& kernels, ThreadPool& pool, const Record& record);
+// A "rounding", a "moment" or a "transform", as taut.fit builds them.
+void run_job(const Kernels& kernels, ThreadPool& pool, const Record& record);
 
 double bytes_read_per_second(const Kernels& kernels, ThreadPool& pool, std::span<const uint8_t> data, bool interleaved);
 double multiply_adds_per_second(const Kernels& kernels, ThreadPool& pool, bool integer);

@@ -1,7 +1,14 @@
 // AVX-512 with VNNI. portable.h says what each operation means.
 #pragma once
 
+// GCC 12 warns about the deliberately undefined vectors in its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #define TAUT_LANES 16
 #include "simd/types.h"

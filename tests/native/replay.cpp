@@ -1,6 +1,6 @@
 // Stands in for the Python binding, so that the kernel tests can drive a CPU that only an emulator has.
 // Usage: replay FOLDER. It prints the best tier, then answers records on standard input; tests/emulation.py is the
-// other end. A "batch" runs the program read so far, a "rounding" rounds, and both send back their result arrays.
+// other end. A "batch" runs the program read so far, and any other record with result arrays is a job.
 #include <deque>
 #include <iostream>
 #include <optional>
@@ -52,8 +52,8 @@ int main(int, char** arguments) {
 
         if (record.kind == "reset") {
             executor.reset(), program.clear(), storage.clear();
-        } else if (record.kind == "rounding") {
-            round_matrix(kernels, pool, record);
+        } else if (record.kind != "batch" && !results.empty()) {
+            run_job(kernels, pool, record);
         } else if (record.kind == "batch") {
             if (!executor) executor.emplace(kernels, pool, program);
             executor->run(record);

@@ -1,4 +1,4 @@
-"""The plain twin of the native rounding kernel."""
+"""The plain twins of the native fitting kernels."""
 
 import numpy as np
 
@@ -39,3 +39,12 @@ def round_columns(
         scales[:, group] = candidates[best, rows]
         sweep(visits, candidates[best, rows])
     return codes, scales
+
+
+def second_moment(inputs: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    rows = np.where(factors[:, None] != 0, inputs, 0) * factors[:, None]
+    for start in range(0, len(rows), 128):
+        group = rows[start : start + 128]
+        scale = (np.abs(group).max(axis=0) / 127).astype(np.float16).astype(np.float32)
+        group[:] = np.rint(np.clip(group * np.divide(1, scale, out=scale * 0, where=scale > 0), -127, 127)) * scale
+    return np.asarray(rows.T.astype(np.float64) @ rows)

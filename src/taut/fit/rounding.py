@@ -6,18 +6,19 @@ import numpy as np
 
 from taut.fit.feedback import Feedback
 from taut.fit.statistics import slabs
+from taut.fit.transforms import transform_rows
 from taut.formats.grouped import TILE_OUTPUTS, Grid, GroupedMatrix, pack_codes, pack_scales
 from taut.formats.transform import Transform
 from taut.kernels.cpu import Cpu
 from taut.kernels.program import Record, floats
 
-# How far out a group's largest weight may fall, as a share of the outermost level's distance from zero.
-_CLIPPING = {2: (0.4, 0.95), 3: (0.62, 1.0), 4: (0.76, 1.08), 5: (0.84, 1.05), 6: (0.92, 1.05)}
+# Where the outermost level may lie, as a share of a group's largest weight. Tuned on normal weights.
+_CLIPPING = {2: (0.4, 0.85), 3: (0.64, 1.0), 4: (0.8, 1.05), 5: (0.9, 1.04)}
 
 
 def scale_factors(grid: Grid, candidates: int) -> np.ndarray:
     """Scales to try, as multiples of a group's largest weight. Both signs count, since no grid is symmetric."""
-    low, high = _CLIPPING.get(grid.bits, (0.98, 1.03))
+    low, high = _CLIPPING.get(grid.bits, (0.97, 1.04))
     shares = np.linspace(low, high, candidates) if candidates > 1 else np.ones(1)
     return floats(shares / np.resize(grid.levels[[0, -1]], candidates))
 
@@ -39,7 +40,7 @@ def round_columns(
     if feedback.weights is not None:
         arrays["feedback"] = floats(feedback.weights)
     numbers = {"outputs": float(outputs), "inputs": inputs, "group": grid.group}
-    cpu.round_matrix(Record("rounding", numbers, arrays, {"codes": codes, "scales": scales}))
+    cpu.run_job(Record("rounding", numbers, arrays, {"codes": codes, "scales": scales}))
     return codes, scales
 
 
@@ -50,13 +51,13 @@ def quantize(
     outputs, inputs = weights.shape
     # The matrix scale puts a typical group scale near 1, in the middle of fp16's range.
     typical = math.sqrt((energy / transform.channel_scales.astype(np.float64) ** 2).mean() / outputs)
-    scale = 2.0 ** min(max(math.frexp(typical / np.abs(grid.levels).max())[1], -120), 120)
+    scale = 2.0 ** min(max(math.frexp(typical / np.abs(grid.levels).max())[1], -100), 100)
     codes_shape, scales_shape = grid.shapes(outputs, inputs)
     codes, scales = np.empty(codes_shape, np.uint8), np.empty(scales_shape, np.float16)
     factors = scale_factors(grid, tries)
+    inverse = Transform(1 / (transform.channel_scales * np.float32(scale)), transform.block)
     for rows, slab in slabs(weights):
-        slab /= np.float32(scale)
-        slab_codes, slab_scales = round_columns(transform.fold(slab), grid, feedback, factors, cpu)
+        slab_codes, slab_scales = round_columns(transform_rows(slab, inverse, cpu), grid, feedback, factors, cpu)
         tiles = slice(rows.start // TILE_OUTPUTS, rows.stop // TILE_OUTPUTS)
         codes[tiles], scales[tiles] = pack_codes(slab_codes, grid.bits), pack_scales(slab_scales)
     return GroupedMatrix(outputs, inputs, grid, scale, codes, scales, transform)

@@ -3,16 +3,20 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.linalg import blas
 
-SLAB_BYTES = 1 << 25
+from taut.kernels.cpu import Cpu
+from taut.kernels.program import Record, floats
+from taut.store.dtypes import widen
+
+SLAB_BYTES = 1 << 24
+_USUAL_LENGTH = 4096.0  # Rows are scaled to about this, which keeps their int8 scales inside fp16's range.
 
 
 def slabs(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """Float32 copies of a few rows at a time (a multiple of 128), so that nothing large is ever widened whole."""
-    count = max(1, SLAB_BYTES // (4 * rows.shape[1]) // 128) * 128
+    """Float32 copies of a few rows at a time (a multiple of 512), so that nothing large is ever widened whole."""
+    count = max(1, SLAB_BYTES // (4 * rows.shape[1]) // 512) * 512
     for start in range(0, len(rows), count):
-        yield slice(start, start + count), rows[start : start + count].astype(np.float32, order="C")
+        yield slice(start, start + count), widen(rows[start : start + count])
 
 
 def column_energy(weights: np.ndarray) -> np.ndarray:
@@ -25,28 +29,27 @@ def column_energy(weights: np.ndarray) -> np.ndarray:
     return energy
 
 
-def second_moment(inputs: np.ndarray, cap: float) -> np.ndarray:
-    """X^T X up to a factor, with no row counting for more than `cap` times the median row's length.
+def row_factors(inputs: np.ndarray, cap: float) -> np.ndarray:
+    """One factor for all rows, except that none may count for more than `cap` times the median length.
 
     A few tokens carry activations hundreds of times the usual size. At full weight they would set the damping and
-    the channel scales alone. Rows that are not finite are left out.
+    the channel scales alone. Rows that are not finite get zero.
     """
-    lengths = np.sqrt(np.einsum("ij,ij->i", inputs, inputs, dtype=np.float64))
-    usable = np.isfinite(lengths) & (lengths > 1e-30)
+    lengths = np.sqrt(np.einsum("ij,ij->i", inputs, inputs))
+    usable = np.isfinite(lengths) & (lengths > 0)
     factors = np.zeros(len(inputs), np.float32)
     if usable.any():
-        factors[usable] = np.minimum(1 / np.median(lengths[usable]), cap / lengths[usable])
-    moment = np.zeros((inputs.shape[1],) * 2, np.float32, order="F")
-    for rows, slab in slabs(inputs):
-        slab[~usable[rows]] = 0
-        slab *= factors[rows, None]
-        moment = blas.ssyrk(1.0, slab.T, beta=1.0, c=moment, overwrite_c=True)
-    _mirror_upper(moment)
-    return moment.T
+        factors[usable] = _USUAL_LENGTH * np.minimum(1 / np.median(lengths[usable]), cap / lengths[usable])
+    return factors
 
 
-def _mirror_upper(square: np.ndarray, step: int = 256) -> None:
-    for start in range(0, len(square), step):
-        stop = start + step
-        square[start:stop, start:stop] += np.triu(square[start:stop, start:stop], 1).T
-        square[stop:, start:stop] = square[start:stop, stop:].T
+def second_moment(inputs: np.ndarray, factors: np.ndarray, cpu: Cpu) -> np.ndarray:
+    """X^T X of the rows times their factors, rounded to int8 first, which adds far less noise than damping does.
+
+    Twin: taut.fit.reference.second_moment.
+    """
+    rows, columns = inputs.shape
+    moment = np.zeros((columns, columns), np.float32)
+    arrays = {"values": floats(inputs), "factors": floats(factors)}
+    cpu.run_job(Record("moment", {"rows": rows, "columns": columns}, arrays, {"moment": moment}))
+    return moment

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from taut.formats.transform import Transform
-from taut.store.tensor_file import BF16
+from taut.formats.transform import Transform, padded
+from taut.kernels.cpu import Cpu
+from taut.kernels.program import Record, floats
+from taut.store.dtypes import to_bf16, widen
 
 
 def balancing_transform(weight_energy: np.ndarray, input_energy: np.ndarray | None, block: int) -> Transform:
@@ -16,7 +18,7 @@ def balancing_transform(weight_energy: np.ndarray, input_energy: np.ndarray | No
         input_energy = np.ones_like(weight_energy)
     scales = (_relative(weight_energy) / _relative(input_energy)) ** 0.25
     signs = np.random.default_rng(0).choice([-1.0, 1.0], len(scales))
-    return Transform((scales * signs).astype(BF16).astype(np.float32), block)
+    return Transform(widen(to_bf16(scales * signs)), block)
 
 
 def _relative(energy: np.ndarray) -> np.ndarray:
@@ -26,6 +28,20 @@ def _relative(energy: np.ndarray) -> np.ndarray:
     return np.asarray(energy / typical + 0.01)
 
 
-def transform_moment(moment: np.ndarray, transform: Transform) -> np.ndarray:
+def transform_rows(rows: np.ndarray, transform: Transform, cpu: Cpu) -> np.ndarray:
+    """Twin: Transform.apply."""
+    result = np.empty((len(rows), padded(rows.shape[1])), np.float32)
+    numbers = {"rows": float(len(rows)), "columns": rows.shape[1], "block": transform.block}
+    arrays = {"values": floats(rows), "channel_scales": floats(transform.channel_scales)}
+    cpu.run_job(Record("transform", numbers, arrays, {"transformed": result}))
+    return result
+
+
+def transform_moment(moment: np.ndarray, transform: Transform, cpu: Cpu) -> np.ndarray:
     """The second moment of the transformed inputs."""
-    return transform.apply(transform.apply(moment).T)
+    half = transform_rows(moment, transform, cpu)
+    turned = np.empty(half.shape[::-1], np.float32)
+    for start in range(0, len(half), 32):  # In strips, which is several times as fast as one transposing copy.
+        turned[:, start : start + 32] = half[start : start + 32].T
+    del half
+    return transform_rows(turned, transform, cpu)

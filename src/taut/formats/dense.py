@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from taut.store.dtypes import widen
+
 
 @dataclass(frozen=True, eq=False)
 class DenseMatrix:
@@ -22,4 +24,4 @@ class DenseMatrix:
         return self.values.nbytes
 
     def decode(self) -> np.ndarray:
-        return self.values.astype(np.float32)
+        return widen(self.values)

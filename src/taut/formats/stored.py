@@ -9,7 +9,8 @@ from taut.errors import ModelError
 from taut.formats.dense import DenseMatrix
 from taut.formats.grouped import LAYOUT, Grid, GroupedMatrix
 from taut.formats.transform import UNIT_INPUTS, Transform
-from taut.store.tensor_file import BF16, TensorFile, TensorWriter
+from taut.store.dtypes import BF16, dtype_name, to_bf16, widen
+from taut.store.tensor_file import TensorFile, TensorWriter
 from taut.store.text import FETCH_AGAIN, parse_object
 
 Matrix = GroupedMatrix | DenseMatrix
@@ -41,7 +42,7 @@ class MatrixWriter:
         if transform := matrix.transform:
             if transform not in self._transform_names:
                 self._transform_names[transform] = f"{name}.channel_scales"
-                self.tensors.add(f"{name}.channel_scales", transform.channel_scales.astype(BF16))
+                self.tensors.add(f"{name}.channel_scales", to_bf16(transform.channel_scales))
             description["transform"] = {"channel_scales": self._transform_names[transform], "block": transform.block}
         self.tensors.add(f"{name}.codes", matrix.codes)
         self.tensors.add(f"{name}.scales", matrix.scales)
@@ -56,7 +57,7 @@ def read_matrices(file: TensorFile) -> dict[str, GroupedMatrix]:
     def tensor(name: str, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
         found = file.tensors.get(name)
         if found is None or found.dtype != dtype or found.shape != shape or not found.flags.aligned:
-            raise ValueError(f"no aligned tensor {name} of type {np.dtype(dtype)} and shape {shape}")
+            raise ValueError(f"no aligned tensor {name} of type {dtype_name(np.dtype(dtype))} and shape {shape}")
         return found
 
     def read_transform(description: object, inputs: int) -> Transform | None:
@@ -67,7 +68,7 @@ def read_matrices(file: TensorFile) -> dict[str, GroupedMatrix]:
                 UNIT_INPUTS <= block <= MAX_BLOCK and block.bit_count() == 1
             ):
                 if (name, block, inputs) not in transforms:
-                    transforms[name, block, inputs] = Transform(tensor(name, BF16, (inputs,)).astype(np.float32), block)
+                    transforms[name, block, inputs] = Transform(widen(tensor(name, BF16, (inputs,))), block)
                 return transforms[name, block, inputs]
         raise ValueError("a malformed transform")
 

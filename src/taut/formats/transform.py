@@ -44,10 +44,6 @@ class Transform:
         """Rows of inputs as the packed matrix sees them, padded to a multiple of 32."""
         return hadamard(pad_columns(inputs * self.channel_scales), self.block)
 
-    def fold(self, weights: np.ndarray) -> np.ndarray:
-        """The P for which P T equals `weights`."""
-        return hadamard(pad_columns(weights / self.channel_scales), self.block)
-
     def unfold(self, folded: np.ndarray) -> np.ndarray:
         """P T."""
         return np.asarray(hadamard(folded, self.block)[:, : len(self.channel_scales)] * self.channel_scales)

@@ -32,8 +32,8 @@ class Cpu:
         """A function that runs the program on a batch, for one caller at a time."""
         return _native.Program(self._device, records).run
 
-    def round_matrix(self, job: Record) -> None:
-        self._device.round_matrix(job)
+    def run_job(self, job: Record) -> None:
+        self._device.run_job(job)
 
     def bandwidth(self, data: np.ndarray) -> float:
         """The best bytes per second at which the threads read `data`, in one stream each or in several."""

@@ -23,7 +23,7 @@ import numpy as np
 
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.stored import Matrix
-from taut.store.tensor_file import BF16, raw_bytes
+from taut.store.dtypes import BF16, raw_bytes
 
 _DENSE_STORAGE = {BF16: 1, np.dtype(np.float16): 2, np.dtype(np.float32): 3}
 

@@ -37,6 +37,7 @@ def cut_chunks(tokens: list[int], opening: list[int], size: int) -> list[list[in
 def compare(model: Engine, reference: Engine, chunks: Sequence[list[int]], advance: Callable[[float], None]) -> Quality:
     """Each chunk starts with an empty cache, and its second half is scored."""
     scores = []
+    advance(0.0)
     for number, chunk in enumerate(chunks, 1):
         targets = chunk[len(chunk) // 2 + 1 :]
         ours, theirs = (e.forward(Feed(e.new_sequence(), chunk[:-1], len(targets))) for e in (model, reference))

@@ -10,8 +10,8 @@ from taut.lm.plan import Linear, Role
 # Near the Lloyd-Max levels of a normal distribution, which is what weights look like after a Hadamard transform.
 # They lean a little to one side, so that a negative scale gives the search a different grid to try.
 GAUSSIAN_LEVELS = {
-    2: (-64, -20, 17, 60),
-    3: (-64, -41, -24, -8, 6, 21, 38, 60),
+    2: (-64, -22, 12, 52),
+    3: (-64, -39, -22, -8, 5, 18, 33, 54),
     4: (-64, -50, -40, -31, -24, -17, -11, -5, 2, 8, 14, 21, 28, 37, 47, 61),
 }
 
@@ -30,8 +30,9 @@ class Recipe:
     role_bits: Mapping[Role, int] = field(default_factory=dict)  # For the matrices that differ.
     group: int = 128
     block: int = 128
-    scale_tries: int = 12
-    damping: float = 0.02
+    scale_tries: int = 16
+    damping: float = 0.03
+    slope: float = 0.7
     tied_damping: float = 0.5  # A tied head is also an embedding, whose lookups want plain closeness.
     token_cap: float = 3.0
 

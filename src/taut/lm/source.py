@@ -12,7 +12,7 @@ from taut.lm.plan import Plan
 from taut.lm.weights import Weights
 from taut.store.checkpoint import Checkpoint, open_checkpoint
 from taut.store.folder import Manifest, is_taut_folder, open_weights, read_manifest
-from taut.store.hub import locate
+from taut.store.hub import as_path, locate
 from taut.store.tensor_file import TensorFile
 from taut.store.text import read_object
 
@@ -31,6 +31,10 @@ class Source:
     weights: Weights
     end_tokens: frozenset[int]
     manifest: Manifest | None  # None for an uncompressed model.
+
+    @property
+    def is_local(self) -> bool:
+        return as_path("The model", self.name) == self.folder
 
 
 def read_config(folder: Path) -> Config:

@@ -8,7 +8,7 @@ from taut.formats.grouped import GroupedMatrix
 from taut.formats.stored import Matrix
 from taut.lm.plan import Linear, Plan
 from taut.store.checkpoint import Checkpoint
-from taut.store.tensor_file import BF16, raw_bytes
+from taut.store.dtypes import BF16, raw_bytes, widen
 from taut.store.text import FETCH_AGAIN
 
 _FLOATS = (BF16, np.float16, np.float32, np.float64)
@@ -68,7 +68,7 @@ class Weights:
         return DenseMatrix(self.dense(linear))
 
     def vector(self, name: str, size: int) -> np.ndarray:
-        return self.tensor(name, size).astype(np.float32)
+        return widen(self.tensor(name, size))
 
     def bias(self, linear: Linear) -> np.ndarray | None:
         return self.vector(f"{linear.name}.bias", linear.outputs) if linear.bias else None

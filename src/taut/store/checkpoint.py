@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from taut.errors import ModelError
-from taut.store.tensor_file import BF16, TensorFile
+from taut.store.dtypes import BF16
+from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, read_object, refuse_lfs_pointer
 
 # In transformers' order of preference. Any other weight file in the folder is ignored.

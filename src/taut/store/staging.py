@@ -17,11 +17,9 @@ _PARTIAL = ".taut-partial-"
 
 @contextlib.contextmanager
 def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[Path]:
-    """Checks the destination, yields a hidden folder beside it, and renames that into place on success."""
-    staging = None
-    try:
-        target = Path(os.path.realpath(output))
-        _check_destination(output, target, force)
+    """Yields a hidden folder beside the destination, and renames it into place on success."""
+    with _explaining(output):
+        target = check_destination(output, force=force)
         _remove_abandoned(target.parent)
         if (free := shutil.disk_usage(target.parent).free) < needed_bytes:
             raise OutputError(
@@ -30,22 +28,35 @@ def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[P
             )
         staging = target.with_name(_PARTIAL + secrets.token_hex(8))
         staging.mkdir()
-        with _opened(staging) as descriptor:
-            with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield staging
-            _check_destination(output, target, force)
-            _publish(staging, target)
+        try:
+            with _opened(staging) as descriptor:
+                with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                yield staging
+                _publish(staging, check_destination(target, force=force))
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def check_destination(output: Path, *, force: bool) -> Path:
+    """Returns the real path, if a model may be written there."""
+    with _explaining(output):
+        target = Path(os.path.realpath(output))
+        _check_target(output, target, force)
+    return target
+
+
+@contextlib.contextmanager
+def _explaining(output: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as problem:
         raise OutputError(
             f"Cannot write {output}: {problem.strerror or problem}. Check the free space and permissions there."
         ) from None
-    finally:
-        if staging:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
-def _check_destination(output: Path, target: Path, force: bool) -> None:
+def _check_target(output: Path, target: Path, force: bool) -> None:
     if not target.parent.is_dir():
         raise OutputError(f"Cannot write {output}: the folder {target.parent} does not exist. Create it first.")
     if not target.exists():
@@ -106,11 +117,15 @@ def _keep_other_files(old: Path, new: Path) -> None:
     shutil.copytree(old, new, symlinks=True, ignore=skip, dirs_exist_ok=True)
 
 
-def _exchange(new: Path, old: Path) -> None:
-    """Swaps two folders: in one step where the system can, else so that both exist at every moment."""
+def _swap_at_once(new: Path, old: Path) -> bool:
     current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    if rename and rename(current_folder, bytes(new), current_folder, bytes(old), exchange) == 0:
+    return bool(rename and rename(current_folder, bytes(new), current_folder, bytes(old), exchange) == 0)
+
+
+def _exchange(new: Path, old: Path) -> None:
+    """Swaps two folders: in one step where the system can, else so that both exist at every moment."""
+    if _swap_at_once(new, old):
         return
     aside = old.rename(old.with_name(f"{old.name}.replaced-{secrets.token_hex(4)}"))
     try:

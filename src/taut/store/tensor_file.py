@@ -7,27 +7,14 @@ import mmap
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import ml_dtypes
 import numpy as np
 
 from taut.errors import ModelError
+from taut.store.dtypes import DTYPES, raw_bytes
 from taut.store.text import FETCH_AGAIN, parse_object, refuse_lfs_pointer
 
 ALIGNMENT = 64
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-BF16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(bool),
-    "BF16": BF16,
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
-}
-
-
-def raw_bytes(array: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 class TensorFile:

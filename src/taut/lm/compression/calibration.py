@@ -48,15 +48,15 @@ def _parse(line: str) -> object:
         return None
 
 
-def chunks_from_file(path: Path, tokenizer: Tokenizer, size: int) -> list[list[int]]:
+def chunks_of(documents: list[str], tokenizer: Tokenizer, size: int) -> list[list[int]]:
     """A text shorter than one chunk is a single short one."""
-    text = "\n\n".join(read_documents(path))
+    text = "\n\n".join(documents)
     if len(text) > _MOST_CHARACTERS:
         starts = range(0, len(text), len(text) // 100)[:100]
         text = "\n\n".join(text[start : start + _MOST_CHARACTERS // 100] for start in starts)
     tokens = tokenizer.encode(text, add_special_tokens=False) if text.strip() else []
     if not tokens:
-        raise InputError(f"{path} holds no text. Give some, or leave out the calibration file.")
+        return []
     return cut_chunks(tokens, tokenizer.opening, size) or [tokenizer.opening + tokens]
 
 
@@ -83,6 +83,7 @@ def openings(
 def write_texts(engine: Engine, starts: list[list[int]], size: int, advance: Callable[[float], None]) -> list[list[int]]:
     """Samples at temperature 1, many texts in a batch, until each has `size` tokens."""
     texts = [start[: size // 2] for start in starts]
+    advance(0.0)
     samplers = [Sampler(Sampling(temperature=1.0, seed=index)) for index in range(len(texts))]
     fitting = max(1, _WRITING_CACHE_BYTES // (engine.page_set_bytes * -(-size // PAGE_SLOTS)))
     for batch in np.array_split(np.arange(len(texts)), -(-len(texts) // fitting)):

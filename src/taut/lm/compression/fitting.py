@@ -7,7 +7,7 @@ import numpy as np
 
 from taut.fit.feedback import error_feedback, no_feedback
 from taut.fit.rounding import quantize
-from taut.fit.statistics import column_energy, second_moment
+from taut.fit.statistics import column_energy, row_factors, second_moment
 from taut.fit.transforms import balancing_transform, transform_moment
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.stored import MatrixWriter, header_room
@@ -52,14 +52,14 @@ def fit_together(
 ) -> dict[str, GroupedMatrix]:
     """Matrices that read the same inputs share a transform. Without inputs, only the weights guide the fit."""
     energies = {linear: column_energy(weights.dense(linear)) for linear in linears}
-    moment = None if inputs is None else second_moment(inputs, recipe.token_cap)
+    moment = None if inputs is None else second_moment(inputs, row_factors(inputs, recipe.token_cap), cpu)
     energy = np.sum(list(energies.values()), axis=0)
     transform = balancing_transform(energy, None if moment is None else moment.diagonal(), recipe.block)
     if moment is None:
         feedback = no_feedback(padded(linears[0].inputs))
     else:
-        moment = transform_moment(moment, transform)
-        feedback = error_feedback(moment, recipe.group, damping, linears[0].name)
+        moment = transform_moment(moment, transform, cpu)
+        feedback = error_feedback(moment, recipe.group, damping + min(1, recipe.slope * len(moment) / len(inputs)), linears[0].name)
     del moment
     return {
         linear.name: quantize(
@@ -77,6 +77,7 @@ def write_weights(
     linears, vectors = plan.linears(), dict(plan.vectors())
     looked_up = {step.table.name for step in plan.steps if isinstance(step, Embed)}
     work = {index: _work(step, sum(map(len, texts))) for index, step in enumerate(plan.steps) if isinstance(step, Project)}
+    advance(0.0)
     activations = Activations(plan, texts, cpu)
     current = Weights(original.checkpoint)
 

@@ -1,0 +1,3 @@
+from taut.cli.main import main
+
+main()

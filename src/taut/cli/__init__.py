@@ -1,0 +1,1 @@
+"""The taut command. Each subcommand parses, calls the library and prints."""

@@ -1,0 +1,104 @@
+"""taut run and taut chat."""
+
+import contextlib
+import sys
+from typing import Annotated
+
+import typer
+
+import taut
+from taut.cli import options
+from taut.cli.output import note, printable
+from taut.errors import InputError
+from taut.lm.model import DEFAULT_MAX_TOKENS, Options
+from taut.lm.reply import Reply
+
+
+def _show(reply: Reply) -> str:
+    pieces = []
+    try:
+        for piece in reply:
+            pieces.append(piece)
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    finally:
+        print(flush=True)
+    if reply.finish_reason == "length" and sys.stderr.isatty():
+        note("[Cut short by --max-tokens or by the model's context.]")
+    return "".join(pieces)
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def run(
+    folder: options.Folder,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The prompt; - reads it from standard input.")],
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, even if the model can chat.")] = False,
+    system: options.System = None,
+    max_tokens: options.MaxTokens = DEFAULT_MAX_TOKENS,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    repetition_penalty: options.Penalty = 1.0,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    threads: options.Threads = None,
+) -> None:
+    """Answer one prompt, or continue it if the model has no chat template."""
+    if raw and system is not None:
+        raise InputError("--system needs the chat template, and --raw turns that off. Give only one of them.")
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    model = taut.load(folder, threads=threads)
+    plain = raw or (system is None and not model.has_chat_template)
+    request = prompt if plain else [*_opening(system), {"role": "user", "content": prompt}]
+    sampling = Options(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop=stop)
+    _show(model.stream(request, max_tokens=max_tokens, repetition_penalty=repetition_penalty, **sampling))  # type: ignore[misc]
+
+
+def chat(
+    folder: options.Folder,
+    system: options.System = None,
+    max_tokens: options.MaxTokens = DEFAULT_MAX_TOKENS,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    repetition_penalty: options.Penalty = 1.0,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    threads: options.Threads = None,
+) -> None:
+    """Talk with a model. /clear forgets the conversation; /exit or Ctrl-D leaves; Ctrl-C stops a reply."""
+    model = taut.load(folder, threads=threads)
+    sampling = Options(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop=stop)
+    sampling |= Options(max_tokens=max_tokens, repetition_penalty=repetition_penalty)
+    messages = _opening(system)
+    model.stream([*messages, {"role": "user", "content": ""}], **sampling).close()  # Refuses a bad set-up now.
+    if interactive := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives input() its line editing)
+        note("/clear forgets the conversation; /exit or Ctrl-D leaves.")
+
+    while (line := _read_line("> " if interactive else "")) not in (None, "/exit", "/quit"):
+        if line == "/clear":
+            messages = _opening(system)
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                messages = [*asked, {"role": "assistant", "content": _show(model.stream(asked, **sampling))}]
+            except (InputError, KeyboardInterrupt) as problem:
+                if not interactive:
+                    raise
+                note(f"Error: {problem} /clear starts afresh." if isinstance(problem, InputError) else "[Stopped.]")
+
+
+def _read_line(prompt: str) -> str | None:
+    try:
+        return input(prompt).strip()
+    except EOFError:
+        return None
+    except UnicodeDecodeError:
+        raise InputError("The input is not valid text in this terminal's encoding. Give it as UTF-8.") from None

@@ -1,0 +1,67 @@
+"""Results go to standard output; progress and notes go to standard error."""
+
+import contextlib
+import json
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+_LOG_SECONDS = 15
+
+
+def printable(text: str) -> str:
+    """Text from a file or a model must not be able to steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
+
+
+def print_rows(rows: Iterable[tuple[str, str]]) -> None:
+    for label, value in rows:
+        print(f"{label:<17}{printable(value)}")
+
+
+def print_json(values: dict[str, Any]) -> None:
+    print(json.dumps(values, indent=2))
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def clock(seconds: float) -> str:
+    return f"{int(seconds) // 60}:{int(seconds) % 60:02}"
+
+
+@contextlib.contextmanager
+def progress_display() -> Iterator[Callable[[str, float], None]]:
+    """A bar for each stage on a terminal, and now and then a line in a log. A stage starts with its first report."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn
+
+    console = Console(stderr=True)
+    columns = ("{task.description:<24}", BarColumn(), TaskProgressColumn(), "{task.fields[status]}")
+    stages: dict[str, tuple[TaskID, float]] = {}
+    next_line = 0.0
+
+    def update(stage: str, share: float) -> None:
+        nonlocal next_line
+        now = time.monotonic()
+        if stage not in stages:
+            if console.is_interactive:
+                bars.start()  # Only now, since a download draws its own bars.
+            stages[stage], next_line = (bars.add_task(stage, total=1, status=""), now), 0.0
+        task, start = stages[stage]
+        status = f"{clock((now - start) * (1 - share) / share)} left" if share > 0 else "starting"
+        status = f"done in {clock(now - start)}" if share >= 1 else status
+        bars.update(task, completed=share, status=status)
+        if not console.is_interactive and share > 0 and (now >= next_line or share >= 1):
+            note(f"{stage}: {share:.0%}, {status}")
+            next_line = now + _LOG_SECONDS
+
+    bars = Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False)
+    try:
+        yield update
+    finally:
+        if bars.live.is_started:
+            bars.stop()

@@ -1,0 +1,35 @@
+"""The facts that `taut info` shows."""
+
+from collections import Counter
+from typing import Any
+
+from taut.formats.grouped import GroupedMatrix
+from taut.lm.chat import read_chat_template
+from taut.lm.plan import Attend
+from taut.lm.source import Source
+from taut.lm.tokenizer import Tokenizer, has_tokenizer
+from taut.store.dtypes import dtype_name
+from taut.store.folder import folder_bytes
+
+
+def describe(source: Source) -> dict[str, Any]:
+    plan = source.plan
+    formats: Counter[str] = Counter()
+    for linear in plan.linears().values():
+        matrix = source.weights.matrix(linear)
+        packed = f"{matrix.grid.bits}-bit codes" if isinstance(matrix, GroupedMatrix) else dtype_name(matrix.values.dtype)
+        formats[packed] += linear.outputs * linear.inputs
+    tokenizer = Tokenizer(source.folder, plan.vocabulary) if has_tokenizer(source.folder) else None
+    size = folder_bytes(source.folder)
+    return {
+        "architecture": source.config.values["model_type"],
+        "layers": sum(isinstance(step, Attend) for step in plan.steps),
+        "weights": plan.weight_count(),
+        "vocabulary": plan.vocabulary,
+        "context_length": plan.context,
+        "chat_template": bool(tokenizer and read_chat_template(tokenizer)),
+        "folder_bytes": size,
+        "bits_per_weight": 8 * size / plan.weight_count(),
+        "weights_by_format": dict(formats.most_common()),
+        "report": source.manifest.about if source.manifest else None,
+    }

@@ -1,0 +1,59 @@
+import shutil
+
+import hypothesis
+import pytest
+import tiny
+from emulation import EMULATED, EmulatedCpu
+
+import taut
+from taut.kernels.cpu import Cpu, supported_tiers
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hub", action="store_true", help="also run the tests that download real models")
+    parser.addoption("--emulate", action="store_true", help="run the kernel tests on emulated CPUs instead")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--hub"):
+        for item in items:
+            if item.get_closest_marker("hub"):
+                item.add_marker(pytest.mark.skip(reason="downloads a model; pass --hub"))
+
+
+def pytest_generate_tests(metafunc):
+    if "cpu" in metafunc.fixturenames:
+        names = list(EMULATED) if metafunc.config.getoption("--emulate") else supported_tiers()
+        metafunc.parametrize("cpu", names, indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session")
+def cpu(request):
+    """Each instruction set in turn."""
+    if request.param not in EMULATED:
+        yield Cpu(request.param, 2)
+        return
+    emulated = EmulatedCpu(request.param)
+    yield emulated
+    emulated.close()
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    """A tiny Llama with a tokenizer and a chat template. Do not change it; `copy` is for that."""
+    return tiny.save(tiny.build(), tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture(scope="session")
+def compressed(original, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compressed")
+    taut.compress(original, folder)
+    return folder
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return lambda folder: shutil.copytree(folder, tmp_path / f"copy of {folder.name}")

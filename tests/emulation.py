@@ -1,0 +1,58 @@
+"""A stand-in for Cpu that sends its records to tests/native/replay.cpp, running under qemu-user."""
+
+import subprocess
+from pathlib import Path
+
+from taut.kernels.program import Record
+from taut.store.dtypes import raw_bytes
+
+BUILD = Path(__file__).parents[1] / "build"
+_ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
+# Name: emulator, the folder that `make test-emulated` builds, and the tier that must be chosen.
+EMULATED = {
+    "haswell": (["qemu-x86_64", "-cpu", "Haswell"], "x86_64", "avx2"),
+    "nehalem": (["qemu-x86_64", "-cpu", "Nehalem"], "x86_64", "portable"),
+    "neoverse-n1": ([*_ARM, "neoverse-n1"], "aarch64", "neon"),
+    "cortex-a53": ([*_ARM, "cortex-a53"], "aarch64", "portable"),
+}
+
+
+class EmulatedCpu:
+    threads = 2
+
+    def __init__(self, name):
+        emulator, folder, expected = EMULATED[name]
+        command = [*emulator, BUILD / folder / "replay", BUILD / folder]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.tier = self._process.stdout.readline().decode().strip()
+        assert self.tier == expected
+        self._program = None
+
+    def compile(self, records):
+        def run(batch):
+            if self._program is not records:
+                self._program = records
+                for record in [Record("reset"), *records]:
+                    self._send(record)
+            self._send(batch)
+
+        return run
+
+    def run_job(self, job):
+        self._send(job)
+
+    def _send(self, record):
+        pipe, arrays = self._process.stdin, record.arrays | record.results
+        lines = [record.kind, len(record.views), *(number for view in record.views for number in view)]
+        lines += [len(record.matrices), *record.matrices, len(record.numbers)]
+        lines += [f"{name}\n{float(value)!r}" for name, value in record.numbers.items()]
+        pipe.write("".join(f"{line}\n" for line in [*lines, len(arrays)]).encode())
+        for name, array in arrays.items():
+            pipe.write(f"{name}\n{int(name in record.results)} {array.nbytes}\n".encode() + array.tobytes())
+        pipe.flush()
+        for result in record.results.values():
+            assert self._process.stdout.readinto(raw_bytes(result)) == result.nbytes, "the emulated program died"
+
+    def close(self):
+        self._process.communicate()
+        assert self._process.returncode == 0

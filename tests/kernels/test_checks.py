@@ -1,0 +1,85 @@
+"""Native code refuses a record whose sizes are wrong before any kernel sees it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from tiny import random_grouped
+
+from taut.errors import InputError
+from taut.fit.feedback import no_feedback
+from taut.fit.rounding import round_columns
+from taut.formats.grouped import Grid
+from taut.kernels.cpu import choose_cpu
+from taut.kernels.program import matrix_record
+from taut.lm.lowering import lower, with_selection
+from taut.lm.source import open_source
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+@pytest.mark.parametrize("name", ["codes", "scales", "levels", "channel_scales", "bias"])
+def test_a_short_array_is_refused(name):
+    record = matrix_record(random_grouped(np.random.default_rng(0), 20, 40, 4, block=32), np.zeros(20))
+    choose_cpu().compile([record])
+    record.arrays[name] = record.arrays[name][:-4]
+    with pytest.raises(ValueError, match=f"{name} has the wrong size"):
+        choose_cpu().compile([record])
+
+
+@pytest.fixture
+def program(compressed):
+    source = open_source(compressed)
+    return lower(with_selection(source.plan.steps), source.weights, source.plan.steps[-1].outputs)
+
+
+def test_every_view_is_checked(program):
+    for index, record in enumerate(program):
+        for at, (buffer, offset, width) in enumerate(record.views):
+            for bad in [(999, offset, width), (buffer, -1, width), (buffer, offset + 1, width)]:
+                changed = replace(record, views=[*record.views[:at], bad, *record.views[at + 1 :]])
+                with pytest.raises(ValueError, match="view"):
+                    choose_cpu().compile([*program[:index], changed, *program[index + 1 :]])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "complaint"),
+    [
+        ("tokens", ints(5, 270), "token"),
+        ("tokens", ints(-1, 5), "token"),
+        ("tokens", np.array([5, 6], np.int64), "wrong size"),
+        ("tokens", ints(5, 0, 6, 0)[::2], "contiguous"),
+        ("wanted", ints(2), "wanted"),
+        ("wanted", ints(1, 0), "wanted"),
+        ("wanted", ints(0, 1), "wrong size"),
+        ("sequences", ints(3, 0, 0), "sequence"),
+        ("sequences", ints(1, 0, 0), "sequence"),
+        ("sequences", ints(2, 63, 0), "too short"),
+        ("page_tables", ints(0, 1, 2, 4), "page"),
+    ],
+)
+def test_a_bad_batch_is_refused(program, name, value, complaint):
+    arrays = {"tokens": ints(5, 6), "positions": ints(0, 1), "wanted": ints(1), "sequences": ints(2, 0, 0)}
+    arrays["page_tables"] = ints(0, 1, 2, 3)
+    numbers, results = {"rows": 2, "pages": 4, "table_length": 1}, {"buffer 0": np.zeros(270, np.float32)}
+    batch = type(program[0])("batch", numbers, arrays, results)
+    run = choose_cpu().compile(program)
+    run(batch)
+    assert results["buffer 0"].all()
+    with pytest.raises(ValueError, match=complaint):
+        run(replace(batch, arrays=arrays | {name: value}))
+
+
+@pytest.mark.parametrize("order", [[0] * 64, range(1, 65), [*range(0, 64, 2), *range(1, 64, 2)]])
+def test_a_bad_column_order_is_refused(order):
+    feedback = replace(no_feedback(64), order=ints(*order))
+    with pytest.raises(ValueError, match="order"):
+        round_columns(np.ones((2, 64)), Grid(8, 32), feedback, np.ones(1), choose_cpu())
+
+
+def test_an_impossible_tier_is_refused(monkeypatch):
+    monkeypatch.setenv("TAUT_KERNELS", "sse9")
+    with pytest.raises(InputError, match=r"sse9.*portable"):
+        choose_cpu()

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+from steps import Steps
+from tiny import relative_error, weights_of
+
+WIDTHS = [3, 64, 171]
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("kind", ["rms", "per head", "layer"])
+def test_norms(cpu, kind, width):
+    random = np.random.default_rng(0)
+    weights = weights_of({f"n.{part}": random.normal(size=width).astype(np.float32) for part in ("weight", "bias")})
+    build = {
+        "rms": lambda plan, x: plan.rms_norm(x, "n", 1e-5),
+        "per head": lambda plan, x: plan.rms_norm(x, "n", 1e-5, size=width, offset=1.0),
+        "layer": lambda plan, x: plan.layer_norm(x, "n", 1e-5),
+    }[kind]
+    total = 3 * width if kind == "per head" else width
+    x = (random.normal(1, 1, (4, total)) * [[1e-4], [1], [30], [1e6]]).astype(np.float32)
+    steps = Steps(cpu, weights, [total], build)
+    assert relative_error(steps.native(x), steps.twin(x)) < 2e-6
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("function", ["silu", "gelu", "gelu_tanh", "relu", "tanh"])
+def test_activations_over_the_whole_range(cpu, function, gated):
+    x = np.concatenate([np.linspace(-12, 12, 995), [-1e6, -200, 0, 1e-20, 200, 1e6]]).astype(np.float32)[None]
+    arrays = [x, np.cos(x)][: 1 + gated]
+    steps = Steps(cpu, weights_of(), [1001] * len(arrays), lambda plan, *v: plan.activate(function, *v, limit=3.0))
+    np.testing.assert_allclose(steps.native(*arrays), steps.twin(*arrays), rtol=2e-6, atol=2e-6)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_add(cpu, width):
+    left, right = np.random.default_rng(1).normal(size=(2, 5, width)).astype(np.float32)
+    steps = Steps(cpu, weights_of(), [width, width], lambda plan, a, b: plan.add(plan.add(a, b), a))
+    assert np.array_equal(steps.native(left, right), left + right + left)

@@ -1,0 +1,108 @@
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tiny import TOKENS
+
+import taut
+from taut.kernels.threads import default_threads
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler interfaces")
+SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8),
+        ({"sys/fs/cgroup/cpu.max": "max 100000"}, 8),
+        ({"sys/fs/cgroup/cpu.max": "150000 100000"}, 1),
+        ({"sys/fs/cgroup/cpu.max": "20000 100000"}, 1),
+        ({"proc/self/cgroup": "0::/jobs/mine", "sys/fs/cgroup/jobs/cpu.max": "300000 100000"}, 3),
+        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 2),
+        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 8),
+        ({SIBLINGS.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}, 4),
+    ],
+)
+def test_default_is_the_least_of_affinity_cores_and_quota(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert default_threads(tmp_path) == expected
+
+
+def run_script(script, *arguments):
+    subprocess.run([sys.executable, "-c", script, *arguments], check=True, timeout=120)
+
+
+@linux_only
+def test_eight_threads_on_one_cpu_finish(compressed):
+    run_script(
+        """if True:
+        import os, sys, taut
+        from taut.kernels.threads import default_threads
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        assert default_threads() == 1
+        replies = {taut.load(sys.argv[1], threads=count).generate("ab", max_tokens=150) for count in (1, 8)}
+        assert len(replies) == 1
+        """,
+        compressed,
+    )
+
+
+@linux_only
+def test_idle_workers_sleep(compressed):
+    before = set(Path("/proc/self/task").iterdir())
+    taut.load(compressed, threads=5).logits(TOKENS[:100])
+    workers = set(Path("/proc/self/task").iterdir()) - before
+    assert len(workers) == 4
+
+    def switches():
+        return [(worker / "status").read_text().split("voluntary_ctxt_switches")[1:] for worker in workers]
+
+    for _ in range(100):
+        seen = switches()
+        time.sleep(0.1)
+        if switches() == seen and all("State:\tS" in (worker / "status").read_text() for worker in workers):
+            return
+    pytest.fail("the workers never went to sleep")
+
+
+def test_a_child_forked_in_the_middle_of_a_call_can_generate(compressed):
+    run_script(
+        """if True:
+        import os, signal, sys, threading, taut
+        model = taut.load(sys.argv[1], threads=2)
+        expected = model.generate("ab", max_tokens=20)
+        def keep_busy():
+            while True:
+                model.logits(range(150))
+        threading.Thread(target=keep_busy, daemon=True).start()
+        for _ in range(10):
+            if not (child := os.fork()):
+                signal.alarm(60)
+                os._exit(model.generate("ab", max_tokens=20) != expected)
+            assert os.waitpid(child, 0)[1] == 0
+        assert model.generate("ab", max_tokens=20) == expected
+        """,
+        compressed,
+    )
+
+
+def test_callers_of_one_model_do_not_mix(compressed):
+    model = taut.load(compressed, threads=2)
+
+    def work(index):
+        return model.generate(f"prompt {index % 3}", max_tokens=40), model.logits(TOKENS[index : index + 30])
+
+    alone = [work(index) for index in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        for (text, logits), (expected_text, expected) in zip(pool.map(work, range(12)), alone, strict=True):
+            assert text == expected_text
+            assert np.array_equal(logits, expected)

@@ -1,0 +1,107 @@
+"""Two-layer transformers models with random weights, and what tests do with them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+from taut.formats.grouped import Grid, GroupedMatrix, pack_codes, pack_scales
+from taut.formats.transform import Transform, padded
+from taut.lm.weights import Weights
+from taut.store.checkpoint import Checkpoint
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+VOCABULARY = 270  # Three special tokens, 256 bytes, and rows that only pad the embedding.
+BOS, EOS, END_OF_TURN = 0, 1, 2
+TEMPLATE = (
+    "{% for message in messages %}[{{ message.role }}]{{ message.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+TOKENS = np.random.default_rng(0).integers(3, 259, size=400).tolist()
+PROSE = "".join(f"Line {number} tells how {number * 37 % 101} ferries crossed at dawn.\n" for number in range(60))
+
+
+def build(model_type="llama", **settings):
+    """No size is a multiple of a tile or a group, and no norm or bias has its neutral value."""
+    if model_type == "gpt2":
+        sizes = {"n_embd": 72, "n_inner": 172, "n_layer": 2, "n_head": 4, "n_positions": 160}
+    else:
+        sizes = {"hidden_size": 72, "intermediate_size": 172, "num_hidden_layers": 2, "num_attention_heads": 4}
+        sizes["max_position_embeddings"] = 160
+        sizes |= {"hidden_size": 96} if model_type == "gpt_neox" else {"num_key_value_heads": 2}
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, **(sizes | ids | settings))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.2 * torch.randn_like(parameter)
+        else:
+            parameter.normal_(std=0.12)
+    return model
+
+
+def save_tokenizer(folder, *, adds_bos=False, template=TEMPLATE):
+    specials = ["<s>", "</s>", "<end>"]
+    vocabulary = specials + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: id for id, token in enumerate(vocabulary)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(specials)
+    if adds_bos:
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    save_tokenizer(folder)
+    return folder
+
+
+def edit_json(path, *removed, **changes):
+    values = json.loads(path.read_text())
+    path.write_text(json.dumps({key: value for key, value in values.items() if key not in removed} | changes))
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    change(tensors)
+    safetensors.torch.save_file(tensors, path, {"format": "pt"})
+
+
+def reference_logits(folder, tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def relative_error(found, expected):
+    """Of the worst row."""
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    assert found.shape == expected.shape
+    return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+
+
+def random_grouped(random, outputs, inputs, bits, group=128, block=None):
+    """Any codes, with the extreme levels in the table."""
+    table = (-64, *random.integers(-64, 64, (1 << bits) - 2).tolist(), 63) if bits <= 4 else ()
+    codes = random.integers(1 << bits, size=(outputs, padded(inputs)), dtype=np.uint8)
+    scales = random.uniform(-2, 2, (outputs, -(-inputs // group)))
+    channel_scales = random.choice([-2, -0.75, 0.5, 1, 1.5], inputs).astype(np.float32)
+    transform = Transform(channel_scales, block) if block else None
+    grid = Grid(bits, group, table)
+    return GroupedMatrix(outputs, inputs, grid, 2.0**-8, pack_codes(codes, bits), pack_scales(scales), transform)
+
+
+def weights_of(tensors=None, packed=None):
+    return Weights(Checkpoint(Path("test"), tensors or {}), packed)
