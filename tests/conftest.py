@@ -18,6 +18,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--emulate"):
+        config.hook.pytest_deselected(items=[item for item in items if "cpu" not in item.fixturenames])
+        items[:] = [item for item in items if "cpu" in item.fixturenames]
     if not config.getoption("--hub"):
         for item in items:
             if item.get_closest_marker("hub"):

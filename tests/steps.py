@@ -27,4 +27,6 @@ class Steps:
 
     def twin(self, *arrays, tokens=None):
         given = dict(zip(self.inputs, arrays, strict=True))
-        return run_steps(self.plan.steps, self.weights, tokens or [0] * len(arrays[0]), given)[self.output.buffer].numpy()
+        return run_steps(self.plan.steps, self.weights, tokens or [0] * len(arrays[0]), given)[
+            self.output.buffer
+        ].numpy()

@@ -126,8 +126,8 @@ inline void multiply_dense(const Matrix& matrix, const Operand& x, int first, in
     with_constant<int(Storage::f32), int(Storage::bf16)>(int(matrix.storage), [&](auto storage) {
         constexpr Storage kStorage = Storage(storage.value);
         if (x.rows > kStreamRows) return panel_dense<kStorage>(matrix, inputs, x.rows, first, last, output, scratch);
-        with_constant<kStreamRows>(x.rows,
-                                   [&](auto rows) { stream_dense<kStorage, rows>(matrix, inputs, first, last, output); });
+        with_constant<kStreamRows>(
+            x.rows, [&](auto rows) { stream_dense<kStorage, rows>(matrix, inputs, first, last, output); });
     });
 }
 

@@ -141,7 +141,8 @@ __attribute__((noinline)) void multiply_block(const BytePanel& panel, const Oper
         for (int first = 0; first < kPanelVectors; first += kBlockVectors) {
             Ints sums[kRows][kBlockVectors];
             TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-                TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) sums[r][v] = initial_sum(panel.zero, x.sums[slot + r]);
+                TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) sums[r][v] =
+                    initial_sum(panel.zero, x.sums[slot + r]);
             }
             const uint8_t* inputs = x.data + slot * stride;
             const uint8_t* const end = inputs + std::min<size_t>(stride, 4 * (panel.quads - quad));
@@ -204,12 +205,15 @@ void panel_grouped(const Matrix& matrix, const Operand& x, int first, int last, 
         const int tiles = std::min(kPanelTiles, last - first);
         for (int unit = 0; unit < shape.units; unit += span) {
             const int units = std::min(span, shape.units - unit);
-            with_constant<8, 2>(matrix.bits, [&](auto bits) { decode_panel<bits>(matrix, first, tiles, unit, units, panel); });
+            with_constant<8, 2>(matrix.bits,
+                                [&](auto bits) { decode_panel<bits>(matrix, first, tiles, unit, units, panel); });
             const bool finishes = unit + units == shape.units;
             const size_t next = finishes ? kPanelTiles * tile_bytes : (unit + units) * unit_bytes;
-            Upcoming upcoming(matrix.data + first * tile_bytes + next, kPanelTiles, tile_bytes, span * unit_bytes, x.rows);
-            sweep_rows(matrix, x.rows, first, tiles, unit == 0, finishes, upcoming, output, totals,
-                       [&](int row, auto count, float* sums) { multiply_block<kFullRange, count>(panel, x, row, sums); });
+            Upcoming upcoming(matrix.data + first * tile_bytes + next, kPanelTiles, tile_bytes, span * unit_bytes,
+                              x.rows);
+            sweep_rows(
+                matrix, x.rows, first, tiles, unit == 0, finishes, upcoming, output, totals,
+                [&](int row, auto count, float* sums) { multiply_block<kFullRange, count>(panel, x, row, sums); });
         }
     }
 }
@@ -218,9 +222,8 @@ inline void multiply_grouped(const Matrix& matrix, const Operand& x, int first, 
     if (x.rows > kStreamRows)
         return (matrix.bits == 8 ? panel_grouped<true> : panel_grouped<false>)(matrix, x, first, last, output, scratch);
     with_constant<8, 2>(matrix.bits, [&](auto bits) {
-        with_constant<kStreamRows>(x.rows, [&](auto rows) {
-            stream_grouped<decltype(bits)::value, rows>(matrix, x, first, last, output);
-        });
+        with_constant<kStreamRows>(
+            x.rows, [&](auto rows) { stream_grouped<decltype(bits)::value, rows>(matrix, x, first, last, output); });
     });
 }
 

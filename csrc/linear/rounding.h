@@ -51,7 +51,9 @@ class PanelRounder {
         }
     }
 
-    const float* feedback(int j, int earlier) const { return job_.feedback + size_t(start_ + j) * job_.inputs + earlier; }
+    const float* feedback(int j, int earlier) const {
+        return job_.feedback + size_t(start_ + j) * job_.inputs + earlier;
+    }
 
     void absorb_earlier_errors() {
         constexpr int kDepth = 128;
@@ -73,7 +75,8 @@ class PanelRounder {
             Floats target[1][kBlockVectors];
             TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) target[0][v] = load<Floats>(targets_ + at(j, v));
             if (job_.feedback)
-                accumulate(target, feedback(j, start_), 0, j, [&](int i, int v) { return load<Floats>(errors + at(i, v)); });
+                accumulate(target, feedback(j, start_), 0, j,
+                           [&](int i, int v) { return load<Floats>(errors + at(i, v)); });
             TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
                 store(errors + at(j, v), load<Floats>(originals_ + at(j, v)) - choose(j, v, target[0][v]));
             }

@@ -36,7 +36,8 @@ inline void rotate_head(const Attention& job, const float* from, int token, floa
     const int half = job.rotary / 2;
     for (int at = 0; at < half; at += kLanes) {
         int count = half - at;
-        Floats cosine = load_some(job.angles[token] + at, count), sine = load_some(job.angles[token] + half + at, count);
+        Floats cosine = load_some(job.angles[token] + at, count),
+               sine = load_some(job.angles[token] + half + at, count);
         Floats a = load_some(from + at, count), b = load_some(from + half + at, count);
         store_some(to + at, a * cosine - b * sine, count);
         store_some(to + half + at, b * cosine + a * sine, count);
@@ -108,7 +109,8 @@ __attribute__((noinline)) void attend_page(const Page page, const QueryRows stat
             });
             TAUT_UNROLL for (int v = 0; v < kCount; ++v) {
                 Floats scale = load<Floats>(page.key_scales + (first + v) * kLanes);
-                TAUT_UNROLL for (int r = 0; r < kRows; ++r) store(weights[r] + (first + v) * kLanes, scores[r][v] * scale);
+                TAUT_UNROLL for (int r = 0; r < kRows; ++r)
+                    store(weights[r] + (first + v) * kLanes, scores[r][v] * scale);
             }
         });
 

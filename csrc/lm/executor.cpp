@@ -38,7 +38,8 @@ void Executor::read_batch(const Record& batch) {
     sequences_ = batch.array<Sequence>("sequences");
     long_rows_.clear();
     for (const Sequence& sequence : sequences_) {
-        require(sequence.tokens > 0 && sequence.tokens <= rows_ - int(long_rows_.size()), "a sequence leaves the batch");
+        require(sequence.tokens > 0 && sequence.tokens <= rows_ - int(long_rows_.size()),
+                "a sequence leaves the batch");
         require(sequence.cached >= 0 && sequence.cached <= kMaxExtent, "a cached length is out of range");
         long_rows_.insert(long_rows_.end(), sequence.tokens, sequence.long_context);
     }
@@ -113,8 +114,8 @@ void Executor::multiply(ThreadPool::Region& region, const std::vector<Target>& t
     }
     // A stream needs a long run to reach full speed; panels are shared out finely, for balance.
     const int threads = pool_.threads();
-    const int per_thread = streaming ? int(std::clamp<size_t>(bytes / threads / kStreamTaskBytes, 1, 16))
-                                     : std::min(rows_ / 4, 32);
+    const int per_thread =
+        streaming ? int(std::clamp<size_t>(bytes / threads / kStreamTaskBytes, 1, 16)) : std::min(rows_ / 4, 32);
     const int tasks = std::min(spans, threads * per_thread);
     region.run(tasks, [&](int task, int worker) {
         int first = int(int64_t(spans) * task / tasks), last = int(int64_t(spans) * (task + 1) / tasks);

@@ -80,7 +80,9 @@ class Executor {
         const Rows& rows = buffers_[v.buffer].rows;
         return {rows[first] + v.offset, rows.stride};
     }
-    float* at(View v, int row, int worker) const { return rows_of(v, buffers_[v.buffer].per_worker ? worker : row).data; }
+    float* at(View v, int row, int worker) const {
+        return rows_of(v, buffers_[v.buffer].per_worker ? worker : row).data;
+    }
     float* scratch(int worker) const { return scratch_ + worker * scratch_floats_; }
 
     const Kernels& kernels_;

@@ -10,10 +10,10 @@ namespace taut {
 Executor::Executor(const Kernels& kernels, ThreadPool& pool, const std::vector<Record>& program)
     : kernels_(kernels), pool_(pool) {
     static const std::map<std::string, void (Executor::*)(const Record&)> adders = {
-        {"matrix", &Executor::add_matrix},       {"embed", &Executor::add_embed},
-        {"angles", &Executor::add_angles},       {"normalize", &Executor::add_normalize},
-        {"activate", &Executor::add_activate},   {"add", &Executor::add_add},
-        {"project", &Executor::add_project},     {"attend", &Executor::add_attend},
+        {"matrix", &Executor::add_matrix},     {"embed", &Executor::add_embed},
+        {"angles", &Executor::add_angles},     {"normalize", &Executor::add_normalize},
+        {"activate", &Executor::add_activate}, {"add", &Executor::add_add},
+        {"project", &Executor::add_project},   {"attend", &Executor::add_attend},
         {"select", &Executor::add_select}};
     for (const Record& record : program) {
         if (record.kind == "buffer") {
@@ -62,7 +62,8 @@ void Executor::add_matrix(const Record& record) {
         const size_t tiles = ceil_div(matrix.outputs, kTileOutputs), groups = ceil_div(matrix.inputs, matrix.group);
         matrix.data = record.array<uint8_t>("codes", tiles * ceil_div(matrix.inputs, kUnitInputs) * matrix.bits * 64);
         matrix.group_scales = record.array<uint16_t>("scales", tiles * groups * kTileOutputs);
-        if (matrix.bits <= 4) std::copy_n(record.array<int8_t>("levels", 1 << matrix.bits), 1 << matrix.bits, matrix.levels);
+        if (matrix.bits <= 4)
+            std::copy_n(record.array<int8_t>("levels", 1 << matrix.bits), 1 << matrix.bits, matrix.levels);
         for (int level : matrix.levels) require(level >= -64 && level < 64, "a level must lie in -64..63");
         transform.channel_scales = record.optional_array<float>("channel_scales", matrix.inputs);
         if (transform.channel_scales) {

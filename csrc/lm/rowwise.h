@@ -54,7 +54,8 @@ inline void activate(Activation kind, float limit, const float* input, const flo
         case Activation::gelu:
             return apply([](Floats x) { return x * normal_cdf(x); });
         case Activation::gelu_tanh:
-            return apply([](Floats x) { return times_sigmoid(x, x * fma(x * x, splat(0.07135482f), splat(1.5957691f))); });
+            return apply(
+                [](Floats x) { return times_sigmoid(x, x * fma(x * x, splat(0.07135482f), splat(1.5957691f))); });
         case Activation::relu:
             return apply([](Floats x) { return max(Floats{}, x); });
         case Activation::tanh:

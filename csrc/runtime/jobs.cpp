@@ -83,11 +83,25 @@ void second_moment(const Kernels& kernels, ThreadPool& pool, const Record& recor
     ThreadPool::Region region(pool);
     for (int first = 0; first < rows; first += kSlabRows) {
         const int count = std::min(kSlabRows, rows - first), groups = ceil_div(count, kMomentGroup);
-        const Columns slab{values + size_t(first) * columns, factors + first, count, columns, groups, codes.as(),
-                           group_scales.as<uint16_t>(), {inputs.as(), scales.as<float>(), sums.as<int32_t>(), 0}};
+        const Columns slab{values + size_t(first) * columns,
+                           factors + first,
+                           count,
+                           columns,
+                           groups,
+                           codes.as(),
+                           group_scales.as<uint16_t>(),
+                           {inputs.as(), scales.as<float>(), sums.as<int32_t>(), 0}};
         region.run(groups, [&](int group, int) { kernels.quantize_columns(slab, group); });
-        const Matrix matrix{Storage::grouped, columns, groups * kMomentGroup, slab.codes, nullptr, 8, kMomentGroup,
-                            slab.group_scales, {}, 1};
+        const Matrix matrix{Storage::grouped,
+                            columns,
+                            groups * kMomentGroup,
+                            slab.codes,
+                            nullptr,
+                            8,
+                            kMomentGroup,
+                            slab.group_scales,
+                            {},
+                            1};
         region.run(blocks, [&](int task, int worker) {
             const int block = blocks - 1 - task, begin = block * kMomentBlock;
             const int end = std::min(begin + kMomentBlock, columns);
@@ -97,7 +111,8 @@ void second_moment(const Kernels& kernels, ThreadPool& pool, const Record& recor
             float* totals = scratch.as<float>() + worker * each;
             const Rows product{totals + kPanel, size_t(columns) + 16};
             kernels.multiply(matrix, x, 0, ceil_div(end, kTileOutputs), product, totals);
-            for (int row = begin; row < end; ++row) kernels.add(moment[row], product[row - begin], moment[row], row + 1);
+            for (int row = begin; row < end; ++row)
+                kernels.add(moment[row], product[row - begin], moment[row], row + 1);
         });
     }
     region.run(ceil_div(columns, 16), [&](int task, int) {
@@ -116,7 +131,8 @@ void run_job(const Kernels& kernels, ThreadPool& pool, const Record& record) {
     record.fail("this kind", "is unknown");
 }
 
-double bytes_read_per_second(const Kernels& kernels, ThreadPool& pool, std::span<const uint8_t> data, bool interleaved) {
+double bytes_read_per_second(const Kernels& kernels, ThreadPool& pool, std::span<const uint8_t> data,
+                             bool interleaved) {
     const int tasks = 16 * pool.threads();
     const size_t each = data.size() / tasks / 512 * 512;
     auto read = [&](int task, int) { kernels.read_memory(data.data() + task * each, each, interleaved); };

@@ -14,7 +14,8 @@ class Memory {
    public:
     Memory() = default;
     explicit Memory(size_t bytes) { reserve(bytes); }
-    Memory(Memory&& other) noexcept : data_(std::exchange(other.data_, nullptr)), bytes_(std::exchange(other.bytes_, 0)) {}
+    Memory(Memory&& other) noexcept
+        : data_(std::exchange(other.data_, nullptr)), bytes_(std::exchange(other.bytes_, 0)) {}
     ~Memory() { release(); }
 
     // The contents are lost when it has to grow.

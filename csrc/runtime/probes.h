@@ -51,7 +51,8 @@ double spin(int repeats, Step step) {
 }
 
 inline double spin_arithmetic(bool integer, int repeats) {
-    if (integer) return 4 * spin<Ints, Words>(repeats, [](Ints sum, Words a, Words b) { return dot<false>(sum, a, b); });
+    if (integer)
+        return 4 * spin<Ints, Words>(repeats, [](Ints sum, Words a, Words b) { return dot<false>(sum, a, b); });
     return spin<Floats, Floats>(repeats, [](Floats sum, Floats a, Floats b) { return fma(a, b, sum); });
 }
 

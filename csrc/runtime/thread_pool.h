@@ -25,7 +25,8 @@ class ThreadPool {
         template <class Body>
         void run(int tasks, const Body& body) {
             if (tasks == 1) return body(0, 0);
-            if (tasks > 1) share(tasks, &body, [](const void* b, int t, int w) { (*static_cast<const Body*>(b))(t, w); });
+            if (tasks > 1)
+                share(tasks, &body, [](const void* b, int t, int w) { (*static_cast<const Body*>(b))(t, w); });
         }
 
        private:

@@ -47,7 +47,9 @@ def test_chat_remembers_until_cleared(compressed):
     model, first = taut.load(compressed), [{"role": "user", "content": "a"}]
     one = model.chat(first, max_tokens=6)
     two = model.chat([*first, {"role": "assistant", "content": one}, {"role": "user", "content": "b"}], max_tokens=6)
-    assert output("chat", compressed, "--max-tokens", 6, given="a\n\nb\n/clear\na\n/exit\nc\n") == f"{one}\n{two}\n{one}\n"
+    assert (
+        output("chat", compressed, "--max-tokens", 6, given="a\n\nb\n/clear\na\n/exit\nc\n") == f"{one}\n{two}\n{one}\n"
+    )
 
 
 def test_eval_and_bench_as_json(original, compressed, tmp_path):
@@ -56,8 +58,15 @@ def test_eval_and_bench_as_json(original, compressed, tmp_path):
     quality = json.loads(output("eval", compressed, *arguments))
     assert 0 < quality["kl"] < 1
     assert quality["scored_tokens"] == 158
-    speed = json.loads(output("bench", original, "--prompt", 32, "--generate", 4, "--depth", 8, "--threads", 2, "--json"))
-    assert min(speed[key] for key in ("prefill_tokens_per_s", "decode_tokens_per_s", "bandwidth_share", "arithmetic_share")) > 0
+    speed = json.loads(
+        output("bench", original, "--prompt", 32, "--generate", 4, "--depth", 8, "--threads", 2, "--json")
+    )
+    assert (
+        min(
+            speed[key] for key in ("prefill_tokens_per_s", "decode_tokens_per_s", "bandwidth_share", "arithmetic_share")
+        )
+        > 0
+    )
     assert "Prefill" not in output("bench", compressed, "--prompt", 0)
 
 

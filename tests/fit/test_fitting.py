@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from tiny import weights_of
 
 from taut.errors import TautWarning
 from taut.fit.feedback import error_feedback
@@ -10,7 +11,6 @@ from taut.kernels.cpu import choose_cpu
 from taut.lm.compression.fitting import fit_together
 from taut.lm.plan import Linear
 from taut.lm.recipes import RECIPES
-from tiny import weights_of
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.standard_t(4, (48, 200)).astype(np.float32)
@@ -32,7 +32,9 @@ def output_error(fitted, weights=WEIGHTS):
     return np.square(unseen @ (fitted - weights).T).sum() / np.square(unseen @ weights.T).sum()
 
 
-@pytest.mark.parametrize(("recipe", "bound"), {"q2": 0.1175, "q3": 0.0345, "q4": 0.0095, "q5": 0.0035, "q8": 6e-5}.items())
+@pytest.mark.parametrize(
+    ("recipe", "bound"), {"q2": 0.1175, "q3": 0.0345, "q4": 0.0095, "q5": 0.0035, "q8": 6e-5}.items()
+)
 def test_heavy_tails_round_as_well_as_a_normal_distribution(recipe, bound):
     assert np.square(fit(WEIGHTS, recipe=recipe) - WEIGHTS).sum() / np.square(WEIGHTS).sum() < bound
 

@@ -31,7 +31,9 @@ def test_bits_lie_where_the_format_page_says(bits):
 
 def test_hadamard_blocks_fall_in_powers_of_two():
     blocks = [scipy.linalg.hadamard(size) / np.sqrt(size) for size in (128, 128, 64, 32)]
-    np.testing.assert_allclose(hadamard(np.eye(352, dtype=np.float32), 128), scipy.linalg.block_diag(*blocks), atol=1e-7)
+    np.testing.assert_allclose(
+        hadamard(np.eye(352, dtype=np.float32), 128), scipy.linalg.block_diag(*blocks), atol=1e-7
+    )
 
 
 @given(inputs=st.integers(1, 300), block=st.sampled_from([32, 128, 1024]))

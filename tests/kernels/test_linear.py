@@ -16,7 +16,9 @@ def product(cpu, matrix, bias=None):
     dense = isinstance(matrix, np.ndarray)
     outputs, inputs = matrix.shape if dense else (matrix.outputs, matrix.inputs)
     weights = weights_of({"w.bias": bias, "w.weight": matrix if dense else None}, {} if dense else {"w": matrix})
-    return Steps(cpu, weights, [inputs], lambda plan, x: plan.linear(x, Linear("w", "up", outputs, inputs, bias is not None)))
+    return Steps(
+        cpu, weights, [inputs], lambda plan, x: plan.linear(x, Linear("w", "up", outputs, inputs, bias is not None))
+    )
 
 
 def random_dense(random, shape, dtype):

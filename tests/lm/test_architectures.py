@@ -69,7 +69,10 @@ ROPES = [
     ("llama", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
     ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 300}),
     ("phi3", {"partial_rotary_factor": 0.6}),
-    ("gemma3_text", {"rope_theta": 5e4, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    (
+        "gemma3_text",
+        {"rope_theta": 5e4, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
 ]
 
 
@@ -109,7 +112,9 @@ def test_tied_embeddings_are_kept_once(stored, tmp_path):
     assert relative_error(taut.load(folder).logits(TOKENS[:50]), expected) < CACHE_ROUNDING
     taut.compress(folder, tmp_path / "out", recipe="q8")
     assert relative_error(taut.load(tmp_path / "out").logits(TOKENS[:50]), expected) < 0.1
-    assert sum(matrix.outputs == tiny.VOCABULARY for matrix in open_source(tmp_path / "out").weights.packed.values()) == 1
+    assert (
+        sum(matrix.outputs == tiny.VOCABULARY for matrix in open_source(tmp_path / "out").weights.packed.values()) == 1
+    )
 
 
 def test_a_head_that_differs_from_its_embedding_is_not_tied(original, copy):

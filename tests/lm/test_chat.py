@@ -74,5 +74,7 @@ def test_malformed_messages(compressed, messages):
 
 def test_a_token_declared_only_in_the_settings(original, copy):
     folder = copy(original)
-    tiny.edit_json(folder / "tokenizer_config.json", added_tokens_decoder={"259": {"content": "<new>", "special": True}})
+    tiny.edit_json(
+        folder / "tokenizer_config.json", added_tokens_decoder={"259": {"content": "<new>", "special": True}}
+    )
     assert taut.load(folder).encode("<new>") == [259]

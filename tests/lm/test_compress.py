@@ -66,7 +66,11 @@ LINES = '{"text": "caf\\u00e9 one", "id": 1}\n\n{"text": "two\u2028halves"}\n'
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_calibration_files_as_people_save_them(tmp_path, encoding, newline):
     documents = ["café one", "two\u2028halves"]
-    for name, text, expected in [("a.txt", "é\nb", ["é\nb"]), ("a.JSONL", LINES, documents), ("b.txt", LINES, documents)]:
+    for name, text, expected in [
+        ("a.txt", "é\nb", ["é\nb"]),
+        ("a.JSONL", LINES, documents),
+        ("b.txt", LINES, documents),
+    ]:
         (tmp_path / name).write_text(text, encoding, newline=newline)
         assert read_documents(tmp_path / name) == expected
 
@@ -99,7 +103,10 @@ def test_too_little_or_too_dull_a_text_still_gives_a_finite_model(original, tmp_
         taut.compress(original, tmp_path / "from short", calibration=tmp_path / "short", recipe="q8")
     taut.compress(original, tmp_path / "from dull", calibration=tmp_path / "dull", recipe="q8")
     for name in ("from short", "from dull"):
-        assert relative_error(taut.load(tmp_path / name).logits(TOKENS[:50]), reference_logits(original, TOKENS[:50])) < 0.2
+        assert (
+            relative_error(taut.load(tmp_path / name).logits(TOKENS[:50]), reference_logits(original, TOKENS[:50]))
+            < 0.2
+        )
 
 
 def test_activations_beyond_fp16(tmp_path):

@@ -22,13 +22,17 @@ def score(tmp_path):
 def test_the_figures_follow_the_protocol(compressed, original, score):
     ours, theirs = taut.load(compressed), taut.load(original)
     chunks = torch.tensor(ours.encode(tiny.PROSE)[:480]).view(3, 160)
-    q, p = (torch.tensor(np.stack([m.logits(c)[80:-1] for c in chunks])).double().log_softmax(-1) for m in (ours, theirs))
+    q, p = (
+        torch.tensor(np.stack([m.logits(c)[80:-1] for c in chunks])).double().log_softmax(-1) for m in (ours, theirs)
+    )
     quality = score(compressed, original, 3)
     assert quality.scored_tokens == 3 * 79
-    assert quality.kl == pytest.approx((p.exp() * (p - q) * (p > -16)).sum(-1).mean(), rel=1e-4)
-    assert quality.top1_agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).double().mean())
-    assert quality.perplexity == pytest.approx((-q.gather(-1, chunks[:, 81:, None])).mean().exp(), rel=1e-4)
-    assert quality.reference_perplexity == pytest.approx((-p.gather(-1, chunks[:, 81:, None])).mean().exp(), rel=1e-4)
+    assert quality.kl == pytest.approx((p.exp() * (p - q) * (p > -16)).sum(-1).mean().item(), rel=1e-4)
+    assert quality.top1_agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).double().mean().item())
+    assert quality.perplexity == pytest.approx((-q.gather(-1, chunks[:, 81:, None])).mean().exp().item(), rel=1e-4)
+    assert quality.reference_perplexity == pytest.approx(
+        (-p.gather(-1, chunks[:, 81:, None])).mean().exp().item(), rel=1e-4
+    )
 
 
 def test_a_model_does_not_differ_from_itself(original, score):

@@ -103,15 +103,28 @@ def test_sentencepiece_spacing_and_byte_fallback(tmp_path):
     pieces = ["<s>", "▁Hello", "▁world", *(f"<0x{byte:02X}>" for byte in "é".encode())]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
     steps = tokenizers.decoders
-    tokenizer.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    tokenizer.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
     tokenizer.add_special_tokens(["<s>"])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     detokenizer = Detokenizer(Tokenizer(tmp_path, 5), [1])
-    assert [detokenizer.add(token) for token in (2, 0, 1, 3, 4, 3, 4, 3)] == [" world", "", " Hello", "", "é", "", "é", ""]
+    assert [detokenizer.add(token) for token in (2, 0, 1, 3, 4, 3, 4, 3)] == [
+        " world",
+        "",
+        " Hello",
+        "",
+        "é",
+        "",
+        "é",
+        "",
+    ]
     assert detokenizer.rest() == "\N{REPLACEMENT CHARACTER}"
 
 
-@pytest.mark.parametrize(("stop", "text", "reason"), [("o t", "one tw", "stop"), (["zz", "threes"], "one two three", "length")])
+@pytest.mark.parametrize(
+    ("stop", "text", "reason"), [("o t", "one tw", "stop"), (["zz", "threes"], "one two three", "length")]
+)
 def test_stop_strings(model, script, stop, text, reason):
     script(model.encode("one two three"))
     reply = model.stream("x", max_tokens=13, stop=stop)
@@ -121,7 +134,11 @@ def test_stop_strings(model, script, stop, text, reason):
 @given(st.lists(st.text("ab", max_size=4), max_size=8), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
 def test_the_cut_does_not_depend_on_the_pieces(pieces, stops):
     whole = "".join(pieces)
-    ends = (whole[: end - max(map(len, hit))] for end in range(len(whole) + 1) if (hit := [s for s in stops if whole[:end].endswith(s)]))
+    ends = (
+        whole[: end - max(map(len, hit))]
+        for end in range(len(whole) + 1)
+        if (hit := [s for s in stops if whole[:end].endswith(s)])
+    )
     matcher, passed = StopStrings(stops), ""
     for piece in pieces:
         passed += "" if matcher.found else matcher.add(piece)
@@ -130,7 +147,14 @@ def test_the_cut_does_not_depend_on_the_pieces(pieces, stops):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"temperature": 0.5}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.2}, {"top_k": 9, "top_p": 0.8, "repetition_penalty": 1.6}],
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": 0.6},
+        {"min_p": 0.2},
+        {"top_k": 9, "top_p": 0.8, "repetition_penalty": 1.6},
+    ],
 )
 def test_sampling_draws_from_transformers_distribution(options):
     logits = np.random.default_rng(0).normal(0, 2.5, 600).astype(np.float32)

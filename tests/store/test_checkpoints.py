@@ -78,7 +78,14 @@ def test_a_damaged_shard_stops_everything(sharded, tmp_path, damage):
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize(
     "name",
-    ["weights.safetensors", "taut.json", "config.json", "tokenizer.json", "generation_config.json", "tokenizer_config.json"],
+    [
+        "weights.safetensors",
+        "taut.json",
+        "config.json",
+        "tokenizer.json",
+        "generation_config.json",
+        "tokenizer_config.json",
+    ],
 )
 def test_a_damaged_taut_folder_is_refused(compressed, copy, name, damage):
     folder = copy(compressed)

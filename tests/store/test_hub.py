@@ -64,7 +64,7 @@ def test_a_failed_download_is_one_line(monkeypatch):
 
 
 def test_a_mistyped_path_is_not_looked_up(monkeypatch, tmp_path):
-    monkeypatch.delattr(huggingface_hub, "snapshot_download")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("looked up"))
     monkeypatch.chdir(tmp_path)
     for path in (tmp_path / "absent", "./absent", "a/b/c"):
         with pytest.raises(taut.ModelError, match="There is no folder"):

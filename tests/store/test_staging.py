@@ -48,7 +48,10 @@ def test_force_replaces_the_model_and_keeps_everything_else(original, compressed
 
 
 def test_too_little_space_is_reported_first(tmp_path):
-    with pytest.raises(taut.OutputError, match="MB free"), staged_folder(tmp_path / "a", force=False, needed_bytes=2**60):
+    with (
+        pytest.raises(taut.OutputError, match="MB free"),
+        staged_folder(tmp_path / "a", force=False, needed_bytes=2**60),
+    ):
         pytest.fail("the work started")
 
 

@@ -41,7 +41,9 @@ def _places(bits: int) -> list[tuple[int, int, int, int, int]]:
     places, below = [], 0
     for width in (8, 4, 2, 1):
         if bits & width:
-            places += [(quad, below + quad * width // 8, quad * width % 8, below, (1 << width) - 1) for quad in range(8)]
+            places += [
+                (quad, below + quad * width // 8, quad * width % 8, below, (1 << width) - 1) for quad in range(8)
+            ]
             below += width
     return places
 

@@ -39,7 +39,7 @@ class Record:
 
 
 def floats(values: np.ndarray) -> np.ndarray:
-    return np.require(values, np.float32, "CA")
+    return np.require(values, np.float32, ["C", "A"])
 
 
 def matrix_record(matrix: Matrix, bias: np.ndarray | None = None) -> Record:

@@ -58,12 +58,11 @@ class ChatTemplate:
 
 
 def _plain_message(message: object) -> dict[str, Any]:
-    match message:
-        case {"role": str(), "content": str()}:
+    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
+        parts = message.get("content")
+        if isinstance(parts, str):
             return dict(message)
-        case {"role": str(), "content": list(parts)} if all(
-            isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts
-        ):
+        if isinstance(parts, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
             return {**message, "content": "".join(part["text"] for part in parts)}
     raise InputError(f"A message is {message!r:.80}; give each one a 'role' and a 'content' of text.")
 

@@ -17,7 +17,9 @@ def describe(source: Source) -> dict[str, Any]:
     formats: Counter[str] = Counter()
     for linear in plan.linears().values():
         matrix = source.weights.matrix(linear)
-        packed = f"{matrix.grid.bits}-bit codes" if isinstance(matrix, GroupedMatrix) else dtype_name(matrix.values.dtype)
+        packed = (
+            f"{matrix.grid.bits}-bit codes" if isinstance(matrix, GroupedMatrix) else dtype_name(matrix.values.dtype)
+        )
         formats[packed] += linear.outputs * linear.inputs
     tokenizer = Tokenizer(source.folder, plan.vocabulary) if has_tokenizer(source.folder) else None
     size = folder_bytes(source.folder)

@@ -10,7 +10,7 @@ import numpy as np
 
 from taut.errors import ModelError
 from taut.kernels.cpu import Cpu, page_bytes
-from taut.kernels.program import Record
+from taut.kernels.program import Record, floats
 from taut.lm.cache import PagePool, Sequence
 from taut.lm.lowering import lower, with_selection
 from taut.lm.plan import Angles, Attend, Plan, Step, Value
@@ -55,7 +55,7 @@ class Executor:
         row = written = 0
         for batch in _batches([self._admit(feed) for feed in feeds]):
             rows, wanted = sum(len(feed.tokens) for feed in batch), sum(feed.wanted for feed in batch)
-            given = [np.require(array[row : row + rows], np.float32, "CA") for array in inputs]
+            given = [floats(array[row : row + rows]) for array in inputs]
             self._run_batch(batch, given, [array[written : written + wanted] for array in outputs])
             row, written = row + rows, written + wanted
 

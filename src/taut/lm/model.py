@@ -80,7 +80,9 @@ class Model:
         `repetition_penalty`, `seed`, and `stop`, strings at which the text is cut.
         """
         if unknown := options.keys() - Options.__annotations__.keys():
-            raise InputError(f"There is no option {min(unknown)}; the options are {', '.join(Options.__annotations__)}.")
+            raise InputError(
+                f"There is no option {min(unknown)}; the options are {', '.join(Options.__annotations__)}."
+            )
         max_tokens = options.pop("max_tokens", DEFAULT_MAX_TOKENS)
         check_integer("max_tokens", max_tokens, 0)
         stops = StopStrings(options.pop("stop", None))

@@ -150,7 +150,9 @@ class Plan:
             self._angles[rope] = self._emit(Angles((), (self._new(2 * len(rope.frequencies)),), rope))
         inputs = (*qkv, self._angles[rope]) if rope else tuple(qkv)
         output = self._new(heads.queries * heads.size)
-        return self._emit(Attend(inputs, (output,), heads, head_stride or heads.size, window, scale or heads.size**-0.5))
+        return self._emit(
+            Attend(inputs, (output,), heads, head_stride or heads.size, window, scale or heads.size**-0.5)
+        )
 
     @property
     def vocabulary(self) -> int:

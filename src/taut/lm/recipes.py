@@ -44,9 +44,13 @@ class Recipe:
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        Recipe("q2", "Nothing larger fits; expect a clear loss.", 2, {"value": 4, "head": 4, "embedding": 3, "position": 8}),
+        Recipe(
+            "q2", "Nothing larger fits; expect a clear loss.", 2, {"value": 4, "head": 4, "embedding": 3, "position": 8}
+        ),
         Recipe("q3", "q4 does not fit in memory.", 3, {"value": 4, "head": 5, "embedding": 4, "position": 8}),
-        Recipe("q4", "The default: the best trade of size, speed and quality.", 4, {"value": 5, "head": 6, "position": 8}),
+        Recipe(
+            "q4", "The default: the best trade of size, speed and quality.", 4, {"value": 5, "head": 6, "position": 8}
+        ),
         Recipe("q5", "A fifth more bytes are worth a quarter of the error.", 5, {"value": 6, "head": 7, "position": 8}),
         Recipe("q6", "The loss should be hard to measure.", 6, {"value": 7, "head": 8, "position": 8}),
         Recipe("q7", "Between q6 and q8.", 7, {"value": 8, "head": 8, "position": 8}),

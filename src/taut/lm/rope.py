@@ -35,8 +35,9 @@ def read_rope(settings: Config, head_size: int, context: int) -> Rope:
     plain = base ** -(np.arange(0, rotary, 2) / rotary)
     trained = settings.integer("original_max_position_embeddings", context, least=2)
 
-    key = "rope_type" if settings.has("rope_type") else "type"
-    match settings.choice(key, ["default", "linear", "dynamic", "llama3", "yarn", "longrope"], "default"):
+    key = "type" if settings.has("type") and not settings.has("rope_type") else "rope_type"
+    implied = None if settings.has("factor") else "default"
+    match settings.choice(key, ["default", "linear", "dynamic", "llama3", "yarn", "longrope"], implied):
         case "linear":
             return Rope(tuple(plain / settings.number("factor")))
         case "llama3":

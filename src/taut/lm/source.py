@@ -16,9 +16,10 @@ from taut.store.hub import as_path, locate
 from taut.store.tensor_file import TensorFile
 from taut.store.text import read_object
 
-# Carried into a compressed folder byte for byte. The weights depend on the sealed ones; the rest may be edited.
-SEALED_FILES = ("config.json", "tokenizer.json")
-EDITABLE_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+# Carried into a compressed folder byte for byte. The sealed ones get a checksum. The others are settings that an owner
+# may well edit, and being JSON they show a cut without one.
+SEALED_FILES = ("config.json", "tokenizer.json", "chat_template.jinja")
+EDITABLE_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt")
 
 
@@ -62,7 +63,7 @@ def open_source(model: str | os.PathLike[str]) -> Source:
     weights = packed or Weights(open_checkpoint(folder))
     plan = find_architecture(config)(config, weights)
     weights.check(plan)
-    generation_path = folder / "generation_config.json"
-    generation = Config(read_object(generation_path, optional=True), generation_path)
+    settings = {name: Config(read_object(folder / name, optional=True), folder / name) for name in EDITABLE_FILES}
+    generation = settings["generation_config.json"]
     end_tokens = frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id"))
     return Source(os.fspath(model), folder, config, plan, weights, end_tokens, manifest)

@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from taut.errors import ModelError
+from taut.store.checkpoint import ENTRY_FILES
 from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, read_object
 
@@ -25,7 +26,9 @@ class Manifest:
 
 
 def is_taut_folder(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() or ((folder / WEIGHTS).exists() and not any(folder.glob("*model*.*")))
+    return (folder / MANIFEST).exists() or (
+        (folder / WEIGHTS).exists() and not any((folder / name).exists() for name in ENTRY_FILES)
+    )
 
 
 def _fingerprint(path: Path) -> dict[str, Any]:
@@ -74,9 +77,10 @@ def open_weights(folder: Path, manifest: Manifest) -> TensorFile:
         else:
             found = _fingerprint(path)
         if found != expected:
+            on_purpose = "" if name == WEIGHTS else " If you changed it on purpose, set its entry there to {}."
             raise ModelError(
                 f"{path} is damaged or was changed: it has {found['bytes']} bytes and checksum {found['xxh3']}, "
-                f"where {MANIFEST} lists {expected.get('bytes')} and {expected.get('xxh3')}. {FETCH_AGAIN}"
+                f"where {MANIFEST} lists {expected.get('bytes')} and {expected.get('xxh3')}.{on_purpose} {FETCH_AGAIN}"
             )
     return weights
 

@@ -72,6 +72,8 @@ def project_qkv(plan: Plan, x: Value, attention: str, heads: Heads, bias: bool) 
 
 def gated_mlp(plan: Plan, x: Value, mlp: str, inner: int, function: Function, bias: bool = False) -> Value:
     gate, up = plan.project(
-        x, Linear(f"{mlp}.gate_proj", "gate", inner, x.width, bias), Linear(f"{mlp}.up_proj", "up", inner, x.width, bias)
+        x,
+        Linear(f"{mlp}.gate_proj", "gate", inner, x.width, bias),
+        Linear(f"{mlp}.up_proj", "up", inner, x.width, bias),
     )
     return plan.linear(plan.activate(function, gate, up), Linear(f"{mlp}.down_proj", "down", x.width, inner, bias))

@@ -80,7 +80,9 @@ def openings(
     return [conversation if conversation and index % 4 == 3 else [*start, first] for index, first in enumerate(firsts)]
 
 
-def write_texts(engine: Engine, starts: list[list[int]], size: int, advance: Callable[[float], None]) -> list[list[int]]:
+def write_texts(
+    engine: Engine, starts: list[list[int]], size: int, advance: Callable[[float], None]
+) -> list[list[int]]:
     """Samples at temperature 1, many texts in a batch, until each has `size` tokens."""
     texts = [start[: size // 2] for start in starts]
     advance(0.0)

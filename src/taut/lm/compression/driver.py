@@ -156,7 +156,13 @@ def _write_own_texts(
 
 
 def _measure(
-    source: Source, recipe: Recipe, fitting: Texts, held_out: Texts, folder: Path, cpu: Cpu, advance: Callable[[float], None]
+    source: Source,
+    recipe: Recipe,
+    fitting: Texts,
+    held_out: Texts,
+    folder: Path,
+    cpu: Cpu,
+    advance: Callable[[float], None],
 ) -> Report:
     plan = source.plan
     engine = Engine(plan, packed_weights(TensorFile(folder / WEIGHTS)), cpu)

@@ -59,7 +59,9 @@ def fit_together(
         feedback = no_feedback(padded(linears[0].inputs))
     else:
         moment = transform_moment(moment, transform, cpu)
-        feedback = error_feedback(moment, recipe.group, damping + min(1, recipe.slope * len(moment) / len(inputs)), linears[0].name)
+        feedback = error_feedback(
+            moment, recipe.group, damping + min(1, recipe.slope * len(moment) / len(inputs)), linears[0].name
+        )
     del moment
     return {
         linear.name: quantize(
@@ -76,7 +78,9 @@ def write_weights(
     plan, original = source.plan, source.weights
     linears, vectors = plan.linears(), dict(plan.vectors())
     looked_up = {step.table.name for step in plan.steps if isinstance(step, Embed)}
-    work = {index: _work(step, sum(map(len, texts))) for index, step in enumerate(plan.steps) if isinstance(step, Project)}
+    work = {
+        index: _work(step, sum(map(len, texts))) for index, step in enumerate(plan.steps) if isinstance(step, Project)
+    }
     advance(0.0)
     activations = Activations(plan, texts, cpu)
     current = Weights(original.checkpoint)

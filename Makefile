@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+BIN := $(VENV)/bin
+CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test test-emulated lint format setup
+
+demo: $(VENV)/built
+	$(BIN)/taut compress $(DEMO_MODEL) -o build/demo --force
+	$(BIN)/taut run build/demo "Explain in a few sentences why the sky is blue." --max-tokens 120
+
+test: setup
+	$(BIN)/pytest $(TEST_OPTIONS)
+
+# Needs an x86-64 Linux machine with qemu-user and g++-aarch64-linux-gnu.
+test-emulated: setup
+	cmake -S . -B build/x86_64 -G Ninja
+	cmake -S . -B build/aarch64 -G Ninja -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	cmake --build build/x86_64
+	cmake --build build/aarch64
+	$(BIN)/pytest --emulate
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --cache-dir build/import-linter
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: setup
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+setup: $(VENV)/built $(VENV)/tools
+
+$(VENV)/builder:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet scikit-build-core nanobind cmake ninja
+	touch $@
+
+$(VENV)/built: $(VENV)/builder pyproject.toml CMakeLists.txt $(CXX_FILES)
+	$(BIN)/pip install --quiet --no-build-isolation --config-settings build-dir=build/python --editable .
+	touch $@
+
+$(VENV)/tools: $(VENV)/builder requirements-dev.txt
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@

@@ -1,0 +1,136 @@
+"""taut beside llama.cpp on one language model: compression, quality, speed and memory. See docs/benchmarks.md."""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from peer import FOUR_BIT_TYPES, LlamaCpp, output_of
+
+from taut.kernels.cpu import PAGE_SLOTS, choose_cpu
+from taut.lm.engine import Engine
+from taut.lm.source import open_source
+from taut.store.folder import folder_bytes
+
+TAUT = Path(sys.executable).with_name("taut")
+PEER_FLAGS = [("-fa", attention, "--repack", repack) for attention in "10" for repack in "10"]
+TESTS = {"prefill": (512, 0), "decode": (0, 64)}
+FOLDERS = {"file": "calibrated on the file", "own": "default calibration"}
+
+
+def watch(*command: object) -> tuple[float, float, float]:
+    """Seconds to the first byte of output, seconds in all, and peak resident MB."""
+    start = time.perf_counter()
+    with subprocess.Popen([str(part) for part in command], stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        process.stdout.read(1)
+        first = time.perf_counter() - start
+        process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(map(str, command))} failed")
+    return first, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
+
+
+class Benchmark:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.work: Path = options.work.resolve()
+        self.work.mkdir(parents=True, exist_ok=True)
+        self.calibration, self.test = (options.wikitext / f"wiki.{split}.txt" for split in ("valid", "test"))
+        self.threads = ["--threads", options.threads]
+        self.peer = LlamaCpp(options.llama_source, options.llama_programs, self.work, options.threads)
+        self.original = open_source(options.model).folder
+
+    def peer_files(self) -> list[Path]:
+        chunks = self.options.imatrix_chunks
+        return [self.peer.quantize(self.original, kind, self.calibration, chunks) for kind in self.options.types]
+
+    def compress(self) -> None:
+        for name in self.options.calibrations:
+            source = ["--calibration", self.calibration] if name == "file" else []
+            command = [TAUT, "compress", self.original, "-o", self.work / name, "--force", *source, *self.threads]
+            _, seconds, megabytes = watch(*command)
+            print(f"taut, {FOLDERS[name]}: compressed in {seconds:.0f} s, peak {megabytes:,.0f} MB")
+
+    def quality(self) -> None:
+        for name in self.options.calibrations:
+            options = ["--reference", self.original, "--text", self.test, "--chunks", self.options.chunks, "--json"]
+            found = json.loads(output_of(TAUT, "eval", self.work / name, *options, *self.threads))
+            figures = f"KL {found['kl']:.4f} +/- {found['kl_standard_error']:.4f}, top-1 {found['top1_agreement']:.1%}"
+            print(f"taut, {FOLDERS[name]}: {folder_bytes(self.work / name) / 1e6:.1f} MB, {figures}")
+
+    def peer_quality(self) -> None:
+        for file in self.peer_files():
+            kl, agreement = self.peer.quality(self.original, file, self.test, self.options.chunks)
+            print(f"llama.cpp {file.stem}: {file.stat().st_size / 1e6:.1f} MB, KL {kl:.4f}, top-1 {agreement:.1%}")
+
+    def speed(self) -> None:
+        """Tries every type and flag of the peer once, then alternates its two best with taut."""
+        for test, sizes in TESTS.items():
+            settings = itertools.product(self.peer_files(), PEER_FLAGS)
+            # A quarter of the tokens is enough to rank the peer's settings.
+            trials = {setting: self.peer.speed(*setting, *(size // 4 for size in sizes), 2) for setting in settings}
+            self._alternate(test, self.work / "file", sorted(trials, key=trials.__getitem__)[-2:])
+
+    def dense_speed(self) -> None:
+        for test in TESTS:
+            self._alternate(test, self.original, [(self.peer.convert(self.original), PEER_FLAGS[0])])
+
+    def _alternate(self, test: str, folder: Path, settings: list[tuple[Path, tuple[str, ...]]]) -> None:
+        (prompt, generate), repetitions = TESTS[test], self.options.repetitions
+        options = ["--prompt", prompt, "--generate", generate, "--repetitions", repetitions, *self.threads, "--json"]
+        ours, shares, theirs = [], [], {setting: list[float]() for setting in settings}
+        for _ in range(self.options.rounds):
+            result = json.loads(output_of(TAUT, "bench", folder, *options))
+            ours.append(result[f"{test}_tokens_per_s"])
+            shares.append(result["arithmetic_share" if prompt else "bandwidth_share"])
+            for setting, rates in theirs.items():
+                rates.append(self.peer.speed(*setting, prompt, generate, repetitions))
+        (file, flags), best = max(theirs.items(), key=lambda item: statistics.median(item[1]))
+        ratios = [mine / other for mine, other in zip(ours, best, strict=True)]
+        print(
+            f"{test}: taut {statistics.median(ours):.1f} tokens/s ({statistics.median(shares):.0%} of the limit), "
+            f"llama.cpp {statistics.median(best):.1f} ({file.stem} {' '.join(flags)}); "
+            f"ratio {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}"
+        )
+
+    def running(self) -> None:
+        folder, prompt = self.work / "file", "Why is the sky blue?"
+        firsts = [watch(TAUT, "run", folder, prompt, "--max-tokens", 2, *self.threads)[0] for _ in range(5)]
+        *_, megabytes = watch(TAUT, "run", folder, "word " * 930, "--max-tokens", 64, *self.threads)
+        source = open_source(folder)
+        cache = Engine(source.plan, source.weights, choose_cpu()).page_set_bytes * 1024 / PAGE_SLOTS / 1e6
+        size = folder_bytes(folder) / 1e6
+        print(f"first token {statistics.median(firsts):.2f} s after the command")
+        print(f"peak with 1,024 tokens: {megabytes:.0f} MB = folder {size:.0f} + cache {cache:.0f} + ", end="")
+        print(f"{megabytes - size - cache:.0f}")
+
+
+def main() -> None:
+    parts = ["compress", "quality", "peer_quality", "running", "speed", "dense_speed"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--work", type=Path, required=True, help="keeps this model's files between runs")
+    parser.add_argument("--wikitext", type=Path, required=True, help="holds wiki.valid.txt and wiki.test.txt")
+    parser.add_argument("--llama-source", type=Path, required=True)
+    parser.add_argument("--llama-programs", type=Path, required=True)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--calibrations", nargs="+", choices=FOLDERS, default=list(FOLDERS))
+    parser.add_argument("--types", nargs="+", default=FOUR_BIT_TYPES)
+    for name, default in {"chunks": 16, "imatrix-chunks": 32, "threads": 2, "rounds": 5, "repetitions": 3}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    benchmark = Benchmark(options)
+    for part in options.parts:
+        getattr(benchmark, part)()
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()
