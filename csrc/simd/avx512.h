@@ -1,4 +1,4 @@
-// AVX-512 with VNNI. portable.h says what each operation means.
+// AVX-512, compiled with and without VNNI. portable.h says what each operation means.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined vectors in its own header.
@@ -16,7 +16,6 @@
 namespace taut {
 
 constexpr int kBlockVectors = 4, kBlockRows = 6, kStreamSums = 16;
-constexpr int kFullRangeZero = 128;
 
 TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 TAUT_INLINE Floats load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
@@ -27,11 +26,27 @@ TAUT_INLINE Words look_up_bytes(Words table, Words at) {
     return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(at)));
 }
 
+#ifdef __AVX512VNNI__
+constexpr int kFullRangeZero = 128;
+
 template <bool kFullRange>
 TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
     // With the intrinsic, GCC copies every accumulator on each turn of a loop.
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
     return sums;
 }
+#else
+constexpr int kFullRangeZero = 0;
+
+template <bool kFullRange>
+TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
+    __m512i w = __m512i(weights), x = __m512i(inputs);
+    // The pair sum saturates once the unsigned side passes 128, so signs move to the input.
+    if (kFullRange) x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x), w = _mm512_abs_epi8(w);
+    sums += Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(w, x), _mm512_set1_epi16(1)));
+    asm("" : "+v"(sums));  // Stops GCC from regrouping the additions, which spills the products.
+    return sums;
+}
+#endif
 
 }  // namespace taut

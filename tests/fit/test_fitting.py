@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from tiny import weights_of
 
 from taut.errors import TautWarning
+from taut.fit.allocation import allocate_bits
 from taut.fit.feedback import error_feedback
 from taut.fit.rounding import round_columns, scale_factors
 from taut.fit.statistics import row_factors, second_moment
@@ -23,7 +26,8 @@ def correlated(count, seed):
 
 def fit(weights, inputs=None, recipe="q4"):
     linear, chosen = Linear("w", "up", *weights.shape), RECIPES[recipe]
-    fitted = fit_together((linear,), weights_of({"w.weight": weights}), inputs, chosen.damping, chosen, choose_cpu())
+    grids = {linear: chosen.grid(chosen.bits)}
+    fitted = fit_together(grids, weights_of({"w.weight": weights}), inputs, chosen.damping, chosen, choose_cpu())
     return fitted["w"].decode()
 
 
@@ -110,3 +114,18 @@ def test_a_massive_token_does_not_drown_the_others():
     loud[0] *= 1e4
     usual, found = (second_moment(x, row_factors(x, 3.0), choose_cpu()) for x in (inputs, loud))
     assert np.linalg.norm(found - usual) < 0.2 * np.linalg.norm(usual)
+
+
+def test_spare_bits_go_where_they_remove_the_most_loss():
+    sizes, losses = {"small": 10, "large": 100, "idle": 10}, {"small": 5.0, "large": 10.0, "idle": 0.1}
+    assert allocate_bits(sizes, losses, 4, 4.1) == {"small": 5, "large": 4, "idle": 4}
+    assert allocate_bits(sizes, losses, 4, 5) == {"small": 6, "large": 5, "idle": 4}
+
+
+@given(st.lists(st.tuples(st.integers(1, 999), st.floats(0, 9)), min_size=1), st.integers(2, 8), st.floats(0, 3))
+def test_allocation_fills_its_budget_and_never_passes_it(matrices, least, spare):
+    sizes, losses = ({str(name): matrix[column] for name, matrix in enumerate(matrices)} for column in (0, 1))
+    bits = allocate_bits(sizes, losses, least, least + spare)
+    left = (least + spare) * sum(sizes.values()) - sum(bits[name] * size for name, size in sizes.items())
+    assert left > -1e-6
+    assert all(least <= bits[name] <= 8 and (bits[name] == 8 or size > left - 1e-6) for name, size in sizes.items())

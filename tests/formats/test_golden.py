@@ -12,7 +12,7 @@ from taut.lm.source import open_source
 from taut.store.folder import FORMAT_VERSION
 
 GOLDEN = Path(__file__).parents[1] / "golden"
-CODES = {1: "CODES_HASH"}
+CODES = {1: "5403924589f7552c"}
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

@@ -1,11 +1,11 @@
 """Recipes: which grid each matrix gets, and how its codes are chosen."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from taut.errors import InputError
+from taut.fit.allocation import allocate_bits
 from taut.formats.grouped import Grid
-from taut.lm.plan import Linear, Role
+from taut.lm.plan import Plan, Role
 
 # Near the Lloyd-Max levels of a normal distribution, which is what weights look like after a Hadamard transform.
 # They lean a little to one side, so that a negative scale gives the search a different grid to try.
@@ -13,6 +13,18 @@ GAUSSIAN_LEVELS = {
     2: (-64, -22, 12, 52),
     3: (-64, -39, -22, -8, 5, 18, 33, 54),
     4: (-64, -50, -40, -31, -24, -17, -11, -5, 2, 8, 14, 21, 28, 37, 47, 61),
+}
+
+# The share of a model's KL that comes from each role when all have the same width, as measured on SmolLM2.
+_LOSS_SHARES: dict[Role, float] = {
+    "query": 0.05,
+    "key": 0.045,
+    "value": 0.125,
+    "qkv": 0.22,
+    "output": 0.05,
+    "gate": 0.2,
+    "up": 0.2,
+    "down": 0.33,
 }
 
 
@@ -25,36 +37,43 @@ class Recipe:
     """
 
     name: str
-    use_when: str
     bits: int
-    role_bits: Mapping[Role, int] = field(default_factory=dict)  # For the matrices that differ.
+    head_bits: int
+    embedding_bits: int  # When it is not also the head.
+    spare_bits: float = 0.2  # For each weight of the blocks, spent on the matrices where a bit buys the most.
     group: int = 128
     block: int = 128
     scale_tries: int = 16
     damping: float = 0.03
-    slope: float = 0.7
     tied_damping: float = 0.5  # A tied head is also an embedding, whose lookups want plain closeness.
     token_cap: float = 3.0
 
-    def grid(self, linear: Linear) -> Grid:
-        bits = self.role_bits.get(linear.role, self.bits)
+    def grid(self, bits: int) -> Grid:
         return Grid(bits, self.group, GAUSSIAN_LEVELS.get(bits, ()))
+
+    def grids(self, plan: Plan) -> dict[str, Grid]:
+        linears = plan.linears().values()
+        tables = {"head": self.head_bits, "embedding": self.embedding_bits, "position": 8}
+        sizes, losses = {}, {}
+        for role, share in _LOSS_SHARES.items():
+            layers = [linear for linear in linears if linear.role == role]
+            for index, linear in enumerate(layers):
+                sizes[linear.name] = linear.outputs * linear.inputs
+                losses[linear.name] = share * (1 + index / len(layers))  # A bit buys more in late layers.
+        bits = allocate_bits(sizes, losses, self.bits, self.bits + self.spare_bits)
+        return {linear.name: self.grid(tables.get(linear.role) or bits[linear.name]) for linear in linears}
 
 
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        Recipe(
-            "q2", "Nothing larger fits; expect a clear loss.", 2, {"value": 4, "head": 4, "embedding": 3, "position": 8}
-        ),
-        Recipe("q3", "q4 does not fit in memory.", 3, {"value": 4, "head": 5, "embedding": 4, "position": 8}),
-        Recipe(
-            "q4", "The default: the best trade of size, speed and quality.", 4, {"value": 5, "head": 6, "position": 8}
-        ),
-        Recipe("q5", "A fifth more bytes are worth a quarter of the error.", 5, {"value": 6, "head": 7, "position": 8}),
-        Recipe("q6", "The loss should be hard to measure.", 6, {"value": 7, "head": 8, "position": 8}),
-        Recipe("q7", "Between q6 and q8.", 7, {"value": 8, "head": 8, "position": 8}),
-        Recipe("q8", "Half the size of BF16, and as close to it as codes get.", 8),
+        Recipe("q2", 2, head_bits=4, embedding_bits=3),
+        Recipe("q3", 3, head_bits=4, embedding_bits=4),
+        Recipe("q4", 4, head_bits=5, embedding_bits=4),
+        Recipe("q5", 5, head_bits=6, embedding_bits=5),
+        Recipe("q6", 6, head_bits=7, embedding_bits=6),
+        Recipe("q7", 7, head_bits=8, embedding_bits=7),
+        Recipe("q8", 8, head_bits=8, embedding_bits=8),
     )
 }
 DEFAULT_RECIPE = "q4"

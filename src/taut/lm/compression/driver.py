@@ -139,7 +139,8 @@ def _warn_if_short(source: Source, texts: Texts) -> None:
 
 
 def _estimated_bytes(source: Source, recipe: Recipe) -> int:
-    shapes = [recipe.grid(linear).shapes(linear.outputs, linear.inputs) for linear in source.plan.linears().values()]
+    grids = recipe.grids(source.plan)
+    shapes = [grids[name].shapes(linear.outputs, linear.inputs) for name, linear in source.plan.linears().items()]
     return sum(math.prod(codes) + 2 * math.prod(scales) for codes, scales in shapes)
 
 

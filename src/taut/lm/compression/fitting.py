@@ -9,7 +9,7 @@ from taut.fit.feedback import error_feedback, no_feedback
 from taut.fit.rounding import quantize
 from taut.fit.statistics import column_energy, row_factors, second_moment
 from taut.fit.transforms import balancing_transform, transform_moment
-from taut.formats.grouped import GroupedMatrix
+from taut.formats.grouped import Grid, GroupedMatrix
 from taut.formats.stored import MatrixWriter, header_room
 from taut.formats.transform import padded
 from taut.kernels.cpu import Cpu
@@ -19,6 +19,8 @@ from taut.lm.recipes import Recipe
 from taut.lm.source import Source
 from taut.lm.weights import Weights
 from taut.store.tensor_file import TensorWriter
+
+_FEW_TOKENS_DAMPING = 0.7
 
 
 class Activations:
@@ -48,26 +50,27 @@ class Activations:
 
 
 def fit_together(
-    linears: tuple[Linear, ...], weights: Weights, inputs: np.ndarray | None, damping: float, recipe: Recipe, cpu: Cpu
+    grids: dict[Linear, Grid], weights: Weights, inputs: np.ndarray | None, damping: float, recipe: Recipe, cpu: Cpu
 ) -> dict[str, GroupedMatrix]:
     """Matrices that read the same inputs share a transform. Without inputs, only the weights guide the fit."""
+    linears = list(grids)
     energies = {linear: column_energy(weights.dense(linear)) for linear in linears}
-    moment = None if inputs is None else second_moment(inputs, row_factors(inputs, recipe.token_cap), cpu)
     energy = np.sum(list(energies.values()), axis=0)
-    transform = balancing_transform(energy, None if moment is None else moment.diagonal(), recipe.block)
-    if moment is None:
-        feedback = no_feedback(padded(linears[0].inputs))
+    if inputs is None:
+        transform, feedback = balancing_transform(energy, None, recipe.block), no_feedback(padded(len(energy)))
     else:
+        moment = second_moment(inputs, row_factors(inputs, recipe.token_cap), cpu)
+        transform = balancing_transform(energy, moment.diagonal(), recipe.block)
         moment = transform_moment(moment, transform, cpu)
-        feedback = error_feedback(
-            moment, recipe.group, damping + min(1, recipe.slope * len(moment) / len(inputs)), linears[0].name
-        )
-    del moment
+        # A moment's noise grows with its channels for each token, and feedback would fit that noise.
+        damping += min(1, _FEW_TOKENS_DAMPING * len(moment) / len(inputs))
+        feedback = error_feedback(moment, recipe.group, damping, linears[0].name)
+        del moment
     return {
         linear.name: quantize(
-            weights.dense(linear), energies[linear], recipe.grid(linear), transform, feedback, recipe.scale_tries, cpu
+            weights.dense(linear), energies[linear], grid, transform, feedback, recipe.scale_tries, cpu
         )
-        for linear in linears
+        for linear, grid in grids.items()
     }
 
 
@@ -77,6 +80,7 @@ def write_weights(
     """Holds one step's matrices at a time. With no `texts`, nothing is calibrated."""
     plan, original = source.plan, source.weights
     linears, vectors = plan.linears(), dict(plan.vectors())
+    grids = recipe.grids(plan)
     looked_up = {step.table.name for step in plan.steps if isinstance(step, Embed)}
     work = {
         index: _work(step, sum(map(len, texts))) for index, step in enumerate(plan.steps) if isinstance(step, Project)
@@ -99,7 +103,7 @@ def write_weights(
         # A tied embedding waits for its turn as the head, and is read uncompressed until then.
         for table in linears.values():
             if table.role in ("embedding", "position"):
-                keep(fit_together((table,), original, None, 0, recipe, cpu))
+                keep(fit_together({table: grids[table.name]}, original, None, 0, recipe, cpu))
         for index, step in enumerate(plan.steps):
             if not isinstance(step, Project):
                 continue
@@ -108,7 +112,8 @@ def write_weights(
             current.packed.clear()
             damping = recipe.tied_damping if step.linears[0].name in looked_up else recipe.damping
             inputs = activations[step.inputs[0]] if texts else None
-            keep(fit_together(step.linears, original, inputs, damping, recipe, cpu))
+            together = {linear: grids[linear.name] for linear in step.linears}
+            keep(fit_together(together, original, inputs, damping, recipe, cpu))
             del inputs
             advance(sum(cost for done, cost in work.items() if done <= index) / sum(work.values()))
         writer.finish()
