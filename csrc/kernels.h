@@ -76,8 +76,8 @@ struct Attention {
     const int32_t* page_table;
 };
 
-// A page holds keys as [16-slot block][dimension][16] and values as [slot][padded dimension], in fp16,
-// then an fp32 scale for each key and each value, which keeps any finite input within fp16's range.
+// A page holds int16 keys as [16-slot block][dimension][16] and fp16 values as [slot][padded dimension],
+// then an fp32 scale for each key and each value, which keeps any finite input within range.
 constexpr size_t page_bytes(int head_size) {
     return size_t(kPageSlots) * (2 * head_size + 2 * round_up(head_size, 16) + 8);
 }

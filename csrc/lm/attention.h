@@ -1,4 +1,4 @@
-// Causal attention over fp16 pages, with rotation, scores, softmax and values fused: no score matrix exists.
+// Causal attention over 16-bit pages, with rotation, scores, softmax and values fused: no score matrix exists.
 // Bytes:  see page_bytes in kernels.h. Keys are transposed so that a lane is a slot.
 // Order:  a query meets the pages in rising order and a hidden slot adds exactly zero, so its result does not
 //         depend on the queries beside it.
@@ -54,19 +54,30 @@ inline float narrow_head(const float* head, int padded, uint16_t* to) {
     return std::bit_cast<float>(exponent << 23);
 }
 
+// Keys are integers because a softmax sees absolute errors, and these are largest in a float's large channels.
+// Returns the step between two codes.
+inline float round_key(const float* head, const Page& page, int slot) {
+    Ints bits{};
+    for (int at = 0; at < page.value_stride; at += kLanes) bits = max(bits, magnitude_bits(load<Floats>(head + at)));
+    const float largest = std::max(std::bit_cast<float>(max_lanes(bits)[0]), 0x1p-40f);
+    alignas(64) int32_t codes[kMaxHeadSize];
+    for (int at = 0; at < page.value_stride; at += kLanes)
+        store(codes + at, round_to_ints(load<Floats>(head + at) * (32767 / largest)));
+    uint16_t* key = page.key(slot, 0);
+    for (int dimension = 0; dimension < page.head_size; ++dimension) key[16 * dimension] = uint16_t(codes[dimension]);
+    return largest / 32767;
+}
+
 // Writes the new tokens' keys and values into their pages.
 inline void remember(const Attention& job) {
     alignas(64) float head[kMaxHeadSize];
-    alignas(64) uint16_t halves[kMaxHeadSize];
     for (int token = 0; token < job.tokens; ++token) {
         const Page page(job, (job.first_slot + token) / kPageSlots);
         const int slot = (job.first_slot + token) % kPageSlots;
         for (int at = 0; at < job.head_size && token + 4 < job.tokens; at += 16)
             prefetch(job.keys[token + 4] + at), prefetch(job.values[token + 4] + at);
         rotate_head(job, job.keys[token], token, head);
-        page.key_scales[slot] = narrow_head(head, page.value_stride, halves);
-        uint16_t* key = page.key(slot, 0);
-        for (int dimension = 0; dimension < page.head_size; ++dimension) key[16 * dimension] = halves[dimension];
+        page.key_scales[slot] = round_key(head, page, slot);
         copy_head(job.values[token], job.head_size, head);
         page.value_scales[slot] = narrow_head(head, page.value_stride, page.values + slot * page.value_stride);
     }
@@ -105,7 +116,7 @@ __attribute__((noinline)) void attend_page(const Page page, const QueryRows stat
             TAUT_UNROLL for (int v = 0; v < kCount; ++v) keys[v] = page.key((first + v) * kLanes, 0);
             accumulate(scores, state.query(0), state.stride, page.head_size, [&](int k, int v) {
                 if (k % 2 == 0 && v * kLanes % 16 == 0) fetch(keys[v] + 16 * k, 0);
-                return load_f16(keys[v] + 16 * k);
+                return to_floats(load_i16(keys[v] + 16 * k));
             });
             TAUT_UNROLL for (int v = 0; v < kCount; ++v) {
                 Floats scale = load<Floats>(page.key_scales + (first + v) * kLanes);

@@ -13,6 +13,7 @@ constexpr int kFullRangeZero = 0;
 
 TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 TAUT_INLINE Floats load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+TAUT_INLINE Ints load_i16(const void* from) { return Ints(_mm256_cvtepi16_epi32(load<__m128i>(from))); }
 TAUT_INLINE void store_f16(void* to, Floats v) { store(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 TAUT_INLINE void store_i8(void* to, Ints v) {
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));

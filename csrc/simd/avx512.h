@@ -19,6 +19,7 @@ constexpr int kBlockVectors = 4, kBlockRows = 6, kStreamSums = 16;
 
 TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 TAUT_INLINE Floats load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+TAUT_INLINE Ints load_i16(const void* from) { return Ints(_mm512_cvtepi16_epi32(load<__m256i>(from))); }
 TAUT_INLINE void store_f16(void* to, Floats v) { store(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 TAUT_INLINE void store_i8(void* to, Ints v) { store(to, _mm512_cvtepi32_epi8(__m512i(v))); }
 TAUT_INLINE Words load_table(const void* from) { return Words(_mm512_broadcast_i32x4(load<__m128i>(from))); }

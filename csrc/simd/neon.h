@@ -15,6 +15,7 @@ TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) {
     return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
 TAUT_INLINE Floats load_f16(const void* from) { return Floats(vcvt_f32_f16(load<float16x4_t>(from))); }
+TAUT_INLINE Ints load_i16(const void* from) { return Ints(vmovl_s16(load<int16x4_t>(from))); }
 TAUT_INLINE void store_f16(void* to, Floats v) { store(to, vcvt_f16_f32(float32x4_t(v))); }
 TAUT_INLINE void store_i8(void* to, Ints v) {
     int16x4_t shorts = vmovn_s32(int32x4_t(v));

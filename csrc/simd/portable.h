@@ -22,6 +22,11 @@ TAUT_INLINE Floats load_f16(const void* from) {
     return Floats(bits | (half & 0x8000) << 16);
 }
 
+TAUT_INLINE Ints load_i16(const void* from) {
+    using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+    return __builtin_convertvector(load<Shorts>(from), Ints);
+}
+
 // Rounds to nearest even.
 TAUT_INLINE void store_f16(void* to, Floats v) {
     using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));

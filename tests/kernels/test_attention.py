@@ -29,8 +29,8 @@ def attention(cpu, heads, rotary, window, tokens=150):
 def test_attention_matches_the_twin_however_the_tokens_arrive(cpu, case):
     steps, qkv = attention(cpu, *CASES[case])
     whole = steps.native(*qkv)
-    # A rotated key may round to fp16 the other way, which is an error of 2^-11 in one of its values.
-    assert relative_error(whole, steps.twin(*qkv)) < (4e-4 if CASES[case][1] else 4e-6)
+    # A rotated key may round the other way, which is an error of 2^-15 of its largest value.
+    assert relative_error(whole, steps.twin(*qkv)) < (1e-4 if CASES[case][1] else 4e-6)
     sequence = steps.executor.new_sequence()
     cuts = [0, 1, 2, 15, 17, 63, 64, 65, 66, 131, 149, 150]
     for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007

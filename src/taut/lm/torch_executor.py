@@ -80,7 +80,7 @@ def _attend(step: Attend, inputs: list[torch.Tensor], positions: torch.Tensor) -
     age = positions[:, None] - positions
     visible = (age >= 0) & (age < (step.window or len(positions)))
     mixed = functional.scaled_dot_product_attention(
-        queries, _as_cached(keys), _as_cached(values), visible, scale=step.scale, enable_gqa=True
+        queries, _as_cached_keys(keys), _as_cached_values(values), visible, scale=step.scale, enable_gqa=True
     )
     return mixed.transpose(0, 1).flatten(1)
 
@@ -92,7 +92,12 @@ def _rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
     return torch.cat([a * cosine - b * sine, b * cosine + a * sine, rest], dim=-1)
 
 
-def _as_cached(heads: torch.Tensor) -> torch.Tensor:
+def _as_cached_keys(heads: torch.Tensor) -> torch.Tensor:
+    largest, top_code = heads.abs().amax(dim=-1, keepdim=True).clamp(min=2**-40), torch.tensor(32767.0)
+    return torch.round(heads * (top_code / largest)) * (largest / top_code)
+
+
+def _as_cached_values(heads: torch.Tensor) -> torch.Tensor:
     exponent = torch.frexp(heads.abs().amax(dim=-1, keepdim=True)).exponent - 1
     scale = torch.exp2(exponent.clamp(-24, 126).float())
     return (heads / scale).half().float() * scale
