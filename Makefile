@@ -5,11 +5,15 @@ BIN := $(VENV)/bin
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-emulated lint format setup
+.PHONY: demo smoke test test-emulated lint format setup
 
 demo: $(VENV)/built
 	$(BIN)/taut compress $(DEMO_MODEL) -o build/demo --force
 	$(BIN)/taut run build/demo "Explain in a few sentences why the sky is blue." --max-tokens 120
+
+# On a fresh clone this runs before the development tools can hold back or supply any dependency.
+smoke: $(VENV)/built
+	$(BIN)/taut run tests/golden/folder-v1 "a" --max-tokens 2
 
 test: setup
 	$(BIN)/pytest $(TEST_OPTIONS)
