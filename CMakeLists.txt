@@ -17,7 +17,7 @@ function(taut_target name)
 endfunction()
 
 function(taut_tier name header)
-  add_library(taut_${name} MODULE csrc/tier.cpp)
+  add_library(taut_${name} MODULE csrc/tier.cpp csrc/potential/tile.cpp)
   taut_target(taut_${name})
   # The loops that matter are unrolled by hand; -O3 only doubles the build time.
   target_compile_options(taut_${name} PRIVATE -O2 ${ARGN})
@@ -37,11 +37,20 @@ endif()
 taut_tier(portable portable.h)
 
 add_library(taut_core STATIC
-  csrc/lm/executor.cpp csrc/lm/program.cpp csrc/runtime/jobs.cpp csrc/runtime/thread_pool.cpp csrc/runtime/tiers.cpp)
+  csrc/lm/executor.cpp csrc/lm/program.cpp
+  csrc/potential/neighbours.cpp csrc/potential/operator.cpp csrc/potential/system.cpp
+  csrc/runtime/jobs.cpp csrc/runtime/program.cpp csrc/runtime/thread_pool.cpp csrc/runtime/tiers.cpp)
 taut_target(taut_core)
 target_link_libraries(taut_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(SKBUILD)
+  # The pair style is compiled on the user's machine, against this library and the user's LAMMPS.
+  add_library(taut_potential SHARED csrc/potential/interface.cpp)
+  taut_target(taut_potential)
+  target_link_libraries(taut_potential PRIVATE taut_core)
+  install(TARGETS taut_potential LIBRARY DESTINATION taut/kernels)
+  install(FILES csrc/potential/interface.h csrc/bindings/pair_taut.cpp DESTINATION taut/kernels)
+
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native csrc/bindings/module.cpp)

@@ -114,6 +114,12 @@ struct Columns {
     Operand blocks;
 };
 
+// See potential/contract.h.
+struct Potential;
+struct Tile;
+struct Totals;
+struct Points;
+
 struct Kernels {
     // `output` holds the row padded to a multiple of 32.
     void (*transform_row)(const Transform&, const float* input, int size, float* output);
@@ -133,6 +139,10 @@ struct Kernels {
     uint32_t (*read_memory)(const uint8_t* data, size_t bytes, bool interleaved);
     // Returns the number of multiply-adds done.
     double (*spin_arithmetic)(bool integer, int repeats);
+    // Adds a tile's energies, forces and virials. `scratch` has room for `capacity` edges, a whole number of lines.
+    void (*evaluate_tile)(const Potential&, const Tile&, float* scratch, size_t capacity, Totals&);
+    // Lists the other points within `reach` of one, and returns their number. `found` has a line to spare.
+    int (*list_neighbours)(const Points&, int centre, float reach, int32_t* found);
 };
 
 }  // namespace taut

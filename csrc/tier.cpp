@@ -7,6 +7,7 @@
 #include "linear/rounding.h"
 #include "lm/attention.h"
 #include "lm/rowwise.h"
+#include "potential/tile.h"
 #include "runtime/probes.h"
 
 namespace taut {
@@ -27,8 +28,9 @@ void look_up(const Matrix& matrix, const Transform& transform, int index, float 
     look_up_dense(matrix, index, factor, output);
 }
 
-constexpr Kernels kKernels{transform_row, prepare, multiply,    look_up,          normalize,   activate,       add,
-                           remember,      attend,  round_panel, quantize_columns, read_memory, spin_arithmetic};
+constexpr Kernels kKernels{transform_row,    prepare,     multiply,        look_up,       normalize,
+                           activate,         add,         remember,        attend,        round_panel,
+                           quantize_columns, read_memory, spin_arithmetic, evaluate_tile, list_neighbours};
 
 }  // namespace
 }  // namespace taut

@@ -1,6 +1,7 @@
 import shutil
 
 import hypothesis
+import potentials
 import pytest
 import tiny
 from emulation import EMULATED, EmulatedCpu
@@ -55,6 +56,12 @@ def compressed(original, tmp_path_factory):
     folder = tmp_path_factory.mktemp("compressed")
     taut.compress(original, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def potential(tmp_path_factory):
+    """The folder of a random Nano for Cu, Ni and O."""
+    return potentials.save(potentials.random_model(), tmp_path_factory.mktemp("potential") / "nano")
 
 
 @pytest.fixture

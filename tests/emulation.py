@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from taut.kernels.program import Record
+from taut.kernels.program import Record, serialize
 from taut.store.dtypes import raw_bytes
 
 BUILD = Path(__file__).parents[1] / "build"
@@ -42,13 +42,8 @@ class EmulatedCpu:
         self._send(job)
 
     def _send(self, record):
-        pipe, arrays = self._process.stdin, record.arrays | record.results
-        lines = [record.kind, len(record.views), *(number for view in record.views for number in view)]
-        lines += [len(record.matrices), *record.matrices, len(record.numbers)]
-        lines += [f"{name}\n{float(value)!r}" for name, value in record.numbers.items()]
-        pipe.write("".join(f"{line}\n" for line in [*lines, len(arrays)]).encode())
-        for name, array in arrays.items():
-            pipe.write(f"{name}\n{int(name in record.results)} {array.nbytes}\n".encode() + array.tobytes())
+        pipe = self._process.stdin
+        pipe.write(serialize(record))
         pipe.flush()
         for result in record.results.values():
             assert self._process.stdout.readinto(raw_bytes(result)) == result.nbytes, "the emulated program died"

@@ -7,8 +7,8 @@
 
 #include <deque>
 
-#include "lm/executor.h"
 #include "runtime/jobs.h"
+#include "runtime/program.h"
 #include "runtime/tiers.h"
 
 namespace nb = nanobind;
@@ -64,10 +64,11 @@ struct Device {
         : kernels(load_tier(folder, tier)), pool(threads) {}
 };
 
-struct Program {
+struct BoundProgram {
     Loans loans;
-    Executor executor;
-    Program(Device& device, nb::list records) : executor(device.kernels, device.pool, loans.read_all(records)) {}
+    std::unique_ptr<Program> program;
+    BoundProgram(Device& device, nb::list records)
+        : program(make_program(device.kernels, device.pool, loans.read_all(records))) {}
 };
 
 }  // namespace
@@ -101,12 +102,12 @@ NB_MODULE(_native, module) {
             return multiply_adds_per_second(device.kernels, device.pool, integer);
         });
 
-    nb::class_<Program>(module, "Program")
+    nb::class_<BoundProgram>(module, "Program")
         .def(nb::init<Device&, nb::list>(), nb::keep_alive<1, 2>())
-        .def("run", [](Program& program, nb::handle batch) {
+        .def("run", [](BoundProgram& bound, nb::handle batch) {
             Loans loans;
             Record record = loans.read(batch);
             Unlocked unlocked;
-            program.executor.run(record);
+            bound.program->run(record);
         });
 }

@@ -9,19 +9,17 @@
 
 #include "kernels.h"
 #include "runtime/memory.h"
-#include "runtime/record.h"
-#include "runtime/thread_pool.h"
+#include "runtime/program.h"
 
 namespace taut {
 
-class Executor {
+class Executor final : public Program {
    public:
     // The records' arrays must outlive the executor. taut.kernels.program says what each kind of record holds.
     Executor(const Kernels& kernels, ThreadPool& pool, const std::vector<Record>& program);
     Executor(const Executor&) = delete;
 
-    // One call at a time.
-    void run(const Record& batch);
+    void run(const Record& batch) override;
 
    private:
     struct Buffer {

@@ -12,6 +12,15 @@ constexpr int kBlockVectors = 2, kBlockRows = 5, kStreamSums = 8;
 constexpr int kFullRangeZero = 0;
 
 TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+TAUT_INLINE Floats sqrt(Floats v) { return _mm256_sqrt_ps(v); }
+TAUT_INLINE unsigned lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
+TAUT_INLINE Ints pack_lanes(Ints v, unsigned bits) {
+    const __m128i order = _mm_cvtsi64_si128(load<int64_t>(kPackOrders<1>[bits].data()));
+    return Ints(_mm256_permutevar8x32_epi32(__m256i(v), _mm256_cvtepu8_epi32(order)));
+}
+TAUT_INLINE Ints load_first(const int32_t* from, int count) {
+    return Ints(_mm256_maskload_epi32(from, __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count)));
+}
 TAUT_INLINE Floats load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 TAUT_INLINE Ints load_i16(const void* from) { return Ints(_mm256_cvtepi16_epi32(load<__m128i>(from))); }
 TAUT_INLINE void store_f16(void* to, Floats v) { store(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }

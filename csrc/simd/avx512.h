@@ -18,6 +18,14 @@ namespace taut {
 constexpr int kBlockVectors = 4, kBlockRows = 6, kStreamSums = 16;
 
 TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+TAUT_INLINE Floats sqrt(Floats v) { return _mm512_sqrt_ps(v); }
+TAUT_INLINE unsigned lane_bits(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+TAUT_INLINE Ints pack_lanes(Ints v, unsigned bits) {
+    return Ints(_mm512_mask_compress_epi32(__m512i(v), __mmask16(bits), __m512i(v)));
+}
+TAUT_INLINE Ints load_first(const int32_t* from, int count) {
+    return Ints(_mm512_maskz_loadu_epi32(__mmask16((1u << (count < 16 ? count : 16)) - 1), from));
+}
 TAUT_INLINE Floats load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 TAUT_INLINE Ints load_i16(const void* from) { return Ints(_mm512_cvtepi16_epi32(load<__m256i>(from))); }
 TAUT_INLINE void store_f16(void* to, Floats v) { store(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }

@@ -14,6 +14,15 @@ constexpr int kFullRangeZero = 0;
 TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) {
     return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
+TAUT_INLINE Floats sqrt(Floats v) { return Floats(vsqrtq_f32(float32x4_t(v))); }
+TAUT_INLINE unsigned lane_bits(Ints mask) { return vaddvq_s32(int32x4_t(mask & Ints{1, 2, 4, 8})); }
+TAUT_INLINE Ints pack_lanes(Ints v, unsigned bits) {
+    return Ints(vqtbl1q_u8(uint8x16_t(v), vld1q_u8(kPackOrders<4>[bits].data())));
+}
+TAUT_INLINE Ints load_first(const int32_t* from, int count) {
+    if (count >= kLanes) return load<Ints>(from);
+    return Ints{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+}
 TAUT_INLINE Floats load_f16(const void* from) { return Floats(vcvt_f32_f16(load<float16x4_t>(from))); }
 TAUT_INLINE Ints load_i16(const void* from) { return Ints(vmovl_s16(load<int16x4_t>(from))); }
 TAUT_INLINE void store_f16(void* to, Floats v) { store(to, vcvt_f16_f32(float32x4_t(v))); }

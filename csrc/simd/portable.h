@@ -13,6 +13,23 @@ constexpr int kFullRangeZero = 0;
 
 TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
+TAUT_INLINE Floats sqrt(Floats v) {
+    return Floats{__builtin_sqrtf(v[0]), __builtin_sqrtf(v[1]), __builtin_sqrtf(v[2]), __builtin_sqrtf(v[3])};
+}
+
+// A bit for each lane in which a comparison holds, and those lanes moved to the front, with anything after them.
+TAUT_INLINE unsigned lane_bits(Ints mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
+TAUT_INLINE Ints pack_lanes(Ints v, unsigned bits) {
+    const auto& order = kPackOrders<1>[bits];
+    return Ints{v[order[0]], v[order[1]], v[order[2]], v[order[3]]};
+}
+
+// Reads no further than `count` integers, which is at least one; missing lanes are zero.
+TAUT_INLINE Ints load_first(const int32_t* from, int count) {
+    if (count >= kLanes) return load<Ints>(from);
+    return Ints{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+}
+
 TAUT_INLINE Floats load_f16(const void* from) {
     using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
     Words half = __builtin_convertvector(load<Halves>(from), Words), size = half & 0x7fff;

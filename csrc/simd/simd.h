@@ -131,6 +131,12 @@ TAUT_INLINE void with_constant(int count, Body body) {
     body(std::integral_constant<int, kMost>{});
 }
 
+// Makes the compiler keep an array in memory and read it from there, where loads are cheaper than its shuffles.
+template <class T>
+TAUT_INLINE void spill(T& array) {
+    asm volatile("" : "+m"(array));
+}
+
 TAUT_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
 TAUT_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 

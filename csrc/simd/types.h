@@ -1,6 +1,7 @@
 // Vector types of the tier's width. Arithmetic on them is the compiler's vector extension.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 
@@ -25,5 +26,15 @@ template <class T>
 TAUT_INLINE void store(void* to, T value) {
     std::memcpy(to, &value, sizeof value);
 }
+
+// For each set of lanes, the numbers of its lanes in order, with a lane cut into kParts parts.
+template <int kParts>
+constexpr auto kPackOrders = [] {
+    std::array<std::array<uint8_t, kLanes * kParts>, 1 << kLanes> orders{};
+    for (int bits = 0; bits < 1 << kLanes; ++bits)
+        for (int part = 0, filled = 0; part < kLanes * kParts; ++part)
+            if (bits >> part / kParts & 1) orders[bits][filled++] = uint8_t(part);
+    return orders;
+}();
 
 }  // namespace taut

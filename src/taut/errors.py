@@ -1,5 +1,7 @@
 """What taut raises. A message names the thing, what was found, what was expected and the next step."""
 
+import numbers
+
 
 class TautError(Exception):
     """The base of every error that taut raises on purpose."""
@@ -19,6 +21,11 @@ class OutputError(TautError):
 
 class TautWarning(UserWarning):
     """The work goes on, but its result may be worse than it could be."""
+
+
+def check_number(name: str, value: object, least: float, most: float, unit: str) -> None:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not least <= float(value) <= most:
+        raise InputError(f"{name} is {value!r}; give a number from {least:g} to {most:g} {unit}.")
 
 
 def check_integer(name: str, value: object, least: int, most: int | None = None) -> None:

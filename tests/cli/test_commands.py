@@ -4,20 +4,9 @@ import sys
 
 import pytest
 import tiny
+from commands import command, output
 
 import taut
-
-
-def command(*arguments, given=""):
-    line = [sys.executable, "-m", "taut", *map(str, arguments)]
-    result = subprocess.run(line, input=given.encode(), capture_output=True, timeout=120)
-    return result.returncode, result.stdout.decode(), result.stderr.decode()
-
-
-def output(*arguments, given=""):
-    status, printed, errors = command(*arguments, given=given)
-    assert status == 0, errors
-    return printed
 
 
 def test_compress_shows_progress_and_ends_with_the_report(original, tmp_path):

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from taut.cli import compress, generate, measure
+from taut.cli import compress, generate, measure, potential
 from taut.cli.output import printable
 from taut.errors import TautError, TautWarning
 
@@ -19,6 +19,7 @@ app.command()(generate.chat)
 app.command()(measure.info)
 app.command("eval")(measure.evaluate)
 app.command()(measure.bench)
+app.add_typer(potential.app, name="potential")
 
 
 def _show_version(wanted: bool) -> None:

@@ -34,17 +34,17 @@ def clock(seconds: float) -> str:
 
 
 @contextlib.contextmanager
-def progress_display() -> Iterator[Callable[[str, float], None]]:
+def progress_display() -> Iterator[Callable[..., None]]:
     """A bar for each stage on a terminal, and now and then a line in a log. A stage starts with its first report."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn
 
     console = Console(stderr=True)
-    columns = ("{task.description:<24}", BarColumn(), TaskProgressColumn(), "{task.fields[status]}")
+    columns = ("{task.description:<24}", BarColumn(bar_width=24), TaskProgressColumn(), "{task.fields[status]}")
     stages: dict[str, tuple[TaskID, float]] = {}
     next_line = 0.0
 
-    def update(stage: str, share: float) -> None:
+    def update(stage: str, share: float, detail: str = "") -> None:
         nonlocal next_line
         now = time.monotonic()
         if stage not in stages:
@@ -54,6 +54,7 @@ def progress_display() -> Iterator[Callable[[str, float], None]]:
         task, start = stages[stage]
         status = f"{clock((now - start) * (1 - share) / share)} left" if share > 0 else "starting"
         status = f"done in {clock(now - start)}" if share >= 1 else status
+        status += f", {detail}" if detail else ""
         bars.update(task, completed=share, status=status)
         if not console.is_interactive and share > 0 and (now >= next_line or share >= 1):
             note(f"{stage}: {share:.0%}, {status}")

@@ -14,7 +14,8 @@ A program is a list of them. Buffers and matrices are numbered in the order of t
     attend     queries, keys, values, [angles], output heads, kv_heads, head_size, head_stride, window, scale
     select     whatever later steps read
 
-taut.lm.engine builds the `batch` record that runs a program.
+taut.lm.engine builds the `batch` record that runs such a program. A potential is a program of its own kind, which
+taut.potential.operator builds.
 """
 
 from dataclasses import dataclass, field
@@ -36,6 +37,18 @@ class Record:
     results: dict[str, np.ndarray] = field(default_factory=dict)  # Contiguous; written in place.
     views: list[tuple[int, int, int]] = field(default_factory=list)  # Buffer, offset, width.
     matrices: list[int] = field(default_factory=list)
+
+
+def serialize(record: Record) -> bytes:
+    """For native code in another process; csrc/runtime/record_stream.h reads it."""
+    arrays = record.arrays | record.results
+    lines = [record.kind, len(record.views), *(number for view in record.views for number in view)]
+    lines += [len(record.matrices), *record.matrices, len(record.numbers)]
+    lines += [f"{name}\n{float(value)!r}" for name, value in record.numbers.items()]
+    parts = ["".join(f"{line}\n" for line in [*lines, len(arrays)]).encode()]
+    for name, array in arrays.items():
+        parts += [f"{name}\n{int(name in record.results)} {array.nbytes}\n".encode(), array.tobytes()]
+    return b"".join(parts)
 
 
 def floats(values: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from taut.lm.config import Config
 from taut.lm.plan import Plan
 from taut.lm.weights import Weights
 from taut.store.checkpoint import Checkpoint, open_checkpoint
-from taut.store.folder import Manifest, is_taut_folder, open_weights, read_manifest
+from taut.store.folder import POTENTIAL, Manifest, is_taut_folder, open_weights, read_manifest
 from taut.store.hub import as_path, locate
 from taut.store.tensor_file import TensorFile
 from taut.store.text import read_object
@@ -38,8 +38,14 @@ class Source:
         return as_path("The model", self.name) == self.folder
 
 
+def _refuse_potential(folder: Path) -> None:
+    if (folder / POTENTIAL).exists():
+        raise ModelError(f"{folder} holds an interatomic potential, not a language model. See `taut potential --help`.")
+
+
 def read_config(folder: Path) -> Config:
     """Refuses what taut cannot run."""
+    _refuse_potential(folder)
     config = Config(read_object(folder / "config.json"), folder / "config.json")
     find_architecture(config)
     if quantization := config.section("quantization_config").values:
@@ -56,7 +62,8 @@ def packed_weights(file: TensorFile) -> Weights:
 
 
 def open_source(model: str | os.PathLike[str]) -> Source:
-    folder = locate(model, SEALED_FILES + EDITABLE_FILES + LICENCE_FILES, vet=read_config)
+    folder = locate(model, (*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, POTENTIAL), vet=read_config)
+    _refuse_potential(folder)
     manifest = read_manifest(folder) if is_taut_folder(folder) else None
     packed = packed_weights(open_weights(folder, manifest)) if manifest else None
     config = read_config(folder)

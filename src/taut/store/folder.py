@@ -17,6 +17,7 @@ MANIFEST = "taut.json"
 # Not model.safetensors: a loader that does not know the format must find no weights, rather than wrong ones.
 WEIGHTS = "weights.safetensors"
 CARD = "README.md"
+POTENTIAL = "potential.json"  # Only the folder of an interatomic potential has it.
 
 
 @dataclass(frozen=True)

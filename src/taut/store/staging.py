@@ -1,4 +1,4 @@
-"""Writing a folder so that it appears whole or not at all, and never at the cost of something else."""
+"""Writing a folder or a file so that it appears whole or not at all, and never at the cost of something else."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ _PARTIAL = ".taut-partial-"
 @contextlib.contextmanager
 def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[Path]:
     """Yields a hidden folder beside the destination, and renames it into place on success."""
-    with _explaining(output):
+    with explaining(output):
         target = check_destination(output, force=force)
         _remove_abandoned(target.parent)
         if (free := shutil.disk_usage(target.parent).free) < needed_bytes:
@@ -38,16 +38,43 @@ def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[P
             shutil.rmtree(staging, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def staged_file(output: Path) -> Iterator[Path]:
+    """Yields a hidden name with the same ending, and renames it over the destination on success."""
+    target = Path(os.path.realpath(output))
+    staging = target.with_name(f"{_PARTIAL}{secrets.token_hex(4)}-{output.name[-100:]}")
+    with explaining(output):
+        try:
+            yield staging
+            with _opened(staging) as descriptor:
+                os.fsync(descriptor)
+            staging.replace(target)
+        finally:
+            staging.unlink(missing_ok=True)
+
+
+def check_file_destination(output: Path, *, force: bool) -> None:
+    with explaining(output):
+        target = Path(os.path.realpath(output))
+        _check_parent(output, target)
+        if target.exists() and not target.is_file():
+            raise OutputError(f"Cannot write {output}: it is not an ordinary file. Choose another name.")
+        if target.exists() and not force:
+            raise OutputError(f"{output} already exists. Add --force to replace it, or choose another name.")
+        if not os.access(target.parent, os.W_OK):
+            raise OutputError(f"Cannot write {output}: its folder is read-only. Choose another folder.")
+
+
 def check_destination(output: Path, *, force: bool) -> Path:
     """Returns the real path, if a model may be written there."""
-    with _explaining(output):
+    with explaining(output):
         target = Path(os.path.realpath(output))
         _check_target(output, target, force)
     return target
 
 
 @contextlib.contextmanager
-def _explaining(output: Path) -> Iterator[None]:
+def explaining(output: Path) -> Iterator[None]:
     try:
         yield
     except OSError as problem:
@@ -56,9 +83,13 @@ def _explaining(output: Path) -> Iterator[None]:
         ) from None
 
 
-def _check_target(output: Path, target: Path, force: bool) -> None:
+def _check_parent(output: Path, target: Path) -> None:
     if not target.parent.is_dir():
         raise OutputError(f"Cannot write {output}: the folder {target.parent} does not exist. Create it first.")
+
+
+def _check_target(output: Path, target: Path, force: bool) -> None:
+    _check_parent(output, target)
     if not target.exists():
         return
     if not target.is_dir():

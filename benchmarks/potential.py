@@ -1,0 +1,161 @@
+"""Potentials beside MEAM and NEP89, and against the machine's limits. See docs/benchmarks.md."""
+
+import argparse
+import importlib.metadata
+import re
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import ase.io
+import numpy as np
+from ase.build import bulk
+from peer import output_of
+from threadpoolctl import threadpool_limits
+
+from taut.kernels.cpu import choose_cpu
+from taut.potential import Calculator
+from taut.potential.architecture import VARIANTS, Architecture
+from taut.potential.initial import initial_model
+from taut.potential.lammps.check import find_program
+from taut.potential.samples import rattled_crystal
+from taut.potential.source import open_potential, write_potential
+from taut.potential.speed import forces_call, measure_speed, seconds_for
+from taut.potential.table import tabulate
+
+# Lattice, cells, and MEAM's files and elements.
+CRYSTALS = {
+    "Cu": (bulk("Cu", a=3.615, cubic=True), (13, 13, 12), "{0}/library.meam Cu {0}/Cu.meam Cu"),
+    "C": (bulk("C", a=3.567, cubic=True), (10, 10, 10), "{0}/library.meam C NULL C"),
+}
+START = """units metal
+read_data {data}
+{pair}
+neighbor 1.0 bin
+neigh_modify every 1 delay 0 check yes
+fix move all nve
+"""
+WARM = START + "velocity all create 600 1\nrun 300\nwrite_data {warm} nocoeff\n"
+HOLD = START + "velocity all set 0 0 0\nfix hold all setforce 0 0 0\nrun 3\nrun {steps}\n"
+
+
+class Benchmark:
+    def __init__(self, work: Path, options: argparse.Namespace) -> None:
+        self.work, self.options = work, options
+        for variant in VARIANTS:
+            model = initial_model(Architecture.of_variant(variant, ("Cu", "C", "Ni", "Co", "Fe", "Cr")), seed=0)
+            (work / variant).mkdir()
+            write_potential(work / variant, model, tabulate(model), {})
+
+    def _compare(self, title: str, **rates: Callable[[], float]) -> None:
+        """Alternates the two, and prints the first over the second."""
+        rounds = [[rate() for rate in rates.values()] for _ in range(self.options.rounds)]
+        medians = (f"{name} {median:,.0f}" for name, median in zip(rates, np.median(rounds, axis=0), strict=True))
+        ratios = [first / second for first, second in rounds]
+        spread = f"ratio {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"{title}: {', '.join(medians)} atom-steps/s; {spread}", flush=True)
+
+    def _lammps(self, script: str, ranks: int = 1) -> str:
+        (self.work / "input").write_text(script)
+        return output_of(
+            find_program("mpirun"), "-n", ranks, find_program("lmp"), "-in", self.work / "input", "-log", "none"
+        )
+
+    def _pair(self, style: str, element: str) -> str:
+        files = importlib.metadata.distribution("lammps").locate_file("lammps/share/lammps/potentials")
+        if style == "meam":
+            return f"pair_style meam\npair_coeff * * {CRYSTALS[element][2].format(files)}"
+        return f"pair_style taut\npair_coeff * * {self.work / style} {element}"
+
+    def _warm(self, element: str) -> Path:
+        """The crystal after MEAM has brought it to about 300 K."""
+        cold, warm = self.work / "cold.data", self.work / f"{element}.data"
+        if not warm.exists():
+            cell, repeats, _ = CRYSTALS[element]
+            ase.io.write(cold, cell.repeat(repeats), format="lammps-data", masses=True)
+            self._lammps(WARM.format(data=cold, pair=self._pair("meam", element), warm=warm), 2)
+        return warm
+
+    def _held(self, style: str, element: str, ranks: int = 1) -> str:
+        steps = 30 if style == "meam" else 150
+        return self._lammps(HOLD.format(data=self._warm(element), pair=self._pair(style, element), steps=steps), ranks)
+
+    def _lammps_rate(self, style: str, element: str, ranks: int = 1) -> Callable[[], float]:
+        def rate() -> float:
+            pattern = r"Loop time of (\S+) on \d+ procs for (\d+) steps with (\d+) atoms"
+            seconds, steps, atoms = map(float, re.findall(pattern, self._held(style, element, ranks))[-1])
+            return steps * atoms / seconds
+
+        return rate
+
+    def meam(self) -> None:
+        for element in CRYSTALS:
+            self._compare(element, Nano=self._lammps_rate("nano", element), MEAM=self._lammps_rate("meam", element))
+
+    def nep(self) -> None:
+        from nep_adapters.ase import NepAseCalculator
+
+        atoms = ase.io.read(self._warm("Cu"), format="lammps-data")
+        ours, theirs = Calculator(self.work / "nano", threads=1), NepAseCalculator(str(self.options.nep89), "cpu")
+        with threadpool_limits(1):
+            self._compare("Cu, ASE", Nano=ase_rate(atoms, ours), NEP89=ase_rate(atoms, theirs))
+
+    def peak(self) -> None:
+        for variant in VARIANTS:
+            potential = open_potential(self.work / variant)
+            runs = [measure_speed(potential, choose_cpu(1), 8000, 0.5) for _ in range(self.options.rounds)]
+            rate, share = np.median([(run.atom_steps_per_s, run.arithmetic_share) for run in runs], axis=0)
+            alloy = rattled_crystal(["Cu", "Ni", "Co", "Fe", "Cr"], 8000)
+            mixed = len(alloy) / seconds_for(forces_call(potential, choose_cpu(1), alloy), 1)
+            print(
+                f"{variant}: {rate:,.0f} atom-steps/s, {share:.0%} of the peak; five elements {mixed:,.0f}", flush=True
+            )
+
+    def scaling(self) -> None:
+        atoms = ase.io.read(self._warm("Cu"), format="lammps-data")
+        two, one = (ase_rate(atoms, Calculator(self.work / "nano", threads=threads)) for threads in (2, 1))
+        self._compare("Threads", two=two, one=one)
+        self._compare("Ranks", two=self._lammps_rate("nano", "Cu", 2), one=self._lammps_rate("nano", "Cu"))
+        printed = self._held("nano", "Cu", 2)
+        seconds = float(re.findall(r"^Comm +\| +(\S+)", printed, re.MULTILINE)[-1])  # Of the rank that waits least.
+        ghosts = float(re.findall(r"^Nghost: +(\S+)", printed, re.MULTILINE)[-1])
+        print(f"Halo: {ghosts:,.0f} ghosts a rank, {seconds / 150 / ghosts * 1e9:.1f} ns for each in a step")
+
+    def large(self) -> None:
+        """Run it alone, or the peak memory is that of another part."""
+        large, small = (
+            ase_rate(rattled_crystal(["Cu"], count), Calculator(self.work / "nano", threads=1))
+            for count in (2_000_000, 8000)
+        )
+        self._compare("Size", small=small, large=large)
+        print(f"Peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB")
+
+
+def ase_rate(atoms: ase.Atoms, calculator: Calculator) -> Callable[[], float]:
+    def step() -> None:
+        atoms.positions[0, 0] += 1e-9  # Or ASE would answer from its cache.
+        calculator.get_forces(atoms)
+
+    start = time.perf_counter()
+    step()
+    print(f"First call on {len(atoms):,} atoms: {time.perf_counter() - start:.3g} s")
+    return lambda: len(atoms) / seconds_for(step, 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=["meam", "nep", "peak", "scaling", "large"])
+    parser.add_argument("--nep89", type=Path, help="nep89.txt, for the part nep")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as work:
+        benchmark = Benchmark(Path(work), options)
+        for part in options.parts:
+            getattr(benchmark, part)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+// What the DPA4C kernels of a tier take. docs/potential-internals.md has the method, and taut.potential.operator
+// builds these arrays. Kernels trust their arguments; operator.cpp and their callers check them.
+#pragma once
+
+#include "kernels.h"
+
+namespace taut {
+
+constexpr int kTileAtoms = 48;   // Atoms that pass through the network together; a multiple of every tier's block.
+constexpr int kLine = 16;        // Floats in a cache line. Every row of a table is a whole number of lines.
+constexpr int kSplineKnots = 6;  // Knots that a quintic B-spline reads.
+constexpr int kNetworkRows = 8;  // Outputs stored side by side in a layer.
+constexpr int kMaxDegree = 4;
+constexpr int kMaxModes = 32;
+constexpr int kMaxNarrow = 16;
+constexpr int kMaxWideColumns = 160;
+constexpr float kCoincident = 0.01f;  // Angstrom.
+
+constexpr int monomial_count(int degree) { return (degree + 1) * (degree + 2) / 2; }
+
+// A slot holds one number for each atom of a tile. The first few have fixed meanings, and the moments follow them.
+enum FixedSlot : int { kOneSlot, kNormSlots, kInverseNormSlots = kNormSlots + 2, kMomentSlots = kInverseNormSlots + 2 };
+
+// Straight-line code over slots: each sum takes the next `count` terms.
+struct SlotSum {
+    int32_t slot, count;
+};
+struct SlotCode {
+    const SlotSum* sums;
+    int sum_count;
+    const int32_t* operands;  // Two slots a term.
+    const float* factors;     // One a term.
+};
+
+struct Layer {
+    int inputs, outputs;
+    int wanted;                       // Leading inputs whose gradient is needed.
+    bool skips;                       // Output o also receives input o % inputs.
+    const float *forward, *backward;  // [block of kNetworkRows results][depth][kNetworkRows]
+    const float *bias, *gain;
+    int input_slots, output_slots, slope_slots, gradient_slots;  // The gradient is that of the inputs.
+};
+
+// "Narrow" channels feed the angular moments; the "wide" ones beyond them feed degree 0 alone.
+struct Potential {
+    int elements, narrow, wide, modes;
+    int channels[kMaxDegree + 1];  // By degree; 0 above the top one.
+    float cutoff;
+    int intervals;
+
+    // [line of columns][knot][kLine]. Narrow: each channel twice, then each mode twice. Wide: channels, modes, one.
+    const float *narrow_table, *wide_table;
+    // [centre][neighbour][gain, a row for each mode, shift][columns], with the columns of the tables.
+    const float *narrow_pairs, *wide_pairs;
+    int narrow_moments, wide_columns;  // Whole lines.
+
+    SlotCode invariants, adjoint;
+    int slots, feature_count;
+    const float* features;  // [element][feature]: the network's last inputs.
+    const Layer* layers;
+    int layer_count;
+    Activation activation;
+    const float* readout;
+    const double* energies;  // Added to each atom's, by element.
+
+    int moments() const { return narrow_moments + wide_columns; }
+    int knots() const { return intervals + kSplineKnots - 1; }
+};
+
+// An atom or one of its images. An element below zero hides it.
+struct Site {
+    double x, y, z, element;
+};
+
+enum class Fault : int32_t { none, coincident, not_finite, too_dense };
+
+struct Totals {
+    double energy = 0;
+    double virial[6] = {};  // xx, yy, zz, xy, xz, yz
+    Fault fault = Fault::none;
+    int site = 0, other = 0;  // Where the first fault is.
+
+    void report(Fault kind, int at, int with = 0) {
+        if (fault == Fault::none) fault = kind, site = at, other = with;
+    }
+};
+
+struct Tile {
+    const Site* sites;
+    Site* forces;          // Added to; the fourth number is scratch.
+    double* energies;      // Optional, by site; added to.
+    double* site_virials;  // Optional, nine a site; added to. An edge's virial goes to its far end.
+    int32_t index_mask;    // Of the bits of a listed neighbour that number its site.
+    int atoms = 0;
+    int32_t centres[kTileAtoms], counts[kTileAtoms];
+    const int32_t* listed[kTileAtoms];  // Supersets of the neighbours within the cutoff.
+
+    // Edges that the scratch must have room for.
+    size_t capacity() const {
+        size_t edges = kLine;
+        for (int atom = 0; atom < atoms; ++atom) edges += round_up(counts[atom], kLine);
+        return edges;
+    }
+};
+
+constexpr int kEdgeScratchFloats = 5 + 4 + 5 + kSplineKnots + 1 + kLine;
+inline size_t tile_scratch_floats(const Potential& potential, size_t capacity) {
+    return size_t(potential.slots + potential.moments()) * kTileAtoms +
+           capacity * (kEdgeScratchFloats + 2 * potential.narrow);
+}
+
+// Coordinates of `count` points, padded with NaN to a whole line.
+struct Points {
+    const float *x, *y, *z;
+    int count;
+};
+
+}  // namespace taut

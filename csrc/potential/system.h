@@ -1,0 +1,47 @@
+// Evaluates a potential on whole structures, keeping their neighbour list from one call to the next.
+//
+// Chunks are computed in parallel, a wave at a time, and added up in their own order. So the result does not depend
+// on the number of threads, and no thread needs an array as large as the system.
+#pragma once
+
+#include "potential/neighbours.h"
+#include "potential/operator.h"
+#include "runtime/program.h"
+
+namespace taut {
+
+class System final : public Program {
+   public:
+    System(const Kernels& kernels, ThreadPool& pool, const std::vector<Record>& records);
+
+    // taut.potential.evaluator builds the batch.
+    void run(const Record& batch) override;
+
+   private:
+    struct Results {
+        Vector* forces;
+        double *energies, *virials;  // By atom; the virials are optional.
+    };
+    struct Worker {
+        TileScratch scratch;
+        Memory sites, listed;
+    };
+    // What a chunk adds to the sites of its halo.
+    struct Share {
+        Memory forces, energies, virials;
+        Totals totals;
+    };
+
+    void reserve(bool with_virials);
+    void compute(const Chunk& chunk, bool with_virials, Worker& worker, Share& share) const;
+    void collect(const Chunk& chunk, const Share& share, const Results& results, Totals& totals) const;
+
+    const Kernels& kernels_;
+    ThreadPool& pool_;
+    const Operator operator_;
+    NeighbourList list_;
+    std::vector<Worker> workers_;
+    std::vector<Share> shares_;
+};
+
+}  // namespace taut

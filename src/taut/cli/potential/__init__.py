@@ -1,0 +1,14 @@
+"""taut potential. The library is imported inside each command, so that other commands do not wait for ASE."""
+
+import typer
+
+from taut.cli.potential import models, simulate
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run DPA4C interatomic potentials, compressed.")
+app.command()(models.compress)
+app.command()(models.info)
+app.command()(models.test)
+app.command()(simulate.relax)
+app.command()(simulate.md)
+app.command()(models.bench)
+app.command()(simulate.lammps)

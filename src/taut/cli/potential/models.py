@@ -1,0 +1,127 @@
+"""taut potential compress, info, test and bench."""
+
+import dataclasses
+import shlex
+from typing import Annotated
+
+import typer
+
+from taut.cli.options import Json, Threads
+from taut.cli.output import note, print_json, print_rows
+from taut.cli.potential.options import Charge, Format, Key, ModelName, Multiplicity
+from taut.errors import check_integer, check_number
+from taut.kernels.cpu import choose_cpu
+from taut.store.hub import as_path
+
+
+def compress(
+    model: ModelName,
+    output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    force: Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Tabulate a potential into a folder, and report its error and speed-up."""
+    from taut.potential import compression
+
+    folder = as_path("The output", output).absolute()
+    compression.compress(model, folder, force=force)
+    info(str(folder), as_json)
+    if not as_json:
+        note(f"\nTry it: taut potential bench {shlex.quote(output)}")
+
+
+def info(model: ModelName, as_json: Json = False) -> None:
+    """Check a potential, and show its elements and sizes."""
+    from taut.potential.report import description, model_rows, report_rows, stored_report
+    from taut.potential.source import open_potential
+
+    potential = open_potential(model)
+    data, report = description(potential), stored_report(potential)
+    if as_json:
+        return print_json(data)
+    print_rows(
+        [*model_rows(potential), ("Size", f"{data['bytes'] / 1e6:.2f} MB"), *(report_rows(report) if report else [])]
+    )
+
+
+def test(
+    model: ModelName,
+    data: Annotated[
+        str, typer.Argument(metavar="DATA", help="Labelled structures: extended XYZ, or another ASE format.")
+    ],
+    plot: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Draw the parity plots to a .png, .svg or .pdf.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the plot's file.")] = False,
+    energy_key: Key = None,
+    forces_key: Key = None,
+    stress_key: Key = None,
+    virial_key: Key = None,
+    kind: Format = None,
+    charge: Charge = None,
+    multiplicity: Multiplicity = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Measure errors in energy, forces and stress on labelled structures."""
+    from taut.potential import parity
+    from taut.potential.evaluator import Evaluator
+    from taut.potential.scoring import SHOWN, score
+    from taut.potential.source import open_potential
+
+    plot_file = None if plot is None else as_path("--plot", plot)
+    if plot_file:
+        parity.check_plot_file(plot_file, force=force)
+    potential = open_potential(model)
+    evaluator = Evaluator(potential.model, potential.table, choose_cpu(threads), skin=0)
+    named = {"energy": energy_key, "forces": forces_key, "stress": stress_key, "virial": virial_key}
+    keys = {label: key for label, key in named.items() if key is not None}
+    scores = score(evaluator, as_path("DATA", data), kind=kind, keys=keys, charge=charge, multiplicity=multiplicity)
+    if plot_file:
+        parity.save_plots(scores, plot_file)
+    if as_json:
+        return print_json(scores.data())
+
+    def errors(label: str, values: dict[str, float]) -> str:
+        factor, unit = SHOWN[label]
+        return ", ".join(f"{name.upper()} {values[name] * factor:,.4g}" for name in ("mae", "rmse")) + f" {unit}"
+
+    rows = [("Data", f"{scores.frames:,} frames, {scores.atoms:,} atoms")]
+    for label in SHOWN:
+        if (comparison := scores.comparisons.get(label)) is None:
+            rows.append((label.capitalize(), "no labels"))
+            continue
+        found = ", ".join(f"{key!r} in {count:,} frames" for key, count in comparison.keys.items())
+        rows.append((label.capitalize(), f"{errors(label, comparison.errors())}, from {found}"))
+        if label == "energy" and scores.shifted_energy:
+            rows.append(("", f"{errors(label, scores.shifted_energy)} after fitting a constant for each element"))
+    if slopes := [f"{name} {slope:.2f}" for name, slope in scores.stress_slopes.items() if slope is not None]:
+        rows.append(("Stress slopes", ", ".join(slopes)))
+    print_rows(rows)
+    print(f"\n{parity.text_plots(scores)}")
+
+
+def bench(
+    model: ModelName,
+    atoms: Annotated[int, typer.Option(help="About this many.")] = 8000,
+    seconds: Annotated[float, typer.Option(help="Measure for at least this long.")] = 2.0,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Time energy, forces and stress on a rattled fcc crystal of copper's density."""
+    from taut.potential.source import open_potential
+    from taut.potential.speed import measure_speed
+
+    check_integer("--atoms", atoms, 1, 100_000_000)
+    check_number("--seconds", seconds, 0, 3600, "s")
+    speed = measure_speed(open_potential(model), choose_cpu(threads), atoms, seconds)
+    if as_json:
+        return print_json(dataclasses.asdict(speed))
+    print_rows(
+        [
+            ("System", f"{speed.atoms:,} atoms of {speed.element}, {speed.edges_per_atom:.0f} neighbours each"),
+            ("Kernels", f"{speed.kernels}, {speed.threads} thread{'s' * (speed.threads > 1)}"),
+            ("Speed", f"{speed.atom_steps_per_s:,.0f} atom-steps/s, {speed.ns_per_day:.3g} ns/day at 1 fs"),
+            ("Arithmetic", f"{speed.arithmetic_share:.0%} of the measured fp32 peak"),
+        ]
+    )

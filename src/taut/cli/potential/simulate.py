@@ -1,0 +1,154 @@
+"""taut potential relax, md and lammps."""
+
+import dataclasses
+import shlex
+import time
+from typing import Annotated
+
+import typer
+
+from taut.cli.options import Json, Threads
+from taut.cli.output import note, print_json, print_rows, progress_display
+from taut.cli.potential.options import Charge, Format, ModelName, Multiplicity, Structure
+from taut.errors import InputError, OutputError, TautError, check_integer
+from taut.kernels.cpu import choose_cpu
+from taut.store.hub import as_path
+
+
+def relax(
+    model: ModelName,
+    structure: Structure,
+    output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="Any file that ASE writes.")],
+    cell: Annotated[bool, typer.Option("--cell", help="Relax the cell too, to zero stress.")] = False,
+    fmax: Annotated[float, typer.Option(help="Stop when no force is larger, in eV/Å.")] = 0.01,
+    steps: Annotated[int, typer.Option(help="Give up after this many.")] = 5000,
+    force: Annotated[bool, typer.Option("--force", help="Replace OUT.")] = False,
+    kind: Format = None,
+    charge: Charge = None,
+    multiplicity: Multiplicity = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Move a structure to the nearest minimum of its energy."""
+    from taut.potential import Calculator, relaxation, structures
+    from taut.store.staging import check_file_destination
+
+    file = as_path("The output", output)
+    check_file_destination(file, force=force)
+    structures.format_to_write(file)
+    atoms = structures.read_structure(as_path("The structure", structure), kind)
+    atoms.calc = Calculator(model, charge=charge, multiplicity=multiplicity, threads=threads)
+    next_note = time.monotonic() + 2
+
+    def watch(step: int, energy: float, largest: float) -> None:
+        nonlocal next_note
+        if time.monotonic() >= next_note:
+            note(f"Step {step}: {energy:.6f} eV, largest force {largest:.4f} eV/Å")
+            next_note = time.monotonic() + 2
+
+    result = relaxation.relax(atoms, cell=cell, fmax=fmax, steps=steps, watch=watch)
+    structures.write_structure(file, atoms)
+    if as_json:
+        print_json({name: value for name, value in dataclasses.asdict(result).items() if name != "failure"})
+    else:
+        rows = [
+            ("Steps", str(result.steps)),
+            ("Energy", f"{result.energy:.6f} eV, from {result.first_energy:.6f}"),
+            ("Largest force", f"{result.largest_force:.2g} eV/Å"),
+        ]
+        shape = "{:.4f} {:.4f} {:.4f} Å, {:.2f}° {:.2f}° {:.2f}°".format(*atoms.cell.cellpar())
+        print_rows(rows + [("Cell", shape)] * cell)
+    if not result.converged:
+        reason = result.failure or f"Forces are still above {fmax:g} eV/Å after {steps} steps. Raise --steps or --fmax."
+        raise TautError(f"{reason} The structure so far is in {output}.")
+
+
+def md(
+    model: ModelName,
+    structure: Structure,
+    output: Annotated[
+        str,
+        typer.Option(
+            "--output", "-o", metavar="TRAJ", help="A .extxyz or .traj file; TRAJ.log and TRAJ.state go beside it."
+        ),
+    ],
+    steps: Annotated[int, typer.Option(help="The step to reach.")],
+    ensemble: Annotated[str, typer.Option(metavar="nve|nvt|npt")] = "nvt",
+    temperature: Annotated[
+        float | None, typer.Option(metavar="K", help="In nve, that of the start.  [default: 300]")
+    ] = None,
+    pressure: Annotated[float, typer.Option(metavar="GPA", help="For npt.")] = 0.0,
+    timestep: Annotated[float, typer.Option(metavar="FS")] = 1.0,
+    interval: Annotated[
+        int | None, typer.Option(help="Steps between frames.  [default: for 100 to 1,000 frames]")
+    ] = None,
+    repeat: Annotated[tuple[int, int, int], typer.Option(metavar="A B C", help="Run a supercell.")] = (1, 1, 1),
+    thermostat_time: Annotated[float, typer.Option(metavar="FS")] = 100.0,
+    barostat_time: Annotated[float, typer.Option(metavar="FS", help="For a bulk modulus of 100 GPa.")] = 1000.0,
+    seed: Annotated[int, typer.Option(help="The same seed repeats a run.")] = 0,
+    force: Annotated[bool, typer.Option("--force", help="Start over, and replace the output.")] = False,
+    kind: Format = None,
+    charge: Charge = None,
+    multiplicity: Multiplicity = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Run molecular dynamics. The same command resumes a run that was stopped, and more --steps extend one."""
+    from taut.potential.calculator import state_of
+    from taut.potential.dynamics.integrator import Settings
+    from taut.potential.dynamics.run import Progress, Run
+    from taut.potential.source import open_potential
+    from taut.potential.structures import read_structure
+
+    kelvin = 300.0 if temperature is None else temperature
+    settings = Settings(ensemble.lower(), kelvin, pressure, timestep, thermostat_time, barostat_time, seed)
+    source, file = as_path("The structure", structure), as_path("The output", output)
+    atoms = read_structure(source, kind)
+    if file.exists() and file.samefile(source):
+        raise OutputError(f"{output} is the structure itself, and would be lost. Choose another output.")
+    for count, periodic, axis in zip(repeat, atoms.pbc, "abc", strict=True):
+        check_integer("--repeat", count, 1, 1000)
+        if count > 1 and not periodic:
+            raise InputError(f"--repeat is {count} along {axis}, where the structure is not periodic. Give 1 there.")
+    moving = bool(atoms.get_momenta().any()) and repeat == (1, 1, 1)
+    keep_velocities = moving and (temperature is None or settings.ensemble != "nve")
+    atoms = atoms if repeat == (1, 1, 1) else atoms.repeat(repeat)
+    potential = open_potential(model)
+    run = Run(
+        potential, choose_cpu(threads), atoms, state_of(potential.model, atoms, charge, multiplicity), settings, file
+    )
+
+    with progress_display() as show:
+
+        def watch(now: Progress) -> None:
+            if now.step == now.first_step and (now.step or keep_velocities):
+                note(f"Resuming at step {now.step:,}." if now.step else "Starting from the structure's own velocities.")
+            share = (now.step - now.first_step) / (steps - now.first_step) if steps > now.first_step else 1
+            detail = f"step {now.step:,}, {now.temperature:.0f} K, {now.ns_per_day:.3g} ns/day"
+            show(f"{len(atoms):,} atoms, {settings.ensemble}", share, detail)
+
+        end = run.to_step(steps, interval=interval, keep_velocities=keep_velocities, force=force, watch=watch)
+    if as_json:
+        return print_json(dataclasses.asdict(end))
+    rows = [("Reached", f"step {end.step:,}, {end.step * timestep / 1000:g} ps, at {end.temperature:.0f} K")]
+    if end.step > end.first_step:
+        rows.append(("Speed", f"{end.ns_per_day:.3g} ns/day, {end.atom_steps_per_s:,.0f} atom-steps/s"))
+    print_rows([*rows, ("Trajectory", f"{output}, {end.frames:,} frames"), ("Log", f"{output}.log")])
+
+
+def lammps(
+    lmp: Annotated[str | None, typer.Option(metavar="PROGRAM", help="The LAMMPS to check.  [default: lmp]")] = None,
+    headers: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Its C++ headers.  [default: those of the lammps package]")
+    ] = None,
+) -> None:
+    """Compile pair_style taut again, and check it in LAMMPS against the ASE calculator."""
+    from taut.potential.lammps.check import rebuild_and_check
+
+    checked = rebuild_and_check(lmp, None if headers is None else as_path("--headers", headers).absolute())
+    agreement = f"passed; forces agree with the ASE calculator to {checked.force_difference:.0e} eV/Å"
+    print_rows(
+        [("LAMMPS", f"{checked.version}, {checked.program}"), ("Plugin", str(checked.plugin)), ("Check", agreement)]
+    )
+    if lmp or headers:
+        note(f"\nBefore running it: export LAMMPS_PLUGIN_PATH={shlex.quote(str(checked.plugin.parent))}")

@@ -1,0 +1,17 @@
+"""DPA4C interatomic potentials, run compressed."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from taut.potential.calculator import Calculator
+
+__all__ = ["Calculator"]
+
+# LAMMPS imports this package at every start, so nothing else is imported until it is asked for.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'taut.potential' has no attribute {name!r}")
+        return importlib.import_module("taut.potential.calculator").Calculator

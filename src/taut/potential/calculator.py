@@ -1,0 +1,133 @@
+"""The ASE calculator."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.calculators import calculator as ase_calculator
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from taut.errors import InputError
+from taut.kernels.cpu import choose_cpu
+from taut.potential.evaluator import Evaluator
+from taut.potential.model import Model, State
+from taut.potential.source import open_potential
+
+
+class NoVolumeError(InputError, ase_calculator.PropertyNotImplementedError):
+    """ASE's own tools catch the second base, and carry on without a stress."""
+
+
+def volume_of(atoms: Atoms) -> float:
+    """Zero without a full cell."""
+    volume = abs(float(np.linalg.det(np.nan_to_num(atoms.cell.array, posinf=0, neginf=0))))
+    return volume if volume > 1e-9 else 0.0
+
+
+def state_of(model: Model, atoms: Atoms, charge: int | None, multiplicity: int | None) -> State:
+    """What the caller gave, else what the structure carries, else the model's default."""
+    if not model.architecture.charge_state:
+        return model.choose_state(charge, multiplicity)
+    info = atoms.info
+    carried = np.ravel(info["charge_spin"]).tolist() if "charge_spin" in info else [None, None]
+    if len(carried) != 2:
+        raise InputError(
+            f"The structure's charge_spin is {info['charge_spin']!r:.60}; give a charge and a multiplicity."
+        )
+    return model.choose_state(
+        _first_given(charge, carried[0], info.get("charge")),
+        _first_given(multiplicity, carried[1], info.get("multiplicity"), info.get("spin")),
+    )
+
+
+def _first_given(*values: object) -> object:
+    return next((value for value in values if value is not None), None)
+
+
+class Calculator(ase_calculator.Calculator):
+    """A DPA4C potential, compressed. `model` is a taut folder, a DeePMD file or a name on the Hugging Face Hub.
+
+    For a model with a charge state, `charge` and `multiplicity` override what `atoms.info` says.
+    """
+
+    implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        charge: int | None = None,
+        multiplicity: int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._potential, self._threads = open_potential(model), threads
+        self._evaluator = self._new_evaluator()
+        self._state: State = None
+        self.set(charge=charge, multiplicity=multiplicity)
+
+    def _new_evaluator(self) -> Evaluator:
+        return Evaluator(self._potential.model, self._potential.table, choose_cpu(self._threads))
+
+    def _get_name(self) -> str:
+        return "taut"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_evaluator"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._evaluator = self._new_evaluator()
+
+    def set(self, **parameters: Any) -> dict[str, Any]:
+        if unknown := sorted(parameters.keys() - {"charge", "multiplicity"}):
+            raise InputError(f"The calculator has no parameter {unknown[0]}; it takes charge and multiplicity.")
+        if parameters:
+            model, neutral = self._potential.model, {"charge": 0, "multiplicity": 1}
+            given = {name: value for name, value in parameters.items() if value is not None}
+            model.choose_state(**(neutral | given if model.architecture.charge_state else given))
+        changed: dict[str, Any] = super().set(**parameters)
+        return changed
+
+    def _state_of(self, atoms: Atoms) -> State:
+        return state_of(self._potential.model, atoms, self.parameters["charge"], self.parameters["multiplicity"])
+
+    def check_state(self, atoms: Atoms, tol: float = 0) -> list[str]:
+        """Compares exactly: ASE's comparison within a tolerance takes longer than a small system's forces."""
+        names = ["positions", "numbers", "cell", "pbc"]
+        if self.atoms is None:
+            return names
+        changes = [name for name in names if not np.array_equal(getattr(atoms, name)[:], getattr(self.atoms, name)[:])]
+        return changes + ["charge_state"] * (self._state != self._state_of(atoms))
+
+    def calculate(
+        self,
+        atoms: Atoms | None = None,
+        properties: Sequence[str] = ("energy",),
+        system_changes: Sequence[str] = ase_calculator.all_changes,
+    ) -> None:
+        self.results: dict[str, Any] = {}
+        self.atoms: Atoms | None = self.atoms if atoms is None else atoms.copy()
+        if (atoms := self.atoms) is None:
+            raise InputError("The calculator has no structure. Set atoms.calc to it, or pass the atoms.")
+        volume, self._state = volume_of(atoms), self._state_of(atoms)
+        if not volume and not {"stress", "stresses"}.isdisjoint(properties):
+            raise NoVolumeError(
+                "A stress needs a volume, and this structure has no full cell. Give it three cell vectors."
+            )
+        by_atom = "stresses" in properties
+        result = self._evaluator(
+            atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, self._state, atom_virials=by_atom
+        )
+        self.results = {
+            "energy": result.energy,
+            "free_energy": result.energy,
+            "energies": result.energies,
+            "forces": result.forces,
+        }
+        if volume:
+            self.results["stress"] = full_3x3_to_voigt_6_stress(result.virial) / -volume
+        if result.virials is not None:
+            self.results["stresses"] = full_3x3_to_voigt_6_stress(result.virials) / -volume

@@ -1,0 +1,70 @@
+"""Writing a potential as a taut folder, and measuring from that folder what the table cost and gained."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import numpy as np
+from ase import Atoms
+from threadpoolctl import threadpool_limits
+
+from taut.kernels.cpu import choose_cpu
+from taut.potential.evaluator import Evaluator
+from taut.potential.reference import Reference, find_edges
+from taut.potential.report import Report, model_card
+from taut.potential.samples import rattled_crystal, usual_elements
+from taut.potential.source import Potential, open_potential, write_potential
+from taut.potential.speed import forces_call, neutral_state, seconds_for
+from taut.store.folder import CARD
+from taut.store.staging import check_destination, staged_folder
+
+
+def compress(model: str | os.PathLike[str], output: Path, *, force: bool) -> Report:
+    check_destination(output, force=force)
+    source = open_potential(model)
+    size = sum(weight.nbytes for weight in source.model.weights.values()) + source.table.knots.nbytes
+    with staged_folder(output, force=force, needed_bytes=size + 100_000) as folder:
+        write_potential(folder, source.model, source.table, {})
+        report = _measure(open_potential(folder), source.path.name)
+        (folder / CARD).write_text(model_card(source, report), encoding="utf-8")
+        write_potential(folder, source.model, source.table, dataclasses.asdict(report))
+    return report
+
+
+def _probes(potential: Potential) -> list[Atoms]:
+    """Disordered solids from dense to open, and pairs from shorter than any bond out to the cutoff."""
+    symbols, cutoff = usual_elements(potential.model, 8), potential.model.architecture.cutoff
+    probes = [
+        rattled_crystal([symbols[(seed + k) % len(symbols)] for k in range(3)], 32, spacing, 0.05 * spacing, seed)
+        for seed, spacing in enumerate(np.linspace(3.0, 5.0, 6))
+    ]
+    lengths = np.linspace(0.7, cutoff, 97)
+    positions = [(side * length, 2 * cutoff * k, 0) for k, length in enumerate(lengths) for side in (0, 1)]
+    return [*probes, Atoms(np.random.default_rng(0).choice(symbols, len(positions)).tolist(), positions)]
+
+
+def _measure(potential: Potential, source: str) -> Report:
+    model, cpu, state = potential.model, choose_cpu(1), neutral_state(potential.model)
+    reference, evaluator = Reference(model), Evaluator(model, potential.table, cpu)
+    energy_errors, force_errors, forces = [], [], []
+    for atoms in _probes(potential):
+        exact = reference(atoms, state)
+        found = evaluator(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, state)
+        energy_errors.append(abs(found.energy - exact.energy) / len(atoms))
+        force_errors.append((found.forces - exact.forces).ravel())
+        forces.append(np.abs(exact.forces).max())
+    errors = np.concatenate(force_errors)
+
+    atoms = rattled_crystal(usual_elements(model, 1), 108)
+    edges, fused = find_edges(atoms, model.architecture.cutoff), forces_call(potential, cpu, atoms)
+    with threadpool_limits(1):
+        slow, fast = seconds_for(lambda: reference(atoms, state, edges), 0.2), seconds_for(fused, 0.2)
+    return Report(
+        source=source,
+        energy_error_max=max(energy_errors),
+        force_error_max=float(np.abs(errors).max()),
+        force_error_rms=float(np.sqrt(np.mean(errors**2))),
+        largest_force=float(max(forces)),
+        atom_steps_per_s=len(atoms) / fast,
+        speed_up=slow / fast,
+    )

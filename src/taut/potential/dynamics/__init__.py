@@ -1,0 +1,1 @@
+"""Molecular dynamics on one machine."""

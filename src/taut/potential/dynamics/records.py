@@ -1,0 +1,153 @@
+"""What a run leaves on disk: a trajectory, a log, and the state from which it resumes.
+
+The state is replaced in one step, and says how much of the other two belongs to it. Resuming cuts them back to that.
+"""
+
+import contextlib
+import errno
+import fcntl
+import io
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ase.io
+import numpy as np
+from ase import Atoms
+
+from taut.errors import OutputError
+from taut.store.staging import check_file_destination, explaining, staged_file
+
+STATE_VERSION = 1
+START_OVER = "Add --force to start over, or choose another output."
+_ARRAYS = ("positions", "velocities", "cell")
+
+
+@dataclass(frozen=True)
+class Saved:
+    run: dict[str, Any]  # What must be the same for the run to go on.
+    step: int
+    interval: int
+    frames: int
+    log_bytes: int
+    text_bytes: int  # Of an extended XYZ trajectory.
+    positions: np.ndarray
+    velocities: np.ndarray
+    cell: np.ndarray
+
+
+class Records:
+    def __init__(self, trajectory: Path) -> None:
+        if trajectory.suffix.lower() not in (".extxyz", ".xyz", ".traj"):
+            raise OutputError(f"Cannot write a trajectory as {trajectory}. End its name in .extxyz, .xyz or .traj.")
+        self.trajectory = trajectory
+        self.log = trajectory.with_name(trajectory.name + ".log")
+        self.state = trajectory.with_name(trajectory.name + ".state")
+        self.frames = 0
+        self._binary = trajectory.suffix.lower() == ".traj"
+
+    def find_saved(self, *, force: bool) -> Saved | None:
+        """None if the run starts from the beginning, which it then may."""
+        resumes = not force and self.state.is_file() and self.trajectory.is_file()
+        check_file_destination(self.trajectory, force=force or resumes)
+        for path in (self.log, self.state):
+            check_file_destination(path, force=force or self.state.is_file())
+        if not resumes:
+            return None
+        try:
+            with np.load(self.state) as file:
+                facts = json.loads(file["facts"].item())
+                if facts.pop("version") != STATE_VERSION:
+                    raise OutputError(f"{self.state} was written by a later taut. Upgrade taut to resume it.")
+                saved = Saved(**facts, **{name: file[name].astype(np.float64) for name in _ARRAYS})
+            counts = (saved.step, saved.interval - 1, saved.frames, saved.log_bytes, saved.text_bytes)
+            if isinstance(saved.run, dict) and all(type(count) is int and count >= 0 for count in counts):
+                return saved
+        except OutputError:
+            raise
+        except Exception:  # Whatever the damage, the advice is the same.
+            pass
+        raise OutputError(f"Cannot resume: {self.state} is damaged. {START_OVER}")
+
+    @contextlib.contextmanager
+    def opened(self, saved: Saved, *, resumes: bool) -> Iterator[None]:
+        with explaining(self.trajectory):
+            if not resumes and not self.state.exists():
+                self._write_state(saved)  # Marks the other two as ours, should the run be killed at once.
+            with self.log.open("ab", buffering=0) as self._log:
+                self._lock()
+                if not resumes:
+                    self._write_state(saved)
+                with self.trajectory.open("ab", buffering=0) as self._frames:
+                    self._cut_back(saved)
+                    yield
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as problem:  # Some network file systems have no locks.
+            if problem.errno in (errno.EAGAIN, errno.EACCES):
+                raise OutputError(
+                    f"Another run is writing {self.trajectory}. Wait for it, or choose another output."
+                ) from None
+
+    def _cut_back(self, saved: Saved) -> None:
+        for path, size in ((self.trajectory, saved.text_bytes), (self.log, saved.log_bytes)):
+            if path.stat().st_size < size:
+                raise OutputError(f"Cannot resume: {path} is shorter than it was at step {saved.step}. {START_OVER}")
+        if self._binary and saved.frames:
+            self._keep_binary_frames(saved)
+        else:
+            self._frames.truncate(saved.text_bytes)
+        self._log.truncate(saved.log_bytes)
+        self.frames = saved.frames
+
+    def _keep_binary_frames(self, saved: Saved) -> None:
+        with staged_file(self.trajectory) as staging, ase.io.Trajectory(staging, "w") as kept:
+            try:
+                with ase.io.Trajectory(self.trajectory) as written:
+                    for index in range(saved.frames):
+                        kept.write(written[index])
+            except Exception as problem:
+                if isinstance(problem, OSError) and problem.errno:
+                    raise
+                raise OutputError(
+                    f"Cannot resume: {self.trajectory} has lost frames since step {saved.step}. {START_OVER}"
+                ) from None
+
+    def add(self, frame: Atoms, line: str) -> None:
+        if self._binary:
+            with ase.io.Trajectory(self.trajectory, "a" if self.frames else "w") as trajectory:
+                trajectory.write(frame)
+        else:
+            text = io.StringIO()
+            ase.io.write(text, frame, format="extxyz")
+            _append(self._frames, text.getvalue())
+        _append(self._log, line)
+        self.frames += 1
+
+    def save(self, run: dict[str, Any], step: int, interval: int, *arrays: np.ndarray) -> None:
+        with self.trajectory.open("rb") as frames:
+            os.fsync(frames.fileno())
+        os.fsync(self._log.fileno())
+        text_bytes = 0 if self._binary else self.trajectory.stat().st_size
+        self._write_state(Saved(run, step, interval, self.frames, self.log.stat().st_size, text_bytes, *arrays))
+
+    def _write_state(self, saved: Saved) -> None:
+        facts = {"version": STATE_VERSION} | {name: value for name, value in vars(saved).items() if name not in _ARRAYS}
+        with staged_file(self.state) as staging, staging.open("wb") as file:
+            np.savez(file, facts=json.dumps(facts), **{name: getattr(saved, name) for name in _ARRAYS})
+
+
+def _append(file: io.FileIO, text: str) -> None:
+    """All of it or none, even when the disk fills."""
+    before, data = os.fstat(file.fileno()).st_size, memoryview(text.encode())
+    try:
+        while data:
+            data = data[file.write(data) :]
+    except BaseException:
+        file.truncate(before)
+        raise

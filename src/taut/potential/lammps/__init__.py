@@ -1,0 +1,1 @@
+"""pair_style taut. LAMMPS imports `plugin` at every start, so this package imports nothing."""

@@ -1,0 +1,159 @@
+"""A DPA4C model's weights, and the parts of it that depend on one distance or on two elements alone."""
+
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from taut.errors import InputError
+from taut.potential.architecture import CHARGES, MULTIPLICITIES, Architecture
+
+State = tuple[int, int] | None  # Charge and multiplicity, for a model that takes them.
+UNTRAINED = ("mean", "stddev", "fitted_energies", "reference_energies")
+
+
+class Layer(NamedTuple):
+    weight: np.ndarray
+    bias: np.ndarray
+    gain: np.ndarray
+
+    @property
+    def skips(self) -> bool:
+        """Whether the input, once or twice over, is added to the output."""
+        return self.weight.shape[1] in (len(self.weight), 2 * len(self.weight))
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
+
+
+def envelope(distances: np.ndarray, cutoff: float) -> tuple[np.ndarray, np.ndarray]:
+    """What fades an edge out at the cutoff, and its derivative."""
+    t = np.minimum(distances / cutoff, 1)
+    return (1 - t) ** 4 * (1 + 4 * t + 10 * t**2 + 20 * t**3 + 35 * t**4), -280 * t**4 * (1 - t) ** 3 / cutoff
+
+
+def _gate(x: np.ndarray) -> np.ndarray:
+    gate, value = np.split(x, 2, axis=-1)
+    return np.asarray(gate * sigmoid(gate) * value)
+
+
+@dataclass(frozen=True)
+class Model:
+    """Raises ValueError if the weights do not fit the architecture."""
+
+    architecture: Architecture
+    weights: dict[str, np.ndarray]
+
+    def __post_init__(self) -> None:
+        shapes = self.architecture.shapes()
+        if extra := sorted(self.weights.keys() - shapes.keys()):
+            raise ValueError(f"it has the weight {extra[0]}, which a model of these sizes does not use")
+        if missing := [name for name in shapes if name not in self.weights and not name.endswith(".gain")]:
+            raise ValueError(f"the weight {missing[0]} is missing")
+        for name, weight in self.weights.items():
+            if weight.shape != shapes[name]:
+                raise ValueError(f"the weight {name} has shape {weight.shape}, where {shapes[name]} is expected")
+            if weight.dtype.kind != "f" or not (np.abs(weight) < np.float64(1e30)).all():
+                raise ValueError(f"the weight {name} holds values that are not finite floating-point numbers")
+        if (np.abs(self["stddev"]) < 1e-20).any():
+            raise ValueError("its calibration divides by zero")
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.weights[name].astype(np.float64)
+
+    @property
+    def parameters(self) -> int:
+        return sum(weight.size for name, weight in self.weights.items() if name not in UNTRAINED)
+
+    @property
+    def layers(self) -> list[Layer]:
+        names = [(f"layers.{index}.", size) for index, size in enumerate(self.architecture.hidden)]
+        return [
+            Layer(
+                self[at + "weight"],
+                self[at + "bias"],
+                self[at + "gain"] if at + "gain" in self.weights else np.ones(size),
+            )
+            for at, size in names
+        ]
+
+    @property
+    def element_energies(self) -> np.ndarray:
+        return np.asarray(self["output.bias"] + self["fitted_energies"] + self["reference_energies"])
+
+    @property
+    def unfitted_elements(self) -> list[str]:
+        """Those without a reference energy, where others have one: the training sample did not hold them."""
+        unfitted = self["reference_energies"] == 0
+        return [] if unfitted.all() else [self.architecture.elements[row] for row in np.flatnonzero(unfitted)]
+
+    def rows_of(self, symbols: Iterable[str]) -> np.ndarray:
+        return np.array([self.architecture.elements.index(symbol) for symbol in symbols], np.intp)
+
+    def choose_state(self, charge: object = None, multiplicity: object = None) -> State:
+        """Fills in the model's defaults, and refuses what it cannot take."""
+        if not self.architecture.charge_state:
+            if charge is None and multiplicity is None:
+                return None
+            raise InputError("This model has no charge state, so it takes no charge or multiplicity. Leave them out.")
+        defaults = self.architecture.default_state or (None, None)
+        charge, multiplicity = (
+            a if a is not None else b for a, b in zip((charge, multiplicity), defaults, strict=True)
+        )
+        return _check_state("charge", charge, CHARGES), _check_state("multiplicity", multiplicity, MULTIPLICITIES)
+
+    def _state_shifts(self, state: State) -> list[np.ndarray]:
+        """What the charge state adds to the centre's embedding, and inside the pair network."""
+        if state is None:
+            return [np.zeros(1), np.zeros(1)]
+        embedded = np.append(self["state.charges"][CHARGES.index(state[0])], self["state.multiplicities"][state[1]])
+        return np.split(_gate(embedded @ self["state.hidden"]) @ self["state.output"], [self.architecture.channels])
+
+    def centre_inputs(self, rows: np.ndarray, state: State) -> np.ndarray:
+        """[element][channel]: the calibrated last entries of the descriptor."""
+        tail = slice(self.architecture.invariants, None)
+        embedding = self["embedding"][rows] + self._state_shifts(state)[0]
+        return np.asarray((embedding - self["mean"][tail]) / self["stddev"][tail])
+
+    def modulation(self, rows: np.ndarray, state: State) -> np.ndarray:
+        """[centre][neighbour][gain, a row for each mode, shift][channel]"""
+        width, modes, count = self.architecture.channels, self.architecture.modes, len(rows)
+        embedding = self["embedding"][rows]
+        as_centre, as_neighbour = (embedding @ half for half in np.split(self["pair.hidden"], 2))
+        as_centre += self._state_shifts(state)[1]
+        output = self["pair.output"]
+        outputs = np.tanh(0.1 * np.stack([_gate(centre + as_neighbour) @ output for centre in as_centre]))
+        gain, shift, mixing = np.split(outputs, [width, 2 * width], axis=-1)
+        shift = shift + embedding[:, None] + embedding
+        mixing = mixing.reshape(count, count, width, modes).swapaxes(2, 3)
+        return np.concatenate([1 + gain[:, :, None], mixing, shift[:, :, None]], axis=2)
+
+    def radial(self, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """[distance][channels, then modes]: the radial network's values, and their derivatives."""
+        basis, basis_slopes = self._basis(distances[:, None])
+        gate, value = np.split(basis @ self["radial.hidden"], 2, axis=1)
+        gate_slope, value_slope = np.split(basis_slopes @ self["radial.hidden"], 2, axis=1)
+        opening = sigmoid(gate)
+        silu = gate * opening
+        slopes = (opening + silu * (1 - opening)) * gate_slope * value + silu * value_slope
+        heads = np.hstack([self[name] for name in ("radial.channels", "radial.modes") if name in self.weights])
+        return (silu * value) @ heads, slopes @ heads
+
+    def _basis(self, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        frequencies = self["frequencies"]
+        if self.architecture.basis == "gaussian":
+            width = self.architecture.cutoff / max(len(frequencies) - 1, 1)
+            values = np.exp(-(((r - frequencies) / width) ** 2) / 2)
+            return values, values * (frequencies - r) / width**2
+        values = frequencies * np.sinc(frequencies * r / np.pi)
+        return values, (frequencies * np.cos(frequencies * r) - values) / np.where(r == 0, np.inf, r)
+
+
+def _check_state(name: str, value: object, allowed: range) -> int:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) in allowed:
+        return int(float(value))
+    found = "not given, and the model has no default" if value is None else f"{value!s:.40}"
+    raise InputError(f"The {name} is {found}; give a whole number from {allowed[0]} to {allowed[-1]}.")

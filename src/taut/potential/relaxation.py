@@ -1,0 +1,58 @@
+"""Moving a structure to the nearest minimum of its energy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from ase import Atoms
+
+from taut.errors import InputError, check_integer, check_number
+
+
+@dataclass(frozen=True)
+class Relaxed:
+    converged: bool
+    steps: int
+    first_energy: float
+    energy: float
+    largest_force: float  # With a free cell, the stress counts too, as a force on each atom.
+    failure: str | None = None  # Why it stopped early; the atoms are then those of the last good step.
+
+
+def relax(atoms: Atoms, *, cell: bool, fmax: float, steps: int, watch: Callable[[int, float, float], None]) -> Relaxed:
+    """In place, with the atoms' calculator. `watch` gets each step's number, energy and largest force."""
+    from ase.filters import FrechetCellFilter
+    from ase.optimize import FIRE
+
+    check_number("--fmax", fmax, 1e-6, 100, "eV/Å")
+    check_integer("--steps", steps, 0)
+    if cell and not (atoms.pbc.any() and atoms.cell.rank == 3):
+        raise InputError("--cell needs a periodic structure with three cell vectors. Leave it out, or give a cell.")
+    try:
+        first_energy = atoms.get_potential_energy()
+    except InputError as problem:
+        raise InputError(f"At step 0: {problem}") from None
+    # Strains that involve an open direction would only rescale the vacuum.
+    target = FrechetCellFilter(atoms, mask=_free_strains(atoms)) if cell else atoms
+    # L-BFGS can circle for ever without a line search, and float32 energies are too coarse for one.
+    optimizer = FIRE(target, logfile=None)
+    try:
+        for converged in optimizer.irun(fmax=fmax, steps=steps):
+            largest = float(np.linalg.norm(target.get_forces(), axis=1).max())
+            reached = Relaxed(bool(converged), optimizer.nsteps, first_energy, atoms.get_potential_energy(), largest)
+            good = atoms.get_positions(), atoms.cell.array.copy()
+            watch(reached.steps, reached.energy, largest)
+    except InputError as problem:
+        atoms.positions, atoms.cell = good
+        failure = f"At step {reached.steps + 1}: {problem}"
+        return Relaxed(False, reached.steps, first_energy, atoms.get_potential_energy(), reached.largest_force, failure)
+    return reached
+
+
+def _free_strains(atoms: Atoms) -> np.ndarray:
+    """The Cartesian axes that lie within the periodic directions."""
+    spanned = np.linalg.qr(atoms.cell.array[atoms.pbc].T)[0]
+    inside = np.linalg.norm(spanned, axis=1) > 1 - 1e-6
+    if inside.sum() != atoms.pbc.sum():
+        raise InputError("--cell needs the periodic directions of a slab or wire to lie along x, y or z. Rotate it.")
+    return np.outer(inside, inside)

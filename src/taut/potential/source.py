@@ -1,0 +1,125 @@
+"""Finding and opening a potential: a taut folder, or a DeePMD file that is compressed on the fly."""
+
+import dataclasses
+import glob
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from taut.errors import ModelError
+from taut.potential.architecture import Architecture
+from taut.potential.deepmd import READERS, read_deepmd
+from taut.potential.model import Model
+from taut.potential.table import KNOTS_READ, Table, tabulate
+from taut.store import hub
+from taut.store.folder import (
+    CARD,
+    MANIFEST,
+    POTENTIAL,
+    WEIGHTS,
+    Manifest,
+    describe_files,
+    open_weights,
+    read_manifest,
+    write_manifest,
+)
+from taut.store.tensor_file import TensorWriter
+from taut.store.text import FETCH_AGAIN, read_object
+
+LAYOUT = "dpa4c-bspline5"
+_KNOTS = "table.knots"
+_KINDS = "a taut folder, a DeePMD .pt, .dp, .yaml or .pt2 file, or OWNER/REPOSITORY[/FILE] on the Hugging Face Hub"
+
+
+@dataclass(frozen=True)
+class Potential:
+    path: Path
+    model: Model
+    table: Table
+    about: dict[str, Any] | None  # The report of the compression; None for a DeePMD file.
+
+    def fingerprint(self) -> str:
+        """The same for a file and for the folder made from it."""
+        checksum = xxhash.xxh3_64(json.dumps(dataclasses.asdict(self.model.architecture)).encode())
+        for name in sorted(self.model.weights):
+            checksum.update(self.model[name].tobytes())
+        return checksum.hexdigest()
+
+
+def open_potential(name: str | os.PathLike[str]) -> Potential:
+    path = _locate(name)
+    if path.is_dir():
+        return _read_folder(path)
+    model = read_deepmd(path)
+    with np.errstate(over="ignore"):
+        table = tabulate(model)
+    if not np.isfinite(table.knots).all():
+        raise ModelError(f"{path} is damaged: its radial functions overflow float32. {FETCH_AGAIN}")
+    return Potential(path, model, table, None)
+
+
+def _locate(name: str | os.PathLike[str]) -> Path:
+    path = hub.as_path("The model", name)
+    if os.path.exists(path):  # noqa: PTH110 (Path's version raises for an overlong name)
+        return path
+    parts = os.fspath(name).split("/")
+    repository, file = "/".join(parts[:2]), "/".join(parts[2:])
+    on_hub = len(parts) > 1 and hub.is_hub_name(repository) and Path(repository).suffix not in READERS
+    if not isinstance(name, str) or not on_hub or ".." in parts:
+        raise ModelError(f"There is no model {path}. Give {_KINDS}.")
+    if not file:
+        folder = hub.download(repository, [MANIFEST, POTENTIAL])
+        if (folder / POTENTIAL).exists():
+            return hub.download(repository, [WEIGHTS, CARD], folder.name)
+        files = [file for file in hub.list_files(repository) if Path(file).suffix in (".pt", ".dp", ".pt2")]
+        if len(files) != 1:
+            found = f"several models: {', '.join(files[:12])}" if files else "no potential"
+            raise ModelError(f"{repository} holds {found}. Name a file, as {repository}/FILE.")
+        file = files[0]
+    path = hub.download(repository, [glob.escape(file)]) / file
+    if not path.is_file():
+        raise ModelError(f"{repository} has no file {file}. Give {repository} alone to see its models.")
+    return path
+
+
+def _read_folder(folder: Path) -> Potential:
+    if not (folder / POTENTIAL).exists():
+        found = "a language model" if (folder / "config.json").exists() else f"no {POTENTIAL}"
+        raise ModelError(f"{folder} is not a potential: it holds {found}. Give {_KINDS}.")
+    manifest = read_manifest(folder)
+    tensors = open_weights(folder, manifest).tensors
+    settings = read_object(folder / POTENTIAL)
+    if (layout := settings.pop("layout", None)) != LAYOUT:
+        raise ModelError(
+            f"{folder / POTENTIAL} has the layout {layout!r:.60}, and this release reads {LAYOUT}. Upgrade taut."
+        )
+    weights = {name: tensor.copy() for name, tensor in tensors.items() if not name.startswith("padding.")}
+    try:
+        values: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()
+        }
+        architecture = Architecture(**values)
+        knots = weights.pop(_KNOTS, np.zeros(0))
+        sound = knots.dtype == np.float32 and knots.shape[1:] == (architecture.channels + architecture.modes,)
+        if not (sound and KNOTS_READ <= len(knots) <= 1 << 16 and np.isfinite(knots).all()):
+            raise ValueError("its table is missing or malformed")
+        return Potential(folder, Model(architecture, weights), Table(architecture.cutoff, knots), manifest.about)
+    except (TypeError, ValueError) as problem:
+        raise ModelError(f"{folder} is damaged: {problem}. {FETCH_AGAIN}") from None
+
+
+def write_potential(folder: Path, model: Model, table: Table, about: dict[str, Any]) -> None:
+    tensors = model.weights | {_KNOTS: table.knots}
+    with (folder / WEIGHTS).open("wb") as file:
+        writer = TensorWriter(file, 256 * len(tensors))
+        for name in sorted(tensors):
+            writer.add(name, tensors[name])
+        writer.finish({})
+    settings = {"layout": LAYOUT} | dataclasses.asdict(model.architecture)
+    (folder / POTENTIAL).write_text(json.dumps(settings) + "\n", encoding="utf-8")
+    write_manifest(folder, Manifest(describe_files(folder, [WEIGHTS, POTENTIAL], []), about))

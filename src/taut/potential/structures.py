@@ -1,0 +1,101 @@
+"""Structure files, in any format that ASE knows."""
+
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import ase.io
+from ase import Atoms
+from ase.io import formats
+
+from taut.errors import InputError, OutputError, TautError
+from taut.store.staging import staged_file
+
+_HIDDEN = "hidden_from_ase_"
+
+
+def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
+    """`kind` is ASE's name for the format, where the file's name does not tell it."""
+    name, count = str(path.absolute()), 0
+    if kind is not None and kind not in formats.ioformats:
+        raise InputError(f"ASE has no format {kind!r}. Run `ase info --formats` for their names.")
+    try:
+        if path.is_file() and not path.stat().st_size:
+            raise ValueError("it is empty")
+        kind = kind or formats.filetype(name)
+        frames = _read_xyz(name) if kind == "extxyz" else ase.io.iread(name, ":", kind, do_not_split_by_at_sign=True)
+        for atoms in frames:
+            yield atoms
+            count += 1
+    except (TautError, MemoryError):
+        raise
+    except formats.UnknownFileTypeError:
+        raise InputError(
+            f"Cannot tell the format of {path}. Give it a usual ending, or name one with --format."
+        ) from None
+    except Exception as problem:  # Each of ASE's readers fails in its own way.
+        if isinstance(problem, OSError) and problem.strerror:
+            raise InputError(f"Cannot read {path}: {problem.strerror}. Check the name and its permissions.") from None
+        detail = " ".join(str(problem).split())[:200].rstrip(".") or "it is not laid out as expected"
+        raise InputError(
+            f"Cannot read frame {count} of {path} as {kind or 'a structure'}: {detail}. Check the file."
+        ) from None
+    if not count:
+        raise InputError(
+            f"{path} holds no structure in the format {kind}. Check the file, or name its format with --format."
+        )
+
+
+def _read_xyz(name: str) -> Iterator[Atoms]:
+    """Frame by frame, because ASE would take a blank line for the end of the file."""
+    with formats.open_with_compression(name, "rb") as file, io.TextIOWrapper(file, "utf-8-sig", "replace") as lines:
+        for header in filter(str.strip, lines):
+            if not header.strip().isdecimal():
+                raise ValueError(f"found {header.strip()[:40]!r} where the number of atoms belongs")
+            comment, *rows = list(itertools.islice(lines, int(header) + 1)) or [""]
+            if len(rows) < int(header):
+                raise ValueError(f"the file ends after {len(rows)} of its {int(header)} atoms")
+            # Under these names ASE refuses six numbers.
+            comment = re.sub(r"(?<!\S)(stress|virial)(?=\s*=)", _HIDDEN + r"\1", comment)
+            atoms = ase.io.read(io.StringIO("".join([header, comment, *rows])), format="extxyz")
+            atoms.info = {key.removeprefix(_HIDDEN): value for key, value in atoms.info.items()}
+            yield atoms
+
+
+def read_structure(path: Path, kind: str | None = None) -> Atoms:
+    """The last frame, without the results that it carries, which would go stale when an atom moves."""
+    for frame in read_frames(path, kind):
+        atoms = frame
+    if not len(atoms):
+        raise InputError(f"{path} holds no atoms. Give a structure with at least one.")
+    stale = re.compile(r"(^|_)(energy|energies|forces?|stress|stresses|virials?)($|_)", re.IGNORECASE)
+    atoms.info = {key: value for key, value in atoms.info.items() if not stale.search(key)}
+    atoms.arrays = {key: value for key, value in atoms.arrays.items() if not stale.search(key)}
+    atoms.calc = None
+    return atoms
+
+
+def format_to_write(path: Path) -> str:
+    try:
+        kind: str = formats.filetype(str(path.absolute()), read=False)
+        if formats.ioformats[kind].can_write:
+            return kind
+    except (formats.UnknownFileTypeError, KeyError):
+        pass
+    raise OutputError(
+        f"Cannot tell which format to write {path} in. End its name in .extxyz, .cif, .vasp or another that ASE writes."
+    )
+
+
+def write_structure(path: Path, atoms: Atoms) -> None:
+    kind = format_to_write(path)
+    with staged_file(path) as staging:
+        try:
+            ase.io.write(str(staging), atoms, format=kind)
+        except (OSError, MemoryError):
+            raise
+        except Exception as problem:
+            detail = " ".join(str(problem).split())[:200].rstrip(".")
+            raise OutputError(f"Cannot write this structure to {path} as {kind}: {detail}. Use .extxyz.") from None

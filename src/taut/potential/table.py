@@ -1,0 +1,91 @@
+"""Compression: the radial network, which holds most of an edge's arithmetic, becomes a table of splines.
+
+The paper stores six polynomial coefficients for each interval. A uniform quintic B-spline has the same order of
+error with one number for each knot, so the table is a sixth of the size and stays in cache.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from taut.potential.model import Model, envelope
+
+KNOTS_READ = 6
+# [power of the fraction][knot]
+_BASIS = (
+    np.array(
+        [
+            [1, 26, 66, 26, 1, 0],
+            [-5, -50, 0, 50, 5, 0],
+            [10, 20, -60, 20, 10, 0],
+            [-10, 20, 0, -20, 10, 0],
+            [5, -20, 30, -20, 5, 0],
+            [-1, 5, -10, 10, -5, 1],
+        ]
+    )
+    / 120
+)
+_SPACINGS = [0.1 / math.sqrt(2) ** step for step in range(9)]  # Angstrom.
+_SLOPE_TOLERANCE = 3e-5
+_CLOSEST = 0.5  # Angstrom. The table reaches zero, but its spacing is not chosen for distances that no bond has.
+_MARGIN = 32  # Knots fitted beyond each end; the effect of an end shrinks 2.3 times with each.
+
+
+@dataclass(frozen=True)
+class Table:
+    cutoff: float
+    knots: np.ndarray  # float32 [knot][channels, then modes]. Knot k lies at (k - 2) spacings.
+
+    @property
+    def intervals(self) -> int:
+        return len(self.knots) - KNOTS_READ + 1
+
+    @property
+    def spacing(self) -> float:
+        return self.cutoff / self.intervals
+
+    def evaluate(self, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Values and derivatives, from zero to the cutoff."""
+        position = distances / self.spacing
+        interval = np.minimum(position.astype(np.intp), self.intervals - 1)
+        powers = (position - interval)[:, None] ** np.arange(6)
+        slopes = (powers[:, :5] * np.arange(1, 6)) @ _BASIS[1:] / self.spacing
+        knots = self.knots[interval[:, None] + np.arange(KNOTS_READ)]
+        return np.einsum("dk,dkc->dc", powers @ _BASIS, knots), np.einsum("dk,dkc->dc", slopes, knots)
+
+
+def interpolate(model: Model, spacing: float) -> Table:
+    cutoff = model.architecture.cutoff
+    intervals = math.ceil(cutoff / spacing - 1e-9)
+    # The radial functions go on smoothly past both ends, so no condition has to be chosen there.
+    places = np.arange(-2 - _MARGIN, intervals + 3 + _MARGIN)
+    values, _ = model.radial(places * cutoff / intervals)
+    kernel = np.zeros(len(places))
+    kernel[np.arange(-2, 3)] = _BASIS[0, :5]
+    knots = np.fft.irfft(np.fft.rfft(values, axis=0) / np.fft.rfft(kernel)[:, None], len(places), axis=0)
+    return Table(cutoff, knots[_MARGIN:-_MARGIN].astype(np.float32))
+
+
+def slope_error(model: Model, table: Table) -> float:
+    """The largest error in the slope of an enveloped function, as a share of the steepest from there outwards."""
+    distances = (np.arange(2 * table.intervals) + 0.5) * table.spacing / 2  # Near where the error peaks.
+    distances = distances[distances >= _CLOSEST]
+    fade, fade_slope = envelope(distances[:, None], table.cutoff)
+    exact, found = (
+        fade * slopes + fade_slope * values for values, slopes in (model.radial(distances), table.evaluate(distances))
+    )
+    steepest = np.abs(exact).max(axis=1)
+    scale = np.maximum(np.maximum.accumulate(steepest[::-1])[::-1], max(steepest.mean(), 1e-30))
+    return float((np.abs(found - exact).max(axis=1) / scale).max())
+
+
+def tabulate(model: Model) -> Table:
+    """With the widest spacing that is accurate enough, or else the most accurate."""
+    tried = []
+    for spacing in _SPACINGS:
+        table = interpolate(model, spacing)
+        if (error := slope_error(model, table)) <= _SLOPE_TOLERANCE:
+            return table
+        tried.append((error, spacing, table))
+    return min(tried)[2]

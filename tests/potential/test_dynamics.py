@@ -1,0 +1,160 @@
+import dataclasses
+import fcntl
+import itertools
+
+import ase.io
+import numpy as np
+import pytest
+from ase import Atoms, units
+from ase.constraints import FixAtoms, FixBondLengths, FixCartesian
+from potentials import ELEMENTS, fused, random_model
+
+import taut
+from taut.kernels.cpu import choose_cpu
+from taut.potential.dynamics import run as run_module
+from taut.potential.dynamics.integrator import Integrator, Settings
+from taut.potential.dynamics.run import Run
+from taut.potential.evaluator import Evaluator
+from taut.potential.samples import rattled_crystal
+from taut.potential.source import open_potential
+
+GAS = random_model(hidden=(8,), cutoff=1.0)
+GAS = dataclasses.replace(GAS, weights=GAS.weights | {"output.weight": np.zeros(8, np.float32)})
+
+
+def started(model, atoms, settings):
+    motion = Integrator(fused(model, choose_cpu(1)).evaluator, atoms, None, settings)
+    motion.draw_velocities()
+    motion.start()
+    return motion
+
+
+def series(motion, steps, measure):
+    return np.array([motion.advance() or measure() for _ in range(steps)])
+
+
+def test_energy_errors_fall_with_the_square_of_the_time_step():
+    def spread(timestep):
+        motion = started(random_model(), rattled_crystal(ELEMENTS, 32), Settings("nve", 2000, timestep=timestep))
+        assert motion.temperature == pytest.approx(2000)
+        return series(motion, int(48 / timestep), lambda: motion.result.energy + motion.kinetic_energy).std()
+
+    assert spread(4) / spread(2) == pytest.approx(4, rel=0.2)
+
+
+def test_an_ideal_gas_has_the_canonical_temperature_and_volume():
+    """With the centre of mass at rest, both the kinetic energy and the volume have known gamma distributions."""
+    atoms, thermal = rattled_crystal(["Cu"], 16, spacing=20), units.kB * 500
+    pressure = 16 * thermal / atoms.get_volume()
+    settings = Settings("npt", 500, pressure / units.GPa, timestep=0.01, thermostat_time=0.03, barostat_time=0.1)
+    motion = started(GAS, atoms, settings)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("taut.potential.dynamics.integrator._COMPRESSIBILITY", 0.4 / pressure)
+        kinetic, volume = series(motion, 25_000, lambda: (motion.kinetic_energy, motion.volume)).T
+    assert kinetic.mean() == pytest.approx(22.5 * thermal, rel=0.02)
+    assert kinetic.std() == pytest.approx(22.5**0.5 * thermal, rel=0.05)
+    assert volume.mean() == pytest.approx(atoms.get_volume(), rel=0.035)
+    assert volume.std() == pytest.approx(atoms.get_volume() / 4, rel=0.1)
+
+
+def test_fixed_atoms_stay():
+    atoms = rattled_crystal(ELEMENTS, 8)
+    atoms.constraints = [FixAtoms([0, 1]), FixCartesian([2], [True, False, True])]
+    motion = started(random_model(), atoms, Settings("nvt", 300))
+    series(motion, 5, lambda: 0)
+    assert np.argwhere(motion.positions == atoms.positions).tolist() == [
+        *map(list, itertools.product((0, 1), range(3))),
+        [2, 0],
+        [2, 2],
+    ]
+    assert motion.temperature == pytest.approx(2 * motion.kinetic_energy / 16 / units.kB)
+
+
+def test_what_md_cannot_do():
+    bonded = rattled_crystal(ELEMENTS, 4)
+    bonded.constraints = FixBondLengths([(0, 1)])
+    for atoms, ensemble, message in ((bonded, "nve", "FixBondLengths"), (Atoms("O"), "npt", "periodic in three")):
+        with pytest.raises(taut.InputError, match=message):
+            started(GAS, atoms, Settings(ensemble, 300))
+    for wrong in ({"ensemble": "nph"}, {"temperature": -1}, {"temperature": np.nan}, {"timestep": 0}, {"pressure": 1}):
+        with pytest.raises(taut.InputError, match=f"--{next(iter(wrong))}"):
+            Settings(**{"ensemble": "nvt", "temperature": 300} | wrong)
+
+
+@pytest.fixture
+def run(potential, monkeypatch):
+    monkeypatch.setattr(run_module, "_SAVE_SECONDS", 0)
+
+    def to(output, steps, force=False, interval=30, **settings):
+        settings = Settings(**{"ensemble": "npt", "temperature": 300} | settings)
+        dynamics = Run(open_potential(potential), choose_cpu(), rattled_crystal(ELEMENTS, 8), None, settings, output)
+        return dynamics.to_step(steps, interval=interval, keep_velocities=False, force=force, watch=lambda _: None)
+
+    return to
+
+
+def interrupt_at(monkeypatch, call, problem):
+    calls, evaluate = itertools.count(), Evaluator.__call__
+
+    def failing(self, numbers, positions, *rest):
+        if next(calls) == call:
+            problem(positions)
+        return evaluate(self, numbers, positions, *rest)
+
+    monkeypatch.setattr(Evaluator, "__call__", failing)
+
+
+def press_control_c(_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("stopped_at", [40, 170])
+@pytest.mark.parametrize("suffix", [".extxyz", ".traj"])
+def test_a_resumed_run_is_the_run_that_was_never_stopped(run, tmp_path, monkeypatch, suffix, stopped_at):
+    whole, parts = tmp_path / f"whole{suffix}", tmp_path / f"parts{suffix}"
+    run(whole, 250)
+    interrupt_at(monkeypatch, stopped_at, press_control_c)
+    with pytest.raises(KeyboardInterrupt):
+        run(parts, 250)
+    with parts.open("ab") as file:
+        file.write(b"8\nhalf a fra")
+    assert run(parts, 250).first_step == stopped_at // 100 * 100
+    assert [frame.info["step"] for frame in ase.io.read(parts, ":")] == [*range(0, 250, 30), 250]
+    assert ase.io.read(parts, ":") == ase.io.read(whole, ":")
+    assert (tmp_path / f"parts{suffix}.log").read_text() == (tmp_path / f"whole{suffix}.log").read_text()
+
+
+def test_a_fault_names_the_step_and_keeps_the_trajectory(run, tmp_path, monkeypatch):
+    interrupt_at(monkeypatch, 70, lambda positions: positions.__setitem__(3, np.nan))
+    with pytest.raises(taut.InputError, match=r"At step 70: Atom 3 .* The 3 frames so far"):
+        run(tmp_path / "a.extxyz", 100)
+    assert len(ase.io.read(tmp_path / "a.extxyz", ":")) == len(np.loadtxt(tmp_path / "a.extxyz.log")) == 3
+
+
+def test_nothing_is_lost_or_mixed_up(run, tmp_path):
+    output, mine = tmp_path / "a.extxyz", tmp_path / "mine.extxyz"
+    mine.write_text("mine")
+    run(output, 60)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    refusals = {
+        "already exists": lambda: run(mine, 60),
+        r"another temperature \(300, not 400\)": lambda: run(output, 90, temperature=400),
+        "another interval": lambda: run(output, 90, interval=7),
+        "already reached step 60": lambda: run(output, 30),
+        "End its name in": lambda: run(tmp_path / "a.pdb", 30),
+        "does not exist": lambda: run(tmp_path / "no" / "a.traj", 30),
+        "Another run is writing": lambda: run(output, 90, force=True),
+    }
+    with (tmp_path / "a.extxyz.log").open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        for message, attempt in refusals.items():
+            with pytest.raises(taut.OutputError, match=message):
+                attempt()
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert (run(output, 60).frames, run(output, 90).frames, run(output, 30, force=True).frames) == (3, 4, 2)
+    output.write_text("")
+    with pytest.raises(taut.OutputError, match="shorter than it was"):
+        run(output, 90)
+    (tmp_path / "a.extxyz.state").write_text("?")
+    with pytest.raises(taut.OutputError, match="state is damaged"):
+        run(output, 90)

@@ -1,0 +1,211 @@
+"""pair_style taut in the real LAMMPS, on one rank and on two."""
+
+import json
+import os
+import subprocess
+import sys
+
+import ase.io
+import numpy as np
+import pytest
+from ase import Atoms, units
+from commands import command, output
+from potentials import ELEMENTS, VECTORS
+
+from taut.potential import Calculator
+from taut.potential.lammps.check import find_program
+from taut.potential.samples import rattled_crystal
+
+pytestmark = pytest.mark.usefixtures("cache")
+COLUMNS = "fx fy fz c_energy c_plain[*] c_centroid[*]"
+MEASURE = f"""
+compute energy all pe/atom
+compute plain all stress/atom NULL virial
+compute centroid all centroid/stress/atom NULL virial
+compute pressure all pressure NULL virial
+thermo_style custom step pe c_pressure[*]
+dump atoms all custom 1000 atoms.dump {COLUMNS}
+dump_modify atoms sort id format float %.12g
+run 0
+print "[$(pe), {", ".join(f"$(c_pressure[{k}])" for k in range(1, 7))}]" file totals.json
+"""
+BAR = 1.6021765e6  # LAMMPS's own factor from eV/Å³.
+VOIGT = [0, 1, 2, 5, 4, 3]
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache, with spaces")))
+        yield
+
+
+@pytest.fixture
+def lammps(tmp_path, potential):
+    (tmp_path / "my model").symlink_to(potential)
+
+    def run(atoms, script, ranks=1, before="units metal", types=ELEMENTS, fails=False):
+        ase.io.write(tmp_path / "atoms.data", atoms, format="lammps-data", specorder=list(types), masses=True)
+        boundary = " ".join("p" if periodic else "f" for periodic in atoms.pbc)
+        (tmp_path / "input").write_text(f"{before}\nboundary {boundary}\nread_data atoms.data\n{script}")
+        line = [find_program("mpirun"), "-n", str(ranks), find_program("lmp"), "-in", "input"]
+        result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+        assert (result.returncode != 0) == fails, result.stdout + result.stderr
+        assert "Traceback" not in result.stderr
+        return result.stdout
+
+    return run
+
+
+def pair(elements="Cu Ni O", model="'my model'", options=""):
+    return f"pair_style taut {options}\npair_coeff * * {model} {elements}\n"
+
+
+def measured(folder):
+    return json.loads((folder / "totals.json").read_text()), np.loadtxt(folder / "atoms.dump", skiprows=9, ndmin=2)
+
+
+def assert_agrees(folder, atoms, calculator, rows=slice(None)):
+    (energy, *pressure), columns = measured(folder)
+    atoms, columns = atoms[rows], columns[rows]
+    atoms.calc, volume = calculator, atoms.get_volume()
+    assert energy == pytest.approx(atoms.get_potential_energy(), abs=1e-5 * len(atoms))
+    assert np.abs(columns[:, :3] - atoms.get_forces()).max() < 1e-5
+    assert np.abs(columns[:, 3] - atoms.get_potential_energies()).max() < 1e-5
+    assert np.abs(np.array(pressure) / BAR + atoms.get_stress()[VOIGT]).max() * volume < 1e-5 * len(atoms)
+    assert np.abs(columns[:, 4:10] / BAR - atoms.get_stresses()[:, VOIGT] * volume).max() < 1e-5
+    assert np.abs(columns[:, 10:16].sum(axis=0) / volume + pressure).max() / BAR * volume < 1e-6 * len(atoms)
+
+
+def triclinic():
+    atoms = rattled_crystal(ELEMENTS, 256, rattle=0.15)
+    atoms.set_cell([[14.5, 0, 0], [2, 14, 0], [-1, 1.5, 15]], scale_atoms=True)
+    return atoms
+
+
+def slab():
+    atoms = rattled_crystal(ELEMENTS, 32)
+    atoms.positions += 1
+    atoms.cell[2, 2], atoms.pbc[2] = 60, False
+    return atoms
+
+
+@pytest.mark.parametrize("ranks", [2, 1])  # Two come first, and find the cache empty.
+@pytest.mark.parametrize(
+    "make", [triclinic, lambda: rattled_crystal(ELEMENTS, 4), slab], ids=["triclinic", "tiny", "one rank empty"]
+)
+def test_lammps_agrees_with_ase(lammps, tmp_path, potential, make, ranks):
+    lammps(make(), pair() + MEASURE, ranks)
+    assert_agrees(tmp_path, make(), Calculator(potential))
+
+
+def test_dynamics_agree_on_one_and_two_ranks_while_atoms_are_added(lammps, tmp_path):
+    script = f"""{pair()}
+velocity all create 2000 1 loop geom
+fix move all npt temp 900 900 0.1 tri 0 0 5
+run 40
+lattice fcc 3.6 origin 0.5 0.5 0.5
+create_atoms 3 box
+unfix move
+print "$(atoms)" file count
+reset_timestep 0
+"""
+    found = []
+    for ranks in (1, 2):
+        lammps(triclinic(), script + MEASURE, ranks)
+        found.append(measured(tmp_path)[0])
+    assert int((tmp_path / "count").read_text()) > 450
+    assert found[0] == pytest.approx(found[1], rel=1e-4, abs=1e-4 * np.abs(found[0]).max())
+
+
+def test_types_are_not_elements(lammps, tmp_path, potential):
+    atoms = rattled_crystal(["H", "He", "Li", "Be"], 32)
+    hybrid = (
+        "pair_style hybrid/scaled 1.0 taut 1.0 zero 3\npair_coeff * * taut 'my model' O NULL Cu O\npair_coeff 2 "
+        "* zero\npair_coeff 1 2 zero\n"
+    )
+    lammps(atoms, hybrid + MEASURE, 2, types=["H", "He", "Li", "Be"])
+    atoms.numbers = np.array([0, 8, 2, 29, 8])[atoms.numbers]
+    assert_agrees(tmp_path, atoms, Calculator(potential), atoms.numbers != 2)
+    assert not measured(tmp_path)[1][atoms.numbers == 2].any()
+
+
+def test_a_deepmd_file_with_a_charge_state_under_another_style(lammps, tmp_path):
+    atoms, model = rattled_crystal(["C", "H"], 4), VECTORS / "charge.pt"
+    script = (
+        f"pair_style hybrid/overlay taut charge -1 multiplicity 2 zero 7\npair_coeff * * taut '{model}' C "
+        "H\npair_coeff * * zero\n"
+    )
+    lammps(atoms, script + MEASURE, 2, types=["C", "H"])
+    assert_agrees(tmp_path, atoms, Calculator(model, charge=-1, multiplicity=2))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_heat_flux_is_the_rate_of_change_of_the_energys_moment(lammps, tmp_path, potential, ranks):
+    atoms = Atoms(rattled_crystal(ELEMENTS, 32, rattle=0.2), cell=[30] * 3, pbc=False)
+    atoms.center()
+    speeds = np.random.default_rng(0).normal(0, 5, (32, 3))  # Å/ps
+    script = "".join(f"set atom {k + 1} vx {x} vy {y} vz {z}\n" for k, (x, y, z) in enumerate(speeds)) + pair()
+    script += """
+compute kinetic all ke/atom
+compute energy all pe/atom
+compute centroid all centroid/stress/atom NULL virial
+compute flux all heat/flux kinetic energy centroid
+thermo_style custom c_flux[*]
+run 0
+print "[$(c_flux[1]), $(c_flux[2]), $(c_flux[3])]" file flux.json
+"""
+    lammps(atoms, script, ranks)
+    atoms.calc = Calculator(potential)
+    velocities, accelerations = speeds / (1000 * units.fs), atoms.get_forces() / atoms.get_masses()[:, None]
+
+    def moment(time):
+        moved = atoms.copy()
+        moved.positions += time * velocities + time**2 / 2 * accelerations
+        kinetic = atoms.get_masses() * ((velocities + time * accelerations) ** 2).sum(axis=1) / 2
+        return (kinetic + atoms.calc.get_property("energies", moved)) @ (moved.positions - 15)
+
+    expected = (moment(units.fs) - moment(-units.fs)) / 0.002
+    assert np.abs(json.loads((tmp_path / "flux.json").read_text()) - expected).max() < 2e-3 * np.abs(expected).max()
+
+
+REFUSED = {
+    "newton is off": ("newton off\nunits metal", pair()),
+    "units are real": ("units real", pair()),
+    "is Au, which the model does not know": ("units metal", pair("Cu Au O")),
+    "for each of the 3 atom types": ("units metal", pair("")),
+    "an atom type is NULL|coeffs are not set": ("units metal", pair("Cu NULL O")),
+    "There is no model $(touch x).pt": ("units metal", pair(model="'$(touch x).pt'")),
+    "no charge state": ("units metal", pair(options="charge 1")),
+    "expected pair_style taut [charge": ("units metal", pair(options="model.pt")),
+    "at step 7, atoms": ("units metal", pair() + "set atom 1*2 x 1 y 1 z 1\nreset_timestep 7\n"),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refusals(lammps, tmp_path, message):
+    before, script = REFUSED[message]
+    printed = lammps(rattled_crystal(ELEMENTS, 4), script + "run 0", 1 if "step" in message else 2, before, fails=True)
+    assert any(part in printed for part in message.split("|")), printed
+    assert not (tmp_path / "x").exists()
+
+
+def test_one_command_rebuilds_and_checks(tmp_path):
+    assert "passed" in output("potential", "lammps")
+    other = tmp_path / "lmp"
+    other.write_text("#!/bin/sh\necho 'LAMMPS (29 Aug 2024 - Update 1)'\n")
+    other.chmod(0o755)
+    for options, message in (["--lmp", other], "is LAMMPS 29 Aug 2024"), (["--headers", tmp_path], "has no pair.h"):
+        status, _, errors = command("potential", "lammps", *options)
+        assert (status, message in errors) == (1, True), errors
+
+
+def test_lammps_still_starts_without_a_compiler(tmp_path):
+    environment = os.environ | {"CXX": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path)}
+    result = subprocess.run(
+        [find_program("lmp"), "-in", os.devnull, "-log", "none"], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0
+    assert "Cannot run the C++ compiler no-such-compiler" in result.stderr
+    script = "import sys, taut.potential.lammps.plugin as p; p.folder_for_lammps(); assert 'numpy' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

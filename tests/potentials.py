@@ -1,0 +1,55 @@
+"""Small potentials and structures for the tests."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from taut.potential.architecture import Architecture
+from taut.potential.evaluator import Evaluator
+from taut.potential.initial import initial_model
+from taut.potential.model import Model
+from taut.potential.source import write_potential
+from taut.potential.table import tabulate
+
+VECTORS = Path(__file__).with_name("vectors")
+ELEMENTS = ("Cu", "Ni", "O")
+
+
+@functools.cache
+def random_model(variant="nano", elements=ELEMENTS, **changes):
+    """Unlike a model at the start of training, it has no weight that is zero or one."""
+    architecture = dataclasses.replace(Architecture.of_variant(variant, elements), **changes)
+    weights, random = initial_model(architecture, seed=1).weights, np.random.default_rng(2)
+    for name, shape in architecture.shapes().items():
+        if name in ("mean", "state.output", "fitted_energies", "reference_energies"):
+            weights[name] = random.normal(0, 0.3, shape).astype(weights[name].dtype)
+        elif name in ("stddev", "layers.1.gain"):
+            weights[name] = random.uniform(0.5, 1.5, shape).astype(np.float32)
+    return Model(architecture, weights)
+
+
+def save(model, folder):
+    folder.mkdir()
+    write_potential(folder, model, tabulate(model), {})
+    return folder
+
+
+def fused(model, cpu, **options):
+    """A function from atoms to their results. Its `evaluator` keeps the neighbour list."""
+
+    def evaluate(atoms, state=None):
+        return evaluate.evaluator(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, state, atom_virials=True)
+
+    evaluate.evaluator = Evaluator(model, tabulate(model), cpu, **options)
+    return evaluate
+
+
+def assert_same(found, expected, tolerance=1e-5):
+    """Each quantity, against its largest expected value."""
+    for name in ("energy", "energies", "forces", "virial", "virials"):
+        ours, theirs = getattr(found, name), getattr(expected, name)
+        scale = np.abs(expected.energies if name == "energy" else theirs).max()
+        scale *= len(expected.energies) if name == "energy" else 1
+        assert np.abs(ours - theirs).max() <= tolerance * max(scale, 0.1), name
