@@ -128,7 +128,7 @@ def test_the_table_converges_with_the_fifth_power_of_its_spacing():
     model = random_model()
     coarse, fine = (slope_error(model, interpolate(model, spacing)) for spacing in (0.05, 0.025))
     assert 20 < coarse / fine < 70
-    assert slope_error(model, tabulate(model)) <= 3e-5
+    assert slope_error(model, tabulate(model)) <= 1e-5
 
 
 def test_the_variants_have_their_published_sizes():

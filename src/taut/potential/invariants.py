@@ -85,7 +85,7 @@ def _entries(model: Model, layout: MomentLayout, code: SlotCode) -> Iterator[lis
     def transposed(rows: list[list[int]]) -> list[list[int]]:
         return [list(column) for column in zip(*rows, strict=True)]
 
-    yield from ([(1, MOMENTS + moment, INVERSE_NORMS[0])] for moment in layout.isotropic.tolist())
+    yield from ([(1.0, MOMENTS + moment, INVERSE_NORMS[0])] for moment in layout.isotropic.tolist())
     probes = {}  # By degree: [probe][m].
     for degree, places in layout.angular.items():
         vectors = multiply((MOMENTS + places).tolist(), harmonic_coefficients(degree), INVERSE_NORMS[1])

@@ -27,7 +27,7 @@ _BASIS = (
     / 120
 )
 _SPACINGS = [0.1 / math.sqrt(2) ** step for step in range(9)]  # Angstrom.
-_SLOPE_TOLERANCE = 3e-5
+_SLOPE_TOLERANCE = 1e-5
 _CLOSEST = 0.5  # Angstrom. The table reaches zero, but its spacing is not chosen for distances that no bond has.
 _MARGIN = 32  # Knots fitted beyond each end; the effect of an end shrinks 2.3 times with each.
 
