@@ -39,6 +39,7 @@ neigh_modify every 1 delay 0 check yes
 fix move all nve
 """
 WARM = START + "velocity all create 600 1\nrun 300\nwrite_data {warm} nocoeff\n"
+MOVE = START + "run 3\nrun {steps}\n"
 HOLD = START + "velocity all set 0 0 0\nfix hold all setforce 0 0 0\nrun 3\nrun {steps}\n"
 
 
@@ -68,7 +69,7 @@ class Benchmark:
         files = importlib.metadata.distribution("lammps").locate_file("lammps/share/lammps/potentials")
         if style == "meam":
             return f"pair_style meam\npair_coeff * * {CRYSTALS[element][2].format(files)}"
-        return f"pair_style taut\npair_coeff * * {self.work / style} {element}"
+        return f"pair_style taut\npair_coeff * * {style if style == 'starter' else self.work / style} {element}"
 
     def _warm(self, element: str) -> Path:
         """The crystal after MEAM has brought it to about 300 K."""
@@ -79,14 +80,16 @@ class Benchmark:
             self._lammps(WARM.format(data=cold, pair=self._pair("meam", element), warm=warm), 2)
         return warm
 
-    def _held(self, style: str, element: str, ranks: int = 1) -> str:
+    def _timed(self, style: str, element: str, ranks: int, script: str) -> str:
         steps = 30 if style == "meam" else 150
-        return self._lammps(HOLD.format(data=self._warm(element), pair=self._pair(style, element), steps=steps), ranks)
+        return self._lammps(
+            script.format(data=self._warm(element), pair=self._pair(style, element), steps=steps), ranks
+        )
 
-    def _lammps_rate(self, style: str, element: str, ranks: int = 1) -> Callable[[], float]:
+    def _lammps_rate(self, style: str, element: str, ranks: int = 1, script: str = HOLD) -> Callable[[], float]:
         def rate() -> float:
             pattern = r"Loop time of (\S+) on \d+ procs for (\d+) steps with (\d+) atoms"
-            seconds, steps, atoms = map(float, re.findall(pattern, self._held(style, element, ranks))[-1])
+            seconds, steps, atoms = map(float, re.findall(pattern, self._timed(style, element, ranks, script))[-1])
             return steps * atoms / seconds
 
         return rate
@@ -94,6 +97,11 @@ class Benchmark:
     def meam(self) -> None:
         for element in CRYSTALS:
             self._compare(element, Nano=self._lammps_rate("nano", element), MEAM=self._lammps_rate("meam", element))
+
+    def dynamics(self) -> None:
+        """The trained built-in model, with both sides moving."""
+        ours, theirs = (self._lammps_rate(style, "Cu", script=MOVE) for style in ("starter", "meam"))
+        self._compare("Cu, moving", starter=ours, MEAM=theirs)
 
     def nep(self) -> None:
         from nep_adapters.ase import NepAseCalculator
@@ -119,7 +127,7 @@ class Benchmark:
         two, one = (ase_rate(atoms, Calculator(self.work / "nano", threads=threads)) for threads in (2, 1))
         self._compare("Threads", two=two, one=one)
         self._compare("Ranks", two=self._lammps_rate("nano", "Cu", 2), one=self._lammps_rate("nano", "Cu"))
-        printed = self._held("nano", "Cu", 2)
+        printed = self._timed("nano", "Cu", 2, HOLD)
         seconds = float(re.findall(r"^Comm +\| +(\S+)", printed, re.MULTILINE)[-1])  # Of the rank that waits least.
         ghosts = float(re.findall(r"^Nghost: +(\S+)", printed, re.MULTILINE)[-1])
         print(f"Halo: {ghosts:,.0f} ghosts a rank, {seconds / 150 / ghosts * 1e9:.1f} ns for each in a step")
@@ -147,7 +155,7 @@ def ase_rate(atoms: ase.Atoms, calculator: Calculator) -> Callable[[], float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["meam", "nep", "peak", "scaling", "large"])
+    parser.add_argument("parts", nargs="+", choices=["meam", "dynamics", "nep", "peak", "scaling", "large"])
     parser.add_argument("--nep89", type=Path, help="nep89.txt, for the part nep")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()

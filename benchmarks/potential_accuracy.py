@@ -10,7 +10,7 @@ from ase.build import bulk
 
 from taut.kernels.cpu import Cpu, choose_cpu, supported_tiers
 from taut.potential import Calculator
-from taut.potential.calculator import state_of
+from taut.potential.charge_state import state_of
 from taut.potential.dynamics.integrator import Integrator, Settings
 from taut.potential.evaluator import Evaluator
 from taut.potential.relaxation import relax
@@ -25,7 +25,7 @@ def match(model: Path, frames: Path) -> bool:
     for tier in supported_tiers():
         evaluator = Evaluator(potential.model, potential.table, Cpu(tier, 1))
         for atoms in ase.io.iread(frames):
-            state = state_of(potential.model, atoms, None, None)
+            state = state_of(potential.model.architecture, atoms)
             found = evaluator(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, state)
             energy, forces = atoms.info["energy_f64"], atoms.arrays["forces_f64"]
             close = atoms.info["name"] == "close_pair"

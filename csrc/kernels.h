@@ -119,6 +119,9 @@ struct Potential;
 struct Tile;
 struct Totals;
 struct Points;
+struct EdgeBatch;
+struct SlotFunction;
+enum class EdgePass : int32_t;
 
 struct Kernels {
     // `output` holds the row padded to a multiple of 32.
@@ -143,6 +146,9 @@ struct Kernels {
     void (*evaluate_tile)(const Potential&, const Tile&, float* scratch, size_t capacity, Totals&);
     // Lists the other points within `reach` of one, and returns their number. `found` has a line to spare.
     int (*list_neighbours)(const Points&, int centre, float reach, int32_t* found);
+    // For training. The first scratch is that of a tile with one atom; the second holds kTileAtoms floats a slot.
+    void (*pass_over_edges)(const Potential&, const EdgeBatch&, EdgePass, float* scratch, size_t capacity);
+    void (*call_slot_function)(const SlotFunction&, float* scratch);
 };
 
 }  // namespace taut

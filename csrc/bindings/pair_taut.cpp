@@ -175,9 +175,18 @@ class PairTaut : public Pair {
     }
 
     void check(int fault, const taut_totals& totals) {
-        if (fault == TAUT_FINE) return;
+        if (fault == TAUT_FINE && (warned_ || !totals.novel_distance)) return;
         const std::string when = "at step " + std::to_string(update->ntimestep) + ", ";
         auto name = [&](int site) { return atom->tag_enable ? std::to_string(atom->tag[site]) : "(no ID)"; };
+        if (fault == TAUT_FINE) {
+            auto both = [&](int site) { return name(site) + " (" + elements[map[atom->type[site]]] + ")"; };
+            warned_ = true;
+            return error->warning(FLERR, "Pair style taut: " + when + "atoms " + both(totals.novel_site) + " and " +
+                                             both(totals.novel_other) + " are " +
+                                             std::to_string(totals.novel_distance) +
+                                             " Angstrom apart, and the model was not trained on these elements so "
+                                             "close. This is said only once.");
+        }
         if (fault == TAUT_COINCIDENT)
             stop(when + "atoms " + name(totals.site) + " and " + name(totals.other) +
                  " coincide. Remove one of them, for example with delete_atoms overlap.");
@@ -190,6 +199,7 @@ class PairTaut : public Pair {
     std::string charge_, multiplicity_;
     std::unique_ptr<taut_potential, void (*)(taut_potential*)> potential_{nullptr, taut_potential_close};
     std::vector<double> virials_;
+    bool warned_ = false;
 };
 
 // What LAMMPS reads when a plugin registers a style. The header that declares it is not always installed.

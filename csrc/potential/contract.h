@@ -12,14 +12,14 @@ constexpr int kSplineKnots = 6;  // Knots that a quintic B-spline reads.
 constexpr int kNetworkRows = 8;  // Outputs stored side by side in a layer.
 constexpr int kMaxDegree = 4;
 constexpr int kMaxModes = 32;
-constexpr int kMaxNarrow = 16;
+constexpr int kMaxNarrow = 128, kMaxAngular = 16;
 constexpr int kMaxWideColumns = 160;
 constexpr float kCoincident = 0.01f;  // Angstrom.
 
 constexpr int monomial_count(int degree) { return (degree + 1) * (degree + 2) / 2; }
 
 // A slot holds one number for each atom of a tile. The first few have fixed meanings, and the moments follow them.
-enum FixedSlot : int { kOneSlot, kNormSlots, kInverseNormSlots = kNormSlots + 2, kMomentSlots = kInverseNormSlots + 2 };
+enum FixedSlot : int { kOneSlot, kInverseNormSlots, kMomentSlots = kInverseNormSlots + 2 };
 
 // Straight-line code over slots: each sum takes the next `count` terms.
 struct SlotSum {
@@ -39,6 +39,12 @@ struct Layer {
     const float *forward, *backward;  // [block of kNetworkRows results][depth][kNetworkRows]
     const float *bias, *gain;
     int input_slots, output_slots, slope_slots, gradient_slots;  // The gradient is that of the inputs.
+};
+
+// For a pair of elements: the shortest distance that the model was trained on, and a repulsive core inside that.
+struct Guard {
+    float closest, radius;
+    float strength, inverse_screening;  // Of the ZBL potential.
 };
 
 // "Narrow" channels feed the angular moments; the "wide" ones beyond them feed degree 0 alone.
@@ -63,6 +69,9 @@ struct Potential {
     const float* readout;
     const double* energies;  // Added to each atom's, by element.
 
+    const Guard* guards;       // [centre][neighbour]; optional.
+    const float* guard_reach;  // By centre: the largest `closest`.
+
     int moments() const { return narrow_moments + wide_columns; }
     int knots() const { return intervals + kSplineKnots - 1; }
 };
@@ -79,6 +88,10 @@ struct Totals {
     double virial[6] = {};  // xx, yy, zz, xy, xz, yz
     Fault fault = Fault::none;
     int site = 0, other = 0;  // Where the first fault is.
+
+    // The first edge that is shorter than any that the model was trained on; the distance is zero if there is none.
+    int novel_site = 0, novel_other = 0;
+    float novel_distance = 0;
 
     void report(Fault kind, int at, int with = 0) {
         if (fault == Fault::none) fault = kind, site = at, other = with;
@@ -108,6 +121,29 @@ inline size_t tile_scratch_floats(const Potential& potential, size_t capacity) {
     return size_t(potential.slots + potential.moments()) * kTileAtoms +
            capacity * (kEdgeScratchFloats + 2 * potential.narrow);
 }
+
+enum class EdgePass : int32_t { moments, forces, rates, tables };
+
+// The edges of a training batch, and the arrays of each pass over them. A "pull" is a gradient; results are added to.
+struct EdgeBatch {
+    int atoms;
+    const int32_t *elements, *counts, *neighbours;
+    const float* offsets;
+    float* moments;                           // Or their rates.
+    const float *pulls, *loss_pulls;          // Of the energy and of the loss, in the moments.
+    float *forces, *virials;                  // Four and six an atom.
+    const float *force_pulls, *virial_pulls;  // Four and nine an atom.
+    float *table_gradients, *pair_gradients;
+};
+
+// Slot code as a function from a row of inputs, which fill the slots from kMomentSlots, to a row of results.
+struct SlotFunction {
+    SlotCode code;
+    int atoms, inputs, outputs;
+    const int32_t* output_slots;
+    const float* values;
+    float* results;
+};
 
 // Coordinates of `count` points, padded with NaN to a whole line.
 struct Points {

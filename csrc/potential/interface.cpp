@@ -97,7 +97,8 @@ double taut_potential_cutoff(const taut_potential* potential) { return potential
 
 int taut_potential_compute(taut_potential* potential, const taut_frame* frame, taut_totals* result) try {
     const Totals totals = potential->compute(*frame);
-    *result = {totals.energy, {}, totals.site, totals.other};
+    *result = {totals.energy,        {}, totals.site, totals.other, totals.novel_site, totals.novel_other,
+               totals.novel_distance};
     std::copy_n(totals.virial, 6, result->virial);
     return int(totals.fault);
 } catch (const std::exception& problem) {

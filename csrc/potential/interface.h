@@ -32,8 +32,10 @@ typedef struct {
 enum { TAUT_FINE, TAUT_COINCIDENT, TAUT_NOT_FINITE, TAUT_FAILED = -1 };
 
 typedef struct {
-    double energy, virial[6]; /* xx, yy, zz, xy, xz, yz */
-    int site, other;          /* Where a fault is. */
+    double energy, virial[6];    /* xx, yy, zz, xy, xz, yz */
+    int site, other;             /* Where a fault is. */
+    int novel_site, novel_other; /* A pair closer than any that the model was trained on, */
+    double novel_distance;       /* if this is not zero. */
 } taut_totals;
 
 /* From what `python -m taut.potential.lammps.emit` prints. Returns null on failure. */

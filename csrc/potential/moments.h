@@ -8,7 +8,7 @@
 
 namespace taut {
 
-constexpr int kMaxNarrowMoments = round_up(2 + kMaxNarrow * (1 + 3 + 6) + 10 + 15, kLine);
+constexpr int kMaxNarrowMoments = round_up(2 + kMaxNarrow + kMaxAngular * (3 + 6) + 10 + 15, kLine);
 
 // Of x^a y^b z^c, whatever a is.
 constexpr int monomial_index(int b, int c) { return (b + c) * (b + c + 1) / 2 + c; }

@@ -4,16 +4,12 @@
 // Twin:   taut.potential.reference.
 #pragma once
 
-#include "potential/contract.h"
-#include "simd/simd.h"
+#include "potential/slots.h"
 
 namespace taut {
 
-constexpr int kAtomVectors = 3, kBlockAtoms = kAtomVectors * kLanes;
 constexpr int kProductRows = kBlockRows * kBlockVectors >= 20 ? 8 : 4;  // With 32 registers, or with 16.
 static_assert(kTileAtoms % kBlockAtoms == 0 && kNetworkRows % kProductRows == 0);
-
-using Slot = Floats[kAtomVectors];
 
 // Only the first kVectors vectors of each slot are used.
 template <int kVectors>
@@ -23,14 +19,8 @@ struct Network {
 
     // Leaves each atom's energy, less its element's, in `energies`.
     void run(float* energies) const {
-        for (int v = 0; v < kVectors; ++v) {
-            slots[kOneSlot][v] = splat(1);
-            for (int k = 0; k < 2; ++k) {
-                slots[kNormSlots + k][v] = sqrt(slots[kMomentSlots + k][v] + 0.25f);
-                slots[kInverseNormSlots + k][v] = 1 / slots[kNormSlots + k][v];
-            }
-        }
-        execute(potential.invariants);
+        fill_fixed_slots<kVectors>(slots);
+        execute<kVectors>(potential.invariants, slots);
         const Layer *first = potential.layers, *last = first + potential.layer_count - 1;
         for (const Layer* layer = first; layer <= last; ++layer)
             potential.activation == Activation::tanh ? forward<true>(*layer) : forward<false>(*layer);
@@ -49,24 +39,10 @@ struct Network {
             backward(first[layer], slots + above);
             above = first[layer].gradient_slots;
         }
-        execute(potential.adjoint);
+        execute<kVectors>(potential.adjoint, slots);
     }
 
    private:
-    void execute(const SlotCode code) const {
-        Slot* const file = slots;
-        const int32_t* operands = code.operands;
-        const float* factor = code.factors;
-        for (const SlotSum* sum = code.sums; sum != code.sums + code.sum_count; ++sum) {
-            Floats totals[kVectors] = {};
-            for (const float* end = factor + sum->count; factor != end; ++factor, operands += 2) {
-                const Slot &a = file[operands[0]], &b = file[operands[1]];
-                TAUT_UNROLL for (int v = 0; v < kVectors; ++v) totals[v] = fma(a[v] * *factor, b[v], totals[v]);
-            }
-            TAUT_UNROLL for (int v = 0; v < kVectors; ++v) file[sum->slot][v] = totals[v];
-        }
-    }
-
     // Writes `count` results, rounded up to kProductRows.
     __attribute__((noinline)) static void multiply(const float* matrix, int count, int depth, const Slot* inputs,
                                                    Slot* results) {

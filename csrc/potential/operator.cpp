@@ -2,10 +2,12 @@
 
 #include <cstring>
 
+#include "potential/reading.h"
+
 namespace taut {
 namespace {
 
-constexpr int kMaxElements = 256, kMaxWidth = 1 << 14, kMaxLayers = 64;
+constexpr int kMaxWidth = 1 << 14, kMaxLayers = 64;
 
 size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
 
@@ -21,10 +23,18 @@ Operator::Operator(const std::vector<Record>& records) {
 
     const Record& record = records[0];
     Potential& potential = potential_;
-    read_tables(record);
+    potential = read_edge_model(record);
+    keep_tables();
+    read_guards(record);
     potential.slots = record.integer("slots");
-    potential.invariants = read_code(record, "invariant");
-    potential.adjoint = read_code(record, "adjoint");
+    potential.invariants = read_slot_code(record, "invariant", potential.slots);
+    potential.adjoint = read_slot_code(record, "adjoint", potential.slots);
+    for (SlotCode* code : {&potential.invariants, &potential.adjoint}) {
+        size_t terms = 0;
+        for (const SlotSum& sum : std::span(code->sums, code->sum_count)) terms += sum.count;
+        *code = {keep(code->sums, code->sum_count), code->sum_count, keep(code->operands, 2 * terms),
+                 keep(code->factors, terms)};
+    }
     potential.feature_count = record.integer("features", 0, kMaxWidth);
     potential.features = keep<float>(record, "features", size_t(potential.elements) * potential.feature_count);
     potential.energies = keep<double>(record, "energies", potential.elements);
@@ -36,59 +46,34 @@ Operator::Operator(const std::vector<Record>& records) {
 
 template <class T>
 const T* Operator::keep(const Record& record, const std::string& name, size_t count) {
-    const T* given = record.array<T>(name, count);
+    return keep<T>(record.array<T>(name, count), count);
+}
+
+template <class T>
+const T* Operator::keep(const T* given, size_t count) {
     uint8_t* copy = memory_.as() + used_;
     if (count) std::memcpy(copy, given, count * sizeof(T));
     used_ += whole_lines(count * sizeof(T));
     return reinterpret_cast<const T*>(copy);
 }
 
-void Operator::read_tables(const Record& record) {
+void Operator::keep_tables() {
     Potential& potential = potential_;
-    potential.elements = record.integer("elements", 1, kMaxElements);
-    potential.modes = record.integer("modes", 0, kMaxModes);
-    potential.narrow = potential.channels[0] = record.integer("narrow", 8, kMaxNarrow);
-    require(2 * potential.narrow % kLine == 0, "the narrow channels must fill whole lines");
-    potential.wide = record.integer("wide", 0, kMaxWideColumns - potential.modes - 1);
-    potential.wide_columns = potential.wide ? round_up(potential.wide + potential.modes + 1, kLine) : 0;
-    int moments = 2 + potential.narrow;
-    for (int degree = 1; degree <= kMaxDegree; ++degree) {
-        const int most = std::min(potential.channels[degree - 1], degree > 2 ? 1 : kMaxNarrow);
-        potential.channels[degree] = record.integer("degree" + std::to_string(degree), 0, most);
-        moments += potential.channels[degree] * monomial_count(degree);
-    }
-    potential.narrow_moments = round_up(moments, kLine);
-    const double cutoff = record.number("cutoff");
-    require(cutoff >= 0.1 && cutoff <= 100, "the cutoff is out of range");
-    potential.cutoff = float(cutoff);
-    potential.intervals = record.integer("intervals", 1, 1 << 16);
-
-    const size_t knots = potential.knots(), narrow = 2 * potential.narrow, wide = potential.wide_columns;
-    const size_t pair_rows = size_t(potential.elements) * potential.elements * (2 + potential.modes);
-    potential.narrow_table =
-        keep<float>(record, "narrow_table", knots * (narrow + round_up(2 * potential.modes, kLine)));
-    potential.narrow_pairs = keep<float>(record, "narrow_pairs", pair_rows * narrow);
-    potential.wide_table = keep<float>(record, "wide_table", knots * wide);
-    potential.wide_pairs = keep<float>(record, "wide_pairs", pair_rows * wide);
+    const TableSizes sizes = table_sizes(potential);
+    potential.narrow_table = keep(potential.narrow_table, sizes.narrow_table);
+    potential.narrow_pairs = keep(potential.narrow_pairs, sizes.narrow_pairs);
+    potential.wide_table = keep(potential.wide_table, sizes.wide_table);
+    potential.wide_pairs = keep(potential.wide_pairs, sizes.wide_pairs);
 }
 
-SlotCode Operator::read_code(const Record& record, const std::string& name) {
-    const size_t sums = record.array<SlotSum>(name + "_sums").size();
-    const size_t terms = record.array<float>(name + "_factors").size();
-    require(sums <= kMaxExtent, "the slot code is too long");
-    const SlotCode code{keep<SlotSum>(record, name + "_sums", sums), int(sums),
-                        keep<int32_t>(record, name + "_operands", 2 * terms),
-                        keep<float>(record, name + "_factors", terms)};
-    auto check = [&](int slot) { require(slot >= 0 && slot < potential_.slots, "the slot code names no slot"); };
-    size_t taken = 0;
-    for (const SlotSum& sum : std::span(code.sums, sums)) {
-        check(sum.slot);
-        require(sum.count >= 0, "a sum has fewer than no terms");
-        taken += sum.count;
-    }
-    require(taken == terms, "the sums must take every term");
-    for (int slot : std::span(code.operands, 2 * terms)) check(slot);
-    return code;
+void Operator::read_guards(const Record& record) {
+    const size_t elements = potential_.elements;
+    if (!record.arrays.count("guards")) return;
+    potential_.guards = keep<Guard>(record, "guards", elements * elements);
+    guard_reach_.resize(elements);
+    for (size_t pair = 0; pair < elements * elements; ++pair)
+        guard_reach_[pair / elements] = std::max(guard_reach_[pair / elements], potential_.guards[pair].closest);
+    potential_.guard_reach = guard_reach_.data();
 }
 
 // The slots: the fixed ones, the moments, their gradients, the network's inputs, their gradients, the slot code's own,

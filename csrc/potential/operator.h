@@ -20,12 +20,15 @@ class Operator {
    private:
     template <class T>
     const T* keep(const Record& record, const std::string& name, size_t count);
-    void read_tables(const Record& record);
-    SlotCode read_code(const Record& record, const std::string& name);
+    template <class T>
+    const T* keep(const T* given, size_t count);
+    void keep_tables();
+    void read_guards(const Record& record);
     void read_layers(std::span<const Record> records, int inputs, int wanted);
 
     Potential potential_{};
     std::vector<Layer> layers_;
+    std::vector<float> guard_reach_;
     Memory memory_;
     size_t used_ = 0;
 };

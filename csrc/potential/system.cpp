@@ -38,8 +38,8 @@ void System::run(const Record& batch) {
     require(skin >= 0 && skin <= 100, "the skin is out of range");
     const Results results{batch.array<Vector>("forces", atoms), batch.array<double>("energies", atoms),
                           batch.optional_array<double>("virials", 9 * atoms)};
-    double* sums = batch.array<double>("totals", 7);
-    int32_t* status = batch.array<int32_t>("status", 4);
+    double* sums = batch.array<double>("totals", 8);
+    int32_t* status = batch.array<int32_t>("status", 6);
     std::fill_n(results.forces, atoms, Vector{});
     if (results.virials) std::fill_n(results.virials, 9 * atoms, 0.);
 
@@ -58,6 +58,7 @@ void System::run(const Record& batch) {
     sums[0] = totals.energy;
     std::copy_n(totals.virial, 6, sums + 1);
     status[0] = int32_t(totals.fault), status[1] = totals.site, status[2] = totals.other, status[3] = list_.builds();
+    status[4] = totals.novel_site, status[5] = totals.novel_other, sums[7] = totals.novel_distance;
 }
 
 // Tasks may not throw, so whatever they need is set aside before them.
@@ -124,6 +125,10 @@ void System::collect(const Chunk& chunk, const Share& share, const Results& resu
     const Totals& part = share.totals;
     totals.energy += part.energy;
     for (int k = 0; k < 6; ++k) totals.virial[k] += part.virial[k];
+    if (part.novel_distance && !totals.novel_distance) {
+        totals.novel_site = atom_at(part.novel_site), totals.novel_other = atom_at(part.novel_other);
+        totals.novel_distance = part.novel_distance;
+    }
     if (part.fault != Fault::none) totals.report(part.fault, atom_at(part.site), atom_at(part.other));
 }
 

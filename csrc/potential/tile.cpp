@@ -2,6 +2,8 @@
 // forward and backward, edges backward. Nothing is kept for an edge beyond its block.
 #include "potential/tile.h"
 
+#include "potential/guard.h"
+#include "potential/learning.h"
 #include "potential/moments.h"
 #include "potential/network.h"
 
@@ -65,8 +67,8 @@ class Block {
         const bool sorts = potential_.wide && potential_.elements > 1;
         Edges edges = find_edges(tile_, atom, cutoff, quads_, sorts ? unsorted_ : room);
         if (sorts) edges = sort_by_element(edges, cutoff, room);
-        if (narrow_moments(potential_, edges, element(centre), channels(edges), moments(lane)) < kCoincident)
-            report_coincident(edges, centre, totals_);
+        shortest_[lane] = narrow_moments(potential_, edges, element(centre), channels(edges), moments(lane));
+        if (shortest_[lane] < kCoincident) report_coincident(edges, centre, totals_);
         if (potential_.wide) wide_.forward(edges, element(centre), moments(lane) + potential_.narrow_moments);
         set_features(lane, element(centre));
         return edges;
@@ -102,8 +104,11 @@ class Block {
         const bool finite =
             edge_gradients(potential_, edges, channels(edges), moments(lane), wide_, quads_, totals_.virial);
         if (!finite || !std::isfinite(learned)) totals_.report(Fault::not_finite, centre);
+        double energy = learned + potential_.energies[element(centre)];
+        if (potential_.guards && shortest_[lane] < potential_.guard_reach[element(centre)])
+            energy +=
+                guard_edges(potential_.guards + element(centre) * potential_.elements, edges, centre, quads_, totals_);
         scatter_forces(tile_, centre, edges, quads_);
-        const double energy = learned + potential_.energies[element(centre)];
         totals_.energy += energy;
         if (tile_.energies) tile_.energies[centre] += energy;
     }
@@ -115,6 +120,7 @@ class Block {
     float *moments_, *channels_, *quads_;
     Edges kept_, unsorted_;
     WideChannels wide_;
+    float shortest_[kBlockAtoms];
 };
 
 }  // namespace
@@ -124,6 +130,17 @@ void evaluate_tile(const Potential& potential, const Tile& tile, float* scratch,
     Block block(potential, tile, {scratch}, capacity, totals);
     for (int first = 0; first < tile.atoms; first += kBlockAtoms)
         block.run(first, std::min(kBlockAtoms, tile.atoms - first));
+}
+
+void pass_over_edges(const Potential& potential, const EdgeBatch& batch, EdgePass pass, float* scratch,
+                     size_t capacity) {
+    [[maybe_unused]] const FlushToZero flush;
+    EdgeLearner(potential, batch, {scratch}, capacity).run(pass);
+}
+
+void call_slot_function(const SlotFunction& function, float* scratch) {
+    [[maybe_unused]] const FlushToZero flush;
+    call(function, scratch);
 }
 
 int list_neighbours(const Points& points, int centre, float reach, int32_t* found) {

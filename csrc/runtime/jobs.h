@@ -7,7 +7,7 @@
 
 namespace taut {
 
-// A "rounding", a "moment" or a "transform", as taut.fit builds them.
+// A "rounding", a "moment" or a "transform", as taut.fit builds them, or a job of potential/training.h.
 void run_job(const Kernels& kernels, ThreadPool& pool, const Record& record);
 
 double bytes_read_per_second(const Kernels& kernels, ThreadPool& pool, std::span<const uint8_t> data, bool interleaved);

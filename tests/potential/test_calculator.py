@@ -24,7 +24,7 @@ def atoms(potential):
 
 def test_stress_has_ases_sign_and_order_and_the_atoms_shares_add_up(atoms):
     stress = atoms.get_stress()
-    assert np.abs(stress - calculate_numerical_stress(atoms, eps=2e-3)).max() < 3e-3 * np.abs(stress).max()
+    assert np.abs(stress - calculate_numerical_stress(atoms, eps=8e-3)).max() < 3e-3 * np.abs(stress).max()
     assert atoms.get_stresses().sum(axis=0) == pytest.approx(stress, abs=1e-7)
     assert atoms.get_potential_energies().sum() == pytest.approx(atoms.get_potential_energy(force_consistent=True))
 

@@ -209,3 +209,14 @@ def test_lammps_still_starts_without_a_compiler(tmp_path):
     assert "Cannot run the C++ compiler no-such-compiler" in result.stderr
     script = "import sys, taut.potential.lammps.plugin as p; p.folder_for_lammps(); assert 'numpy' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.filterwarnings("ignore::taut.TautWarning")
+def test_the_starter_with_its_core_and_its_warning(lammps, tmp_path):
+    atoms = rattled_crystal(["Li"], 32, 4.3)
+    atoms.positions[1] = atoms.positions[0] + 0.8
+    printed = lammps(atoms, pair("Li", "starter") + MEASURE + "run 3", types=["Li"])
+    assert printed.count("was not trained on these elements so close") == 1
+    atoms.calc = Calculator()
+    assert np.abs(atoms.get_forces()).max() > 3
+    assert np.abs(measured(tmp_path)[1][:, :3] - atoms.get_forces()).max() < 1e-4

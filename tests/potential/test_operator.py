@@ -12,6 +12,7 @@ from potentials import ELEMENTS, VECTORS, assert_same, fused, random_model
 
 from taut.kernels.cpu import Cpu, choose_cpu
 from taut.potential.architecture import VARIANTS, Architecture
+from taut.potential.charge_state import state_of
 from taut.potential.evaluator import Result
 from taut.potential.initial import initial_model
 from taut.potential.operator import OperatorBuilder
@@ -68,7 +69,7 @@ def check_vectors(name, evaluate, exact):
     frames = ase.io.read((VECTORS / name).with_suffix(".extxyz"), ":")
     assert len(frames) == 7
     for atoms in frames:
-        found = evaluate(atoms, model.choose_state(*atoms.info.get("charge_spin", ())))
+        found = evaluate(atoms, state_of(model.architecture, atoms))
         energy, forces = atoms.info["energy_f64"], atoms.arrays["forces_f64"]
         for_energy = (
             max(1e-5 * abs(energy), 1e-4 * len(atoms)) if atoms.info["name"] == "close_pair" else 1e-5 * len(atoms)

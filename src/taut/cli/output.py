@@ -41,7 +41,7 @@ def progress_display() -> Iterator[Callable[..., None]]:
 
     console = Console(stderr=True)
     columns = ("{task.description:<24}", BarColumn(bar_width=24), TaskProgressColumn(), "{task.fields[status]}")
-    stages: dict[str, tuple[TaskID, float]] = {}
+    stages: dict[str, tuple[TaskID, float, float]] = {}
     next_line = 0.0
 
     def update(stage: str, share: float, detail: str = "") -> None:
@@ -50,13 +50,14 @@ def progress_display() -> Iterator[Callable[..., None]]:
         if stage not in stages:
             if console.is_interactive:
                 bars.start()  # Only now, since a download draws its own bars.
-            stages[stage], next_line = (bars.add_task(stage, total=1, status=""), now), 0.0
-        task, start = stages[stage]
-        status = f"{clock((now - start) * (1 - share) / share)} left" if share > 0 else "starting"
+            stages[stage], next_line = (bars.add_task(stage, total=1, status=""), now, share), 0.0
+        task, start, first_share = stages[stage]  # A resumed stage does not start from zero.
+        gained = share - first_share
+        status = f"{clock((now - start) * (1 - share) / gained)} left" if gained > 0 else "starting"
         status = f"done in {clock(now - start)}" if share >= 1 else status
         status += f", {detail}" if detail else ""
         bars.update(task, completed=share, status=status)
-        if not console.is_interactive and share > 0 and (now >= next_line or share >= 1):
+        if not console.is_interactive and ((gained > 0 and now >= next_line) or share >= 1):
             note(f"{stage}: {share:.0%}, {status}")
             next_line = now + _LOG_SECONDS
 

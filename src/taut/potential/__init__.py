@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from taut.potential.calculator import Calculator
+    from taut.potential.teaching import distill, train
 
-__all__ = ["Calculator"]
+__all__ = ["Calculator", "distill", "train"]
 
 # LAMMPS imports this package at every start, so nothing else is imported until it is asked for.
 if not TYPE_CHECKING:
@@ -14,4 +15,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'taut.potential' has no attribute {name!r}")
-        return importlib.import_module("taut.potential.calculator").Calculator
+        return getattr(
+            importlib.import_module(f"taut.potential.{'calculator' if name == 'Calculator' else 'teaching'}"), name
+        )

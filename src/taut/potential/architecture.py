@@ -1,8 +1,10 @@
 """The sizes and options of a DPA4C model (Li et al., arXiv:2608.19041), and the weights that they call for."""
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from ase.data import chemical_symbols
 
@@ -30,6 +32,7 @@ VARIANTS = {
 }
 CHARGES, MULTIPLICITIES = range(-100, 100), range(100)
 MAX_MODES, MAX_BASIS, MAX_LAYERS, MAX_WIDTH = 31, 1024, 64, 16384
+OPTIONAL = (".gain", "closest")
 
 Triple = tuple[int, int, int]
 
@@ -57,6 +60,7 @@ class Architecture:
     activation: str
     charge_state: bool = False
     default_state: tuple[int, int] | None = None  # Charge and multiplicity.
+    floor: float = 0.0  # If set, the radial network sees no distance below it.
 
     def __post_init__(self) -> None:
         def expect(field: str, holds: bool, expected: str) -> None:
@@ -75,12 +79,20 @@ class Architecture:
         sound = isinstance(self.hidden, tuple) and all(_whole(size, range(1, MAX_WIDTH + 1)) for size in self.hidden)
         expect("hidden", sound and 0 < len(self.hidden) <= MAX_LAYERS, f"1 to {MAX_LAYERS} widths up to {MAX_WIDTH}")
         expect("activation", self.activation in ("silu", "tanh"), "silu or tanh")
+        expect("floor", type(self.floor) in (int, float) and 0 <= self.floor < self.cutoff, "a length below the cutoff")
         expect("charge_state", type(self.charge_state) is bool, "true or false")
         match self.default_state:
             case tuple((charge, multiplicity)) if _whole(charge, CHARGES) and _whole(multiplicity, MULTIPLICITIES):
                 pass
             case other:
                 expect("default_state", other is None, "a charge from -100 to 99 and a multiplicity from 0 to 99")
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Architecture":
+        values: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
+        }
+        return cls(**values)
 
     @classmethod
     def of_variant(cls, name: str, elements: tuple[str, ...]) -> "Architecture":
@@ -91,6 +103,10 @@ class Architecture:
     def variant(self) -> str | None:
         sizes = (self.channels, self.degree, self.modes, self.hidden)
         return next((name for name, (*rest, width) in VARIANTS.items() if (*rest, (width,) * 3) == sizes), None)
+
+    @property
+    def floor_width(self) -> float:
+        return max(0.05, 0.05 * self.floor)
 
     @property
     def degrees(self) -> range:
@@ -115,7 +131,7 @@ class Architecture:
                     entries.append((degrees, (a, b, c), math.sqrt(len(orders))))
         return entries
 
-    @property
+    @functools.cached_property
     def invariants(self) -> int:
         """Entries of the descriptor that depend on the neighbours; the centre's embedding follows them."""
         gram = sum(math.comb(self.channels_of(degree) + 1, 2) for degree in self.degrees)
@@ -126,7 +142,7 @@ class Architecture:
         return list(itertools.pairwise((self.invariants + self.channels, *self.hidden)))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Matrices are inputs by outputs. The `gain` of a layer is the only weight that may be absent."""
+        """Matrices are inputs by outputs. Those that end in one of OPTIONAL may be absent."""
         count, width, descriptor = len(self.elements), self.channels, self.invariants + self.channels
         radial, pair = gate_width(width), gate_width(2 * width)
         shapes: dict[str, tuple[int, ...]] = {
@@ -142,6 +158,7 @@ class Architecture:
             "output.bias": (1,),
             "fitted_energies": (count,),
             "reference_energies": (count,),
+            "closest": (count, count),
         }
         if self.modes:
             shapes["radial.modes"] = (radial, self.modes)

@@ -11,9 +11,10 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from taut.errors import InputError
 from taut.kernels.cpu import choose_cpu
+from taut.potential.charge_state import choose_state, state_of
 from taut.potential.evaluator import Evaluator
-from taut.potential.model import Model, State
-from taut.potential.source import open_potential
+from taut.potential.model import State
+from taut.potential.source import STARTER, open_potential
 
 
 class NoVolumeError(InputError, ase_calculator.PropertyNotImplementedError):
@@ -26,28 +27,10 @@ def volume_of(atoms: Atoms) -> float:
     return volume if volume > 1e-9 else 0.0
 
 
-def state_of(model: Model, atoms: Atoms, charge: int | None, multiplicity: int | None) -> State:
-    """What the caller gave, else what the structure carries, else the model's default."""
-    if not model.architecture.charge_state:
-        return model.choose_state(charge, multiplicity)
-    info = atoms.info
-    carried = np.ravel(info["charge_spin"]).tolist() if "charge_spin" in info else [None, None]
-    if len(carried) != 2:
-        raise InputError(
-            f"The structure's charge_spin is {info['charge_spin']!r:.60}; give a charge and a multiplicity."
-        )
-    return model.choose_state(
-        _first_given(charge, carried[0], info.get("charge")),
-        _first_given(multiplicity, carried[1], info.get("multiplicity"), info.get("spin")),
-    )
-
-
-def _first_given(*values: object) -> object:
-    return next((value for value in values if value is not None), None)
-
-
 class Calculator(ase_calculator.Calculator):
     """A DPA4C potential, compressed. `model` is a taut folder, a DeePMD file or a name on the Hugging Face Hub.
+
+    The default is the small built-in `starter`, which knows eight elements and is not universal.
 
     For a model with a charge state, `charge` and `multiplicity` override what `atoms.info` says.
     """
@@ -56,7 +39,7 @@ class Calculator(ase_calculator.Calculator):
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] = STARTER,
         *,
         charge: int | None = None,
         multiplicity: int | None = None,
@@ -87,12 +70,14 @@ class Calculator(ase_calculator.Calculator):
         if parameters:
             model, neutral = self._potential.model, {"charge": 0, "multiplicity": 1}
             given = {name: value for name, value in parameters.items() if value is not None}
-            model.choose_state(**(neutral | given if model.architecture.charge_state else given))
+            choose_state(model.architecture, **(neutral | given if model.architecture.charge_state else given))
         changed: dict[str, Any] = super().set(**parameters)
         return changed
 
     def _state_of(self, atoms: Atoms) -> State:
-        return state_of(self._potential.model, atoms, self.parameters["charge"], self.parameters["multiplicity"])
+        return state_of(
+            self._potential.model.architecture, atoms, self.parameters["charge"], self.parameters["multiplicity"]
+        )
 
     def check_state(self, atoms: Atoms, tol: float = 0) -> list[str]:
         """Compares exactly: ASE's comparison within a tolerance takes longer than a small system's forces."""

@@ -45,7 +45,7 @@ def _probes(potential: Potential) -> list[Atoms]:
 
 def _measure(potential: Potential, source: str) -> Report:
     model, cpu, state = potential.model, choose_cpu(1), neutral_state(potential.model)
-    reference, evaluator = Reference(model), Evaluator(model, potential.table, cpu)
+    reference, evaluator = Reference(model), Evaluator(model, potential.table, cpu, warns=False)
     energy_errors, force_errors, forces = [], [], []
     for atoms in _probes(potential):
         exact = reference(atoms, state)

@@ -45,7 +45,9 @@ def check_elements(model: Model, symbols: list[str], describe: list[str]) -> Non
 class Evaluator:
     """For one caller at a time. It keeps a neighbour list, and builds it again whenever that is needed."""
 
-    def __init__(self, model: Model, table: Table, cpu: Cpu, skin: float = SKIN) -> None:
+    def __init__(self, model: Model, table: Table, cpu: Cpu, skin: float = SKIN, *, warns: bool = True) -> None:
+        """If it `warns`, it does so once, on a pair of atoms outside what the model was trained on."""
+        self._warns = warns
         self.model, self.cpu, self.skin = model, cpu, skin
         self.builds = 0  # Of the present operator's neighbour list.
         self._builder = OperatorBuilder(model, table)
@@ -69,7 +71,7 @@ class Evaluator:
         atom_virials: bool = False,
     ) -> Result:
         count = len(numbers)
-        forces, energies, totals, status = np.empty((count, 3)), np.empty(count), np.zeros(7), np.zeros(4, np.int32)
+        forces, energies, totals, status = np.empty((count, 3)), np.empty(count), np.zeros(8), np.zeros(6, np.int32)
         results: dict[str, np.ndarray] = {"forces": forces, "energies": energies, "totals": totals, "status": status}
         if atom_virials:
             results["virials"] = np.empty((count, 3, 3))
@@ -82,10 +84,13 @@ class Evaluator:
                 "periodic": periodic.astype(np.uint8),
             }
             self._run(Record("batch", {"atoms": count, "skin": self.skin, "afresh": self._afresh}, arrays, results))
-            fault, atom, other, self.builds = status.tolist()
+            fault, atom, other, self.builds, *novel = status.tolist()
             if fault:
                 raise InputError(_explain(fault, atom, other, numbers, positions))
             self._afresh = False
+            if totals[7] and self._warns:
+                self._warns = False
+                warnings.warn(_novelty(self.model, numbers, sorted(novel), totals[7]), TautWarning, stacklevel=2)
         return Result(float(totals[0]), energies, forces, totals[_VIRIAL_PLACES], results.get("virials"))
 
     def _prepare(self, numbers: np.ndarray, state: State) -> None:
@@ -102,6 +107,19 @@ class Evaluator:
 
 def _symbol(number: int) -> str:
     return str(chemical_symbols[number]) if 0 <= number < len(atomic_numbers) else f"of atomic number {number}"
+
+
+def _novelty(model: Model, numbers: np.ndarray, pair: list[int], distance: float) -> str:
+    first, second = (_symbol(numbers[atom]) for atom in pair)
+    closest = model["closest"][tuple(model.rows_of([first, second]))]
+    if closest >= model.architecture.cutoff * (1 - 1e-6):
+        outside = f"the model was never trained on {first} next to {second}"
+    else:
+        outside = f"the model was trained on no {first}-{second} pair closer than {closest:.3f} Å"
+    return (
+        f"Atoms {pair[0]} ({first}) and {pair[1]} ({second}) are {distance:.3f} Å apart, and {outside}. "
+        "Results may be wrong there. This is said only once."
+    )
 
 
 def _explain(fault: int, atom: int, other: int, numbers: np.ndarray, positions: np.ndarray) -> str:

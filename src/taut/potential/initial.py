@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from taut.potential.architecture import Architecture
+from taut.potential.architecture import OPTIONAL, Architecture
 from taut.potential.model import Model
 
 
@@ -21,6 +21,6 @@ def initial_model(architecture: Architecture, seed: int) -> Model:
             values = np.ones(shape)
         else:
             values = random.normal(size=shape) / (1 if name.endswith(".bias") else np.sqrt(sum(shape)))
-        if not name.endswith(".gain"):
+        if not name.endswith(OPTIONAL):
             weights[name] = values.astype(np.float64 if name.endswith("_energies") else np.float32)
     return Model(architecture, weights)

@@ -15,7 +15,9 @@ from taut.potential.slots import ONE, SlotCode, Term
 
 # These follow csrc/potential/contract.h.
 LINE = 16
-NORMS, INVERSE_NORMS, MOMENTS = (1, 2), (3, 4), 5
+INVERSE_NORMS, MOMENTS = (1, 2), 3
+ROOTS = {slot: MOMENTS + moment for moment, slot in enumerate(INVERSE_NORMS)}
+Slots = list[list[int]]
 
 
 def whole_lines(count: int) -> int:
@@ -25,8 +27,8 @@ def whole_lines(count: int) -> int:
 class MomentLayout:
     """Where the kernels put each of an atom's moments. The two sums of the envelope come first."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        self.narrow = max(8, architecture.channels_of(1))
+    def __init__(self, architecture: Architecture, narrow: int | None = None) -> None:
+        self.narrow = narrow or max(8, architecture.channels_of(1))
         self.wide = architecture.channels - self.narrow
         self.wide_columns = whole_lines(self.wide + architecture.modes + 1) if self.wide else 0
         self.angular: dict[int, np.ndarray] = {}  # By degree: [channel][monomial].
@@ -41,7 +43,7 @@ class MomentLayout:
 
 @dataclass(frozen=True)
 class Invariants:
-    """The slots hold: one, norms, inverse norms, moments, their gradients, the network's inputs, their gradients."""
+    """The slots hold: one, inverse norms, moments, their gradients, the network's inputs, their gradients."""
 
     layout: MomentLayout
     forward: SlotCode
@@ -55,46 +57,60 @@ def compile_invariants(model: Model, features: int) -> Invariants:
     layout, count = MomentLayout(model.architecture), model.architecture.invariants
     inputs = MOMENTS + 2 * layout.size
     gradients = inputs + count + features
-    forward = SlotCode(gradients + whole_lines(count))
-    entries = zip(_entries(model, layout, forward), model["mean"][:count], model["stddev"][:count], strict=True)
-    for index, (terms, mean, deviation) in enumerate(entries):
-        forward.add(_scaled([*terms, (-mean, ONE, ONE)], 1 / deviation), inputs + index)
-
-    backward, pulls = forward.reversed({inputs + index: gradients + index for index in range(count)})
-    for moment, (norm, inverse) in enumerate(zip(NORMS, INVERSE_NORMS, strict=True)):
-        square = backward.add([(1, inverse, inverse)])
-        through_norm = backward.add([*pulls[norm], (-1, backward.add(pulls[inverse]), square)])
-        pulls[MOMENTS + moment] = [(0.5, through_norm, inverse)]
-    for slot in range(MOMENTS, MOMENTS + layout.size):
-        backward.add(pulls[slot], slot + layout.size)
+    forward = SlotCode(gradients + whole_lines(count), ROOTS)
+    matrices = {
+        name: [[forward.add([(value, ONE, ONE)]) for value in row] for row in model[name].tolist()]
+        for name in matrix_shapes(model.architecture)
+    }
+    entries = raw_entries(model.architecture, layout, forward, matrices)
+    for index, (terms, mean, deviation) in enumerate(zip(entries, model["mean"], model["stddev"], strict=False)):
+        calibrated = [(factor / deviation, a, b) for factor, a, b in [*terms, (-mean, ONE, ONE)]]
+        forward.add(calibrated, inputs + index)
+    backward = forward.reversed(
+        {inputs + index: gradients + index for index in range(count)},
+        {slot: slot + layout.size for slot in range(MOMENTS, MOMENTS + layout.size)},
+    )
     return Invariants(layout, forward, backward, inputs, gradients)
 
 
-def _scaled(terms: list[Term], by: float) -> list[Term]:
-    return [(factor * by, a, b) for factor, a, b in terms]
+def matrix_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    """Of the weights that the invariants use."""
+    return {name: shape for name, shape in architecture.shapes().items() if name.startswith(("mixing.", "probes."))}
 
 
-def _entries(model: Model, layout: MomentLayout, code: SlotCode) -> Iterator[list[Term]]:
-    """The terms of each raw entry, in the descriptor's order."""
-    architecture = model.architecture
+def raw_entries(
+    architecture: Architecture, layout: MomentLayout, code: SlotCode, matrices: dict[str, Slots]
+) -> Iterator[list[Term]]:
+    """The terms of each entry before calibration, in the descriptor's order."""
 
-    def multiply(rows: list[list[int]], matrix: np.ndarray, by: int = ONE) -> list[list[int]]:
-        columns = matrix.T.tolist()
-        return [[code.add(zip(column, row, itertools.repeat(by))) for column in columns] for row in rows]
-
-    def transposed(rows: list[list[int]]) -> list[list[int]]:
-        return [list(column) for column in zip(*rows, strict=True)]
+    def combine(vectors: Slots, matrix: Slots, *, keeps: bool = False) -> Slots:
+        """[column of the matrix][m], with the vector of the same number added if `keeps`."""
+        return [
+            [
+                code.add(
+                    [
+                        *((1, vector[m], row[k]) for vector, row in zip(vectors, matrix, strict=True)),
+                        (keeps, vectors[k][m], ONE),
+                    ]
+                )
+                for m in range(len(vectors[0]))
+            ]
+            for k in range(len(matrix[0]))
+        ]
 
     yield from ([(1.0, MOMENTS + moment, INVERSE_NORMS[0])] for moment in layout.isotropic.tolist())
     probes = {}  # By degree: [probe][m].
     for degree, places in layout.angular.items():
-        vectors = multiply((MOMENTS + places).tolist(), harmonic_coefficients(degree), INVERSE_NORMS[1])
+        harmonics = harmonic_coefficients(degree).T.tolist()
+        vectors = [
+            [code.add(zip(harmonic, slots, itertools.repeat(INVERSE_NORMS[1]))) for harmonic in harmonics]
+            for slots in (MOMENTS + places).tolist()
+        ]
         if degree <= 2:
-            vectors = transposed(multiply(transposed(vectors), np.eye(len(places)) + model[f"mixing.{degree}"]))
+            vectors = combine(vectors, matrices[f"mixing.{degree}"], keeps=True)
         for u, v in itertools.combinations_with_replacement(vectors, 2):
             yield [(1 if u is v else math.sqrt(2), a, b) for a, b in zip(u, v, strict=True)]
-        projects = f"probes.{degree}" in model.weights
-        probes[degree] = transposed(multiply(transposed(vectors), model[f"probes.{degree}"])) if projects else vectors
+        probes[degree] = combine(vectors, matrices[f"probes.{degree}"]) if f"probes.{degree}" in matrices else vectors
 
     def contract(tensor: np.ndarray, u: list[int], v: list[int]) -> list[int]:
         return [code.add((float(part[i, j]), u[i], v[j]) for i, j in np.argwhere(part)) for part in tensor]
@@ -109,4 +125,4 @@ def _entries(model: Model, layout: MomentLayout, code: SlotCode) -> Iterator[lis
     ratio = float(np.linalg.norm(QUADRUPOLES)) ** 2
     for third, second in itertools.product(range(len(probes[2])), range(len(probes[1]))):
         yield [(ratio, part, part) for part in last_two((1, 1, 2), second, third)]
-    yield from ([(1, norm, ONE)] for norm in NORMS)
+    yield from ([(1.0, moment, root), (0.25, root, ONE)] for root, moment in ROOTS.items())

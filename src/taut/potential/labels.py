@@ -43,6 +43,8 @@ class LabelReader:
     seen: set[str] = field(default_factory=set)
 
     def read(self, atoms: Atoms) -> Labels:
+        if not len(atoms):
+            raise InputError("It has no atoms. Remove it.")
         # The calculator's own results, because asking the atoms would zero the forces on fixed ones.
         values = atoms.info | atoms.arrays | (atoms.calc.results if atoms.calc else {})
         self.seen |= values.keys() - {"numbers", "positions"}

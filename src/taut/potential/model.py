@@ -1,17 +1,15 @@
 """A DPA4C model's weights, and the parts of it that depend on one distance or on two elements alone."""
 
-import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from taut.errors import InputError
-from taut.potential.architecture import CHARGES, MULTIPLICITIES, Architecture
+from taut.potential.architecture import CHARGES, OPTIONAL, Architecture
 
 State = tuple[int, int] | None  # Charge and multiplicity, for a model that takes them.
-UNTRAINED = ("mean", "stddev", "fitted_energies", "reference_energies")
+UNTRAINED = ("mean", "stddev", "fitted_energies", "reference_energies", "closest")
 
 
 class Layer(NamedTuple):
@@ -51,7 +49,7 @@ class Model:
         shapes = self.architecture.shapes()
         if extra := sorted(self.weights.keys() - shapes.keys()):
             raise ValueError(f"it has the weight {extra[0]}, which a model of these sizes does not use")
-        if missing := [name for name in shapes if name not in self.weights and not name.endswith(".gain")]:
+        if missing := [name for name in shapes if name not in self.weights and not name.endswith(OPTIONAL)]:
             raise ValueError(f"the weight {missing[0]} is missing")
         for name, weight in self.weights.items():
             if weight.shape != shapes[name]:
@@ -60,6 +58,8 @@ class Model:
                 raise ValueError(f"the weight {name} holds values that are not finite floating-point numbers")
         if (np.abs(self["stddev"]) < 1e-20).any():
             raise ValueError("its calibration divides by zero")
+        if "closest" in self.weights and (self["closest"] <= 0).any():
+            raise ValueError("the distances that it was trained on are not positive")
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.weights[name].astype(np.float64)
@@ -88,22 +88,14 @@ class Model:
     def unfitted_elements(self) -> list[str]:
         """Those without a reference energy, where others have one: the training sample did not hold them."""
         unfitted = self["reference_energies"] == 0
-        return [] if unfitted.all() else [self.architecture.elements[row] for row in np.flatnonzero(unfitted)]
+        return (
+            []
+            if unfitted.all() or "closest" in self.weights
+            else [self.architecture.elements[row] for row in np.flatnonzero(unfitted)]
+        )
 
     def rows_of(self, symbols: Iterable[str]) -> np.ndarray:
         return np.array([self.architecture.elements.index(symbol) for symbol in symbols], np.intp)
-
-    def choose_state(self, charge: object = None, multiplicity: object = None) -> State:
-        """Fills in the model's defaults, and refuses what it cannot take."""
-        if not self.architecture.charge_state:
-            if charge is None and multiplicity is None:
-                return None
-            raise InputError("This model has no charge state, so it takes no charge or multiplicity. Leave them out.")
-        defaults = self.architecture.default_state or (None, None)
-        charge, multiplicity = (
-            a if a is not None else b for a, b in zip((charge, multiplicity), defaults, strict=True)
-        )
-        return _check_state("charge", charge, CHARGES), _check_state("multiplicity", multiplicity, MULTIPLICITIES)
 
     def _state_shifts(self, state: State) -> list[np.ndarray]:
         """What the charge state adds to the centre's embedding, and inside the pair network."""
@@ -131,16 +123,25 @@ class Model:
         mixing = mixing.reshape(count, count, width, modes).swapaxes(2, 3)
         return np.concatenate([1 + gain[:, :, None], mixing, shift[:, :, None]], axis=2)
 
+    def floored(self, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The distances that the radial network sees, and their derivatives."""
+        floor = self.architecture.floor
+        if not floor:
+            return distances, np.ones_like(distances)
+        width = self.architecture.floor_width
+        return floor + width * np.logaddexp(0, (distances - floor) / width), sigmoid((distances - floor) / width)
+
     def radial(self, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """[distance][channels, then modes]: the radial network's values, and their derivatives."""
-        basis, basis_slopes = self._basis(distances[:, None])
+        seen, seen_slopes = self.floored(distances)
+        basis, basis_slopes = self._basis(seen[:, None])
         gate, value = np.split(basis @ self["radial.hidden"], 2, axis=1)
         gate_slope, value_slope = np.split(basis_slopes @ self["radial.hidden"], 2, axis=1)
         opening = sigmoid(gate)
         silu = gate * opening
         slopes = (opening + silu * (1 - opening)) * gate_slope * value + silu * value_slope
         heads = np.hstack([self[name] for name in ("radial.channels", "radial.modes") if name in self.weights])
-        return (silu * value) @ heads, slopes @ heads
+        return (silu * value) @ heads, slopes @ heads * seen_slopes[:, None]
 
     def _basis(self, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         frequencies = self["frequencies"]
@@ -150,10 +151,3 @@ class Model:
             return values, values * (frequencies - r) / width**2
         values = frequencies * np.sinc(frequencies * r / np.pi)
         return values, (frequencies * np.cos(frequencies * r) - values) / np.where(r == 0, np.inf, r)
-
-
-def _check_state(name: str, value: object, allowed: range) -> int:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) in allowed:
-        return int(float(value))
-    found = "not given, and the model has no default" if value is None else f"{value!s:.40}"
-    raise InputError(f"The {name} is {found}; give a whole number from {allowed[0]} to {allowed[-1]}.")

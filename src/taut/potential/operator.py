@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from taut.kernels.program import Record, floats
+from taut.potential.core import guards_of
 from taut.potential.invariants import LINE, Invariants, compile_invariants
 from taut.potential.model import Layer, Model, State
 from taut.potential.table import Table
@@ -61,6 +62,8 @@ class OperatorBuilder:
             "readout": floats(model["output.weight"]),
             "energies": model.element_energies[rows],
         }
+        if (guards := guards_of(model, rows)) is not None:
+            arrays["guards"] = floats(guards)
         first_record = _layer_record(first, count)
         first_record.numbers["skips"] = self._layers[0].skips
         return [Record("potential", numbers, arrays | code), first_record, *self._upper_layers]

@@ -1,12 +1,16 @@
 """Parity plots: predictions against labels, on the terminal or in a file."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from taut.errors import OutputError
 from taut.potential.scoring import SHOWN, UNITS, Comparison, Scores
 from taut.store.staging import check_file_destination, staged_file
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _COLUMNS, _ROWS = 24, 11
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # The bit of each dot in a Braille letter.
@@ -39,7 +43,7 @@ def check_plot_file(path: Path, *, force: bool) -> None:
     check_file_destination(path, force=force)
 
 
-def save_plots(scores: Scores, path: Path) -> None:
+def parity_figure(scores: Scores) -> "Figure":
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.2 * len(scores.comparisons), 4.2), layout="constrained")
@@ -53,5 +57,9 @@ def save_plots(scores: Scores, path: Path) -> None:
         axes.set(xlim=limits, ylim=limits, aspect="equal")
         axes.set(xlabel=f"Label, {UNITS[kind]}", ylabel=f"Prediction, {UNITS[kind]}")
         axes.set_title(f"{kind.capitalize()}: RMSE {comparison.errors()['rmse'] * factor:.4g} {unit}")
+    return figure
+
+
+def save_plots(scores: Scores, path: Path) -> None:
     with staged_file(path) as staging:
-        figure.savefig(staging, dpi=150)
+        parity_figure(scores).savefig(staging, dpi=150)

@@ -5,9 +5,10 @@ from ase import Atoms
 from ase.neighborlist import primitive_neighbor_list
 
 from taut.potential.cell import SearchBasis
+from taut.potential.core import guards_of, repulsion
 from taut.potential.evaluator import Result
 from taut.potential.harmonics import exponents, monomials
-from taut.potential.invariants import INVERSE_NORMS, MOMENTS, NORMS, compile_invariants
+from taut.potential.invariants import INVERSE_NORMS, MOMENTS, compile_invariants
 from taut.potential.model import Model, State, sigmoid
 from taut.potential.model import envelope as envelope_of
 from taut.potential.slots import ONE
@@ -54,6 +55,10 @@ class Reference:
         by_envelope = 2 * envelope * pulls[:, 0] + 4 * envelope**3 * pulls[:, 1]
         by_envelope += (pulls[:, layout.isotropic] * values).sum(axis=1)
         along = envelope * (pulls[:, layout.isotropic] * slopes).sum(axis=1)
+        if (guards := guards_of(model, rows)) is not None:
+            core, core_slope = repulsion(guards[elements[centres], elements[neighbours]], distances)
+            energies += np.bincount(centres, core / 2, count)
+            along += core_slope / 2
         turn = np.zeros_like(units)
         for degree, places in layout.angular.items():
             weights, weight_slopes = (
@@ -85,8 +90,7 @@ class Reference:
         code, size, count = self._invariants, moments.shape[1], self._model.architecture.invariants
         slots = np.zeros((code.backward.slots, len(moments)))
         slots[ONE], slots[MOMENTS:][:size] = 1, moments.T
-        slots[list(NORMS)] = np.sqrt(moments.T[:2] + 0.25)
-        slots[list(INVERSE_NORMS)] = 1 / slots[list(NORMS)]
+        slots[list(INVERSE_NORMS)] = 1 / np.sqrt(moments.T[:2] + 0.25)
         code.forward.run(slots)
 
         x, layers, slopes = np.hstack([slots[code.inputs :][:count].T, features]), self._model.layers, []

@@ -1,13 +1,18 @@
 """What is said about a potential: on the terminal, as JSON and on its card."""
 
+import contextlib
 import dataclasses
-import re
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
+from taut.potential.model import Model
+from taut.potential.scoring import describe_errors
 from taut.potential.source import Potential
 from taut.store.folder import folder_bytes
+from taut.store.text import as_markdown_text
 
+REPORT_PAGE = "report.html"
 Rows = list[tuple[str, str]]
 
 
@@ -30,6 +35,16 @@ def stored_report(potential: Potential) -> Report | None:
     return Report(**{field.name: about[field.name] for field in fields}) if sound else None
 
 
+def closest_distances(model: Model) -> dict[str, float] | None:
+    """For each pair of elements that met in training, if the model remembers."""
+    if "closest" not in model.weights:
+        return None
+    symbols, closest = model.architecture.elements, model["closest"]
+    pairs = itertools.combinations_with_replacement(range(len(symbols)), 2)
+    met = closest < model.architecture.cutoff * (1 - 1e-6)
+    return {f"{symbols[a]}-{symbols[b]}": round(float(closest[a, b]), 4) for a, b in pairs if met[a, b]}
+
+
 def description(potential: Potential) -> dict[str, Any]:
     model, path, report = potential.model, potential.path, stored_report(potential)
     return dataclasses.asdict(model.architecture) | {
@@ -38,7 +53,9 @@ def description(potential: Potential) -> dict[str, Any]:
         "bytes": folder_bytes(path) if path.is_dir() else path.stat().st_size,
         "table_spacing": potential.table.spacing,
         "unfitted_elements": model.unfitted_elements,
+        "closest_distances": closest_distances(model),
         "report": report and dataclasses.asdict(report),
+        "training": (potential.about or {}).get("training"),
     }
 
 
@@ -64,6 +81,11 @@ def model_rows(potential: Potential) -> Rows:
             else "with no default"
         )
         rows.append(("Charge state", f"yes, {default}"))
+    if distances := closest_distances(model):
+        pairs = [f"{pair} {distance:.2f}" for pair, distance in distances.items()]
+        rows.append(
+            ("Closest pairs", f"{', '.join(pairs[:16])} Å" + f", and {len(pairs) - 16} more" * (len(pairs) > 16))
+        )
     if model.unfitted_elements:
         rows.append(("Not fitted", f"{' '.join(model.unfitted_elements)} (no reference energy; probably untrained)"))
     return rows
@@ -80,21 +102,57 @@ def report_rows(report: Report) -> Rows:
     ]
 
 
+def training_rows(summary: dict[str, Any]) -> Rows:
+    held_out = (
+        f"{summary['held_out_frames']:,} held-out frames"
+        if summary["held_out_frames"]
+        else "training frames, since none were held out"
+    )
+    rows = [("Origin" * (not index), str(line)) for index, line in enumerate(summary["origin"])]
+    effort = (
+        f"{summary['steps']:,} steps in {summary['seconds'] / 60:.1f} min, at {summary['atoms_per_s']:,.0f} atoms/s"
+    )
+    rows += [("Trained", f"on {summary['training_frames']:,} frames, for {effort}"), ("Scored on", held_out)]
+    rows += [(kind.capitalize(), describe_errors(kind, errors)) for kind, errors in summary["errors"].items()]
+    return rows + [("Note", str(finding)) for finding in summary["findings"]]
+
+
+def stored_rows(potential: Potential) -> Rows:
+    """How a folder was made, if its manifest says so in a form that this release knows."""
+    with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
+        return training_rows((potential.about or {})["training"])
+    return report_rows(report) if (report := stored_report(potential)) else []
+
+
 def model_card(potential: Potential, report: Report) -> str:
-    named = dataclasses.replace(report, source="`" + re.sub(r"[^\w .+-]", "_", report.source) + "`")
-    table = "\n".join(f"| {label} | {value} |" for label, value in model_rows(potential) + report_rows(named))
+    remarks = """\
+The errors are those of compression alone, on disordered solids and on pairs from 0.7 Å to the cutoff. They say
+nothing of how close the model is to DFT: `taut potential test` measures that on your data. These weights are the
+source's, and stay under its licence."""
+    return _card("A compressed DPA4C potential", model_rows(potential) + report_rows(report), remarks)
+
+
+def trained_card(potential: Potential, summary: dict[str, Any]) -> str:
+    remarks = f"""\
+The errors are of this folder's weights, on frames like those that it was trained on; expect larger ones on other
+structures. `{REPORT_PAGE}` has the learning curves, parity plots and errors by element and type. Closer than the
+pairs above, a repulsive core acts and taut warns."""
+    return _card("A DPA4C potential trained with taut", model_rows(potential) + training_rows(summary), remarks)
+
+
+def _card(title: str, rows: Rows, remarks: str) -> str:
+    table = "\n".join(f"| {label} | {as_markdown_text(value)} |" for label, value in rows)
     return f"""---
 library_name: taut
 tags: [interatomic-potential, dpa4c]
 ---
-# A compressed DPA4C potential
+# {title}
 
 | | |
 |---|---|
 {table}
 
-The errors are those of compression alone, on disordered solids and on pairs from 0.7 Å to the cutoff. They say
-nothing of how close the model is to DFT: `taut potential test` measures that on your data.
+{remarks}
 
 ```python
 from taut.potential import Calculator
@@ -102,6 +160,5 @@ from taut.potential import Calculator
 atoms.calc = Calculator("this folder")
 ```
 
-These weights are the source's, and stay under its licence. DPA4C is by Li, Xue, Zhang, Zhang and Wang,
-arXiv:2608.19041.
+DPA4C is by Li, Xue, Zhang, Zhang and Wang, arXiv:2608.19041.
 """

@@ -16,10 +16,15 @@ Term = tuple[float, int, int]
 @dataclass
 class SlotCode:
     slots: int
+    roots: dict[int, int]  # Slots that are filled beforehand with (x + constant)^(-1/2), to the slot of their x.
     sums: dict[int, list[Term]] = field(default_factory=dict)  # By the slot written, in order.
 
+    def take(self, count: int) -> list[int]:
+        self.slots += count
+        return list(range(self.slots - count, self.slots))
+
     def add(self, terms: Iterable[Term], slot: int | None = None) -> int:
-        """Returns the slot of the sum: a new one, unless `slot` names it."""
+        """Returns a slot that holds the sum, which is `slot` if that is given."""
         merged: dict[tuple[int, int], float] = defaultdict(float)
         for factor, a, b in terms:
             merged[max(a, b), min(a, b)] += factor
@@ -27,20 +32,37 @@ class SlotCode:
         if slot is None:
             if len(kept) == 1 and kept[0][::2] == (1, ONE):
                 return kept[0][1]
-            slot, self.slots = self.slots, self.slots + 1
+            (slot,) = self.take(1)
         self.sums[slot] = kept
         return slot
 
-    def reversed(self, seeds: dict[int, int]) -> tuple["SlotCode", dict[int, list[Term]]]:
-        """Given the slot of each output's gradient: code to run after this, and terms for each input's gradient."""
-        code = SlotCode(self.slots)
+    def reversed(self, seeds: dict[int, int], targets: dict[int, int]) -> "SlotCode":
+        """Code to run after this. Both arguments lead from a slot to that of its gradient: given, and wanted."""
+        varies = {*targets, *self.roots}
+        for slot, terms in self.sums.items():
+            if any(a in varies or b in varies for _, a, b in terms):
+                varies.add(slot)
+        code = SlotCode(self.slots, self.roots)
         pulls: dict[int, list[Term]] = defaultdict(list, {slot: [(1, seed, ONE)] for slot, seed in seeds.items()})
         for slot, terms in reversed(self.sums.items()):
-            gradient = code.add(pulls.pop(slot, []))
-            for factor, a, b in terms:
-                pulls[a].append((factor, gradient, b))
-                pulls[b].append((factor, gradient, a))
-        return code, pulls
+            if slot in varies and pulls[slot]:
+                gradient = code.add(pulls[slot])
+                for factor, a, b in terms:
+                    pulls[a].append((factor, gradient, b))
+                    pulls[b].append((factor, gradient, a))
+        for root, source in self.roots.items():
+            cube = code.add([(1, root, code.add([(1, root, root)]))])
+            pulls[source].append((-0.5, code.add(pulls[root]), cube))
+        for slot, target in targets.items():
+            code.add(pulls[slot], target)
+        return code
+
+    def with_gradients(self, seeds: dict[int, int], wanted: Iterable[int]) -> tuple["SlotCode", list[int]]:
+        """This code followed by its reverse, and the slots in which that leaves the wanted gradients."""
+        forward = SlotCode(self.slots, self.roots, self.sums)
+        targets = {slot: forward.take(1)[0] for slot in wanted}
+        backward = forward.reversed(seeds, targets)
+        return SlotCode(backward.slots, self.roots, self.sums | backward.sums), list(targets.values())
 
     def run(self, values: np.ndarray) -> None:
         """On [slot][atom], in place."""

@@ -32,8 +32,11 @@ from taut.store.tensor_file import TensorWriter
 from taut.store.text import FETCH_AGAIN, read_object
 
 LAYOUT = "dpa4c-bspline5"
+STARTER = Path(__file__).with_name("starter")
 _KNOTS = "table.knots"
-_KINDS = "a taut folder, a DeePMD .pt, .dp, .yaml or .pt2 file, or OWNER/REPOSITORY[/FILE] on the Hugging Face Hub"
+_KINDS = (
+    "starter, a taut folder, a DeePMD .pt, .dp, .yaml or .pt2 file, or OWNER/REPOSITORY[/FILE] on the Hugging Face Hub"
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ def _locate(name: str | os.PathLike[str]) -> Path:
     path = hub.as_path("The model", name)
     if os.path.exists(path):  # noqa: PTH110 (Path's version raises for an overlong name)
         return path
+    if os.fspath(name) == "starter":
+        return STARTER
     parts = os.fspath(name).split("/")
     repository, file = "/".join(parts[:2]), "/".join(parts[2:])
     on_hub = len(parts) > 1 and hub.is_hub_name(repository) and Path(repository).suffix not in READERS
@@ -100,10 +105,7 @@ def _read_folder(folder: Path) -> Potential:
         )
     weights = {name: tensor.copy() for name, tensor in tensors.items() if not name.startswith("padding.")}
     try:
-        values: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()
-        }
-        architecture = Architecture(**values)
+        architecture = Architecture.from_json(settings)
         knots = weights.pop(_KNOTS, np.zeros(0))
         sound = knots.dtype == np.float32 and knots.shape[1:] == (architecture.channels + architecture.modes,)
         if not (sound and KNOTS_READ <= len(knots) <= 1 << 16 and np.isfinite(knots).all()):

@@ -33,7 +33,7 @@ def neutral_state(model: Model) -> State:
 
 def forces_call(potential: Potential, cpu: Cpu, atoms: Atoms) -> Callable[[], object]:
     """Has been called once, so its neighbour list stands."""
-    evaluator = Evaluator(potential.model, potential.table, cpu)
+    evaluator = Evaluator(potential.model, potential.table, cpu, warns=False)
     arguments = (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, neutral_state(potential.model))
     evaluator(*arguments)
     return lambda: evaluator(*arguments)

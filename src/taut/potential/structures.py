@@ -1,5 +1,6 @@
 """Structure files, in any format that ASE knows."""
 
+import contextlib
 import io
 import itertools
 import re
@@ -7,10 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import ase.io
+import numpy as np
 from ase import Atoms
+from ase.data import chemical_symbols
 from ase.io import formats
 
 from taut.errors import InputError, OutputError, TautError
+from taut.potential.npy_data import find_systems, read_system
+from taut.store.hub import as_path
 from taut.store.staging import staged_file
 
 _HIDDEN = "hidden_from_ase_"
@@ -24,8 +29,16 @@ def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
     try:
         if path.is_file() and not path.stat().st_size:
             raise ValueError("it is empty")
-        kind = kind or formats.filetype(name)
-        frames = _read_xyz(name) if kind == "extxyz" else ase.io.iread(name, ":", kind, do_not_split_by_at_sign=True)
+        if path.is_dir() and kind is None and (systems := find_systems(path)):
+            kind = "DeePMD data"
+            names = (
+                system.relative_to(path).as_posix() if system != path else system.absolute().name for system in systems
+            )
+            frames = itertools.chain.from_iterable(map(read_system, systems, names))
+        elif (kind := kind or formats.filetype(name)) == "extxyz":
+            frames = itertools.chain(_read_xyz(name))
+        else:
+            frames = ase.io.iread(name, ":", kind, do_not_split_by_at_sign=True)
         for atoms in frames:
             yield atoms
             count += 1
@@ -75,6 +88,20 @@ def read_structure(path: Path, kind: str | None = None) -> Atoms:
     atoms.arrays = {key: value for key, value in atoms.arrays.items() if not stale.search(key)}
     atoms.calc = None
     return atoms
+
+
+def choose_structure(name: str, kind: str | None = None, at_least: float = 0) -> Atoms:
+    """A file, or else an element's usual crystal, repeated until each side is `at_least` so long."""
+    path = as_path("The structure", name)
+    if name not in chemical_symbols[1:] or path.is_file():
+        return read_structure(path, kind)
+    from ase.build import bulk
+
+    for shape in ("cubic", "orthorhombic"):
+        with contextlib.suppress(ValueError, RuntimeError, KeyError):
+            atoms = bulk(name, **{shape: True})
+            return atoms.repeat(np.maximum(1, np.ceil(at_least / atoms.cell.lengths())).astype(int))
+    raise InputError(f"There is no file {name}, and no simple crystal of {name} is built in. Give a structure file.")
 
 
 def format_to_write(path: Path) -> str:

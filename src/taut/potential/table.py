@@ -55,16 +55,23 @@ class Table:
         return np.einsum("dk,dkc->dc", powers @ _BASIS, knots), np.einsum("dk,dkc->dc", slopes, knots)
 
 
+def grid(cutoff: float, spacing: float) -> np.ndarray:
+    """Where to sample. The radial functions go on smoothly past both ends, so no condition has to be chosen there."""
+    intervals = math.ceil(cutoff / spacing - 1e-9)
+    return np.arange(-2 - _MARGIN, intervals + 3 + _MARGIN) * cutoff / intervals
+
+
+def fit_knots(samples: np.ndarray) -> np.ndarray:
+    """Of the spline through values on the grid. It is a linear map."""
+    kernel = np.zeros(len(samples))
+    kernel[np.arange(-2, 3)] = _BASIS[0, :5]
+    knots = np.fft.irfft(np.fft.rfft(samples, axis=0) / np.fft.rfft(kernel)[:, None], len(samples), axis=0)
+    return knots[_MARGIN:-_MARGIN]
+
+
 def interpolate(model: Model, spacing: float) -> Table:
     cutoff = model.architecture.cutoff
-    intervals = math.ceil(cutoff / spacing - 1e-9)
-    # The radial functions go on smoothly past both ends, so no condition has to be chosen there.
-    places = np.arange(-2 - _MARGIN, intervals + 3 + _MARGIN)
-    values, _ = model.radial(places * cutoff / intervals)
-    kernel = np.zeros(len(places))
-    kernel[np.arange(-2, 3)] = _BASIS[0, :5]
-    knots = np.fft.irfft(np.fft.rfft(values, axis=0) / np.fft.rfft(kernel)[:, None], len(places), axis=0)
-    return Table(cutoff, knots[_MARGIN:-_MARGIN].astype(np.float32))
+    return Table(cutoff, fit_knots(model.radial(grid(cutoff, spacing))[0]).astype(np.float32))
 
 
 def slope_error(model: Model, table: Table) -> float:

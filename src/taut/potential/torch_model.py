@@ -19,7 +19,7 @@ def _gate(x: Tensor) -> Tensor:
 
 
 class TorchModel(nn.Module):
-    """Works on a flat list of atoms and edges, so a batch of structures is their concatenation."""
+    """Works on a flat list of atoms and edges, so a batch is a concatenation. It has no repulsive core."""
 
     def __init__(self, model: Model, dtype: torch.dtype = torch.float64) -> None:
         super().__init__()
@@ -43,15 +43,17 @@ class TorchModel(nn.Module):
         self, elements: Tensor, centres: Tensor, neighbours: Tensor, offsets: Tensor, states: Tensor | None = None
     ) -> Tensor:
         """Each atom's energy. `elements` are rows of the model, and `states` each atom's charge and multiplicity."""
-        x = self.descriptor(elements, centres, neighbours, offsets, states)
-        activation = torch.tanh if self.architecture.activation == "tanh" else functional.silu
-        for index, (inputs, outputs) in enumerate(self.architecture.layer_sizes):
-            at = f"layers.{index}."
-            y = activation(x @ self[at + "weight"] + self[at + "bias"])
-            y = y * self[at + "gain"] if at + "gain" in self else y
-            x = y + x.repeat(1, outputs // inputs) if outputs in (inputs, 2 * inputs) else y
-        learned = x @ self["output.weight"] + self["output.bias"]
+        learned = self.network(self.descriptor(elements, centres, neighbours, offsets, states))
         return learned + (self["fitted_energies"] + self["reference_energies"])[elements]
+
+    def network(self, x: Tensor) -> Tensor:
+        activation = torch.tanh if self.architecture.activation == "tanh" else functional.silu
+        for index, outputs in enumerate(self.architecture.hidden):
+            at = f"layers.{index}."
+            y = activation(torch.addmm(self[at + "bias"], x, self[at + "weight"]))
+            y = y * self[at + "gain"] if at + "gain" in self else y
+            x = y + x if outputs == x.shape[1] else y + x.repeat(1, 2) if outputs == 2 * x.shape[1] else y
+        return torch.addmv(self["output.bias"], x, self["output.weight"])
 
     def energies_forces_virials(
         self, elements: Tensor, centres: Tensor, neighbours: Tensor, offsets: Tensor, states: Tensor | None = None
@@ -69,7 +71,7 @@ class TorchModel(nn.Module):
         self, elements: Tensor, centres: Tensor, neighbours: Tensor, offsets: Tensor, states: Tensor | None = None
     ) -> Tensor:
         architecture, embedded = self.architecture, self["embedding"][elements]
-        centre_shift, pair_shift = self._state_shifts(states, len(elements))
+        centre_shift, pair_shift = self.state_shifts(states, len(elements))
         distances = (offsets.square().sum(dim=1, keepdim=True) + 1e-14).sqrt()
         t = (distances / architecture.cutoff).clamp(max=1)
         envelope = (1 - t) ** 4 * (1 + 4 * t + 10 * t**2 + 20 * t**3 + 35 * t**4)
@@ -98,30 +100,42 @@ class TorchModel(nn.Module):
         entries += [turned.square().sum(dim=-1).flatten(1), norms, embedded + centre_shift]
         return (torch.cat(entries, dim=1) - self["mean"]) / self["stddev"]
 
-    def _state_shifts(self, states: Tensor | None, atoms: int) -> tuple[Tensor, Tensor]:
+    def state_shifts(self, states: Tensor | None, atoms: int) -> tuple[Tensor, Tensor]:
         if states is None:
             return self["embedding"].new_zeros(atoms, 1), self["embedding"].new_zeros(atoms, 1)
         embedded = [self["state.charges"][states[:, 0] - CHARGES.start], self["state.multiplicities"][states[:, 1]]]
         shifts = _gate(torch.cat(embedded, dim=1) @ self["state.hidden"]) @ self["state.output"]
         return shifts[:, : self.architecture.channels], shifts[:, self.architecture.channels :]
 
-    def _channels(self, distances: Tensor, centre: Tensor, neighbour: Tensor, pair_shift: Tensor) -> Tensor:
-        architecture, frequencies = self.architecture, self["frequencies"]
-        width, modes = architecture.channels, architecture.modes
-        if architecture.basis == "bessel":
+    def radial(self, distances: Tensor) -> Tensor:
+        """[distance][channels, then modes], from a column of distances that are already floored."""
+        frequencies = self["frequencies"]
+        if self.architecture.basis == "bessel":
+            distances = torch.where(distances == 0, 1e-7, distances)
             basis = torch.sin(frequencies * distances) / distances
         else:
-            spread = architecture.cutoff / max(len(frequencies) - 1, 1)
+            spread = self.architecture.cutoff / max(len(frequencies) - 1, 1)
             basis = torch.exp(-((distances - frequencies) ** 2) / (2 * spread**2))
-        hidden = _gate(basis @ self["radial.hidden"])
-        pair = _gate(torch.cat([centre, neighbour], dim=1) @ self["pair.hidden"] + pair_shift) @ self["pair.output"]
-        gain, shift, mixing = torch.tanh(0.1 * pair).split([width, width, width * modes], dim=1)
-        channels = (1 + gain) * (hidden @ self["radial.channels"]) + centre + neighbour + shift
-        if modes:
-            channels = channels + (mixing.unflatten(1, (width, modes)) * (hidden @ self["radial.modes"])[:, None]).sum(
-                2
-            )
-        return channels
+        heads = self["radial.channels"]
+        if self.architecture.modes:
+            heads = torch.cat([heads, self["radial.modes"]], dim=1)
+        return _gate(basis @ self["radial.hidden"]) @ heads
+
+    def modulation(self, centre: Tensor, neighbour: Tensor, pair_shift: Tensor) -> Tensor:
+        """[...][gain, a row for each mode, shift][channel], from two embeddings."""
+        width, modes = self.architecture.channels, self.architecture.modes
+        pair = _gate(torch.cat([centre, neighbour], dim=-1) @ self["pair.hidden"] + pair_shift) @ self["pair.output"]
+        gain, shift, mixing = torch.tanh(0.1 * pair).split([width, width, width * modes], dim=-1)
+        rows = [mixing.unflatten(-1, (width, modes)).mT] if modes else []
+        return torch.cat([1 + gain.unsqueeze(-2), *rows, (centre + neighbour + shift).unsqueeze(-2)], dim=-2)
+
+    def _channels(self, distances: Tensor, centre: Tensor, neighbour: Tensor, pair_shift: Tensor) -> Tensor:
+        floor, width = self.architecture.floor, self.architecture.channels
+        if floor:
+            distances = floor + functional.softplus(distances - floor, 1 / self.architecture.floor_width, 50)
+        radial, modulation = self.radial(distances), self.modulation(centre, neighbour, pair_shift)
+        mixed = (radial[:, width:, None] * modulation[:, 1:-1]).sum(dim=1)
+        return radial[:, :width] * modulation[:, 0] + mixed + modulation[:, -1]
 
     def _harmonics(self, units: Tensor, degree: int) -> Tensor:
         powers = [torch.ones_like(units)]

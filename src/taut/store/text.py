@@ -1,7 +1,9 @@
 """Text and JSON files, as people's editors save them."""
 
 import codecs
+import html
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -54,3 +56,9 @@ def read_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists() and not path.is_symlink():
         return {}
     return parse_object(read_text(path, ModelError), path)
+
+
+def as_markdown_text(text: str) -> str:
+    """A name from the user must not become Markdown or HTML."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return re.sub(r"([\\`*_\[\]|!])", r"\\\1", html.escape(printable, quote=False))

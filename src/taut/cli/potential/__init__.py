@@ -2,7 +2,7 @@
 
 import typer
 
-from taut.cli.potential import models, simulate
+from taut.cli.potential import learn, models, simulate
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run DPA4C interatomic potentials, compressed.")
 app.command()(models.compress)
@@ -10,5 +10,7 @@ app.command()(models.info)
 app.command()(models.test)
 app.command()(simulate.relax)
 app.command()(simulate.md)
+app.command()(learn.train)
+app.command()(learn.distill)
 app.command()(models.bench)
 app.command()(simulate.lammps)

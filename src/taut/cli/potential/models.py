@@ -8,7 +8,7 @@ import typer
 
 from taut.cli.options import Json, Threads
 from taut.cli.output import note, print_json, print_rows
-from taut.cli.potential.options import Charge, Format, Key, ModelName, Multiplicity
+from taut.cli.potential.options import Charge, Format, Key, ModelName, Multiplicity, named_keys
 from taut.errors import check_integer, check_number
 from taut.kernels.cpu import choose_cpu
 from taut.store.hub import as_path
@@ -32,16 +32,14 @@ def compress(
 
 def info(model: ModelName, as_json: Json = False) -> None:
     """Check a potential, and show its elements and sizes."""
-    from taut.potential.report import description, model_rows, report_rows, stored_report
+    from taut.potential.report import description, model_rows, stored_rows
     from taut.potential.source import open_potential
 
     potential = open_potential(model)
-    data, report = description(potential), stored_report(potential)
+    data = description(potential)
     if as_json:
         return print_json(data)
-    print_rows(
-        [*model_rows(potential), ("Size", f"{data['bytes'] / 1e6:.2f} MB"), *(report_rows(report) if report else [])]
-    )
+    print_rows([*model_rows(potential), ("Size", f"{data['bytes'] / 1e6:.2f} MB"), *stored_rows(potential)])
 
 
 def test(
@@ -66,7 +64,7 @@ def test(
     """Measure errors in energy, forces and stress on labelled structures."""
     from taut.potential import parity
     from taut.potential.evaluator import Evaluator
-    from taut.potential.scoring import SHOWN, score
+    from taut.potential.scoring import SHOWN, describe_errors, score
     from taut.potential.source import open_potential
 
     plot_file = None if plot is None else as_path("--plot", plot)
@@ -74,28 +72,23 @@ def test(
         parity.check_plot_file(plot_file, force=force)
     potential = open_potential(model)
     evaluator = Evaluator(potential.model, potential.table, choose_cpu(threads), skin=0)
-    named = {"energy": energy_key, "forces": forces_key, "stress": stress_key, "virial": virial_key}
-    keys = {label: key for label, key in named.items() if key is not None}
+    keys = named_keys(energy_key, forces_key, stress_key, virial_key)
     scores = score(evaluator, as_path("DATA", data), kind=kind, keys=keys, charge=charge, multiplicity=multiplicity)
     if plot_file:
         parity.save_plots(scores, plot_file)
+    found = scores.data()
     if as_json:
-        return print_json(scores.data())
-
-    def errors(label: str, values: dict[str, float]) -> str:
-        factor, unit = SHOWN[label]
-        return ", ".join(f"{name.upper()} {values[name] * factor:,.4g}" for name in ("mae", "rmse")) + f" {unit}"
-
-    rows = [("Data", f"{scores.frames:,} frames, {scores.atoms:,} atoms")]
+        return print_json(found)
+    rows = [("Data", f"{found['frames']:,} frames, {found['atoms']:,} atoms")]
     for label in SHOWN:
-        if (comparison := scores.comparisons.get(label)) is None:
+        if found[label] is None:
             rows.append((label.capitalize(), "no labels"))
             continue
-        found = ", ".join(f"{key!r} in {count:,} frames" for key, count in comparison.keys.items())
-        rows.append((label.capitalize(), f"{errors(label, comparison.errors())}, from {found}"))
-        if label == "energy" and scores.shifted_energy:
-            rows.append(("", f"{errors(label, scores.shifted_energy)} after fitting a constant for each element"))
-    if slopes := [f"{name} {slope:.2f}" for name, slope in scores.stress_slopes.items() if slope is not None]:
+        used = ", ".join(f"{key!r} in {count:,} frames" for key, count in found[label]["keys"].items())
+        rows.append((label.capitalize(), f"{describe_errors(label, found[label])}, from {used}"))
+        if shifted := found[label].get("shifted"):
+            rows.append(("", f"{describe_errors(label, shifted)} after fitting a constant for each element"))
+    if slopes := [f"{name} {slope:.2f}" for name, slope in scores.stress_slopes().items() if slope is not None]:
         rows.append(("Stress slopes", ", ".join(slopes)))
     print_rows(rows)
     print(f"\n{parity.text_plots(scores)}")

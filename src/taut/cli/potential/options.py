@@ -8,10 +8,12 @@ ModelName = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A taut folder, a DeePMD .pt, .dp, .yaml or .pt2 file, or OWNER/REPOSITORY[/FILE] on the Hub.",
+        help="starter, a taut folder, a DeePMD .pt, .dp, .yaml or .pt2 file, or OWNER/REPOSITORY[/FILE] on the Hub.",
     ),
 ]
-Structure = Annotated[str, typer.Argument(metavar="STRUCTURE", help="Any file that ASE reads; its last frame is used.")]
+Structure = Annotated[
+    str, typer.Argument(metavar="STRUCTURE", help="A file that ASE reads (its last frame), or an element.")
+]
 Format = Annotated[
     str | None,
     typer.Option("--format", metavar="NAME", help="ASE's name for the input's format.  [default: by its name]"),
@@ -21,3 +23,9 @@ Charge = Annotated[
 ]
 Multiplicity = Annotated[int | None, typer.Option(help="Spin multiplicity, likewise.")]
 Key = Annotated[str | None, typer.Option(metavar="KEY", help="Read this label from this key alone.")]
+
+
+def named_keys(*keys: str | None) -> dict[str, str]:
+    return {
+        label: key for label, key in zip(("energy", "forces", "stress", "virial"), keys, strict=True) if key is not None
+    }

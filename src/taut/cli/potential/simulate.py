@@ -36,7 +36,7 @@ def relax(
     file = as_path("The output", output)
     check_file_destination(file, force=force)
     structures.format_to_write(file)
-    atoms = structures.read_structure(as_path("The structure", structure), kind)
+    atoms = structures.choose_structure(structure, kind)
     atoms.calc = Calculator(model, charge=charge, multiplicity=multiplicity, threads=threads)
     next_note = time.monotonic() + 2
 
@@ -94,17 +94,17 @@ def md(
     as_json: Json = False,
 ) -> None:
     """Run molecular dynamics. The same command resumes a run that was stopped, and more --steps extend one."""
-    from taut.potential.calculator import state_of
+    from taut.potential.charge_state import state_of
     from taut.potential.dynamics.integrator import Settings
     from taut.potential.dynamics.run import Progress, Run
     from taut.potential.source import open_potential
-    from taut.potential.structures import read_structure
+    from taut.potential.structures import choose_structure
 
     kelvin = 300.0 if temperature is None else temperature
     settings = Settings(ensemble.lower(), kelvin, pressure, timestep, thermostat_time, barostat_time, seed)
     source, file = as_path("The structure", structure), as_path("The output", output)
-    atoms = read_structure(source, kind)
-    if file.exists() and file.samefile(source):
+    atoms = choose_structure(structure, kind, at_least=0 if repeat != (1, 1, 1) else 12)
+    if file.exists() and source.exists() and file.samefile(source):
         raise OutputError(f"{output} is the structure itself, and would be lost. Choose another output.")
     for count, periodic, axis in zip(repeat, atoms.pbc, "abc", strict=True):
         check_integer("--repeat", count, 1, 1000)
@@ -115,7 +115,12 @@ def md(
     atoms = atoms if repeat == (1, 1, 1) else atoms.repeat(repeat)
     potential = open_potential(model)
     run = Run(
-        potential, choose_cpu(threads), atoms, state_of(potential.model, atoms, charge, multiplicity), settings, file
+        potential,
+        choose_cpu(threads),
+        atoms,
+        state_of(potential.model.architecture, atoms, charge, multiplicity),
+        settings,
+        file,
     )
 
     with progress_display() as show:

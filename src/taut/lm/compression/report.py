@@ -1,10 +1,10 @@
 """What a compression cost and gave: as data, as lines for a terminal, and as a model card."""
 
-import html
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
+
+from taut.store.text import as_markdown_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,20 +60,14 @@ def report_rows(report: Report) -> list[tuple[str, str]]:
     ]
 
 
-def _as_text(text: str) -> str:
-    """A name from the user must not become Markdown or HTML."""
-    printable = "".join(character if character.isprintable() else " " for character in text)
-    return re.sub(r"([\\`*_\[\]|!])", r"\\\1", html.escape(printable, quote=False))
-
-
 def model_card(report: Report) -> str:
-    rows = "\n".join(f"| {label} | {_as_text(value)} |" for label, value in report_rows(report))
+    rows = "\n".join(f"| {label} | {as_markdown_text(value)} |" for label, value in report_rows(report))
     return f"""---
 library_name: taut
 pipeline_tag: text-generation
 ---
 
-# {_as_text(report.source)}, compressed with taut
+# {as_markdown_text(report.source)}, compressed with taut
 
 | | |
 |---|---|

@@ -8,6 +8,7 @@ import warnings
 
 from taut.errors import InputError, TautError
 from taut.kernels.program import serialize
+from taut.potential.charge_state import choose_state
 from taut.potential.evaluator import check_elements
 from taut.potential.operator import OperatorBuilder
 from taut.potential.source import open_potential
@@ -22,7 +23,7 @@ def _number(name: str, word: str) -> int | None:
 
 def emit(name: str, charge: str, multiplicity: str, *symbols: str) -> bytes:
     potential = open_potential(name)
-    state = potential.model.choose_state(_number("charge", charge), _number("multiplicity", multiplicity))
+    state = choose_state(potential.model.architecture, _number("charge", charge), _number("multiplicity", multiplicity))
     check_elements(potential.model, list(symbols), ["An element in pair_coeff"] * len(symbols))
     return b"".join(map(serialize, OperatorBuilder(potential.model, potential.table).records(symbols, state)))
 

@@ -1,0 +1,176 @@
+"""Training and distilling potentials, and what the built-in one predicts. See docs/benchmarks.md."""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from ase import Atoms, units
+from ase.build import bulk
+
+from taut.kernels.cpu import choose_cpu
+from taut.potential import Calculator, distill, train
+from taut.potential.dynamics.integrator import Integrator, Settings
+from taut.potential.evaluator import Evaluator
+from taut.potential.relaxation import relax
+from taut.potential.samples import rattled_crystal
+from taut.potential.scoring import describe_errors, score
+from taut.potential.source import open_potential
+from taut.potential.speed import forces_call, seconds_for
+from taut.potential.structures import read_frames
+
+ALLOY = ["Cr", "Mn", "Fe", "Co", "Ni"]
+PEER_STEPS = 150
+
+
+def evaluator_of(model: Path | str, threads: int | None) -> Evaluator:
+    potential = open_potential(model)
+    return Evaluator(potential.model, potential.table, choose_cpu(threads))
+
+
+def moving(evaluator: Evaluator, atoms: Atoms, settings: Settings, steps: int, *, draw: bool = True) -> Integrator:
+    motion = Integrator(evaluator, atoms, None, settings)
+    if draw:
+        motion.draw_velocities()
+    motion.start()
+    for _ in range(steps):
+        motion.advance()
+    return motion
+
+
+def accuracy(options: argparse.Namespace, work: Path) -> None:
+    for element in options.elements:
+        train_file, test_file = (options.data / f"mlearn_{element}_{split}.extxyz.gz" for split in ("train", "test"))
+        summary = train(train_file, work / element, minutes=options.minutes, threads=options.threads)
+        found = score(evaluator_of(work / element, options.threads), test_file).data()
+        errors = "; ".join(describe_errors(kind, found[kind]) for kind in ("energy", "forces"))
+        print(f"{element}: {errors}; kept step {summary['best_step']:,} of {summary['steps']:,}", flush=True)
+
+
+def throughput(options: argparse.Namespace, work: Path) -> None:
+    """Both sides learn energies and forces of the same frames, two at a time."""
+    file = options.data / "mlearn_Cu_train.extxyz.gz"
+    frames = [atoms for atoms in read_frames(file) if len(atoms) == 108]
+    (part := work / "system" / "set.000").mkdir(parents=True)
+    (part.parent / "type.raw").write_text("0\n" * 108)
+    (part.parent / "type_map.raw").write_text("Cu\n")
+    columns = {"coord": Atoms.get_positions, "box": Atoms.get_cell, "energy": Atoms.get_potential_energy}
+    for name, column in (columns | {"force": Atoms.get_forces}).items():
+        np.save(part / name, [np.ravel(column(atoms)) for atoms in frames])
+    fitting = {"neuron": [96] * 3, "resnet_dt": False, "activation_function": "silu", "precision": "float32"}
+    descriptor = {"type": "dpa4c", "rcut": 6.0, "channels": 8, "lmax": 2, "precision": "float32"}
+    settings = {
+        "model": {"type_map": ["Cu"], "descriptor": descriptor, "fitting_net": fitting},
+        "learning_rate": {"type": "exp", "start_lr": 4e-3, "stop_lr": 1e-6},
+        "loss": {"type": "ener"},
+        "training": {
+            "training_data": {"systems": ["system"], "batch_size": 2},
+            "numb_steps": PEER_STEPS,
+            "disp_freq": 50,
+        },
+    }
+    (work / "input.json").write_text(json.dumps(settings))
+
+    def peer() -> float:
+        # Keeping freed memory makes it nearly twice as fast.
+        heap = ["env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={16 << 30}"]
+        command = [*heap, options.deepmd_python, "-m", "deepmd", "--pt-expt", "train", "input.json"]
+        printed = subprocess.run(command, cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+        if not (times := re.findall(r"total wall time = ([\d.]+)", printed)):
+            sys.exit(printed[-3000:])
+        return 50 * 216 / min(map(float, times[-2:]))
+
+    def ours() -> float:
+        return float(train(work / "system", work / "model", steps=4000, force=True)["atoms_per_s"])
+
+    rounds = [(ours(), peer()) for _ in range(3)]
+    ratios = [mine / theirs for mine, theirs in rounds]
+    print("taut {:,.0f}, deepmd-kit {:,.0f} atoms/s; ".format(*np.median(rounds, axis=0)), end="")
+    print(f"ratio {statistics.median(ratios):.1f}, from {min(ratios):.1f} to {max(ratios):.1f}")
+
+
+def distillation(options: argparse.Namespace, work: Path) -> None:
+    """Scored on the teacher's own dynamics, of arrangements that the student was not given."""
+    given = rattled_crystal(ALLOY, 108, 3.55, 0.01)
+    summary = distill(options.teacher, given, work / "student", minutes=options.minutes, threads=options.threads)
+    print(f"{summary['training_frames']:,} frames, {summary['steps']:,} steps")
+    teacher, student = (evaluator_of(model, options.threads) for model in (options.teacher, work / "student"))
+    for seed, temperature in enumerate((300, 900, 1500), 1):
+        atoms, pairs = rattled_crystal(ALLOY, 256, 3.55, 0.01, seed), []
+        motion = moving(teacher, atoms, Settings("npt", temperature, timestep=2, barostat_time=300, seed=seed), 500)
+        for step in range(1000):
+            motion.advance()
+            if step % 50 == 0:
+                pairs.append(
+                    (motion.result.forces, student(atoms.numbers, motion.positions, motion.cell, atoms.pbc).forces)
+                )
+        exact, found = np.swapaxes(pairs, 0, 1)
+        print(f"{temperature} K: force error {np.std(found - exact) / exact.std():.1%} of {exact.std():.2f} eV/Å")
+    atoms = rattled_crystal(ALLOY, 8000, 3.55)
+    calls = [forces_call(open_potential(model), choose_cpu(1), atoms) for model in (options.teacher, work / "student")]
+    ratios = [seconds_for(calls[0], 0.5) / seconds_for(calls[1], 0.5) for _ in range(5)]
+    print(f"The student is {statistics.median(ratios):.2f} x as fast, from {min(ratios):.2f} to {max(ratios):.2f}")
+
+
+def properties(options: argparse.Namespace, _: Path) -> None:
+    def relaxed(atoms: Atoms, cell: bool) -> float:
+        atoms.calc = Calculator(threads=options.threads)
+        result = relax(atoms, cell=cell, fmax=1e-3, steps=2000, watch=lambda *_: None)
+        assert result.converged
+        return result.energy
+
+    for element in ("Cu", "Si"):
+        cell = bulk(element, cubic=True)
+        energy, tensions = relaxed(cell, cell=True) / len(cell), []
+        for change in (0.99, 1.01):
+            strained = cell.copy()
+            strained.set_cell(cell.cell * change ** (1 / 3), scale_atoms=True)
+            tensions.append(cell.calc.get_stress(strained)[:3].mean() / units.GPa)
+        defective = cell.repeat(3)[1:]
+        defective.rattle(0.01)
+        vacancy = relaxed(defective, cell=False) - energy * len(defective)
+        figures = f"B = {(tensions[1] - tensions[0]) / 0.02:.0f} GPa, vacancy {vacancy:.2f} eV"
+        print(f"{element}: a = {cell.get_volume() ** (1 / 3):.3f} Å, {figures}", flush=True)
+
+
+def stability(options: argparse.Namespace, _: Path) -> None:
+    evaluator = evaluator_of("starter", options.threads)
+    for temperatures in ([300], [2500, 1800]):  # The liquid is melted first.
+        atoms = bulk("Cu", a=3.63, cubic=True).repeat(4)
+        for temperature in temperatures:
+            motion = moving(evaluator, atoms, Settings("npt", temperature, timestep=2, barostat_time=300), 4000)
+            atoms.positions, atoms.cell = motion.positions, motion.cell
+            atoms.set_velocities(motion.velocities)
+        motion, samples = moving(evaluator, atoms, Settings("nve", 0, timestep=2), 0, draw=False), []
+        for _ in range(50_000):
+            motion.advance()
+            samples.append(((motion.result.energy + motion.kinetic_energy) / len(atoms), motion.temperature))
+        energies, kelvin = np.transpose(samples)
+        drift = (energies[-5000:].mean() - energies[:5000].mean()) * 1e3
+        moved = np.square(motion.positions - atoms.positions).sum(axis=1).mean()
+        print(f"{kelvin.mean():.0f} K: drift {drift:.4f} meV/atom, mean square displacement {moved:.2f} Å²", flush=True)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (accuracy, throughput, distillation, properties, stability)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--data", type=Path, help="holds mlearn_Cu_train.extxyz.gz and the like")
+    parser.add_argument("--elements", nargs="+", default=["Cu", "Ni", "Li", "Si"])
+    parser.add_argument("--teacher", type=Path, help="the published Air checkpoint")
+    parser.add_argument("--deepmd-python", default=sys.executable, help="a Python that has deepmd-kit")
+    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--threads", type=int)
+    options = parser.parse_args()
+    for part in options.parts:
+        with tempfile.TemporaryDirectory() as work:
+            parts[part](options, Path(work))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Trains the built-in `starter` model, and writes its card."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from taut.kernels.cpu import choose_cpu
+from taut.potential import train
+from taut.potential.evaluator import Evaluator
+from taut.potential.scoring import score
+from taut.potential.source import STARTER, open_potential
+from taut.store.folder import CARD
+
+SETS = {"Cu": "mlearn_Cu", "Ni": "mlearn_Ni", "Li": "mlearn_Li", "Si": "mlearn_Si", "Nb-Mo-Ta-W": "nbmotaw"}
+LICENCES = ("LICENSE.mlearn.txt", "LICENSE.snap.txt")
+CARD_TEXT = """# starter
+
+A small DPA4C Nano for trying taut out. `benchmarks/train_starter.py` trains it, from nothing but the data below.
+
+## Limits
+
+**It is not a universal potential.** It knows pure Cu, Ni, Li and Si, and bcc Nb, Mo, Ta and W with their alloys. It has
+seen no other mixture, such as Cu with Ni, and no molecule or isolated atom. Its training frames hold at most two of Nb,
+Mo, Ta and W at once. taut warns once when a run meets a pair or a distance that the training data lacks.
+
+## Errors
+
+RMSE on the authors' test splits, which had no part in training or in choosing anything. A few of the strained test
+cells of Cu, Ni, Li and Si are the same by symmetry as a training frame. `report.html` is about the validation split.
+
+| set | frames | energy, meV/atom | forces, meV/Å |
+|---|---|---|---|
+{rows}
+
+## Credit
+
+The DFT data is by the Materials Virtual Lab, under the BSD 3-Clause licence; both notices are in this folder.
+
+- Cu, Ni, Li and Si: github.com/materialsvirtuallab/mlearn. Y. Zuo, C. Chen, X. Li, Z. Deng, Y. Chen, J. Behler,
+  G. Csányi, A. V. Shapeev, A. P. Thompson, M. A. Wood and S. P. Ong, J. Phys. Chem. A 124, 731 (2020).
+- Nb-Mo-Ta-W: github.com/materialsvirtuallab/snap. X. Li, C. Chen, H. Zheng and S. P. Ong, "Unravelling Complex
+  Strengthening Mechanisms in the NbMoTaW Multi-Principal Element Alloy with Machine Learning Potentials" (2019).
+
+DPA4C is by Li, Xue, Zhang, Zhang and Wang, arXiv:2608.19041.
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds NAME_train.extxyz.gz and NAME_test.extxyz.gz, and the licences")
+    parser.add_argument("--output", type=Path, default=STARTER)
+    parser.add_argument("--steps", type=int, default=80_000)
+    options = parser.parse_args()
+    files = [options.data / f"{name}_train.extxyz.gz" for name in SETS.values()]
+    train(files, options.output, steps=options.steps, batch=300, validation=0.03, force=True, note=print)
+
+    potential, rows = open_potential(options.output), []
+    evaluator = Evaluator(potential.model, potential.table, choose_cpu(), skin=0, warns=False)
+    for title, name in SETS.items():
+        found = score(evaluator, options.data / f"{name}_test.extxyz.gz").data()
+        energy, forces = (found[kind]["rmse"] * 1e3 for kind in ("energy", "forces"))
+        rows.append(f"| {title} | {found['frames']} | {energy:.1f} | {forces:.0f} |")
+    (options.output / CARD).write_text(CARD_TEXT.format(rows="\n".join(rows)), encoding="utf-8")
+    for name in LICENCES:
+        shutil.copyfile(options.data / name, options.output / name)
+    print(*rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""taut potential train and distill."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from taut.cli.options import Json, Threads
+from taut.cli.output import note, print_json, print_rows, progress_display
+from taut.cli.potential.options import Format, Key, named_keys
+
+Output = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
+Variant = Annotated[
+    str | None, typer.Option(metavar="nano|mini|neo|air|plus", help="From fastest to largest.  [default: nano]")
+]
+Minutes = Annotated[float | None, typer.Option(metavar="M", help="Train for this long.  [default: 10]")]
+Steps = Annotated[int | None, typer.Option(metavar="N", help="Or for this many steps, which is repeatable.")]
+BatchAtoms = Annotated[int, typer.Option(metavar="ATOMS", help="Atoms in a step, over all ranks.")]
+Rate = Annotated[float | None, typer.Option(help="The peak learning rate.")]
+Seed = Annotated[int, typer.Option(help="Of the start values, the split and the order.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR, or another run's checkpoint.")]
+
+
+@contextlib.contextmanager
+def _watched() -> Iterator[dict[str, Any]]:
+    with progress_display() as show:
+        yield {"note": note, "progress": lambda share, detail: show("Training", share, detail)}
+
+
+def _finish(summary: dict[str, Any] | None, output: str, as_json: bool) -> None:
+    from taut.potential.report import REPORT_PAGE, training_rows
+
+    if summary and as_json:
+        print_json(summary)
+    elif summary:
+        print_rows([*training_rows(summary), ("Report", str(Path(output, REPORT_PAGE)))])
+        note(f"\nTry it: taut potential info {shlex.quote(output)}")
+
+
+def train(
+    data: Annotated[
+        list[str], typer.Argument(metavar="DATA...", help="Extended XYZ, DeePMD's npy folders, or other ASE formats.")
+    ],
+    output: Output,
+    variant: Variant = None,
+    minutes: Minutes = None,
+    steps: Steps = None,
+    start_from: Annotated[str | None, typer.Option("--from", metavar="MODEL", help="Fine-tune this model.")] = None,
+    validation: Annotated[float, typer.Option(metavar="SHARE", help="Of the frames, to hold out.")] = 0.05,
+    batch: BatchAtoms = 200,
+    rate: Rate = None,
+    seed: Seed = 0,
+    energy_key: Key = None,
+    forces_key: Key = None,
+    stress_key: Key = None,
+    virial_key: Key = None,
+    kind: Format = None,
+    force: Force = False,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Train a potential on labelled structures. The same command resumes a run that was stopped."""
+    from taut.potential import teaching
+
+    keys = named_keys(energy_key, forces_key, stress_key, virial_key)
+    effort: dict[str, Any] = {
+        "minutes": minutes,
+        "steps": steps,
+        "batch": batch,
+        "rate": rate,
+        "seed": seed,
+        "threads": threads,
+    }
+    with _watched() as watchers:
+        summary = teaching.train(
+            data,
+            output,
+            variant=variant,
+            start_from=start_from,
+            validation=validation,
+            keys=keys,
+            format=kind,
+            force=force,
+            **effort,
+            **watchers,
+        )
+    _finish(summary, output, as_json)
+
+
+def distill(
+    teacher: Annotated[
+        str,
+        typer.Argument(
+            metavar="TEACHER", help="A potential, or MODULE:NAME of an ASE calculator, as in ase.calculators.emt:EMT."
+        ),
+    ],
+    structures: Annotated[
+        list[str], typer.Argument(metavar="STRUCTURES...", help="Files that ASE reads, or elements.")
+    ],
+    output: Output,
+    variant: Variant = None,
+    minutes: Minutes = None,
+    steps: Steps = None,
+    temperature: Annotated[float, typer.Option(metavar="K", help="Explore up to this.")] = 2000.0,
+    batch: BatchAtoms = 200,
+    rate: Rate = None,
+    seed: Seed = 0,
+    kind: Format = None,
+    force: Force = False,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Train a fast potential to imitate a slower model around some structures."""
+    from taut.potential import teaching
+
+    effort: dict[str, Any] = {
+        "minutes": minutes,
+        "steps": steps,
+        "batch": batch,
+        "rate": rate,
+        "seed": seed,
+        "threads": threads,
+    }
+    with _watched() as watchers:
+        summary = teaching.distill(
+            teacher,
+            structures,
+            output,
+            variant=variant,
+            temperature=temperature,
+            format=kind,
+            force=force,
+            **effort,
+            **watchers,
+        )
+    _finish(summary, output, as_json)

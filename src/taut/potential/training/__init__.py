@@ -1,0 +1,1 @@
+"""Training, fine-tuning and distilling potentials. Unlike running one, this needs torch."""

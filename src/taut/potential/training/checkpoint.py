@@ -1,0 +1,118 @@
+"""The file beside the output from which a killed run goes on. It is replaced in one step, and holds no pickles."""
+
+import contextlib
+import dataclasses
+import errno
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from taut.errors import OutputError
+from taut.potential.architecture import Architecture
+from taut.potential.labels import Labels
+from taut.potential.model import Model
+from taut.potential.training.frames import Frame
+from taut.store.staging import explaining, staged_file
+
+VERSION = 1
+_START_OVER = "Add --force to start over, or choose another output."
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    start: Model
+    facts: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+    frames: list[Frame]  # Those that the run made itself.
+
+
+class Checkpoint:
+    def __init__(self, output: Path, identity: dict[str, Any]) -> None:
+        """`identity` is what must be the same for a run to go on."""
+        self.path, self._identity = output.with_name(output.name + ".checkpoint"), json.loads(json.dumps(identity))
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        lock = self.path.with_name(f".{self.path.name}.lock")
+        with explaining(self.path):
+            file = lock.open("w")
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as problem:  # Some network file systems have no locks.
+                if problem.errno in (errno.EAGAIN, errno.EACCES):
+                    raise OutputError(
+                        f"Another run is using {self.path}. Wait for it, or choose another output."
+                    ) from None
+            try:
+                yield
+            finally:
+                lock.unlink(missing_ok=True)
+
+    def load(self, *, force: bool) -> Snapshot | None:
+        """With `force`, one that does not fit is passed over; one that does is still used."""
+        if not os.path.lexists(self.path):
+            return None
+        try:
+            with np.load(self.path) as file:
+                arrays = dict(file)
+            facts = json.loads(arrays.pop("facts").item())
+            earlier = {"version": facts["version"]} | facts["identity"]
+            changed = [
+                name for name, value in ({"version": VERSION} | self._identity).items() if earlier.get(name) != value
+            ]
+            if not changed:
+                start = Model(Architecture.from_json(facts["architecture"]), _section(arrays, "start."))
+                return Snapshot(start, facts["run"], _section(arrays, "run."), _unpack(facts["frames"], arrays))
+            problem = f"is from an unfinished run that differs in its {changed[0]}"
+        except Exception:  # Whatever the damage, the advice is the same.
+            problem = "is damaged, or is not a checkpoint"
+        if force:
+            return None
+        raise OutputError(f"{self.path} {problem}. {_START_OVER}")
+
+    def save(self, snapshot: Snapshot) -> None:
+        frames = snapshot.frames
+        facts = {
+            "version": VERSION,
+            "identity": self._identity,
+            "architecture": dataclasses.asdict(snapshot.start.architecture),
+            "run": snapshot.facts,
+            "frames": [_describe(frame) for frame in frames],
+        }
+        arrays: dict[str, Any] = {f"start.{name}": weight for name, weight in snapshot.start.weights.items()}
+        arrays |= {f"run.{name}": array for name, array in snapshot.arrays.items()}
+        if frames:
+            columns = [(frame.atoms.numbers, frame.atoms.positions, frame.labels.forces) for frame in frames]
+            arrays["atoms"] = np.concatenate([np.column_stack(parts) for parts in columns])  # type: ignore[arg-type]
+        with staged_file(self.path) as staging, staging.open("wb") as file:
+            np.savez(file, facts=json.dumps(facts).encode(), **arrays)
+
+
+def _section(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def _describe(frame: Frame) -> list[Any]:
+    atoms, stress = frame.atoms, None if frame.labels.stress is None else frame.labels.stress.tolist()
+    shape = [len(atoms), atoms.cell.array.tolist(), atoms.pbc.tolist()]
+    return [*shape, frame.labels.energy, stress, frame.source, frame.group, frame.held_out]
+
+
+def _unpack(descriptions: list[list[Any]], arrays: dict[str, np.ndarray]) -> list[Frame]:
+    frames, start = [], 0
+    for count, cell, periodic, energy, stress, source, group, held_out in descriptions:
+        numbers, positions, forces = np.split(arrays["atoms"][start : start + count], [1, 4], axis=1)
+        atoms = Atoms(numbers=numbers[:, 0].astype(int), positions=positions, cell=cell, pbc=periodic)
+        frames.append(
+            Frame(atoms, Labels(energy, forces, stress and np.array(stress)), source, group, held_out=held_out)
+        )
+        start += count
+    return frames

@@ -1,0 +1,108 @@
+"""The frames of a run: which are held out, what they cover, and the order in which they are drawn."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from ase.data import atomic_numbers, chemical_symbols
+
+from taut.errors import InputError
+from taut.potential.calculator import volume_of
+from taut.potential.training.frames import Batch, Frame
+
+_CACHE_BYTES = 3 << 30  # Beyond it, edges are found again whenever their frame is drawn.
+_MOST_HELD_OUT = 1000
+
+
+def hold_out(frames: list[Frame], share: float, seed: int) -> None:
+    """Evenly over sources and configuration types, and never the last frame that has some element."""
+    random, groups = np.random.default_rng([seed, 2]), defaultdict(list)
+    for frame in frames:
+        groups[frame.source, frame.group].append(frame)
+    ordered = [group[index] for group in groups.values() for index in random.permutation(len(group))]
+    count = min(max(round(share * len(frames)), int(share > 0)), _MOST_HELD_OUT)
+    left = np.bincount(np.concatenate([np.unique(frame.atoms.numbers) for frame in frames]))
+    for place in range(count):
+        frame = ordered[int((place + 0.5) * len(ordered) / count)]
+        if (left[present := np.unique(frame.atoms.numbers)] > 1).all():
+            frame.held_out = True
+            left[present] -= 1
+
+
+def elements_of(frames: list[Frame]) -> tuple[str, ...]:
+    numbers = np.unique(np.concatenate([frame.atoms.numbers for frame in frames]))
+    if not 1 <= numbers[0] <= numbers[-1] < len(chemical_symbols):
+        raise InputError("Some atoms are of no chemical element. Give each atom its symbol.")
+    return tuple(chemical_symbols[number] for number in numbers)
+
+
+class Dataset:
+    def __init__(self, elements: tuple[str, ...], cutoff: float) -> None:
+        self.cutoff = cutoff
+        self.frames: list[Frame] = []
+        self.training: list[Frame] = []
+        self.closest = np.full((len(elements),) * 2, cutoff)  # The cutoff, for a pair that never meets.
+        self._rows = np.zeros(len(chemical_symbols), np.intp)
+        self._rows[[atomic_numbers[symbol] for symbol in elements]] = range(len(elements))
+        self._room = _CACHE_BYTES
+        self._order: tuple[object, np.ndarray] = None, np.zeros(0, np.intp)
+
+    def add(self, frames: list[Frame]) -> None:
+        for frame in frames:
+            try:
+                edges = frame.edges(self.cutoff)
+            except InputError as problem:
+                index = sum(other.source == frame.source for other in self.frames)
+                raise InputError(f"Frame {index} of {frame.source}: {problem}") from None
+            self._room -= edges.offsets.nbytes + edges.neighbours.nbytes
+            if self._room > 0:
+                frame.keep(edges)
+            frame.volume = volume_of(frame.atoms)
+            self.frames.append(frame)
+            if not frame.held_out:
+                self.training.append(frame)
+                rows, lengths = self._rows[frame.atoms.numbers], np.linalg.norm(edges.offsets, axis=1).astype(float)
+                np.minimum.at(
+                    self.closest.ravel(), rows[edges.centres] * len(self.closest) + rows[edges.neighbours], lengths
+                )
+        self.closest = np.minimum(self.closest, self.closest.T)
+        self.mean_size = float(np.mean([len(frame.atoms) for frame in self.training]))
+
+    @property
+    def validation(self) -> list[Frame]:
+        """Training frames stand in when none are held out."""
+        return [frame for frame in self.frames if frame.held_out] or spread(self.training, 5000)
+
+    def compositions(self, frames: list[Frame]) -> np.ndarray:
+        """[frame][element]: shares of the atoms."""
+        counts = np.array(
+            [np.bincount(self._rows[frame.atoms.numbers], minlength=len(self.closest)) for frame in frames]
+        )
+        return np.asarray(counts / counts.sum(axis=1, keepdims=True))
+
+    def batch(self, frames: list[Frame]) -> Batch:
+        return Batch(frames, self.cutoff, self._rows)
+
+    def batches(self, frames: list[Frame], atoms: int = 1000) -> Iterator[Batch]:
+        start = count = 0
+        for end, frame in enumerate(frames, 1):
+            count += len(frame.atoms)
+            if count >= atoms or end == len(frames):
+                yield self.batch(frames[start:end])
+                start, count = end, 0
+
+    def draw(self, seed: int, drawn: int, atoms: int) -> list[Frame]:
+        """The frames that follow the first `drawn`, in shuffled epochs, up to about this many atoms."""
+        frames: list[Frame] = []
+        while len(frames) < len(self.training) and (not frames or atoms > self.mean_size / 2):
+            epoch, place = divmod(drawn + len(frames), len(self.training))
+            if self._order[0] != (key := [seed, 3, epoch, len(self.training)]):
+                self._order = key, np.random.default_rng(key).permutation(len(self.training))
+            frames.append(self.training[self._order[1][place]])
+            atoms -= len(frames[-1].atoms)
+        return frames
+
+
+def spread(frames: list[Frame], atoms: int) -> list[Frame]:
+    """A sample from all along the list, with about this many atoms."""
+    return frames[:: max(1, round(sum(len(frame.atoms) for frame in frames) / atoms))]

@@ -1,0 +1,95 @@
+"""Labelled structures with their edges, and batches of them."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from ase import Atoms
+from scipy.spatial import cKDTree
+
+from taut.errors import InputError
+from taut.potential.cell import SearchBasis
+from taut.potential.labels import Labels
+from taut.potential.model import State
+
+_MAX_IMAGES = 20_000
+
+
+class Edges(NamedTuple):
+    counts: np.ndarray  # For each atom; its edges are consecutive.
+    neighbours: np.ndarray
+    offsets: np.ndarray
+
+    @property
+    def centres(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
+
+def search_edges(atoms: Atoms, cutoff: float) -> Edges:
+    if bad := np.flatnonzero(~(np.abs(atoms.positions) < 1e8).all(axis=1)).tolist():
+        raise InputError(f"The position of atom {bad[0]} is not finite. Remove the frame.")
+    basis = SearchBasis().of(atoms.cell.array, atoms.pbc)
+    undo = np.linalg.inv(basis)
+    fractions = atoms.positions @ undo
+    fractions -= np.floor(fractions) * atoms.pbc
+    margins = cutoff * np.linalg.norm(undo, axis=0) * atoms.pbc
+    if np.prod(2 * np.ceil(margins) + 1) > _MAX_IMAGES:
+        raise InputError("Its cell is far smaller than any material's. Check that it is in Å.")
+    shifts = np.array(list(itertools.product(*(range(-reach, reach + 1) for reach in np.ceil(margins).astype(int)))))
+    images = fractions + shifts[:, None]
+    chosen, owners = np.nonzero(((np.abs(images - 0.5) <= 0.5 + margins) | ~atoms.pbc).all(axis=2))
+    homes, sites = fractions @ basis, images[chosen, owners] @ basis
+    pairs = cKDTree(homes).sparse_distance_matrix(cKDTree(sites), cutoff, output_type="ndarray")
+    pairs = pairs[(owners[pairs["j"]] != pairs["i"]) | shifts[chosen[pairs["j"]]].any(axis=1)]
+    if len(pairs) and (closest := pairs[pairs["v"].argmin()])["v"] < 0.01:
+        raise InputError(f"Atoms {closest['i']} and {owners[closest['j']]} coincide. Remove the frame.")
+    pairs = pairs[np.argsort(pairs["i"] * len(sites) + pairs["j"])]
+    counts = np.bincount(pairs["i"], minlength=len(atoms)).astype(np.int32)
+    return Edges(
+        counts, owners[pairs["j"]].astype(np.int32), (sites[pairs["j"]] - homes[pairs["i"]]).astype(np.float32)
+    )
+
+
+@dataclass
+class Frame:
+    atoms: Atoms
+    labels: Labels
+    source: str
+    group: str  # The configuration type.
+    state: State = None
+    held_out: bool = False
+    stress_use: str = "all"  # Or "shear", which leaves out the pressure, or "none".
+    volume: float = 0.0
+    _edges: Edges | None = field(default=None, repr=False)
+
+    def edges(self, cutoff: float) -> Edges:
+        return self._edges or search_edges(self.atoms, cutoff)
+
+    def keep(self, edges: Edges) -> None:
+        self._edges = edges
+
+
+class Batch:
+    """Frames laid end to end. A `kind` is an element in one charge state."""
+
+    def __init__(self, frames: list[Frame], cutoff: float, rows_by_number: np.ndarray) -> None:
+        self.frames = frames
+        self.sizes = np.array([len(frame.atoms) for frame in frames])
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        parts = [frame.edges(cutoff) for frame in frames]
+        self.edges = Edges(
+            np.concatenate([part.counts for part in parts]),
+            np.concatenate([part.neighbours + np.int32(start) for part, start in zip(parts, self.starts, strict=True)]),
+            np.concatenate([part.offsets for part in parts]),
+        )
+        self.rows = rows_by_number[np.concatenate([frame.atoms.numbers for frame in frames])]
+        states = list(dict.fromkeys(frame.state for frame in frames))
+        codes = np.repeat([states.index(frame.state) for frame in frames], self.sizes) * len(rows_by_number) + self.rows
+        distinct = np.flatnonzero(np.bincount(codes))
+        self.kinds = np.searchsorted(distinct, codes).astype(np.int32)
+        state_numbers, self.kind_rows = np.divmod(distinct, len(rows_by_number))
+        self.kind_states = None if states[0] is None else np.array(states)[state_numbers]
+
+    def by_frame(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray(np.add.reduceat(values, self.starts, dtype=np.float64))

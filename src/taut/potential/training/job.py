@@ -1,0 +1,177 @@
+"""A whole run, from frames to a finished folder. Training and distilling differ only in where the frames come from."""
+
+import contextlib
+import dataclasses
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from taut.errors import InputError, TautWarning
+from taut.kernels.cpu import Cpu, choose_cpu
+from taut.potential.architecture import Architecture
+from taut.potential.charge_state import carried_state, state_of
+from taut.potential.evaluator import check_elements
+from taut.potential.model import Model
+from taut.potential.source import Potential
+from taut.potential.training import start
+from taut.potential.training.checkpoint import Checkpoint, Snapshot
+from taut.potential.training.dataset import Dataset, elements_of
+from taut.potential.training.frames import Frame
+from taut.potential.training.options import Options, Watcher
+from taut.potential.training.ranks import Ranks, joined_ranks
+from taut.potential.training.results import write_results
+from taut.potential.training.trainer import Trainer
+from taut.store.staging import check_destination
+
+_FRESH_RATE, _TUNING_RATE = 5e-3, 3e-4
+_SAVE_SECONDS = 10.0
+
+
+class Supply(Protocol):
+    made_here: bool  # Such frames go into the checkpoint.
+
+    def identity(self) -> dict[str, Any]: ...
+    def first_frames(self) -> list[Frame]: ...
+    def more_frames(self, student: Model, data: Dataset, stage: int) -> list[Frame]: ...
+    def origin(self) -> list[str]:
+        """Lines that say what the model learned from."""
+
+
+def run_job(
+    supply: Supply,
+    output: Path,
+    options: Options,
+    parent: Potential | None,
+    *,
+    force: bool,
+    threads: int | None,
+    watcher: Watcher,
+) -> dict[str, Any] | None:
+    """Returns the summary that the folder keeps, or None on all ranks but the first."""
+    if parent and options.variant not in (None, parent.model.architecture.variant):
+        raise InputError(f"--variant is {options.variant}, but the model to start from has other sizes. Leave it out.")
+    cpu = choose_cpu(threads)
+    with joined_ranks() as ranks, contextlib.ExitStack() as stack:
+        watcher = Watcher() if ranks.own else watcher
+        target = ranks.from_first(lambda: check_destination(output, force=force))
+        identity = dataclasses.asdict(options) | supply.identity() | {"starting model": parent and parent.fingerprint()}
+        checkpoint = Checkpoint(target, identity)
+        if not ranks.own:
+            stack.enter_context(checkpoint.claimed())
+        saved = ranks.from_first(lambda: checkpoint.load(force=force))
+        if supply.made_here:
+            frames = saved.frames if saved else ranks.from_first(supply.first_frames)
+        else:
+            frames = supply.first_frames()
+        for line in supply.origin():
+            watcher.note(line)
+        architecture = _architecture(frames, options, parent)
+        stack.enter_context(_torch_threads(architecture, options, cpu, ranks))
+        data = Dataset(architecture.elements, architecture.cutoff)
+        data.add(frames)
+        if saved:
+            model = saved.start
+        elif parent:
+            model = start.adapted_model(parent.model, architecture.elements, data, cpu)
+        else:
+            model = start.fresh_model(architecture, data, cpu, options.seed)
+
+        trainer = Trainer(
+            model,
+            data,
+            options,
+            options.rate or (_TUNING_RATE if parent else _FRESH_RATE),
+            cpu,
+            ranks,
+            decays=not parent,
+        )
+        _train(trainer, supply, data, checkpoint, saved, ranks, watcher)
+        if ranks.own:
+            return None
+        model = start.guarded(start.refit_energies(trainer.best_model(), data, cpu), data)
+        origin = supply.origin() + ([f"Fine-tuned from {parent.path.name}, whose licence applies."] if parent else [])
+        summary = write_results(output, model, data, trainer, origin, cpu, force=force)
+        checkpoint.path.unlink(missing_ok=True)
+        return summary
+
+
+def _architecture(frames: list[Frame], options: Options, parent: Potential | None) -> Architecture:
+    """Also gives each frame its charge state."""
+    elements = elements_of(frames)
+    if parent:
+        check_elements(parent.model, list(elements), ["An element of the data"] * len(elements))
+        architecture = dataclasses.replace(parent.model.architecture, elements=elements)
+    else:
+        architecture = Architecture.of_variant(options.variant or "nano", elements)
+        states = (carried_state(frame.atoms) for frame in frames)
+        if len({repr(state) for state in states if None not in state}) > 1:
+            architecture = dataclasses.replace(architecture, charge_state=True, default_state=(0, 1))
+    for frame in frames:
+        frame.state = state_of(architecture, frame.atoms)
+    return architecture
+
+
+@contextlib.contextmanager
+def _torch_threads(architecture: Architecture, options: Options, cpu: Cpu, ranks: Ranks) -> Iterator[None]:
+    """Nano's products on a small batch are too short to share."""
+    small = architecture.operations(0) * options.batch < 5e7
+    before = torch.get_num_threads()
+    with threadpool_limits(1):
+        torch.set_num_threads(before if ranks.count > 1 and not small else 1 if small else cpu.threads)
+        torch.set_flush_denormal(True)
+        try:
+            yield
+        finally:
+            torch.set_flush_denormal(False)
+            torch.set_num_threads(before)
+
+
+def _train(
+    trainer: Trainer,
+    supply: Supply,
+    data: Dataset,
+    checkpoint: Checkpoint,
+    saved: Snapshot | None,
+    ranks: Ranks,
+    watcher: Watcher,
+) -> None:
+    if saved:
+        trainer.restore(saved)
+        watcher.note(f"Resuming at step {trainer.position.step:,}.")
+    position, told = trainer.position, set()
+    last_save = last_progress = time.monotonic()
+
+    def after_stage() -> None:
+        for finding in set() if ranks.own else set(trainer.findings) - told:
+            warnings.warn(str(finding), TautWarning, stacklevel=1)
+            told.add(finding)
+        if supply.made_here and (
+            frames := ranks.from_first(
+                lambda: supply.more_frames(start.guarded(trainer.current_model(), data), data, position.stage)
+            )
+        ):
+            trainer.grow(frames)
+
+    def after_step() -> None:
+        nonlocal last_save, last_progress
+        now = time.monotonic()
+        if now - last_save >= _SAVE_SECONDS and not ranks.own:
+            checkpoint.save(trainer.snapshot(data.frames if supply.made_here else []))
+            last_save = time.monotonic() + 30 * (time.monotonic() - now)  # Large ones are saved less often.
+        if now - last_progress >= 0.5 or trainer.share_done == 1:
+            errors = position.curve[-1]["validation"] if position.curve else {}
+            shown = [
+                f"{errors[kind] * 1e3:.3g} {unit}"
+                for kind, unit in (("energy", "meV/atom"), ("forces", "meV/Å"))
+                if errors.get(kind)
+            ]
+            watcher.progress(trainer.share_done, ", ".join([f"step {position.step:,}", *shown]))
+            last_progress = now
+
+    watcher.progress(trainer.share_done, "")
+    trainer.run(after_step, after_stage)

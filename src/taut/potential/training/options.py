@@ -1,0 +1,45 @@
+"""What a user may choose about a training run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from taut.errors import InputError, check_integer, check_number
+from taut.potential.architecture import VARIANTS
+
+DEFAULT_MINUTES = 10.0
+STAGES = 40  # Equal parts of a run.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    variant: str | None = None
+    minutes: float | None = None
+    steps: int | None = None
+    batch: int = 200  # Atoms in a step, over all ranks.
+    rate: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.variant is not None and self.variant not in VARIANTS:
+            raise InputError(f"--variant is {self.variant!r}; give one of {', '.join(VARIANTS)}.")
+        if self.minutes is not None and self.steps is not None:
+            raise InputError("Both --minutes and --steps are given. Give one of them.")
+        if self.minutes is not None:
+            check_number("--minutes", self.minutes, 0.001, 1e6, "minutes")
+        if self.steps is not None:
+            check_integer("--steps", self.steps, 1)
+        if self.rate is not None:
+            check_number("--rate", self.rate, 1e-8, 1, "for each step")
+        check_integer("--batch", self.batch, 1, 1_000_000)
+        check_integer("--seed", self.seed, 0)
+
+    @property
+    def seconds(self) -> float | None:
+        """None for a run of so many steps."""
+        return None if self.steps else 60 * (self.minutes or DEFAULT_MINUTES)
+
+
+@dataclass(frozen=True)
+class Watcher:
+    note: Callable[[str], None] = lambda text: None
+    progress: Callable[[float, str], None] = lambda share, detail: None

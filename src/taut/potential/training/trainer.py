@@ -1,0 +1,174 @@
+"""The training loop. A run has equal stages, in steps or in time, and is measured on held-out frames after each."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from taut.errors import InputError
+from taut.kernels.cpu import Cpu
+from taut.potential.model import Model
+from taut.potential.training.checkpoint import Snapshot
+from taut.potential.training.dataset import Dataset, spread
+from taut.potential.training.frames import Frame
+from taut.potential.training.learner import Learner
+from taut.potential.training.loss import errors_of, loss_of
+from taut.potential.training.optimizer import Soap
+from taut.potential.training.options import STAGES, Options
+from taut.potential.training.ranks import Ranks
+from taut.potential.training.stress_check import Finding, check_stresses
+
+_STAGES_WITHOUT_STRESS = 6  # Stress labels are checked against what these have learned.
+_WARM_UP_STEPS, _CLIP = 100, 5.0
+# Weights decay over this many passes through the data, so small data sets, which overfit, are held back more.
+_DECAY_EPOCHS = 25
+
+
+@dataclass
+class Position:
+    step: int = 0
+    seconds: float = 0.0
+    stage: int = 0
+    drawn: int = 0  # Frames, since the data last grew.
+    atoms: int = 0
+    best_loss: float = math.inf
+    best_step: int = 0
+    curve: list[dict[str, Any]] = field(default_factory=list)
+    findings: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Trainer:
+    def __init__(
+        self, start: Model, data: Dataset, options: Options, rate: float, cpu: Cpu, ranks: Ranks, *, decays: bool
+    ) -> None:
+        """Decay would make a fine-tuned model forget."""
+        self._decays = decays
+        self._start, self._data, self._options, self._rate, self._ranks = start, data, options, rate, ranks
+        self._learner, self._averaged = Learner(start, cpu), Learner(start, cpu)
+        self._optimizer = Soap(self._learner.values, self._learner.gradients, self._learner.views)
+        self._best = self._learner.values.clone()
+        self._state = self._optimizer.state | {
+            "values": self._learner.values,
+            "average": self._averaged.values,
+            "best": self._best,
+        }
+        self.position = Position()
+
+    @property
+    def share_done(self) -> float:
+        seconds, steps = self._options.seconds, self._options.steps
+        return min(1.0, self.position.seconds / seconds if seconds else self.position.step / (steps or 1))
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [Finding(**finding) for finding in self.position.findings]
+
+    def current_model(self) -> Model:
+        return self._averaged.export()
+
+    def best_model(self) -> Model:
+        self._averaged.values.copy_(self._best)
+        return self._averaged.export()
+
+    def snapshot(self, frames: list[Frame]) -> Snapshot:
+        arrays = {name: tensor.numpy() for name, tensor in self._state.items()}
+        return Snapshot(self._start, dataclasses.asdict(self.position), arrays, frames)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.position = Position(**snapshot.facts)
+        for name, tensor in self._state.items():
+            tensor.copy_(torch.from_numpy(snapshot.arrays[name]))
+        self._apply(self.findings, self._data.frames)
+
+    def grow(self, frames: list[Frame]) -> None:
+        self._data.add(frames)
+        self._apply(self.findings, frames)
+        self.position.drawn, self.position.best_loss = 0, math.inf  # Losses on different frames do not compare.
+
+    def run(self, after_step: Callable[[], None], after_stage: Callable[[], None]) -> None:
+        position, started = self.position, time.monotonic() - self.position.seconds
+        while position.stage < STAGES:
+            self._step(started)
+            if (stage := int(self.share_done * STAGES + 1e-9)) > position.stage:
+                self._end_stage(stage)
+                after_stage()
+            after_step()
+
+    def _step(self, started: float) -> None:
+        position, options, learner, ranks = self.position, self._options, self._learner, self._ranks
+        frames = self._data.draw(options.seed, position.drawn, options.batch)
+        learner.gradients.zero_()
+        if own := frames[ranks.own :: ranks.count]:
+            batch = self._data.batch(own)
+            with np.errstate(all="ignore"):
+                found, learn = learner.predict(batch)
+                learn(loss_of(batch, found, self._data.mean_size, position.stage >= _STAGES_WITHOUT_STRESS)[1])
+        seconds = time.monotonic() - started
+        if ranks.count > 1:  # The first rank's clock rides along, so that all stop together.
+            message = torch.cat([learner.gradients, torch.tensor([0.0 if ranks.own else seconds])])
+            ranks.add_up(message)
+            learner.gradients.copy_(message[:-1])
+            seconds = float(message[-1])
+        position.step, position.seconds, position.drawn = position.step + 1, seconds, position.drawn + len(frames)
+        position.atoms += sum(len(frame.atoms) for frame in frames)
+
+        size = float(torch.linalg.vector_norm(learner.gradients)) / options.batch
+        if not math.isfinite(size):
+            raise InputError(
+                f"Training diverged at step {position.step}. Lower --rate, and check the data for wild frames."
+            )
+        learner.gradients.mul_(min(1, _CLIP / max(size, 1e-30)) / options.batch)
+        rate = self._rate * min(1, position.step / _WARM_UP_STEPS) * max(1 - self.share_done, 1e-3)
+        epoch = max(len(self._data.training) * self._data.mean_size / options.batch, 30)
+        self._optimizer.step(position.step, rate, self._decays * rate / self._rate / (_DECAY_EPOCHS * epoch))
+        self._averaged.values.lerp_(learner.values, max(0.002, min(1, 10 / position.step)))
+
+    def _end_stage(self, stage: int) -> None:
+        position = self.position
+        if self._ranks.count > 1:  # Unlike machines round differently, and would drift apart.
+            for name, values in self._ranks.from_first(lambda: self._state).items():
+                self._state[name].copy_(values)
+        if position.stage < _STAGES_WITHOUT_STRESS <= stage:
+            findings = self._ranks.from_first(self._check_stresses)
+            position.findings = [dataclasses.asdict(finding) for finding in findings]
+            self._apply(findings, self._data.frames)
+        position.stage = stage
+        loss, validation = self._measure(self._data.validation)
+        training = self._measure(spread(self._data.training, 3000))[1]
+        position.curve.append({"step": position.step, "training": training, "validation": validation})
+        if loss < position.best_loss:
+            position.best_loss, position.best_step = loss, position.step
+            self._best.copy_(self._averaged.values)
+
+    def _measure(self, frames: list[Frame]) -> tuple[float, dict[str, float | None]]:
+        """The loss, and RMS errors in eV/atom and eV/Å."""
+        loss = energy_squares = force_squares = 0.0
+        for batch in self._data.batches(frames):
+            found = self._averaged.predict(batch)[0]
+            errors = errors_of(batch, found)
+            loss += loss_of(batch, found, self._data.mean_size, with_stress=False)[0]
+            energy_squares += float(np.sum(errors.energies**2))
+            force_squares += float(np.sum(errors.forces**2))
+        energies = sum(frame.labels.energy is not None for frame in frames)
+        forces = sum(frame.labels.forces.size for frame in frames if frame.labels.forces is not None)
+        squares = {"energy": (energy_squares, energies), "forces": (force_squares, forces)}
+        return loss, {kind: math.sqrt(total / count) if count else None for kind, (total, count) in squares.items()}
+
+    def _check_stresses(self) -> list[Finding]:
+        frames = spread([frame for frame in self._data.frames if frame.labels.stress is not None], 300_000)
+        if not frames:
+            return []
+        virials = np.concatenate([self._averaged.predict(batch)[0].virials for batch in self._data.batches(frames)])
+        return check_stresses(frames, full_3x3_to_voigt_6_stress(virials) / [[-frame.volume] for frame in frames])
+
+    @staticmethod
+    def _apply(findings: list[Finding], frames: list[Frame]) -> None:
+        for finding in findings:
+            for frame in filter(finding.covers, frames):
+                frame.stress_use = "none" if frame.stress_use == "none" else finding.use

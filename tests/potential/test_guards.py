@@ -1,0 +1,88 @@
+"""The repulsive core and the warnings of a model that taut trained, and the built-in one."""
+
+import dataclasses
+import warnings
+
+import ase.io
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.build import bulk
+from commands import command
+from potentials import ELEMENTS, assert_same, fused, random_model
+
+import taut
+from taut.kernels.cpu import choose_cpu
+from taut.potential import Calculator
+from taut.potential.core import guards_of, repulsion
+from taut.potential.reference import Reference
+from taut.potential.samples import rattled_crystal
+from taut.potential.source import STARTER, open_potential
+from taut.store.folder import folder_bytes
+
+BARE = random_model(floor=1.2)
+CLOSEST = np.array([[2.0, 2.1, 1.5], [2.1, 2.0, 6.0], [1.5, 6.0, 1.6]], np.float32)
+GUARDED = dataclasses.replace(BARE, weights=BARE.weights | {"closest": CLOSEST})
+
+
+def pair(symbols, distance):
+    return Atoms(symbols, [(0, 0, 0), (distance, 0, 0)])
+
+
+def test_the_core_matches_its_twin(cpu):
+    atoms = rattled_crystal(ELEMENTS, 32, 3.0, 0.3)
+    found = fused(GUARDED, cpu, warns=False)(atoms)
+    assert found.energy > Reference(BARE)(atoms).energy + 50
+    assert_same(found, Reference(GUARDED)(atoms), 5e-5)
+
+
+def test_the_core_is_zbl_inside_smooth_throughout_and_absent_from_the_training_range():
+    distances = np.linspace(0.3, 2.2, 4000)
+    energy, slope = repulsion(np.tile(guards_of(GUARDED, np.arange(3))[0, 0], (4000, 1)), distances)
+    assert np.abs(np.gradient(energy, distances) - slope)[1:-1].max() < 1e-4 * np.abs(slope).max()
+    assert (slope <= 0).all()
+    assert not energy[distances >= 2.0].any()
+    assert np.interp(1.0, distances, energy) == pytest.approx(135.031, rel=1e-3)  # From LAMMPS's pair_style zbl.
+
+
+@pytest.mark.parametrize(
+    ("atoms", "message"),
+    [
+        (pair("Cu2", 1.9), "1.900 Å apart.* no Cu-Cu pair closer than 2.000"),
+        (pair("NiO", 5), "never trained on Ni next to O"),
+    ],
+)
+def test_one_warning_outside_the_training_data(atoms, message):
+    evaluate = fused(GUARDED, choose_cpu())
+    evaluate(pair("Cu2", 2.0))
+    with pytest.warns(taut.TautWarning, match=message):
+        evaluate(atoms)
+    evaluate(atoms)  # The tests turn another warning into an error.
+
+
+def test_the_starter_is_small_and_knows_copper():
+    assert folder_bytes(STARTER) < 1e6
+    assert open_potential("starter").model.architecture.variant == "nano"
+    pressures = [Calculator().get_stress(bulk("Cu", a=spacing))[0] for spacing in (3.58, 3.66)]
+    assert pressures[0] < 0 < pressures[1]
+
+
+def test_no_pair_of_the_starters_collapses():
+    calculator, elements = Calculator(), open_potential("starter").model.architecture.elements
+    with warnings.catch_warnings(action="ignore", category=taut.TautWarning):
+        for first in elements:
+            for second in elements:
+                energies = [
+                    calculator.get_potential_energy(pair([first, second], r)) for r in (0.2, 0.4, 0.6, 0.8, 2.5)
+                ]
+                assert energies == sorted(energies, reverse=True), (first, second)
+
+
+def test_md_on_a_built_in_crystal_and_its_one_warning(tmp_path):
+    status, _, errors = command("potential", "md", "starter", "Cu", "--steps", 50, "-o", tmp_path / "a.extxyz")
+    assert (status, "Warning" in errors, len(ase.io.read(tmp_path / "a.extxyz"))) == (0, False, 256)
+    ase.io.write(tmp_path / "alloy.cif", bulk("CuNi", "cesiumchloride", 2.85))
+    status, _, errors = command(
+        "potential", "md", "starter", tmp_path / "alloy.cif", "--steps", 50, "-o", tmp_path / "b.traj"
+    )
+    assert (status, errors.count("never trained on")) == (0, 1)

@@ -1,0 +1,105 @@
+"""The native training passes against automatic differentiation, on every instruction set."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from ase import Atoms
+from ase.build import bulk, make_supercell
+from hypothesis import given, strategies
+from potentials import ELEMENTS, random_model
+
+from taut.kernels.cpu import choose_cpu
+from taut.potential.labels import Labels
+from taut.potential.reference import find_edges
+from taut.potential.samples import rattled_crystal
+from taut.potential.torch_model import TorchModel
+from taut.potential.training.dataset import Dataset
+from taut.potential.training.frames import Frame, search_edges
+from taut.potential.training.learner import Learner
+from taut.potential.training.loss import Prediction, loss_of
+
+SIZES = {
+    "nano": {"hidden": (24, 24)},
+    "air": {"variant": "air", "hidden": (16,), "floor": 1.2, "activation": "tanh"},
+    "every option": {"channels": 128, "degree": 4, "modes": 11, "hidden": (7, 14), "charge_state": True},
+}
+
+
+def small_batch(states=(None, None, None), labels=None):
+    structures = [rattled_crystal(ELEMENTS, 4, 4.2, 0.2), rattled_crystal(["O", "Cu"], 8, 4.6, 0.2), Atoms("Ni")]
+    labels = labels or [Labels(None, None, None)] * 3
+    data = Dataset(ELEMENTS, 6.0)
+    data.add([Frame(*parts, "", "", state) for *parts, state in zip(structures, labels, states, strict=True)])
+    return data.batch(data.frames)
+
+
+@functools.cache
+def case(name):
+    model, random = random_model(**SIZES[name]), np.random.default_rng(0)
+    batch = small_batch([(1, 2), (0, 1), (1, 2)] if model.architecture.charge_state else [None] * 3)
+    pulls = Prediction(random.normal(size=3), random.normal(size=(13, 3)), random.normal(size=(3, 3, 3)))
+    twin, edges = TorchModel(model), batch.edges
+    states = batch.kind_states is not None and torch.tensor(batch.kind_states[batch.kinds])
+    arguments = map(
+        torch.tensor, (batch.rows, edges.centres, edges.neighbours.astype(int), edges.offsets.astype(float))
+    )
+    energies, forces, virials = twin.energies_forces_virials(*arguments, None if states is False else states)
+    by_frame = torch.tensor(np.repeat(np.eye(3), batch.sizes, axis=1))
+    expected = [by_frame @ energies, forces, torch.tensordot(by_frame, virials, 1)]
+    sum((part * torch.tensor(pull)).sum() for part, pull in zip(expected, vars(pulls).values(), strict=True)).backward()
+    return model, batch, pulls, [part.detach().numpy() for part in expected], twin
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_predictions_and_gradients(cpu, name):
+    model, batch, pulls, expected, twin = case(name)
+    learner = Learner(model, cpu)
+    found, learn = learner.predict(batch)
+    for ours, theirs in zip(vars(found).values(), expected, strict=True):
+        assert np.abs(ours - theirs).max() < 1e-4 * np.abs(theirs).max()
+    learn(pulls)
+    for weight, gradient in zip(learner.shapes, learner.views(learner.gradients), strict=True):
+        assert (gradient - twin[weight].grad).abs().max() < 3e-4 * twin[weight].grad.abs().max(), weight
+
+
+def test_the_loss_masks_missing_labels_and_has_its_gradient():
+    random = np.random.default_rng(0)
+    labels = [
+        Labels(1.0, None, random.normal(0, 0.01, 6)),
+        Labels(None, random.normal(size=(8, 3)), random.normal(0, 0.01, 6)),
+    ]
+    batch = small_batch(labels=[*labels, Labels(None, None, None)])
+    batch.frames[1].stress_use = "shear"
+    found, step = ([random.normal(size=shape) for shape in (3, (13, 3), (3, 3, 3))] for _ in range(2))
+    loss, gradient = loss_of(batch, Prediction(*found), 5, with_stress=True)
+    moved = loss_of(batch, Prediction(*(a + 1e-7 * b for a, b in zip(found, step, strict=True))), 5, with_stress=True)[
+        0
+    ]
+    slope = sum((a * b).sum() for a, b in zip(vars(gradient).values(), step, strict=True))
+    assert (moved - loss) / 1e-7 == pytest.approx(slope, rel=1e-4)
+    assert gradient.energies.astype(bool).tolist() == [True, False, False]
+    assert gradient.forces.any(axis=1).tolist() == [False] * 4 + [True] * 8 + [False]
+    assert (np.abs(np.trace(gradient.virials, axis1=1, axis2=2)) > 1e-12).tolist() == [True, False, False]
+
+
+@given(strategies.integers(0, 2**32), strategies.tuples(*[strategies.booleans()] * 3))
+def test_the_edges_of_a_frame_are_ases(seed, periodic):
+    random = np.random.default_rng(seed)
+    atoms = make_supercell(bulk("Cu"), np.triu(random.integers(1, 3, (3, 3))))
+    atoms.positions += random.normal(0, 0.2, (len(atoms), 3)) + random.integers(-2, 3, (len(atoms), 3)) @ atoms.cell
+    atoms.pbc = periodic
+    edges = search_edges(atoms, 5.0)
+    found, expected = (np.column_stack(parts) for parts in ((edges.centres, *edges[1:]), find_edges(atoms, 5.0)))
+    mixing = random.normal(size=5)
+    assert np.sort(found @ mixing) == pytest.approx(np.sort(expected @ mixing), abs=1e-5)
+
+
+def test_native_code_refuses_edges_that_lead_nowhere():
+    learner = Learner(random_model(), choose_cpu())
+    for part, value in (("neighbours", 13), ("neighbours", -1), ("counts", -1), ("counts", 1)):
+        batch = small_batch()
+        getattr(batch.edges, part)[0] = value
+        with pytest.raises(ValueError, match=r"no atom|out of range|wrong size"):
+            learner.predict(batch)
