@@ -6,7 +6,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase import Atoms, units
-from ase.constraints import FixAtoms, FixBondLengths, FixCartesian
+from ase.constraints import FixAtoms, FixBondLengths, FixCartesian, FixScaled
 from potentials import ELEMENTS, fused, random_model
 
 import taut
@@ -59,7 +59,11 @@ def test_an_ideal_gas_has_the_canonical_temperature_and_volume():
 
 def test_fixed_atoms_stay():
     atoms = rattled_crystal(ELEMENTS, 8)
-    atoms.constraints = [FixAtoms([0, 1]), FixCartesian([2], [True, False, True])]
+    atoms.constraints = [
+        FixAtoms([0, 1]),
+        FixCartesian([2], [True, False, False]),
+        FixScaled([2], [False, False, True]),
+    ]
     motion = started(random_model(), atoms, Settings("nvt", 300))
     series(motion, 5, lambda: 0)
     assert np.argwhere(motion.positions == atoms.positions).tolist() == [
@@ -158,3 +162,17 @@ def test_nothing_is_lost_or_mixed_up(run, tmp_path):
     (tmp_path / "a.extxyz.state").write_text("?")
     with pytest.raises(taut.OutputError, match="state is damaged"):
         run(output, 90)
+
+
+@pytest.mark.parametrize("suffix", [".extxyz", ".traj"])
+def test_an_extended_run_is_the_long_run_unless_its_file_was_changed(run, tmp_path, suffix):
+    whole, parts = tmp_path / f"whole{suffix}", tmp_path / f"parts{suffix}"
+    run(whole, 210)
+    for steps in (100, 140, 210):
+        run(parts, steps)
+    assert ase.io.read(parts, ":") == ase.io.read(whole, ":")
+    ase.io.write(parts, ase.io.read(whole, ":")[::-1] * 2)
+    before = parts.read_bytes()
+    with pytest.raises(taut.OutputError, match="no longer what the run wrote"):
+        run(parts, 240)
+    assert parts.read_bytes() == before

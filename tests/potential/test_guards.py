@@ -14,6 +14,7 @@ from potentials import ELEMENTS, assert_same, fused, random_model
 import taut
 from taut.kernels.cpu import choose_cpu
 from taut.potential import Calculator
+from taut.potential.compression import compress
 from taut.potential.core import guards_of, repulsion
 from taut.potential.reference import Reference
 from taut.potential.samples import rattled_crystal
@@ -65,6 +66,14 @@ def test_the_starter_is_small_and_knows_copper():
     assert open_potential("starter").model.architecture.variant == "nano"
     pressures = [Calculator().get_stress(bulk("Cu", a=spacing))[0] for spacing in (3.58, 3.66)]
     assert pressures[0] < 0 < pressures[1]
+
+
+def test_compressing_a_trained_model_keeps_its_record(tmp_path):
+    report = compress("starter", tmp_path / "copy", force=False)
+    assert report.force_error_max < 1e-4 * report.largest_force
+    assert open_potential(tmp_path / "copy").about["training"] == open_potential("starter").about["training"]
+    assert (tmp_path / "copy/README.md").read_text() == (STARTER / "README.md").read_text()
+    assert (tmp_path / "copy/LICENSE.mlearn.txt").exists()
 
 
 def test_no_pair_of_the_starters_collapses():

@@ -56,6 +56,7 @@ def scored(tmp_path):
     return run
 
 
+@pytest.mark.filterwarnings("ignore:Frames of")
 def test_the_usual_spellings_and_missing_labels(frame, scored):
     found = scored(
         frame("energy={energy} stress={nine}")
@@ -117,3 +118,8 @@ def test_bad_data(frame, scored):
             scored(text)
     with pytest.raises(taut.InputError, match="has the energy key 'typo'"):
         scored(good, keys={"energy": "typo"})
+
+
+def test_a_plain_key_standing_in_for_a_prefixed_one_gets_a_warning(frame, scored):
+    with pytest.warns(taut.TautWarning, match="lack 'REF_energy' take their energy from 'energy'"):
+        scored(frame("energy=0 REF_energy={energy}") + frame("energy=0"))

@@ -33,6 +33,14 @@ def carried_state(atoms: Atoms) -> tuple[object, object]:
     return both[0], both[1]
 
 
+def state_or_neutral(atoms: Atoms) -> tuple[int, int]:
+    charge, multiplicity = carried_state(atoms)
+    return (
+        _check_state("charge", 0 if charge is None else charge, CHARGES),
+        _check_state("multiplicity", 1 if multiplicity is None else multiplicity, MULTIPLICITIES),
+    )
+
+
 def state_of(
     architecture: Architecture, atoms: Atoms, charge: int | None = None, multiplicity: int | None = None
 ) -> State:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from taut.kernels.cpu import choose_cpu
 from taut.potential.evaluator import Evaluator
 from taut.potential.reference import Reference, find_edges
-from taut.potential.report import Report, model_card
+from taut.potential.report import REPORT_PAGE, Report, model_card
 from taut.potential.samples import rattled_crystal, usual_elements
 from taut.potential.source import Potential, open_potential, write_potential
 from taut.potential.speed import forces_call, neutral_state, seconds_for
@@ -22,12 +23,17 @@ from taut.store.staging import check_destination, staged_folder
 def compress(model: str | os.PathLike[str], output: Path, *, force: bool) -> Report:
     check_destination(output, force=force)
     source = open_potential(model)
+    trained = {"training": source.about["training"]} if source.about and "training" in source.about else {}
     size = sum(weight.nbytes for weight in source.model.weights.values()) + source.table.knots.nbytes
-    with staged_folder(output, force=force, needed_bytes=size + 100_000) as folder:
+    with staged_folder(output, force=force, needed_bytes=size + 1_000_000) as folder:
         write_potential(folder, source.model, source.table, {})
         report = _measure(open_potential(folder), source.path.name)
         (folder / CARD).write_text(model_card(source, report), encoding="utf-8")
-        write_potential(folder, source.model, source.table, dataclasses.asdict(report))
+        if trained:  # Its own card has its errors, credit and licences.
+            for path in [source.path / CARD, source.path / REPORT_PAGE, *source.path.glob("LICENSE*")]:
+                if path.is_file():
+                    shutil.copyfile(path, folder / path.name)
+        write_potential(folder, source.model, source.table, dataclasses.asdict(report) | trained)
     return report
 
 

@@ -3,6 +3,7 @@
 Stress follows ASE: eV/Å³, tension positive, in the order xx yy zz yz xz xy. The virial is minus the volume times it.
 """
 
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from ase import Atoms
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from taut.errors import InputError
+from taut.errors import InputError, TautWarning
 from taut.potential.calculator import volume_of
 
 # In order of preference; letter case is ignored. A prefixed name wins, since a file that has both usually keeps a
@@ -60,9 +61,15 @@ class LabelReader:
     def check(self, source: object) -> None:
         """After the last frame."""
         keys = ", ".join(sorted(self.seen)[:30]) or "none"
-        for kind, key in self.chosen.items():
-            if key not in self.seen:
-                raise InputError(f"No frame of {source} has the {kind} key {key!r}. Its keys are: {keys}.")
+        for kind, used in self.used.items():
+            prefixed = [key for key in used if key.lower().startswith(("ref_", "dft_"))]
+            if prefixed and (plain := sorted(used.keys() - prefixed)):
+                warnings.warn(
+                    f"Frames of {source} that lack {prefixed[0]!r} take their {kind} from {plain[0]!r}. If that is a "
+                    f"model's prediction, leave it out with --{kind}-key.",
+                    TautWarning,
+                    stacklevel=2,
+                )
         if not any(self.used.values()):
             raise InputError(
                 f"{source} has no energy, forces or stress under a usual name. Its keys are: {keys}. "
@@ -98,3 +105,10 @@ class LabelReader:
                     f"stress, in eV and eV/Å³. Choose one with --stress-key or --virial-key."
                 )
         return stresses[0] if stresses else None
+
+
+def check_named_keys(chosen: dict[str, str], seen: set[str], source: object) -> None:
+    for kind, key in chosen.items():
+        if key not in seen:
+            keys = ", ".join(sorted(seen)[:30]) or "none"
+            raise InputError(f"No frame of {source} has the {kind} key {key!r}. Its keys are: {keys}.")

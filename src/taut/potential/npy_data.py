@@ -1,5 +1,6 @@
 """DeePMD's training data: folders with `type.raw`, `type_map.raw` and `set.*/*.npy`, at any depth."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +13,15 @@ from taut.store.text import read_text
 
 
 def find_systems(folder: Path) -> list[Path]:
-    return sorted(path.parent for path in folder.rglob("type.raw"))
+    systems, seen = [], set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort()
+        systems += [Path(parent)] * ("type.raw" in files)
+    return systems
 
 
 def read_system(system: Path, name: str) -> Iterator[Atoms]:

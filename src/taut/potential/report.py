@@ -119,9 +119,10 @@ def training_rows(summary: dict[str, Any]) -> Rows:
 
 def stored_rows(potential: Potential) -> Rows:
     """How a folder was made, if its manifest says so in a form that this release knows."""
+    rows = report_rows(report) if (report := stored_report(potential)) else []
     with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-        return training_rows((potential.about or {})["training"])
-    return report_rows(report) if (report := stored_report(potential)) else []
+        return training_rows((potential.about or {})["training"]) + rows
+    return rows
 
 
 def model_card(potential: Potential, report: Report) -> str:

@@ -14,7 +14,7 @@ from taut.errors import InputError, TautWarning
 from taut.potential.calculator import volume_of
 from taut.potential.charge_state import state_of
 from taut.potential.evaluator import Evaluator
-from taut.potential.labels import LabelReader, Labels
+from taut.potential.labels import LabelReader, Labels, check_named_keys
 from taut.potential.model import State
 from taut.potential.structures import read_frames
 
@@ -126,6 +126,7 @@ def score(
             scored.append(score_frame(evaluator, atoms, reader.read(atoms), state))
         except InputError as problem:
             raise InputError(f"Frame {index} of {path}: {problem}") from None
+    check_named_keys(reader.chosen, reader.seen, path)
     reader.check(path)
     scores = Scores(scored, Scores.of(scored).comparisons, reader.used)
     slopes = scores.stress_slopes()

@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -40,6 +41,7 @@ def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
         else:
             frames = ase.io.iread(name, ":", kind, do_not_split_by_at_sign=True)
         for atoms in frames:
+            _check_identities(atoms, path, kind)
             yield atoms
             count += 1
     except (TautError, MemoryError):
@@ -58,6 +60,25 @@ def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
     if not count:
         raise InputError(
             f"{path} holds no structure in the format {kind}. Check the file, or name its format with --format."
+        )
+
+
+def _check_identities(atoms: Atoms, path: Path, kind: str) -> None:
+    """ASE guesses where a file does not say what each atom is."""
+    sites = atoms.info.get("occupancy")
+    for site in sites.values() if isinstance(sites, dict) else ():
+        if isinstance(site, dict) and (len(site) > 1 or min(site.values(), default=1) < 0.99):
+            shares = ", ".join(f"{symbol} {share:g}" for symbol, share in site.items())
+            raise InputError(
+                f"{path} has a partly occupied site ({shares}). Give a supercell with one atom on each site."
+            )
+    by_type = np.array_equal(atoms.arrays.get("type", ()), atoms.numbers) and not atoms.has("masses")
+    if kind.startswith("lammps-dump"):
+        with formats.open_with_compression(str(path), "rb") as file:
+            by_type = not re.search(rb"ITEM: ATOMS.* (element|mass)\b", file.read(4096))
+    if kind.startswith("lammps") and by_type:
+        raise InputError(
+            f"{path} has atom types but no elements. Add a Masses section, or an element column to a dump."
         )
 
 
@@ -116,13 +137,23 @@ def format_to_write(path: Path) -> str:
     )
 
 
+def check_writable(path: Path, atoms: Atoms) -> None:
+    """Some formats cannot hold some structures, which is best learned before the work."""
+    with tempfile.TemporaryDirectory() as folder:
+        _write(Path(folder, path.name), path, atoms)
+
+
 def write_structure(path: Path, atoms: Atoms) -> None:
-    kind = format_to_write(path)
     with staged_file(path) as staging:
-        try:
-            ase.io.write(str(staging), atoms, format=kind)
-        except (OSError, MemoryError):
-            raise
-        except Exception as problem:
-            detail = " ".join(str(problem).split())[:200].rstrip(".")
-            raise OutputError(f"Cannot write this structure to {path} as {kind}: {detail}. Use .extxyz.") from None
+        _write(staging, path, atoms)
+
+
+def _write(file: Path, named: Path, atoms: Atoms) -> None:
+    kind = format_to_write(named)
+    try:
+        ase.io.write(str(file), atoms, format=kind, **({"masses": True} if kind == "lammps-data" else {}))
+    except (OSError, MemoryError):
+        raise
+    except Exception as problem:
+        detail = f"{type(problem).__name__}: " + " ".join(str(problem).split())[:200].rstrip(".")
+        raise OutputError(f"ASE cannot write this structure to {named} as {kind} ({detail}). Use .extxyz.") from None

@@ -125,8 +125,8 @@ class TorchModel(nn.Module):
         """[...][gain, a row for each mode, shift][channel], from two embeddings."""
         width, modes = self.architecture.channels, self.architecture.modes
         pair = _gate(torch.cat([centre, neighbour], dim=-1) @ self["pair.hidden"] + pair_shift) @ self["pair.output"]
-        gain, shift, mixing = torch.tanh(0.1 * pair).split([width, width, width * modes], dim=-1)
-        rows = [mixing.unflatten(-1, (width, modes)).mT] if modes else []
+        gain, shift, mixing = torch.split(torch.tanh(0.1 * pair), [width, width, width * modes], dim=-1)
+        rows = [torch.unflatten(mixing, -1, (width, modes)).mT] if modes else []
         return torch.cat([1 + gain.unsqueeze(-2), *rows, (centre + neighbour + shift).unsqueeze(-2)], dim=-2)
 
     def _channels(self, distances: Tensor, centre: Tensor, neighbour: Tensor, pair_shift: Tensor) -> Tensor:

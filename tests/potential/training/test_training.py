@@ -184,6 +184,9 @@ def test_deepmds_folders_gzip_and_missing_labels(frames, data, tmp_path):
         }
         for key in list(columns)[: 4 if "pure" in name else 6]:
             np.save(part / key, [np.ravel(columns[key](atoms)) for atoms in chosen])
+    (tmp_path / "systems/b").rename(tmp_path / "elsewhere")
+    (tmp_path / "systems/b").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "systems/loop").symlink_to(tmp_path / "systems")
     read, expected = list(read_frames(tmp_path / "systems")), frames[0:10:2] + frames[1:10:2]
     assert read == expected
     labels = LabelReader().read(read[-1])
@@ -255,3 +258,19 @@ def test_bad_input_stops_before_the_work(data, frames, trained, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bare.extxyz", "twins.extxyz"]
     status, _, errors = command("potential", "train", tmp_path / "none.xyz", "-o", out)
     assert (status, errors.count("\n")) == (1, 1)
+
+
+def test_one_frame_a_file_with_ions_among_them(trained, frames, tmp_path):
+    for index, right in enumerate(frames[:6]):
+        atoms = right.copy()
+        atoms.info |= {"config_type": "one"} | ({"charge": 1.0} if index == 2 else {})
+        atoms.calc = SinglePointCalculator(atoms, **right.calc.results | {"stress": -right.get_stress()})
+        ase.io.write(tmp_path / f"{index}.extxyz", atoms)
+    files = sorted(tmp_path.glob("*.extxyz"))
+    train(files, tmp_path / "new", steps=1)
+    assert open_potential(tmp_path / "new").model.architecture.charge_state
+    with pytest.warns(
+        taut.TautWarning, match=r"cannot tell them apart|5 more small files have the wrong sign"
+    ) as caught:
+        train(files, tmp_path / "tuned", start_from=trained, **QUICK)
+    assert len(caught) == 2

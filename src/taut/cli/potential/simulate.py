@@ -35,8 +35,8 @@ def relax(
 
     file = as_path("The output", output)
     check_file_destination(file, force=force)
-    structures.format_to_write(file)
     atoms = structures.choose_structure(structure, kind)
+    structures.check_writable(file, atoms)
     atoms.calc = Calculator(model, charge=charge, multiplicity=multiplicity, threads=threads)
     next_note = time.monotonic() + 2
 
@@ -82,7 +82,7 @@ def md(
     interval: Annotated[
         int | None, typer.Option(help="Steps between frames.  [default: for 100 to 1,000 frames]")
     ] = None,
-    repeat: Annotated[tuple[int, int, int], typer.Option(metavar="A B C", help="Run a supercell.")] = (1, 1, 1),
+    repeat: Annotated[tuple[int, int, int] | None, typer.Option(metavar="A B C", help="Run a supercell.")] = None,
     thermostat_time: Annotated[float, typer.Option(metavar="FS")] = 100.0,
     barostat_time: Annotated[float, typer.Option(metavar="FS", help="For a bulk modulus of 100 GPa.")] = 1000.0,
     seed: Annotated[int, typer.Option(help="The same seed repeats a run.")] = 0,
@@ -103,7 +103,8 @@ def md(
     kelvin = 300.0 if temperature is None else temperature
     settings = Settings(ensemble.lower(), kelvin, pressure, timestep, thermostat_time, barostat_time, seed)
     source, file = as_path("The structure", structure), as_path("The output", output)
-    atoms = choose_structure(structure, kind, at_least=0 if repeat != (1, 1, 1) else 12)
+    atoms = choose_structure(structure, kind, at_least=0 if repeat else 12)
+    repeat = repeat or (1, 1, 1)
     if file.exists() and source.exists() and file.samefile(source):
         raise OutputError(f"{output} is the structure itself, and would be lost. Choose another output.")
     for count, periodic, axis in zip(repeat, atoms.pbc, "abc", strict=True):

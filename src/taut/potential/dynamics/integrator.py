@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms, units
-from ase.constraints import FixAtoms, FixCartesian
+from ase.constraints import FixAtoms, FixCartesian, FixScaled
 
 from taut.errors import InputError, check_integer, check_number
 from taut.potential.evaluator import Evaluator, Result
@@ -45,8 +45,9 @@ class Settings:
 
 def _free_coordinates(atoms: Atoms) -> np.ndarray:
     free = np.ones((len(atoms), 3), bool)
+    upright = not np.any(atoms.cell.array - np.diag(atoms.cell.array.diagonal()))
     for constraint in atoms.constraints:
-        if not isinstance(constraint, FixAtoms | FixCartesian):
+        if not (isinstance(constraint, FixAtoms | FixCartesian) or (upright and isinstance(constraint, FixScaled))):
             raise InputError(
                 f"The structure has a {type(constraint).__name__} constraint, and md keeps only fixed atoms and fixed "
                 "Cartesian coordinates. Remove it, or run ASE's dynamics with taut's calculator."

@@ -16,6 +16,7 @@ from typing import Any
 
 import ase.io
 import numpy as np
+import xxhash
 from ase import Atoms
 
 from taut.errors import OutputError
@@ -23,17 +24,20 @@ from taut.store.staging import check_file_destination, explaining, staged_file
 
 STATE_VERSION = 1
 START_OVER = "Add --force to start over, or choose another output."
+_ENDING_BYTES = 128  # Less than any frame.
 _ARRAYS = ("positions", "velocities", "cell")
 
 
 @dataclass(frozen=True)
 class Saved:
     run: dict[str, Any]  # What must be the same for the run to go on.
-    step: int
+    step: int  # A multiple of the stretch, so that going on from it repeats the run exactly.
+    reached: int
     interval: int
     frames: int
     log_bytes: int
     text_bytes: int  # Of an extended XYZ trajectory.
+    ending: str  # A checksum of the end of the trajectory.
     positions: np.ndarray
     velocities: np.ndarray
     cell: np.ndarray
@@ -46,7 +50,7 @@ class Records:
         self.trajectory = trajectory
         self.log = trajectory.with_name(trajectory.name + ".log")
         self.state = trajectory.with_name(trajectory.name + ".state")
-        self.frames = 0
+        self.frames, self._ending = 0, ""
         self._binary = trajectory.suffix.lower() == ".traj"
 
     def find_saved(self, *, force: bool) -> Saved | None:
@@ -63,7 +67,7 @@ class Records:
                 if facts.pop("version") != STATE_VERSION:
                     raise OutputError(f"{self.state} was written by a later taut. Upgrade taut to resume it.")
                 saved = Saved(**facts, **{name: file[name].astype(np.float64) for name in _ARRAYS})
-            counts = (saved.step, saved.interval - 1, saved.frames, saved.log_bytes, saved.text_bytes)
+            counts = (saved.step, saved.reached, saved.interval - 1, saved.frames, saved.log_bytes, saved.text_bytes)
             if isinstance(saved.run, dict) and all(type(count) is int and count >= 0 for count in counts):
                 return saved
         except OutputError:
@@ -98,12 +102,25 @@ class Records:
         for path, size in ((self.trajectory, saved.text_bytes), (self.log, saved.log_bytes)):
             if path.stat().st_size < size:
                 raise OutputError(f"Cannot resume: {path} is shorter than it was at step {saved.step}. {START_OVER}")
+        if saved.frames and self._find_ending(saved) != saved.ending:
+            raise OutputError(f"Cannot resume: {self.trajectory} is no longer what the run wrote. {START_OVER}")
         if self._binary and saved.frames:
             self._keep_binary_frames(saved)
         else:
             self._frames.truncate(saved.text_bytes)
         self._log.truncate(saved.log_bytes)
-        self.frames = saved.frames
+        self.frames, self._ending = saved.frames, saved.ending
+
+    def _find_ending(self, saved: Saved) -> str | None:
+        if not self._binary:
+            with self.trajectory.open("rb") as file:
+                file.seek(max(0, saved.text_bytes - _ENDING_BYTES))
+                return _checksum(file.read(min(saved.text_bytes, _ENDING_BYTES)))
+        try:
+            with ase.io.Trajectory(self.trajectory) as written:
+                return _checksum(written[saved.frames - 1].positions.tobytes())
+        except Exception:  # Whatever the damage, the advice is the same.
+            return None
 
     def _keep_binary_frames(self, saved: Saved) -> None:
         with staged_file(self.trajectory) as staging, ase.io.Trajectory(staging, "w") as kept:
@@ -122,24 +139,34 @@ class Records:
         if self._binary:
             with ase.io.Trajectory(self.trajectory, "a" if self.frames else "w") as trajectory:
                 trajectory.write(frame)
+            self._ending = _checksum(frame.positions.tobytes())
         else:
             text = io.StringIO()
             ase.io.write(text, frame, format="extxyz")
             _append(self._frames, text.getvalue())
+            self._ending = _checksum(text.getvalue().encode())
         _append(self._log, line)
         self.frames += 1
 
-    def save(self, run: dict[str, Any], step: int, interval: int, *arrays: np.ndarray) -> None:
+    def mark(self, run: dict[str, Any], step: int, interval: int, *arrays: np.ndarray) -> Saved:
+        """Where the files stand now."""
+        sizes = self.log.stat().st_size, 0 if self._binary else self.trajectory.stat().st_size
+        return Saved(run, step, step, interval, self.frames, *sizes, self._ending, *(array.copy() for array in arrays))
+
+    def save(self, saved: Saved) -> None:
         with self.trajectory.open("rb") as frames:
             os.fsync(frames.fileno())
         os.fsync(self._log.fileno())
-        text_bytes = 0 if self._binary else self.trajectory.stat().st_size
-        self._write_state(Saved(run, step, interval, self.frames, self.log.stat().st_size, text_bytes, *arrays))
+        self._write_state(saved)
 
     def _write_state(self, saved: Saved) -> None:
         facts = {"version": STATE_VERSION} | {name: value for name, value in vars(saved).items() if name not in _ARRAYS}
         with staged_file(self.state) as staging, staging.open("wb") as file:
             np.savez(file, facts=json.dumps(facts), **{name: getattr(saved, name) for name in _ARRAYS})
+
+
+def _checksum(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data[-_ENDING_BYTES:])
 
 
 def _append(file: io.FileIO, text: str) -> None:

@@ -71,13 +71,14 @@ class Run:
             ns_per_day = rate * motion.settings.timestep * 86400e-6
             return Progress(first, motion.step, motion.temperature, ns_per_day, rate * len(self._atoms), records.frames)
 
-        def save() -> None:
-            records.save(self._identity, motion.step, interval, motion.positions, motion.velocities, motion.cell)
+        def mark() -> Saved:
+            return records.mark(self._identity, motion.step, interval, motion.positions, motion.velocities, motion.cell)
 
-        beginning = Saved(self._identity, 0, interval, 0, 0, 0, motion.positions, motion.velocities, motion.cell)
+        beginning = Saved(self._identity, 0, 0, interval, 0, 0, 0, "", motion.positions, motion.velocities, motion.cell)
         with records.opened(saved or beginning, resumes=saved is not None):
             if not records.frames:
                 self._record()
+            latest = mark()
             watch(progress())
             while motion.step < steps:
                 try:
@@ -86,16 +87,20 @@ class Run:
                     raise InputError(
                         f"{problem} The {records.frames} frames so far are in {records.trajectory}."
                     ) from None
-                if motion.step % interval == 0 or motion.step == steps:
+                if motion.step % interval == 0:
                     self._record()
                 now = time.monotonic()
-                if motion.step % STRETCH == 0 and now - last_save >= _SAVE_SECONDS:
-                    save()
-                    last_save = now
+                if motion.step % STRETCH == 0:
+                    latest = mark()
+                    if now - last_save >= _SAVE_SECONDS:
+                        records.save(latest)
+                        last_save = now
                 if now - last_watch >= 0.2 or motion.step == steps:
                     watch(progress())
                     last_watch = now
-            save()
+            if steps % interval:  # The last frame. A longer run drops it, and keeps its frames evenly spaced.
+                self._record()
+            records.save(dataclasses.replace(latest, reached=steps))
         return progress()
 
     def _resume(self, saved: Saved, steps: int, interval: int | None) -> None:
@@ -105,8 +110,10 @@ class Run:
             if earlier.get(name) != value:
                 was = "" if name in ("model", "structure") else f" ({earlier.get(name)}, not {value})"
                 raise OutputError(f"{output} holds a run with another {name.replace('_', ' ')}{was}. {START_OVER}")
-        if saved.step > steps:
-            raise OutputError(f"{output} has already reached step {saved.step}, beyond --steps {steps}. {START_OVER}")
+        if saved.reached > steps:
+            raise OutputError(
+                f"{output} has already reached step {saved.reached}, beyond --steps {steps}. {START_OVER}"
+            )
         if (saved.positions.shape, saved.velocities.shape, saved.cell.shape) != (*[motion.positions.shape] * 2, (3, 3)):
             raise OutputError(f"Cannot resume: {self.records.state} is damaged. {START_OVER}")
         motion.step, motion.positions, motion.velocities, motion.cell = (

@@ -58,7 +58,12 @@ class TeacherSupply:
             for array in (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc)
         )
         structures = xxhash.xxh3_64_hexdigest(b"".join(part.tobytes() for part in parts))
-        return {"teacher": self._key, "structures": structures, "temperature": self._temperature}
+        first = self._label(self._structures[0], "given", held_out=False)  # Two of one class may differ.
+        return {
+            "teacher": [self._key, first and f"{first.labels.energy:.5g}"],
+            "structures": structures,
+            "temperature": self._temperature,
+        }
 
     def origin(self) -> list[str]:
         count = f"{len(self._structures):,} structure{'s' * (len(self._structures) > 1)}"

@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 
 from taut.errors import InputError, check_number
-from taut.potential.labels import LabelReader
+from taut.potential.charge_state import carried_state
+from taut.potential.labels import LabelReader, check_named_keys
 from taut.potential.model import Model
 from taut.potential.structures import read_frames
 from taut.potential.training.dataset import Dataset, hold_out
@@ -32,8 +33,10 @@ class FileSupply:
         self._lines: list[str] = []
         self._settings = {"validation share": validation}
         distinct = len({path.name for path in paths}) == len(paths)
-        for path in paths:
-            self._read(path, path.name if distinct and path.name else str(path), kind, LabelReader(keys))
+        readers = [LabelReader(keys) for _ in paths]
+        for path, reader in zip(paths, readers, strict=True):
+            self._read(path, path.name if distinct and path.name else str(path), kind, reader)
+        check_named_keys(keys, set().union(*(reader.seen for reader in readers)), "the data")
         if all(frame.labels.energy is None and frame.labels.forces is None for frame in self._frames):
             raise InputError("The data has only stresses. Training needs energies or forces too.")
         hold_out(self._frames, validation, seed)
@@ -62,6 +65,7 @@ class FileSupply:
         checksum = xxhash.xxh3_64()
         for frame in self._frames:
             atoms = frame.atoms
+            checksum.update(repr((frame.source, frame.group, carried_state(atoms))).encode())
             for part in (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, *vars(frame.labels).values()):
                 checksum.update(np.asarray(part, np.float64).tobytes())
         return self._settings | {"data": checksum.hexdigest()}

@@ -14,9 +14,9 @@ from threadpoolctl import threadpool_limits
 from taut.errors import InputError, TautWarning
 from taut.kernels.cpu import Cpu, choose_cpu
 from taut.potential.architecture import Architecture
-from taut.potential.charge_state import carried_state, state_of
+from taut.potential.charge_state import state_of, state_or_neutral
 from taut.potential.evaluator import check_elements
-from taut.potential.model import Model
+from taut.potential.model import Model, State
 from taut.potential.source import Potential
 from taut.potential.training import start
 from taut.potential.training.checkpoint import Checkpoint, Snapshot
@@ -108,12 +108,27 @@ def _architecture(frames: list[Frame], options: Options, parent: Potential | Non
         architecture = dataclasses.replace(parent.model.architecture, elements=elements)
     else:
         architecture = Architecture.of_variant(options.variant or "nano", elements)
-        states = (carried_state(frame.atoms) for frame in frames)
-        if len({repr(state) for state in states if None not in state}) > 1:
-            architecture = dataclasses.replace(architecture, charge_state=True, default_state=(0, 1))
-    for frame in frames:
-        frame.state = state_of(architecture, frame.atoms)
+    differ = len({state for frame in frames if (state := _whole_state(frame))}) > 1
+    if differ and not parent:
+        architecture = dataclasses.replace(architecture, charge_state=True, default_state=(0, 1))
+    elif differ and not architecture.charge_state:
+        message = "The frames differ in charge or multiplicity, and the starting model cannot tell them apart."
+        warnings.warn(message, TautWarning, stacklevel=1)
+    for index, frame in enumerate(frames):
+        try:
+            frame.state = state_of(architecture, frame.atoms)
+        except InputError as problem:
+            number = sum(other.source == frame.source for other in frames[:index])
+            raise InputError(f"Frame {number} of {frame.source}: {problem}") from None
     return architecture
+
+
+def _whole_state(frame: Frame) -> State:
+    """None for keys that cannot be a charge state, such as a magnetic moment named spin."""
+    try:
+        return state_or_neutral(frame.atoms)
+    except InputError:
+        return None
 
 
 @contextlib.contextmanager
@@ -143,12 +158,12 @@ def _train(
     if saved:
         trainer.restore(saved)
         watcher.note(f"Resuming at step {trainer.position.step:,}.")
-    position, told = trainer.position, set()
+    position, told = trainer.position, set[str]()
     last_save = last_progress = time.monotonic()
 
     def after_stage() -> None:
-        for finding in set() if ranks.own else set(trainer.findings) - told:
-            warnings.warn(str(finding), TautWarning, stacklevel=1)
+        for finding in [] if ranks.own else [text for text in map(str, trainer.findings) if text not in told]:
+            warnings.warn(finding, TautWarning, stacklevel=1)
             told.add(finding)
         if supply.made_here and (
             frames := ranks.from_first(

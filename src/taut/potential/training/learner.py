@@ -73,11 +73,12 @@ class Learner:
         knots = (self._fit @ model.radial(self._grid)).repeat_interleave(2, dim=1)
         if knots.shape[1] % LINE:
             knots = functional.pad(knots, (0, whole_lines(knots.shape[1]) - knots.shape[1]))
-        table = knots.unflatten(1, (-1, LINE)).transpose(0, 1).contiguous()
+        table = knots.reshape(len(knots), -1, LINE).transpose(0, 1).contiguous()
         embedded = model["embedding"][torch.from_numpy(batch.kind_rows)]
         states = None if batch.kind_states is None else torch.from_numpy(batch.kind_states)
         centre_shift, pair_shift = model.state_shifts(states, len(embedded))
-        modulation = model.modulation(*torch.broadcast_tensors(embedded[:, None], embedded), pair_shift[:, None])
+        grid_of_pairs = embedded.expand(len(embedded), -1, -1)
+        modulation = model.modulation(grid_of_pairs.transpose(0, 1), grid_of_pairs, pair_shift[:, None])
         pairs = modulation.repeat_interleave(2, dim=-1) * self._value_lanes
         tail = slice(self._architecture.invariants, None)
         features = (embedded + centre_shift - model["mean"][tail]) / model["stddev"][tail]

@@ -1,7 +1,8 @@
 """Finding stress labels with a wrong sign, unit or order, by a model that has seen only energies and forces."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,21 +12,23 @@ from ase.stress import voigt_6_to_full_3x3_stress
 from taut.potential.scoring import COMPONENTS
 from taut.potential.training.frames import Frame
 
+_LEAST_FRAMES = 3
 _UNITS = {"eV/Å³": 1.0, "GPa": units.GPa, "kbar": units.GPa / 10, "bar": units.bar}
 
 
 @dataclass(frozen=True)
 class Finding:
-    source: str
+    sources: Sequence[str]
     group: str | None  # None for the whole source.
     use: str  # What is left of the labels: "shear" or "none".
     problem: str
 
     def covers(self, frame: Frame) -> bool:
-        return frame.source == self.source and self.group in (None, frame.group)
+        return frame.source in self.sources and self.group in (None, frame.group)
 
     def __str__(self) -> str:
-        where = self.source if self.group is None else f"the {self.group} frames of {self.source}"
+        files = self.sources[0] + f" and {len(self.sources) - 1} more small files" * (len(self.sources) > 1)
+        where = files if self.group is None else f"the {self.group} frames of {files}"
         if self.use == "shear":
             return f"The stresses of {where} {self.problem}. Their pressure is left out; their shear is used."
         return (
@@ -36,9 +39,12 @@ class Finding:
 
 def check_stresses(frames: list[Frame], predicted: np.ndarray) -> list[Finding]:
     """`frames` all have a stress. Labels are never corrected, since the diagnosis is a guess."""
-    places: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    places: dict[tuple[str, ...], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    sizes = Counter(frame.source for frame in frames)
+    small_sources = [source for source, size in sizes.items() if size < _LEAST_FRAMES]
     for index, frame in enumerate(frames):
-        places[frame.source][frame.group].append(index)
+        small = sizes[frame.source] < _LEAST_FRAMES  # Such files are judged together.
+        places[tuple(small_sources) if small else (frame.source,)][frame.group].append(index)
     labelled, volumes = (
         np.array([frame.labels.stress for frame in frames]),
         np.array([frame.volume for frame in frames]),
@@ -72,7 +78,7 @@ def _better_reading(given: np.ndarray, readings: dict[str, np.ndarray], predicte
 
 
 def _misreading(labelled: np.ndarray, predicted: np.ndarray, volumes: np.ndarray) -> str | None:
-    if len(labelled) < 3:
+    if len(labelled) < _LEAST_FRAMES:
         return None
     readings = {"have the wrong sign": -labelled, "seem to be virials, in eV": -labelled / volumes[:, None]}
     readings["seem to be multiplied by the volume"] = labelled / volumes[:, None]
@@ -107,7 +113,7 @@ def _excess_tensions(frames: list[Frame]) -> np.ndarray:
             if np.abs(strain).max() < 0.025 and abs(growth) > 0.003 * a.volume:
                 virial = sum(frame.volume * voigt_6_to_full_3x3_stress(frame.labels.stress) for frame in (a, b)) / 2
                 excesses.append((np.sum(virial * strain) - (b.labels.energy or 0) + (a.labels.energy or 0)) / growth)
-    return np.array(excesses) / units.GPa
+    return np.asarray(np.divide(excesses, units.GPa))
 
 
 def _offset(frames: list[Frame]) -> str | None:
