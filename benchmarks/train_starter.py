@@ -7,7 +7,7 @@ from pathlib import Path
 from taut.kernels.cpu import choose_cpu
 from taut.potential import train
 from taut.potential.evaluator import Evaluator
-from taut.potential.scoring import score
+from taut.potential.scoring import Scores, score
 from taut.potential.source import STARTER, open_potential
 from taut.store.folder import CARD
 
@@ -19,9 +19,10 @@ A small DPA4C Nano for trying taut out. `benchmarks/train_starter.py` trains it,
 
 ## Limits
 
-**It is not a universal potential.** It knows pure Cu, Ni, Li and Si, and bcc Nb, Mo, Ta and W with their alloys. It has
-seen no other mixture, such as Cu with Ni, and no molecule or isolated atom. Its training frames hold at most two of Nb,
-Mo, Ta and W at once. taut warns once when a run meets a pair or a distance that the training data lacks.
+**It is not a universal potential.** It knows pure Cu, Ni, Li, Si, Nb, Mo, Ta and W, and cold bcc alloys of the last
+four. Its alloy frames are binaries near their ideal lattice, so it is wrong for hot alloys, as the last row below
+shows. It has seen no other mixture, such as Cu with Ni, and no molecule or isolated atom. taut warns once when a run
+meets a pair or a distance that the training data lacks.
 
 ## Errors
 
@@ -45,25 +46,30 @@ DPA4C is by Li, Xue, Zhang, Zhang and Wang, arXiv:2608.19041.
 """
 
 
+def write_card(folder: Path, data: Path) -> None:
+    potential, rows = open_potential(folder), []
+    evaluator = Evaluator(potential.model, potential.table, choose_cpu(), skin=0, warns=False)
+    groups = {title: score(evaluator, data / f"{name}_test.extxyz.gz").scored for title, name in SETS.items()}
+    alloys = groups.pop("Nb-Mo-Ta-W")
+    groups["Nb, Mo, Ta, W and their binaries"] = [frame for frame in alloys if len(set(frame.numbers)) <= 2]
+    groups["their alloys of more elements"] = [frame for frame in alloys if len(set(frame.numbers)) > 2]
+    for title, frames in groups.items():
+        energy, forces = (Scores.of(frames).comparisons[kind].errors()["rmse"] * 1e3 for kind in ("energy", "forces"))
+        rows.append(f"| {title} | {len(frames)} | {energy:.1f} | {forces:,.0f} |")
+    (folder / CARD).write_text(CARD_TEXT.format(rows="\n".join(rows)), encoding="utf-8")
+    for name in LICENCES:
+        shutil.copyfile(data / name, folder / name)
+    print(*rows, sep="\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds NAME_train.extxyz.gz and NAME_test.extxyz.gz, and the licences")
     parser.add_argument("--output", type=Path, default=STARTER)
-    parser.add_argument("--steps", type=int, default=80_000)
     options = parser.parse_args()
     files = [options.data / f"{name}_train.extxyz.gz" for name in SETS.values()]
-    train(files, options.output, steps=options.steps, batch=300, validation=0.03, force=True, note=print)
-
-    potential, rows = open_potential(options.output), []
-    evaluator = Evaluator(potential.model, potential.table, choose_cpu(), skin=0, warns=False)
-    for title, name in SETS.items():
-        found = score(evaluator, options.data / f"{name}_test.extxyz.gz").data()
-        energy, forces = (found[kind]["rmse"] * 1e3 for kind in ("energy", "forces"))
-        rows.append(f"| {title} | {found['frames']} | {energy:.1f} | {forces:.0f} |")
-    (options.output / CARD).write_text(CARD_TEXT.format(rows="\n".join(rows)), encoding="utf-8")
-    for name in LICENCES:
-        shutil.copyfile(options.data / name, options.output / name)
-    print(*rows, sep="\n")
+    train(files, options.output, steps=80_000, batch=300, validation=0.03, force=True, note=print)
+    write_card(options.output, options.data)
 
 
 if __name__ == "__main__":

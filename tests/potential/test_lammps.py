@@ -214,7 +214,7 @@ def test_lammps_still_starts_without_a_compiler(tmp_path):
 @pytest.mark.filterwarnings("ignore::taut.TautWarning")
 def test_the_starter_with_its_core_and_its_warning(lammps, tmp_path):
     atoms = rattled_crystal(["Li"], 32, 4.3)
-    atoms.positions[1] = atoms.positions[0] + 0.8
+    atoms.positions[1] = atoms.positions[0] + 0.55
     printed = lammps(atoms, pair("Li", "starter") + MEASURE + "run 3", types=["Li"])
     assert printed.count("was not trained on these elements so close") == 1
     atoms.calc = Calculator()
