@@ -113,6 +113,8 @@ def training_rows(summary: dict[str, Any]) -> Rows:
         f"{summary['steps']:,} steps in {summary['seconds'] / 60:.1f} min, at {summary['atoms_per_s']:,.0f} atoms/s"
     )
     rows += [("Trained", f"on {summary['training_frames']:,} frames, for {effort}"), ("Scored on", held_out)]
+    if guessed := summary.get("guessed_frames"):
+        rows.insert(-1, ("", f"and on {guessed:,} rattled copies, labelled by a larger model of the same data"))
     rows += [(kind.capitalize(), describe_errors(kind, errors)) for kind, errors in summary["errors"].items()]
     return rows + [("Note", str(finding)) for finding in summary["findings"]]
 

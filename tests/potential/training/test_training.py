@@ -22,7 +22,7 @@ from taut.potential.labels import LabelReader
 from taut.potential.samples import rattled_crystal
 from taut.potential.source import open_potential
 from taut.potential.structures import read_frames
-from taut.potential.training import job, trainer
+from taut.potential.training import augmentation, job, trainer
 
 QUICK = {"steps": 12, "batch": 40}
 
@@ -274,3 +274,19 @@ def test_one_frame_a_file_with_ions_among_them(trained, frames, tmp_path):
     ) as caught:
         train(files, tmp_path / "tuned", start_from=trained, **QUICK)
     assert len(caught) == 2
+
+
+def test_a_long_run_on_little_data_gets_rattled_copies_and_still_resumes(data, tmp_path, monkeypatch):
+    plain = train(data, tmp_path / "plain", **QUICK)
+    for name, value in {"LONG_RUN_EPOCHS": 0, "_TEACHER_EPOCHS": 1, "_LEAST_ATOMS": 0, "_MOST_COPIES": 2}.items():
+        monkeypatch.setattr(augmentation, name, value)
+    whole = train(data, tmp_path / "whole", **QUICK)
+    assert (plain["guessed_frames"], whole["training_frames"]) == (0, plain["training_frames"])
+    assert 57 < whole["guessed_frames"] <= 2 * 57
+    closest = [open_potential(tmp_path / name).model["closest"] for name in ("plain", "whole")]
+    assert np.array_equal(*closest)
+    stop_at(monkeypatch, 10)  # The teacher takes five of these steps.
+    with pytest.raises(KeyboardInterrupt):
+        train(data, tmp_path / "parts", **QUICK)
+    train(data, tmp_path / "parts", **QUICK)
+    assert np.array_equal(weights(tmp_path / "parts"), weights(tmp_path / "whole"))

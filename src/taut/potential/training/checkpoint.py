@@ -103,16 +103,23 @@ def _section(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray
 def _describe(frame: Frame) -> list[Any]:
     atoms, stress = frame.atoms, None if frame.labels.stress is None else frame.labels.stress.tolist()
     shape = [len(atoms), atoms.cell.array.tolist(), atoms.pbc.tolist()]
-    return [*shape, frame.labels.energy, stress, frame.source, frame.group, frame.held_out]
+    return [*shape, frame.labels.energy, stress, frame.source, frame.group, frame.held_out, frame.guessed]
 
 
 def _unpack(descriptions: list[list[Any]], arrays: dict[str, np.ndarray]) -> list[Frame]:
     frames, start = [], 0
-    for count, cell, periodic, energy, stress, source, group, held_out in descriptions:
+    for count, cell, periodic, energy, stress, source, group, held_out, guessed in descriptions:
         numbers, positions, forces = np.split(arrays["atoms"][start : start + count], [1, 4], axis=1)
         atoms = Atoms(numbers=numbers[:, 0].astype(int), positions=positions, cell=cell, pbc=periodic)
         frames.append(
-            Frame(atoms, Labels(energy, forces, stress and np.array(stress)), source, group, held_out=held_out)
+            Frame(
+                atoms,
+                Labels(energy, forces, stress and np.array(stress)),
+                source,
+                group,
+                held_out=held_out,
+                guessed=guessed,
+            )
         )
         start += count
     return frames

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
+from ase import Atoms
 from ase.data import atomic_numbers, chemical_symbols
 
 from taut.errors import InputError
 from taut.potential.calculator import volume_of
-from taut.potential.training.frames import Batch, Frame
+from taut.potential.training.frames import Batch, Edges, Frame
 
 _CACHE_BYTES = 3 << 30  # Beyond it, edges are found again whenever their frame is drawn.
 _MOST_HELD_OUT = 1000
@@ -41,6 +42,7 @@ class Dataset:
         self.cutoff = cutoff
         self.frames: list[Frame] = []
         self.training: list[Frame] = []
+        self.evidence: list[Frame] = []  # The training frames that are not guessed.
         self.closest = np.full((len(elements),) * 2, cutoff)  # The cutoff, for a pair that never meets.
         self._rows = np.zeros(len(chemical_symbols), np.intp)
         self._rows[[atomic_numbers[symbol] for symbol in elements]] = range(len(elements))
@@ -61,17 +63,22 @@ class Dataset:
             self.frames.append(frame)
             if not frame.held_out:
                 self.training.append(frame)
-                rows, lengths = self._rows[frame.atoms.numbers], np.linalg.norm(edges.offsets, axis=1).astype(float)
-                np.minimum.at(
-                    self.closest.ravel(), rows[edges.centres] * len(self.closest) + rows[edges.neighbours], lengths
-                )
+            if not (frame.held_out or frame.guessed):
+                self.evidence.append(frame)
+                np.minimum.at(self.closest.ravel(), *self.pairs_and_lengths(frame.atoms, edges))
         self.closest = np.minimum(self.closest, self.closest.T)
         self.mean_size = float(np.mean([len(frame.atoms) for frame in self.training]))
+
+    def pairs_and_lengths(self, atoms: Atoms, edges: Edges) -> tuple[np.ndarray, np.ndarray]:
+        """Of each edge; a pair is a place in the flattened `closest`."""
+        rows = self._rows[atoms.numbers]
+        pairs = rows[edges.centres] * len(self.closest) + rows[edges.neighbours]
+        return pairs, np.linalg.norm(edges.offsets, axis=1).astype(float)
 
     @property
     def validation(self) -> list[Frame]:
         """Training frames stand in when none are held out."""
-        return [frame for frame in self.frames if frame.held_out] or spread(self.training, 5000)
+        return [frame for frame in self.frames if frame.held_out] or spread(self.evidence, 5000)
 
     def compositions(self, frames: list[Frame]) -> np.ndarray:
         """[frame][element]: shares of the atoms."""

@@ -59,6 +59,7 @@ class Frame:
     group: str  # The configuration type.
     state: State = None
     held_out: bool = False
+    guessed: bool = False  # Labelled by a model of this run's own, and so no evidence of anything.
     stress_use: str = "all"  # Or "shear", which leaves out the pressure, or "none".
     volume: float = 0.0
     _edges: Edges | None = field(default=None, repr=False)

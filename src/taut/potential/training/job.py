@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from taut.potential.charge_state import state_of, state_or_neutral
 from taut.potential.evaluator import check_elements
 from taut.potential.model import Model, State
 from taut.potential.source import Potential
-from taut.potential.training import start
+from taut.potential.training import augmentation, start
 from taut.potential.training.checkpoint import Checkpoint, Snapshot
 from taut.potential.training.dataset import Dataset, elements_of
 from taut.potential.training.frames import Frame
@@ -67,7 +67,7 @@ def run_job(
         if supply.made_here:
             frames = saved.frames if saved else ranks.from_first(supply.first_frames)
         else:
-            frames = supply.first_frames()
+            frames = supply.first_frames() + (saved.frames if saved else [])
         for line in supply.origin():
             watcher.note(line)
         architecture = _architecture(frames, options, parent)
@@ -90,7 +90,19 @@ def run_job(
             ranks,
             decays=not parent,
         )
-        _train(trainer, supply, data, checkpoint, saved, ranks, watcher)
+
+        def more_frames() -> list[Frame]:
+            if supply.made_here:
+                student = start.guarded(trainer.current_model(), data)
+                return supply.more_frames(student, data, trainer.position.stage)
+            first_stage = len(trainer.position.curve) == 1
+            atoms_to_draw = trainer.position.atoms / trainer.share_done
+            if parent or not first_stage or not augmentation.is_long(data, architecture, atoms_to_draw):
+                return []
+            watcher.note("The run is long for this data, so a larger model is trained first, to label rattled copies.")
+            return augmentation.guessed_frames(data, architecture, options.seed, cpu)
+
+        _train(trainer, supply, data, more_frames, checkpoint, saved, ranks, watcher)
         if ranks.own:
             return None
         model = start.guarded(start.refit_energies(trainer.best_model(), data, cpu), data)
@@ -150,6 +162,7 @@ def _train(
     trainer: Trainer,
     supply: Supply,
     data: Dataset,
+    more_frames: Callable[[], list[Frame]],
     checkpoint: Checkpoint,
     saved: Snapshot | None,
     ranks: Ranks,
@@ -165,18 +178,14 @@ def _train(
         for finding in [] if ranks.own else [text for text in map(str, trainer.findings) if text not in told]:
             warnings.warn(finding, TautWarning, stacklevel=1)
             told.add(finding)
-        if supply.made_here and (
-            frames := ranks.from_first(
-                lambda: supply.more_frames(start.guarded(trainer.current_model(), data), data, position.stage)
-            )
-        ):
+        if frames := ranks.from_first(more_frames):
             trainer.grow(frames)
 
     def after_step() -> None:
         nonlocal last_save, last_progress
         now = time.monotonic()
         if now - last_save >= _SAVE_SECONDS and not ranks.own:
-            checkpoint.save(trainer.snapshot(data.frames if supply.made_here else []))
+            checkpoint.save(trainer.snapshot([frame for frame in data.frames if supply.made_here or frame.guessed]))
             last_save = time.monotonic() + 30 * (time.monotonic() - now)  # Large ones are saved less often.
         if now - last_progress >= 0.5 or trainer.share_done == 1:
             errors = position.curve[-1]["validation"] if position.curve else {}

@@ -36,7 +36,8 @@ def write_results(
         summary = {
             "origin": origin,
             "findings": [str(finding) for finding in trainer.findings],
-            "training_frames": len(data.training),
+            "training_frames": len(data.evidence),
+            "guessed_frames": len(data.training) - len(data.evidence),
             "held_out_frames": len(data.frames) - len(data.training),
             "steps": position.step,
             "best_step": position.best_step,

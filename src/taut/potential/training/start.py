@@ -54,7 +54,7 @@ def adapted_model(parent: Model, elements: tuple[str, ...], data: Dataset, cpu: 
 
 def refit_energies(model: Model, data: Dataset, cpu: Cpu) -> Model:
     """Adds to each element's reference energy what best removes the training frames' errors."""
-    frames = spread([frame for frame in data.training if frame.labels.energy is not None], 300_000)
+    frames = spread([frame for frame in data.evidence if frame.labels.energy is not None], 300_000)
     if not frames:
         return model
     learner = Learner(model, cpu)

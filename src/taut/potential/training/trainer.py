@@ -89,7 +89,9 @@ class Trainer:
     def grow(self, frames: list[Frame]) -> None:
         self._data.add(frames)
         self._apply(self.findings, frames)
-        self.position.drawn, self.position.best_loss = 0, math.inf  # Losses on different frames do not compare.
+        self.position.drawn = 0
+        if any(frame.held_out for frame in frames):
+            self.position.best_loss = math.inf  # Losses on different frames do not compare.
 
     def run(self, after_step: Callable[[], None], after_stage: Callable[[], None]) -> None:
         position, started = self.position, time.monotonic() - self.position.seconds
@@ -140,7 +142,7 @@ class Trainer:
             self._apply(findings, self._data.frames)
         position.stage = stage
         loss, validation = self._measure(self._data.validation)
-        training = self._measure(spread(self._data.training, 3000))[1]
+        training = self._measure(spread(self._data.evidence, 3000))[1]
         position.curve.append({"step": position.step, "training": training, "validation": validation})
         if loss < position.best_loss:
             position.best_loss, position.best_step = loss, position.step
@@ -161,7 +163,9 @@ class Trainer:
         return loss, {kind: math.sqrt(total / count) if count else None for kind, (total, count) in squares.items()}
 
     def _check_stresses(self) -> list[Finding]:
-        frames = spread([frame for frame in self._data.frames if frame.labels.stress is not None], 300_000)
+        frames = spread(
+            [frame for frame in self._data.frames if frame.labels.stress is not None and not frame.guessed], 300_000
+        )
         if not frames:
             return []
         virials = np.concatenate([self._averaged.predict(batch)[0].virials for batch in self._data.batches(frames)])
