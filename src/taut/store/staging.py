@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import os
 import secrets
@@ -12,6 +13,7 @@ from pathlib import Path
 from taut.errors import ModelError, OutputError
 from taut.store.folder import MANIFEST, read_manifest
 
+START_OVER = "Add --force to start over, or choose another output."
 _PARTIAL = ".taut-partial-"
 
 
@@ -63,6 +65,15 @@ def check_file_destination(output: Path, *, force: bool) -> None:
             raise OutputError(f"{output} already exists. Add --force to replace it, or choose another name.")
         if not os.access(target.parent, os.W_OK):
             raise OutputError(f"Cannot write {output}: its folder is read-only. Choose another folder.")
+
+
+def claim(descriptor: int, output: Path) -> None:
+    """Locks an open file for as long as it stays open, to keep a second run from writing `output`."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as problem:  # Some network file systems have no locks.
+        if problem.errno in (errno.EAGAIN, errno.EACCES):
+            raise OutputError(f"Another run is writing {output}. Wait for it, or choose another output.") from None
 
 
 def check_destination(output: Path, *, force: bool) -> Path:

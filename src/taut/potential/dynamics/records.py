@@ -4,8 +4,6 @@ The state is replaced in one step, and says how much of the other two belongs to
 """
 
 import contextlib
-import errno
-import fcntl
 import io
 import json
 import os
@@ -20,10 +18,9 @@ import xxhash
 from ase import Atoms
 
 from taut.errors import OutputError
-from taut.store.staging import check_file_destination, explaining, staged_file
+from taut.store.staging import START_OVER, check_file_destination, claim, explaining, staged_file
 
 STATE_VERSION = 1
-START_OVER = "Add --force to start over, or choose another output."
 _ENDING_BYTES = 128  # Less than any frame.
 _ARRAYS = ("positions", "velocities", "cell")
 
@@ -82,21 +79,12 @@ class Records:
             if not resumes and not self.state.exists():
                 self._write_state(saved)  # Marks the other two as ours, should the run be killed at once.
             with self.log.open("ab", buffering=0) as self._log:
-                self._lock()
+                claim(self._log.fileno(), self.trajectory)
                 if not resumes:
                     self._write_state(saved)
                 with self.trajectory.open("ab", buffering=0) as self._frames:
                     self._cut_back(saved)
                     yield
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as problem:  # Some network file systems have no locks.
-            if problem.errno in (errno.EAGAIN, errno.EACCES):
-                raise OutputError(
-                    f"Another run is writing {self.trajectory}. Wait for it, or choose another output."
-                ) from None
 
     def _cut_back(self, saved: Saved) -> None:
         for path, size in ((self.trajectory, saved.text_bytes), (self.log, saved.log_bytes)):

@@ -15,10 +15,11 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from taut.errors import InputError, OutputError, check_integer
 from taut.kernels.cpu import Cpu
 from taut.potential.dynamics.integrator import STRETCH, Integrator, Settings
-from taut.potential.dynamics.records import START_OVER, Records, Saved
+from taut.potential.dynamics.records import Records, Saved
 from taut.potential.evaluator import Evaluator
 from taut.potential.model import State
 from taut.potential.source import Potential
+from taut.store.staging import START_OVER
 
 _SAVE_SECONDS = 1.0
 _COLUMNS = ("step", "time_ps", "temperature_K", "potential_eV", "kinetic_eV", "total_eV", "pressure_GPa", "volume_A3")

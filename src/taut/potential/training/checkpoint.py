@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import errno
-import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -19,10 +17,9 @@ from taut.potential.architecture import Architecture
 from taut.potential.labels import Labels
 from taut.potential.model import Model
 from taut.potential.training.frames import Frame
-from taut.store.staging import explaining, staged_file
+from taut.store.staging import START_OVER, claim, explaining, staged_file
 
 VERSION = 1
-_START_OVER = "Add --force to start over, or choose another output."
 
 
 @dataclass(frozen=True)
@@ -44,13 +41,7 @@ class Checkpoint:
         with explaining(self.path):
             file = lock.open("w")
         with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as problem:  # Some network file systems have no locks.
-                if problem.errno in (errno.EAGAIN, errno.EACCES):
-                    raise OutputError(
-                        f"Another run is using {self.path}. Wait for it, or choose another output."
-                    ) from None
+            claim(file.fileno(), self.path)
             try:
                 yield
             finally:
@@ -76,7 +67,7 @@ class Checkpoint:
             problem = "is damaged, or is not a checkpoint"
         if force:
             return None
-        raise OutputError(f"{self.path} {problem}. {_START_OVER}")
+        raise OutputError(f"{self.path} {problem}. {START_OVER}")
 
     def save(self, snapshot: Snapshot) -> None:
         frames = snapshot.frames
