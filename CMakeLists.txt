@@ -28,8 +28,11 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512_flags -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
-  taut_tier(avx512vnni avx512.h ${avx512_flags} -mavx512vnni)
-  taut_tier(avx512 avx512.h ${avx512_flags})
+  if(SKBUILD)  # The emulator, which the other build is for, has no AVX-512.
+    taut_tier(avx512vbmi2 avx512.h ${avx512_flags} -mavx512vnni -mavx512vbmi -mavx512vbmi2)
+    taut_tier(avx512vnni avx512.h ${avx512_flags} -mavx512vnni)
+    taut_tier(avx512 avx512.h ${avx512_flags})
+  endif()
   taut_tier(avx2 avx2.h -mavx2 -mfma -mf16c -mtune=haswell)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   taut_tier(neon neon.h -march=armv8.2-a+dotprod)
@@ -37,7 +40,7 @@ endif()
 taut_tier(portable portable.h)
 
 add_library(taut_core STATIC
-  csrc/lm/executor.cpp csrc/lm/program.cpp
+  csrc/linear/checked.cpp csrc/lm/executor.cpp csrc/lm/program.cpp
   csrc/potential/neighbours.cpp csrc/potential/operator.cpp csrc/potential/system.cpp csrc/potential/training.cpp
   csrc/runtime/jobs.cpp csrc/runtime/program.cpp csrc/runtime/thread_pool.cpp csrc/runtime/tiers.cpp)
 taut_target(taut_core)

@@ -13,9 +13,13 @@ from pathlib import Path
 from peer import FOUR_BIT_TYPES, LlamaCpp, output_of
 
 from taut.kernels.cpu import PAGE_SLOTS, choose_cpu
+from taut.lm.compression.budget import Budget
+from taut.lm.compression.compressor import Compressor
 from taut.lm.engine import Engine
+from taut.lm.evaluation import evaluate
 from taut.lm.source import open_source
 from taut.store.folder import folder_bytes
+from taut.store.staging import staged_folder
 
 TAUT = Path(sys.executable).with_name("taut")
 PEER_FLAGS = [("-fa", attention, "--repack", repack) for attention in "10" for repack in "10"]
@@ -70,6 +74,23 @@ class Benchmark:
             kl, agreement = self.peer.quality(self.original, file, self.test, self.options.chunks)
             print(f"llama.cpp {file.stem}: {file.stat().st_size / 1e6:.1f} MB, KL {kl:.4f}, top-1 {agreement:.1%}")
 
+    def budgets(self) -> None:
+        """Asks for the size of each of the peer's files. The sensitivities are measured once for all of them."""
+        cpu, work = choose_cpu(self.options.threads), self.work / "budgets"
+        work.mkdir(exist_ok=True)
+        compressor = Compressor(self.original, self.calibration, cpu, lambda *_: None)
+        for file in self.peer_files():
+            size, folder = file.stat().st_size, self.work / f"size of {file.stem}"
+            start = time.perf_counter()
+            with staged_folder(folder, force=True, needed_bytes=size) as staging:
+                compressor.write(Budget(size), work, staging)
+            seconds = time.perf_counter() - start
+            found = evaluate(
+                open_source(folder), compressor.source, self.test, self.options.chunks, cpu, lambda _: None
+            )
+            figures = f"KL {found.kl:.4f} +/- {found.kl_standard_error:.4f}, top-1 {found.top1_agreement:.1%}"
+            print(f"{file.stem}, {size:,} bytes: taut {folder_bytes(folder):,}, {figures}, {seconds:.0f} s", flush=True)
+
     def speed(self) -> None:
         """Tries every type and flag of the peer once, then alternates its two best with taut."""
         for test, sizes in TESTS.items():
@@ -120,7 +141,7 @@ def main() -> None:
     parser.add_argument("--wikitext", type=Path, required=True, help="holds wiki.valid.txt and wiki.test.txt")
     parser.add_argument("--llama-source", type=Path, required=True)
     parser.add_argument("--llama-programs", type=Path, required=True)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--parts", nargs="+", choices=[*parts, "budgets"], default=parts)
     parser.add_argument("--calibrations", nargs="+", choices=FOLDERS, default=list(FOLDERS))
     parser.add_argument("--types", nargs="+", default=FOUR_BIT_TYPES)
     for name, default in {"chunks": 16, "imatrix-chunks": 32, "threads": 2, "rounds": 5, "repetitions": 3}.items():

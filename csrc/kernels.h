@@ -12,36 +12,69 @@ constexpr int kUnitInputs = 32;    // Inputs in the smallest run of codes that f
 constexpr int kPanelOutputs = 64;  // Outputs expanded together when many rows share them.
 constexpr int kStreamRows = 4;     // Up to this many rows, weights go from memory straight to registers.
 constexpr int kMaxGroup = 256;
-constexpr int kDenseChunk = 64;  // Inputs of a dense matrix expanded at a time.
+constexpr int kHalfUnit = 16;  // The smallest group of a format that is widened to floats.
+constexpr int kLevelBytes = 512;
+constexpr int kLosslessLines = 11;
+constexpr int kRunPadding = 576;  // A unit's worth of values, and a line.
+constexpr int kDenseChunk = 64;   // Inputs of a dense matrix expanded at a time.
 constexpr int kPageSlots = 64;
 constexpr int kMaxHeadSize = 512;
 
 constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
 
-enum class Storage : int32_t { grouped, bf16, f16, f32 };
+enum class Storage : int32_t { grouped, paired, masked_codes, bf16, f16, f32, levels, lossless, masked_bf16, listed };
+enum class Scaling : int32_t { f16, f32, e8m0, e4m3, nested, cubic };
 enum class Activation : int32_t { silu, gelu, gelu_tanh, relu, tanh };
 
-// Grouped codes as docs/formats.md lays them out, or a row-major float matrix at any alignment.
+// Which loops serve a storage: those of linear/grouped.h, dense.h, widened.h or listed.h.
+enum class Family { integer, dense, widened, listed };
+constexpr Family family_of(Storage storage) {
+    return storage < Storage::bf16     ? Family::integer
+           : storage < Storage::levels ? Family::dense
+           : storage < Storage::listed ? Family::widened
+                                       : Family::listed;
+}
+
+// Of one group of a tile.
+constexpr int scaling_bytes(Scaling scaling) {
+    constexpr int kBytes[] = {32, 64, 16, 16, 20, 128};
+    return kBytes[int(scaling)];
+}
+
+// A layout of docs/formats.md, or a row-major float matrix at any alignment. Each storage uses only some fields.
 struct Matrix {
     Storage storage;
     int outputs, inputs;
-    const uint8_t* data;
-    const float* bias;  // Optional.
-    int bits, group;
-    const uint16_t* group_scales;
-    int8_t levels[16];
+    const uint8_t* data;  // What has a fixed length: codes, masks or values.
+    const float* bias;    // Optional.
     float scale;
+    int bits, group;
+    Scaling scaling;
+    const uint8_t* scales;
+    const uint8_t* levels;  // kLevelBytes: two tables of bytes, or 16 floats.
+    const uint8_t* runs;    // What has not: each tile's run begins at its entry of `starts`.
+    const uint64_t* starts;
+    size_t run_bytes;
+    const uint32_t* ends;  // Of each output's listed weights.
+    const uint16_t* columns;
 };
 
-// Channel scaling, then Hadamard transforms of at most `block` channels.
+// Channel scaling, then Hadamard transforms of at most `block` channels, then rounding.
 struct Transform {
     const float* channel_scales;  // Null leaves the input as it is.
     int block;
+    int input_bits = 8, wide_groups = 0;  // That many leading groups have 8 bits.
+};
+
+// output[i][k] = sum over j of factors[i][j][k] * input[j][k]
+struct Coupling {
+    const float* factors;
+    int output_blocks, input_blocks, rank;
 };
 
 // A batch of inputs in the order that a product reads them: [group][row][group size].
-// Grouped matrices read int8 with a scale and a sum for each [group][row]; dense ones read floats.
+// Integer codes read int8 with a scale and a sum for each [group][row]; the others read floats.
 struct Operand {
     uint8_t* data;
     float* scales;
@@ -131,6 +164,7 @@ struct Kernels {
     // Computes the outputs of tiles [first, last). `scratch` holds kPanelOutputs floats for each row.
     void (*multiply)(const Matrix&, const Operand&, int first, int last, Rows output, float* scratch);
     void (*look_up)(const Matrix&, const Transform&, int index, float factor, float* output, float* scratch);
+    void (*couple)(const Coupling&, const float* input, float* output);
     void (*normalize)(const Norm&, const float* input, float* output);
     void (*activate)(Activation, float limit, const float* input, const float* gated, float* output, int size);
     void (*add)(const float* left, const float* right, float* output, int size);

@@ -4,7 +4,9 @@
 #include "linear/columns.h"
 #include "linear/dense.h"
 #include "linear/grouped.h"
+#include "linear/listed.h"
 #include "linear/rounding.h"
+#include "linear/widened.h"
 #include "lm/attention.h"
 #include "lm/rowwise.h"
 #include "potential/tile.h"
@@ -15,23 +17,34 @@ namespace {
 
 void prepare(const Matrix& matrix, const Transform& transform, const float* input, const Operand& operand, int row,
              float* scratch) {
-    if (matrix.storage == Storage::grouped) return prepare_grouped(matrix, transform, input, operand, row, scratch);
-    prepare_dense(matrix, input, operand, row);
+    const Family family = family_of(matrix.storage);
+    if (family == Family::integer) return prepare_grouped(matrix, transform, input, operand, row, scratch);
+    (family == Family::listed ? prepare_listed : prepare_dense)(matrix, input, operand, row);
 }
 
 void multiply(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* scratch) {
-    (matrix.storage == Storage::grouped ? multiply_grouped : multiply_dense)(matrix, x, first, last, output, scratch);
+    switch (family_of(matrix.storage)) {
+        case Family::integer:
+            return multiply_grouped(matrix, x, first, last, output, scratch);
+        case Family::dense:
+            return multiply_dense(matrix, x, first, last, output, scratch);
+        case Family::widened:
+            return multiply_widened(matrix, x, first, last, output, scratch);
+        case Family::listed:
+            return multiply_listed(matrix, x, first, last, output);
+    }
 }
 
 void look_up(const Matrix& matrix, const Transform& transform, int index, float factor, float* output, float* scratch) {
-    if (matrix.storage == Storage::grouped) return look_up_grouped(matrix, transform, index, factor, output, scratch);
-    look_up_dense(matrix, index, factor, output);
+    const Family family = family_of(matrix.storage);
+    if (family == Family::integer) return look_up_grouped(matrix, transform, index, factor, output, scratch);
+    (family == Family::dense ? look_up_dense : look_up_widened)(matrix, index, factor, output);
 }
 
 constexpr Kernels kKernels{
-    transform_row,   prepare,         multiply,          look_up,          normalize,   activate,        add,
-    remember,        attend,          round_panel,       quantize_columns, read_memory, spin_arithmetic, evaluate_tile,
-    list_neighbours, pass_over_edges, call_slot_function};
+    transform_row, prepare,         multiply,        look_up,           couple,           normalize,   activate,
+    add,           remember,        attend,          round_panel,       quantize_columns, read_memory, spin_arithmetic,
+    evaluate_tile, list_neighbours, pass_over_edges, call_slot_function};
 
 }  // namespace
 }  // namespace taut

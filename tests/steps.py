@@ -1,9 +1,10 @@
 """Runs a few plan steps on the kernels and on their twin."""
 
 import numpy as np
+from tiny import weights_of
 
 from taut.lm.engine import Executor, Feed
-from taut.lm.plan import Plan
+from taut.lm.plan import Linear, Plan
 from taut.lm.torch_executor import run_steps
 
 
@@ -30,3 +31,19 @@ class Steps:
         return run_steps(self.plan.steps, self.weights, tokens or [0] * len(arrays[0]), given)[
             self.output.buffer
         ].numpy()
+
+
+def product(cpu, matrix, bias=None):
+    dense = isinstance(matrix, np.ndarray)
+    outputs, inputs = matrix.shape if dense else (matrix.outputs, matrix.inputs)
+    weights = weights_of({"w.bias": bias, "w.weight": matrix if dense else None}, {} if dense else {"w": matrix})
+    return Steps(
+        cpu, weights, [inputs], lambda plan, x: plan.linear(x, Linear("w", "up", outputs, inputs, bias is not None))
+    )
+
+
+def on_the_input_grid(random, rows, inputs):
+    """Inputs that rounding to int8 leaves as they are, so that the twin cannot round one the other way."""
+    x = random.integers(-127, 128, (rows, inputs)).astype(np.float32)
+    x[:, ::32] = 127
+    return x / 64

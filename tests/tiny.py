@@ -9,7 +9,8 @@ import tokenizers
 import torch
 import transformers
 
-from taut.formats.grouped import Grid, GroupedMatrix, pack_codes, pack_scales
+from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
+from taut.formats.tiles import pack_codes
 from taut.formats.transform import Transform, padded
 from taut.lm.weights import Weights
 from taut.store.checkpoint import Checkpoint

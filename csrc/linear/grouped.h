@@ -1,5 +1,5 @@
-// y = x * W^T for grouped codes of 2 to 8 bits and int8 inputs.
-// Bytes:  a unit is 16 outputs x 32 inputs in `bits` lines of 64 bytes; docs/formats.md has the bit order.
+// y = x * W^T for codes that stand for small integers, and int8 inputs. byte_readers.h decodes them.
+// Bytes:  a unit is 16 outputs x 32 inputs in lines of 64 bytes.
 // Speed:  a few rows are bound by memory, so codes go straight to registers from several streams at once,
 //         which keeps more reads in flight than one stream does. More rows share a panel decoded into L1.
 // Order:  a group's integer sum is exact and groups are added in rising order in both loops, so an output
@@ -7,45 +7,10 @@
 // Twin:   taut.formats.grouped.GroupedMatrix.decode.
 #pragma once
 
-#include "linear/blocks.h"
+#include "linear/byte_readers.h"
 #include "linear/transform.h"
 
 namespace taut {
-
-constexpr int kUnitQuads = kUnitInputs / 4;
-
-// Turns codes into the bytes that `dot` takes: level + kZero.
-template <int kBits>
-struct Decoder {
-    static constexpr bool kFullRange = kBits == 8;
-    static constexpr int kZero = kFullRange ? kFullRangeZero : kBits <= 4 ? 64 : 1 << (kBits - 1);
-    static constexpr int kUnitBytes = 64 * kBits;
-    Words table;
-
-    explicit Decoder(const Matrix& matrix) {
-        uint8_t shifted[16];
-        for (int code = 0; code < 16; ++code) shifted[code] = uint8_t(matrix.levels[code] + kZero);
-        table = load_table(shifted);
-    }
-
-    // The kWidth-bit plane's share of a code, moved to its place above the wider planes.
-    template <int kWidth>
-    static TAUT_INLINE Words plane(const uint8_t* unit, int quad) {
-        if constexpr (!(kBits & kWidth)) return Words{};
-        constexpr int kBelow = kBits & ~(2 * kWidth - 1), kPerByte = 8 / kWidth;
-        constexpr uint32_t kMask = (((1u << kWidth) - 1) << kBelow) * 0x01010101u;
-        Words bytes = load<Words>(unit + 64 * (kBelow + quad / kPerByte));
-        int shift = quad % kPerByte * kWidth - kBelow;
-        return (shift >= 0 ? bytes >> shift : bytes << -shift) & kMask;
-    }
-
-    // Inputs 4 * quad .. 4 * quad + 3 of the kLanes outputs that `unit` points at.
-    TAUT_INLINE Words operator()(const uint8_t* unit, int quad) const {
-        if constexpr (kFullRange) return load<Words>(unit + 64 * quad) ^ (kZero ? 0u : 0x80808080u);
-        Words codes = plane<4>(unit, quad) | plane<2>(unit, quad) | plane<1>(unit, quad);
-        return kBits <= 4 ? look_up_bytes(table, codes) : codes;
-    }
-};
 
 struct GroupedShape {
     int units, groups, group_units;
@@ -56,18 +21,31 @@ struct GroupedShape {
     int units_in(int group) const { return std::min(group_units, units - group * group_units); }
 };
 
+// The group scales of kLanes outputs, from number `at` on.
+struct GroupScales {
+    const uint8_t* data;
+    bool halves;
+    explicit GroupScales(const Matrix& matrix) : data(matrix.scales), halves(matrix.scaling == Scaling::f16) {}
+    const uint8_t* address(size_t at) const { return data + (at << halves); }
+    TAUT_INLINE Floats operator()(size_t at) const {
+        if (halves) [[likely]]
+            return load_f16(data + 2 * at);
+        return load_e8m0(data + at);
+    }
+};
+
 TAUT_INLINE Words splat_quad(const uint8_t* inputs) { return load<uint32_t>(inputs) + Words{}; }
 TAUT_INLINE Ints initial_sum(int zero, int32_t input_sum) { return int32_t(-uint32_t(zero) * input_sum) + Ints{}; }
 
-template <int kBits, int kRows>
+template <class Reader, int kRows>
 __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operand& x, int first, int last,
                                               Rows output) {
-    using Decode = Decoder<kBits>;
-    constexpr int kStreams = std::clamp(kStreamSums / (kRows * kTileVectors), 1, 8);
+    constexpr int kStreams = std::clamp(kStreamSums / (kRows * kTileVectors), 1, Reader::kMostStreams);
     constexpr int kAhead = 4096 / kStreams;
-    const Decode decode(matrix);
+    const Reader reader(matrix);
     const GroupedShape shape(matrix);
-    const size_t tile_bytes = size_t(shape.units) * Decode::kUnitBytes, tile_scales = shape.groups * kTileOutputs;
+    const GroupScales scales(matrix);
+    const size_t tile_bytes = size_t(shape.units) * Reader::kUnitBytes, tile_scales = shape.groups * kTileOutputs;
     const int group_size = matrix.group;
 
     // Stream s walks `rounds` neighbouring tiles, so reading ahead runs on into its next tile.
@@ -76,16 +54,18 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
     for (int tile = first; tile < first + rounds; ++tile) {
         const int streams = ceil_div(last - tile, rounds);
         const uint8_t* codes = matrix.data + tile * tile_bytes;
-        const uint16_t* scales = matrix.group_scales + tile * tile_scales;
+        size_t scale_at = tile * tile_scales;
+        typename Reader::Place places[kStreams];
+        TAUT_UNROLL for (int s = 0; s < kStreams; ++s) places[s] = reader.start(s < streams ? tile + s * rounds : tile);
         Floats totals[kStreams][kRows][kTileVectors] = {};
 
-        for (int group = 0; group < shape.groups; ++group, scales += kTileOutputs) {
+        for (int group = 0; group < shape.groups; ++group, scale_at += kTileOutputs) {
             Ints sums[kStreams][kRows][kTileVectors];
             TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
-                prefetch(scales + s * rounds * tile_scales + 2 * kTileOutputs);
+                prefetch(scales.address(scale_at + s * rounds * tile_scales) + 64);
                 TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
                     TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-                        sums[s][r][v] = initial_sum(Decode::kZero, x.sums[group * kRows + r]);
+                        sums[s][r][v] = initial_sum(Reader::kZero, x.sums[group * kRows + r]);
                     }
                 }
             }
@@ -93,24 +73,20 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
             for (int left = shape.units_in(group); left > 0; --left) {
                 TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
                     if (s >= streams) continue;
-                    const uint8_t* unit = codes + s * stream_bytes;
-                    TAUT_UNROLL for (int line = 0; line < kBits; ++line) prefetch(unit + kAhead + 64 * line);
-                    TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) {
-                        TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-                            Words weights = decode(unit + v * sizeof(Words), quad);
-                            TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-                                Words quad_inputs = splat_quad(inputs + r * group_size + 4 * quad);
-                                sums[s][r][v] = dot<Decode::kFullRange>(sums[s][r][v], weights, quad_inputs);
-                            }
+                    auto add = [&](int quad, int v, Words weights) __attribute__((always_inline)) {
+                        TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+                            Words quad_inputs = splat_quad(inputs + r * group_size + 4 * quad);
+                            sums[s][r][v] = dot<Reader::kFullRange>(sums[s][r][v], weights, quad_inputs);
                         }
-                    }
+                    };
+                    reader.read(codes + s * stream_bytes, places[s], kAhead, add);
                 }
-                codes += Decode::kUnitBytes, inputs += kUnitInputs;
+                codes += Reader::kUnitBytes, inputs += kUnitInputs;
             }
             TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
                 if (s >= streams) continue;
                 TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-                    Floats scale = load_f16(scales + s * rounds * tile_scales + v * kLanes);
+                    Floats scale = scales(scale_at + s * rounds * tile_scales + v * kLanes);
                     TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
                         Floats both = scale * x.scales[group * kRows + r];
                         totals[s][r][v] = fma(to_floats(sums[s][r][v]), both, totals[s][r][v]);
@@ -170,60 +146,74 @@ __attribute__((noinline)) void multiply_block(const BytePanel& panel, const Oper
     }
 }
 
-// Decodes `units` units of `tiles` tiles. A short panel repeats its last tile.
-template <int kBits>
-void decode_panel(const Matrix& matrix, int first_tile, int tiles, int first_unit, int units, BytePanel& panel) {
-    using Decode = Decoder<kBits>;
-    const Decode decode(matrix);
-    const GroupedShape shape(matrix);
-    panel.first_group = first_unit / shape.group_units, panel.quads = units * kUnitQuads;
-    panel.group_size = matrix.group, panel.zero = Decode::kZero;
-    const int groups = ceil_div(units, shape.group_units);
-    for (int v = 0; v < kPanelVectors; ++v) {
-        const size_t tile = first_tile + std::min(v / kTileVectors, tiles - 1), lane = v % kTileVectors * kLanes;
-        const uint16_t* scales = matrix.group_scales + (tile * shape.groups + panel.first_group) * kTileOutputs + lane;
-        for (int group = 0; group < groups; ++group, scales += kTileOutputs) {
-            panel.scales[group][v] = load_f16(scales);
-            prefetch_to_l2(scales + kPanelTiles * shape.groups * kTileOutputs);
-        }
-        const uint8_t* unit = matrix.data + (tile * shape.units + first_unit) * Decode::kUnitBytes + 4 * lane;
-        for (int done = 0; done < units * kUnitQuads; done += kUnitQuads, unit += Decode::kUnitBytes) {
-            Words decoded[kUnitQuads];
-            TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) decoded[quad] = decode(unit, quad);
-            TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) panel.weights[done + quad][v] = decoded[quad];
+// Decodes the next `units` units of a tile into its columns of a panel, which start at `weights`.
+template <class Reader>
+__attribute__((noinline)) void decode_tile(const Reader& __restrict reader, const uint8_t* unit,
+                                           typename Reader::Place& given, int units, Words* __restrict weights) {
+    typename Reader::Place place = given;
+    for (; units > 0; --units, unit += Reader::kUnitBytes, weights += kUnitQuads * kPanelVectors) {
+        Words decoded[kUnitQuads][kTileVectors];
+        reader.read(unit, place, 0, [&](int quad, int v, Words bytes) { decoded[quad][v] = bytes; });
+        TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) {
+            TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[quad * kPanelVectors + v] = decoded[quad][v];
         }
     }
+    given = place;
 }
 
+// Gives a panel its scales, and passes all rows by it.
 template <bool kFullRange>
+__attribute__((noinline)) void multiply_byte_panel(const Matrix& matrix, const Operand& x, BytePanel& panel,
+                                                   int first_tile, int tiles, bool finishes, Upcoming upcoming,
+                                                   Rows output, float* totals) {
+    const GroupScales scales(matrix);
+    const size_t tile_scales = ceil_div(matrix.inputs, matrix.group) * kTileOutputs;
+    for (int v = 0; v < kPanelVectors; ++v) {
+        const size_t tile = first_tile + std::min(v / kTileVectors, tiles - 1);
+        size_t at = tile * tile_scales + panel.first_group * kTileOutputs + v % kTileVectors * kLanes;
+        for (int group = 0; group * matrix.group < 4 * panel.quads; ++group, at += kTileOutputs) {
+            panel.scales[group][v] = scales(at);
+            prefetch_to_l2(scales.address(at + kPanelTiles * tile_scales));
+        }
+    }
+    sweep_rows(matrix, x.rows, first_tile, tiles, panel.first_group == 0, finishes, upcoming, output, totals,
+               [&](int row, auto count, float* sums) { multiply_block<kFullRange, count>(panel, x, row, sums); });
+}
+
+// A short panel repeats its last tile.
+template <class Reader>
 void panel_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* totals) {
+    const Reader reader(matrix);
     const GroupedShape shape(matrix);
-    const int span = kMaxGroup / matrix.group * shape.group_units;
-    const size_t unit_bytes = 64 * matrix.bits, tile_bytes = shape.units * unit_bytes;
+    const int span_groups = kMaxGroup / matrix.group, span = span_groups * shape.group_units;
+    const size_t unit_bytes = Reader::kUnitBytes, tile_bytes = shape.units * unit_bytes;
     BytePanel panel;
+    panel.group_size = matrix.group, panel.zero = Reader::kZero;
     for (; first < last; first += kPanelTiles) {
         const int tiles = std::min(kPanelTiles, last - first);
-        for (int unit = 0; unit < shape.units; unit += span) {
+        typename Reader::Place places[kPanelTiles];
+        for (int t = 0; t < kPanelTiles; ++t) places[t] = reader.start(first + std::min(t, tiles - 1));
+        const uint8_t* const codes = matrix.data + first * tile_bytes;
+        panel.first_group = 0;
+        for (int unit = 0; unit < shape.units; unit += span, panel.first_group += span_groups) {
             const int units = std::min(span, shape.units - unit);
-            with_constant<8, 2>(matrix.bits,
-                                [&](auto bits) { decode_panel<bits>(matrix, first, tiles, unit, units, panel); });
+            panel.quads = units * kUnitQuads;
+            for (int t = 0; t < kPanelTiles; ++t)
+                decode_tile(reader, codes + std::min(t, tiles - 1) * tile_bytes + unit * unit_bytes, places[t], units,
+                            &panel.weights[0][t * kTileVectors]);
             const bool finishes = unit + units == shape.units;
             const size_t next = finishes ? kPanelTiles * tile_bytes : (unit + units) * unit_bytes;
-            Upcoming upcoming(matrix.data + first * tile_bytes + next, kPanelTiles, tile_bytes, span * unit_bytes,
-                              x.rows);
-            sweep_rows(
-                matrix, x.rows, first, tiles, unit == 0, finishes, upcoming, output, totals,
-                [&](int row, auto count, float* sums) { multiply_block<kFullRange, count>(panel, x, row, sums); });
+            const Upcoming upcoming(codes + next, kPanelTiles, tile_bytes, span * unit_bytes, x.rows);
+            multiply_byte_panel<Reader::kFullRange>(matrix, x, panel, first, tiles, finishes, upcoming, output, totals);
         }
     }
 }
 
 inline void multiply_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* scratch) {
-    if (x.rows > kStreamRows)
-        return (matrix.bits == 8 ? panel_grouped<true> : panel_grouped<false>)(matrix, x, first, last, output, scratch);
-    with_constant<8, 2>(matrix.bits, [&](auto bits) {
-        with_constant<kStreamRows>(
-            x.rows, [&](auto rows) { stream_grouped<decltype(bits)::value, rows>(matrix, x, first, last, output); });
+    with_byte_reader(matrix, [&]<class Reader>(std::type_identity<Reader>) {
+        if (x.rows > Reader::kMostRows) return panel_grouped<Reader>(matrix, x, first, last, output, scratch);
+        with_constant<Reader::kMostRows>(
+            x.rows, [&](auto rows) { stream_grouped<Reader, rows>(matrix, x, first, last, output); });
     });
 }
 
@@ -232,19 +222,18 @@ inline void look_up_grouped(const Matrix& matrix, const Transform& transform, in
                             float* scratch) {
     const GroupedShape shape(matrix);
     const size_t tile = index / kTileOutputs;
-    const int lane = index % kLanes, first_lane = index % kTileOutputs - lane;
-    with_constant<8, 2>(matrix.bits, [&](auto bits) {
-        using Decode = Decoder<bits>;
-        const Decode decode(matrix);
+    const int lane = index % kLanes, v = index % kTileOutputs / kLanes;
+    with_byte_reader(matrix, [&]<class Reader>(std::type_identity<Reader>) {
+        const Reader reader(matrix);
+        auto place = reader.start(tile);
+        Words weights[kUnitQuads][kPanelVectors];
         for (int unit = 0; unit < shape.units; ++unit) {
-            size_t group = tile * shape.groups + unit / shape.group_units;
-            float scale = load_f16(matrix.group_scales + group * kTileOutputs + first_lane)[lane] * matrix.scale;
-            const uint8_t* codes = matrix.data + (tile * shape.units + unit) * Decode::kUnitBytes + 4 * first_lane;
-            TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) {
-                uint32_t bytes = decode(codes, quad)[lane];
-                for (int i = 0; i < 4; ++i)
-                    scratch[unit * kUnitInputs + 4 * quad + i] = int8_t((bytes >> 8 * i) - Decode::kZero) * scale;
-            }
+            const size_t group = tile * shape.groups + unit / shape.group_units;
+            const float scale = GroupScales(matrix)(group * kTileOutputs + v * kLanes)[lane] * matrix.scale;
+            decode_tile(reader, matrix.data + (tile * shape.units + unit) * Reader::kUnitBytes, place, 1, weights[0]);
+            for (int k = 0; k < kUnitInputs; ++k)
+                scratch[unit * kUnitInputs + k] =
+                    int8_t((weights[k / 4][v][lane] >> k % 4 * 8) - Reader::kZero) * scale;
         }
     });
     const float* channel_scales = transform.channel_scales;

@@ -38,7 +38,7 @@ TAUT_INLINE void hadamard_pass(float* data, int size, int stride, Before before)
 
 // In place and orthonormal. `width` and `block` are multiples of 32; the tail takes smaller powers of two.
 inline void hadamard(float* data, int width, int block) {
-    for (int size; width > 0; data += size, width -= size) {
+    for (int size; width > 0 && block > 1; data += size, width -= size) {
         size = std::min(block, int(std::bit_floor(unsigned(width))));
         float norm = 1 / std::sqrt(float(size));
         for (int stride = kLanes, stages; stride < size; stride <<= stages) {
@@ -73,7 +73,8 @@ inline void prepare_grouped(const Matrix& matrix, const Transform& transform, co
         Ints largest{};  // Comparing bits lets a NaN win, so it reaches the output.
         for (int at = 0; at < size; at += kLanes) largest = max(largest, magnitude_bits(load<Floats>(values + at)));
         float peak = Floats(max_lanes(largest))[0];
-        float inverse = peak > 1e-30f ? 127 / peak : 0;
+        const float top = first < int64_t(transform.wide_groups) * group ? 127 : (1 << (transform.input_bits - 1)) - 1;
+        float inverse = peak > 1e-30f ? top / peak : 0;
         uint8_t* codes = operand.data + size_t(slot) * group;
         Words sums{};
         for (int at = 0; at < size; at += kLanes) {
@@ -81,7 +82,7 @@ inline void prepare_grouped(const Matrix& matrix, const Transform& transform, co
             store_i8(codes + at, rounded);
             sums += Words(rounded);
         }
-        operand.scales[slot] = peak / 127;
+        operand.scales[slot] = peak / top;
         operand.sums[slot] = int32_t(sum_lanes(sums)[0]);
     }
 }

@@ -74,7 +74,6 @@ void Executor::lay_out_memory(const Record& batch) {
     const size_t threads = pool_.threads(), rows = rows_;
     const size_t attention = attention_scratch_floats(std::max(kQueryBlockRows, most_queries_), head_size_);
     scratch_floats_ = std::max({size_t(widest_input_), rows * kPanelOutputs, attention});
-    operand_.rows = rows_;
 
     // The first pass only measures.
     for (bool placing : {false, true}) {
@@ -84,9 +83,9 @@ void Executor::lay_out_memory(const Record& batch) {
             used += (count * sizeof(T) + 63) / 64 * 64;
         };
         take(scratch_, scratch_floats_ * threads);
-        take(operand_.data, rows * operand_row_bytes_);
-        take(operand_.scales, rows * widest_input_ / kUnitInputs);
-        take(operand_.sums, rows * widest_input_ / kUnitInputs);
+        take(operands_.data, rows * operand_row_.bytes_before);
+        take(operands_.scales, rows * operand_row_.groups_before);
+        take(operands_.sums, rows * operand_row_.groups_before);
         for (Buffer& buffer : buffers_) {
             if (buffer.external) continue;
             // An odd number of cache lines a row spreads a column over all cache sets.
@@ -106,24 +105,34 @@ void Executor::lay_out_memory(const Record& batch) {
 void Executor::multiply(ThreadPool::Region& region, const std::vector<Target>& targets) {
     const bool streaming = rows_ <= kStreamRows;
     const int span = streaming ? 1 : kPanelOutputs / kTileOutputs;
+    // A few rows cost what they read, and many what they multiply.
+    auto cost_of = [&](const CheckedMatrix& weights) {
+        const Matrix& matrix = weights.matrix;
+        if (matrix.storage == Storage::listed) return 4.0 * weights.bytes;
+        return streaming ? double(weights.bytes) : double(matrix.outputs) * matrix.inputs;
+    };
     int spans = 0;
-    size_t bytes = 0;
-    for (const auto& [matrix, output] : targets) {
-        spans += ceil_div(matrix.outputs, span * kTileOutputs);
-        bytes += size_t(matrix.outputs) * matrix.inputs * (matrix.bits ? matrix.bits : 16) / 8;
-    }
+    double total = 0;
+    for (const Target& target : targets)
+        spans += ceil_div(target.weights.matrix.outputs, span * kTileOutputs), total += cost_of(target.weights);
     // A stream needs a long run to reach full speed; panels are shared out finely, for balance.
     const int threads = pool_.threads();
     const int per_thread =
-        streaming ? int(std::clamp<size_t>(bytes / threads / kStreamTaskBytes, 1, 16)) : std::min(rows_ / 4, 32);
+        streaming ? int(std::clamp(total / threads / kStreamTaskBytes, 1.0, 16.0)) : std::min(rows_ / 4, 32);
     const int tasks = std::min(spans, threads * per_thread);
     region.run(tasks, [&](int task, int worker) {
-        int first = int(int64_t(spans) * task / tasks), last = int(int64_t(spans) * (task + 1) / tasks);
-        for (const auto& [matrix, output] : targets) {
-            const int tiles = ceil_div(matrix.outputs, kTileOutputs);
-            const int begin = std::max(first, 0) * span, end = std::min(last * span, tiles);
-            if (begin < end) kernels_.multiply(matrix, operand_, begin, end, rows_of(output), scratch(worker));
-            first -= ceil_div(tiles, span), last -= ceil_div(tiles, span);
+        double before = 0;
+        for (const auto& [weights, input, output, slot] : targets) {
+            const int tiles = ceil_div(weights.matrix.outputs, kTileOutputs);
+            const double cost = cost_of(weights);
+            auto boundary = [&](int next_task) {
+                const double share = std::clamp((total * next_task / tasks - before) / cost, 0.0, 1.0);
+                return next_task == tasks ? tiles : std::min(int(share * ceil_div(tiles, span) + 0.5) * span, tiles);
+            };
+            const int begin = boundary(task), end = boundary(task + 1);
+            if (begin < end)
+                kernels_.multiply(weights.matrix, operand(slot), begin, end, rows_of(output), scratch(worker));
+            before += cost;
         }
     });
 }

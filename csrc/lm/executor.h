@@ -7,7 +7,7 @@
 
 #include <functional>
 
-#include "kernels.h"
+#include "linear/checked.h"
 #include "runtime/memory.h"
 #include "runtime/program.h"
 
@@ -31,13 +31,14 @@ class Executor final : public Program {
     struct View {
         int buffer, offset, width;
     };
-    struct Weights {
-        Matrix matrix;
-        Transform transform;
+    // Where an operand lies among those of its step, for each row of the batch.
+    struct Slot {
+        size_t bytes_before, groups_before;
     };
     struct Target {
-        Matrix matrix;
-        View output;
+        CheckedMatrix weights;
+        View input, output;
+        Slot slot;
     };
     struct AttentionStep {
         View queries, keys, values, angles, output;
@@ -60,13 +61,15 @@ class Executor final : public Program {
     void add_normalize(const Record&);
     void add_activate(const Record&);
     void add_add(const Record&);
+    void add_gather(const Record&);
+    void add_couple(const Record&);
     void add_project(const Record&);
     void add_attend(const Record&);
     void add_select(const Record&);
     void add_phase(Phase);
     void close_row_phase();
     View view(const Record&, size_t index, int width = -1);
-    const Weights& weights(const Record&, size_t index) const;
+    const CheckedMatrix& weights(const Record&, size_t index) const;
 
     void read_batch(const Record&);
     void read_cache(const Record&);
@@ -81,18 +84,22 @@ class Executor final : public Program {
     float* at(View v, int row, int worker) const {
         return rows_of(v, buffers_[v.buffer].per_worker ? worker : row).data;
     }
+    Operand operand(Slot slot) const {
+        const size_t rows = rows_, groups = rows * slot.groups_before;
+        return {operands_.data + rows * slot.bytes_before, operands_.scales + groups, operands_.sums + groups, rows_};
+    }
     float* scratch(int worker) const { return scratch_ + worker * scratch_floats_; }
 
     const Kernels& kernels_;
     ThreadPool& pool_;
     std::vector<Buffer> buffers_;
-    std::vector<Weights> weights_;
+    std::vector<CheckedMatrix> weights_;
     std::vector<RowStep> open_row_steps_;
     std::vector<Phase> phases_;
     bool selected_ = false;
     int token_limit_ = INT32_MAX, position_limit_ = INT32_MAX;
     int widest_input_ = 0, head_size_ = 0, tables_per_sequence_ = 0, most_queries_ = 0;
-    size_t operand_row_bytes_ = 0;
+    Slot operand_row_{};  // The room that the widest step needs.
 
     Memory working_;
     std::vector<Memory> slabs_;
@@ -104,7 +111,7 @@ class Executor final : public Program {
     std::span<const Sequence> sequences_;
     std::vector<bool> long_rows_;
     std::vector<QueryBlock> split_sequences_, query_blocks_;
-    Operand operand_{};
+    Operand operands_{};
     float* scratch_ = nullptr;
     size_t scratch_floats_ = 0;
 };

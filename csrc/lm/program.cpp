@@ -1,6 +1,5 @@
 // Turns a program's records into the executor's phases, checking every size on the way.
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "lm/executor.h"
@@ -14,7 +13,8 @@ Executor::Executor(const Kernels& kernels, ThreadPool& pool, const std::vector<R
         {"angles", &Executor::add_angles},     {"normalize", &Executor::add_normalize},
         {"activate", &Executor::add_activate}, {"add", &Executor::add_add},
         {"project", &Executor::add_project},   {"attend", &Executor::add_attend},
-        {"select", &Executor::add_select}};
+        {"select", &Executor::add_select},     {"gather", &Executor::add_gather},
+        {"couple", &Executor::add_couple}};
     for (const Record& record : program) {
         if (record.kind == "buffer") {
             buffers_.push_back({record.integer("width"), record.flag("external"), record.flag("per_worker")});
@@ -39,51 +39,20 @@ Executor::View Executor::view(const Record& record, size_t index, int width) {
     return {number, offset, found};
 }
 
-const Executor::Weights& Executor::weights(const Record& record, size_t index) const {
+const CheckedMatrix& Executor::weights(const Record& record, size_t index) const {
     if (index >= record.matrices.size() || size_t(record.matrices[index]) >= weights_.size())
         record.fail("a matrix", "is missing");
     return weights_[record.matrices[index]];
 }
 
 void Executor::add_matrix(const Record& record) {
-    Matrix matrix{};
-    Transform transform{};
-    matrix.storage = Storage(record.integer("storage", 0, int(Storage::f32)));
-    matrix.outputs = record.integer("outputs");
-    matrix.inputs = record.integer("inputs");
-    matrix.bias = record.optional_array<float>("bias", matrix.outputs);
-    matrix.scale = 1;
-    size_t row_bytes;
-    if (matrix.storage == Storage::grouped) {
-        matrix.bits = record.integer("bits", 2, 8);
-        matrix.group = record.integer("group", kUnitInputs, kMaxGroup);
-        require(matrix.group % kUnitInputs == 0, "a group must be a multiple of 32");
-        matrix.scale = float(record.number("scale"));
-        const size_t tiles = ceil_div(matrix.outputs, kTileOutputs), groups = ceil_div(matrix.inputs, matrix.group);
-        matrix.data = record.array<uint8_t>("codes", tiles * ceil_div(matrix.inputs, kUnitInputs) * matrix.bits * 64);
-        matrix.group_scales = record.array<uint16_t>("scales", tiles * groups * kTileOutputs);
-        if (matrix.bits <= 4)
-            std::copy_n(record.array<int8_t>("levels", 1 << matrix.bits), 1 << matrix.bits, matrix.levels);
-        for (int level : matrix.levels) require(level >= -64 && level < 64, "a level must lie in -64..63");
-        transform.channel_scales = record.optional_array<float>("channel_scales", matrix.inputs);
-        if (transform.channel_scales) {
-            transform.block = record.integer("block", kUnitInputs);
-            require(std::has_single_bit(unsigned(transform.block)), "a Hadamard block must be a power of two");
-        }
-        row_bytes = groups * matrix.group;
-    } else {
-        const size_t item_bytes = matrix.storage == Storage::f32 ? 4 : 2;
-        matrix.data = record.array<uint8_t>("values", item_bytes * matrix.outputs * matrix.inputs);
-        row_bytes = round_up(matrix.inputs, kDenseChunk) * sizeof(float);
-    }
-    operand_row_bytes_ = std::max(operand_row_bytes_, row_bytes);
-    widest_input_ = std::max(widest_input_, round_up(matrix.inputs, kUnitInputs));
-    weights_.push_back({matrix, transform});
+    widest_input_ = std::max(widest_input_, round_up(weights_.emplace_back(record).matrix.inputs, kUnitInputs));
 }
 
 void Executor::add_embed(const Record& record) {
     require(!selected_, "an embedding needs every row");
-    const Weights table = weights(record, 0);
+    const CheckedMatrix table = weights(record, 0);
+    require(table.matrix.storage != Storage::listed, "an embedding cannot be a list of outliers");
     const View output = view(record, 0, table.matrix.inputs);
     const bool by_position = record.flag("by_position");
     const float factor = float(record.number("factor"));
@@ -143,22 +112,50 @@ void Executor::add_add(const Record& record) {
     });
 }
 
-void Executor::add_project(const Record& record) {
-    const Weights lead = weights(record, 0);
-    const View input = view(record, 0, lead.matrix.inputs);
-    std::vector<Target> targets;
-    for (size_t i = 0; i < record.matrices.size(); ++i) {
-        const auto& [matrix, transform] = weights(record, i);
-        const float* scales = transform.channel_scales;
-        require(matrix.inputs == input.width && matrix.group == lead.matrix.group &&
-                    transform.block == lead.transform.block &&
-                    (!scales || std::equal(scales, scales + input.width, lead.transform.channel_scales)),
-                "matrices that share an input must share its width, group size and transform");
-        targets.push_back({matrix, view(record, i + 1, matrix.outputs)});
-    }
+void Executor::add_gather(const Record& record) {
+    const View input = view(record, 0), output = view(record, 1);
+    const int32_t* sources = record.array<int32_t>("sources", output.width);
+    require(std::all_of(sources, sources + output.width, [&](uint32_t at) { return at < uint32_t(input.width); }),
+            "a source lies outside the input");
     open_row_steps_.push_back([=, this](int row, int worker) {
-        kernels_.prepare(lead.matrix, lead.transform, at(input, row, worker), operand_, row, scratch(worker));
+        const float* from = at(input, row, worker);
+        std::transform(sources, sources + output.width, at(output, row, worker), [=](int at) { return from[at]; });
     });
+}
+
+void Executor::add_couple(const Record& record) {
+    const View input = view(record, 0), output = view(record, 1);
+    const int rank = record.integer("rank");
+    require(input.width % rank == 0 && output.width % rank == 0, "a coupling's rank must divide both widths");
+    const Coupling coupling{record.array<float>("factors", size_t(output.width / rank) * input.width),
+                            output.width / rank, input.width / rank, rank};
+    open_row_steps_.push_back(
+        [=, this](int row, int worker) { kernels_.couple(coupling, at(input, row, worker), at(output, row, worker)); });
+}
+
+// Each distinct operand is prepared once, and all the products share one phase.
+void Executor::add_project(const Record& record) {
+    std::vector<Target> targets;
+    Slot used{};
+    for (size_t i = 0, count = record.matrices.size(); i < count; ++i) {
+        const CheckedMatrix& next = weights(record, i);
+        const View input = view(record, i, next.matrix.inputs), output = view(record, count + i, next.matrix.outputs);
+        auto twin = std::ranges::find_if(targets, [&](const Target& earlier) {
+            const bool same_input = earlier.input.buffer == input.buffer && earlier.input.offset == input.offset;
+            return same_input && earlier.weights.reads_like(next);
+        });
+        const Slot slot = twin == targets.end() ? used : twin->slot;
+        if (twin == targets.end()) {
+            used.bytes_before += next.operand_row_bytes, used.groups_before += ceil_div(input.width, kUnitInputs);
+            open_row_steps_.push_back([=, this](int row, int worker) {
+                kernels_.prepare(next.matrix, next.transform, at(input, row, worker), operand(slot), row,
+                                 scratch(worker));
+            });
+        }
+        targets.push_back({next, input, output, slot});
+    }
+    operand_row_.bytes_before = std::max(operand_row_.bytes_before, used.bytes_before);
+    operand_row_.groups_before = std::max(operand_row_.groups_before, used.groups_before);
     add_phase([=, this](ThreadPool::Region& region) { multiply(region, targets); });
 }
 
@@ -198,7 +195,7 @@ void Executor::add_select(const Record& record) {
     std::vector<View> live;
     for (size_t i = 0; i < record.views.size(); ++i) live.push_back(view(record, i));
     add_phase([=, this](ThreadPool::Region&) {
-        operand_.rows = rows_ = int(wanted_.size());
+        rows_ = int(wanted_.size());
         for (View v : live)
             for (int row = 0; row < rows_; ++row)
                 if (wanted_[row] != row) std::copy_n(rows_of(v)[wanted_[row]], v.width, rows_of(v)[row]);

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
 #include <chrono>
 
+#include "linear/checked.h"
 #include "potential/training.h"
 #include "runtime/memory.h"
 
@@ -57,8 +57,7 @@ void round_matrix(const Kernels& kernels, ThreadPool& pool, const Record& record
 
 void transform_rows(const Kernels& kernels, ThreadPool& pool, const Record& record) {
     const size_t rows = record.integer("rows"), size = record.integer("columns"), width = round_up(size, kUnitInputs);
-    const Transform transform{record.array<float>("channel_scales", size), record.integer("block", kUnitInputs)};
-    require(std::has_single_bit(unsigned(transform.block)), "a Hadamard block must be a power of two");
+    const Transform transform{record.array<float>("channel_scales", size), read_block(record)};
     const float* input = record.array<float>("values", rows * size);
     float* output = record.array<float>("transformed", rows * width);
     const size_t tasks = std::min<size_t>(rows, 4 * pool.threads());
@@ -93,16 +92,9 @@ void second_moment(const Kernels& kernels, ThreadPool& pool, const Record& recor
                            group_scales.as<uint16_t>(),
                            {inputs.as(), scales.as<float>(), sums.as<int32_t>(), 0}};
         region.run(groups, [&](int group, int) { kernels.quantize_columns(slab, group); });
-        const Matrix matrix{Storage::grouped,
-                            columns,
-                            groups * kMomentGroup,
-                            slab.codes,
-                            nullptr,
-                            8,
-                            kMomentGroup,
-                            slab.group_scales,
-                            {},
-                            1};
+        Matrix matrix{};
+        matrix.outputs = columns, matrix.inputs = groups * kMomentGroup, matrix.bits = 8, matrix.group = kMomentGroup;
+        matrix.data = slab.codes, matrix.scales = group_scales.as(), matrix.scale = 1;
         region.run(blocks, [&](int task, int worker) {
             const int block = blocks - 1 - task, begin = block * kMomentBlock;
             const int end = std::min(begin + kMomentBlock, columns);

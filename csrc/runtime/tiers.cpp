@@ -25,6 +25,7 @@ std::vector<std::string> supported_tiers() {
     if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) ebx = ecx = 0;
     bool avx2 = has(saved_state, 0x06) && has(basic, bit_FMA | bit_F16C) && has(ebx, bit_AVX2);
     bool avx512 = avx2 && has(saved_state, 0xe6) && has(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ);
+    if (avx512 && has(ecx, bit_AVX512VNNI | bit_AVX512VBMI | bit_AVX512VBMI2)) tiers.push_back("avx512vbmi2");
     if (avx512 && has(ecx, bit_AVX512VNNI)) tiers.push_back("avx512vnni");
     if (avx512) tiers.push_back("avx512");
     if (avx2) tiers.push_back("avx2");

@@ -32,6 +32,17 @@ TAUT_INLINE Words load_table(const void* from) { return Words(_mm256_broadcastsi
 TAUT_INLINE Words look_up_bytes(Words table, Words at) {
     return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(at)));
 }
+TAUT_INLINE Words load_u8(const void* from) {
+    return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
+TAUT_INLINE uint64_t zero_bytes(Words v) {
+    return uint32_t(_mm256_movemask_epi8(_mm256_cmpeq_epi8(__m256i(v), __m256i{})));
+}
+TAUT_INLINE Floats look_up_floats(const void* table, Words at) {
+    const Floats low = load<Floats>(table), high = load<Floats>(static_cast<const uint8_t*>(table) + 32);
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, __m256i(at)), _mm256_permutevar8x32_ps(high, __m256i(at)),
+                            __m256(at << 28));
+}
 
 template <bool kFullRange>
 TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {

@@ -1,4 +1,4 @@
-// AVX-512, compiled with and without VNNI. portable.h says what each operation means.
+// AVX-512, compiled with and without VNNI and VBMI2. portable.h says what each operation means.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined vectors in its own header.
@@ -34,6 +34,33 @@ TAUT_INLINE Words load_table(const void* from) { return Words(_mm512_broadcast_i
 TAUT_INLINE Words look_up_bytes(Words table, Words at) {
     return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(at)));
 }
+
+TAUT_INLINE Words load_u8(const void* from) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
+TAUT_INLINE uint64_t zero_bytes(Words v) { return _mm512_testn_epi8_mask(__m512i(v), __m512i(v)); }
+TAUT_INLINE Floats look_up_floats(const void* table, Words at) {
+    return _mm512_permutexvar_ps(__m512i(at), load<Floats>(table));
+}
+
+#ifdef __AVX512VBMI2__
+#define TAUT_HAS_LOOK_UP_WIDE
+#define TAUT_HAS_EXPAND_BYTES
+
+template <int kBits>
+TAUT_INLINE Words look_up_wide(const uint8_t* table, Words given) {
+    const __m512i at = __m512i(given);
+    if (kBits <= 6) return Words(_mm512_permutexvar_epi8(at, load<__m512i>(table)));
+    const __m512i low = _mm512_permutex2var_epi8(load<__m512i>(table), at, load<__m512i>(table + 64));
+    if (kBits == 7) return Words(low);
+    const __m512i high = _mm512_permutex2var_epi8(load<__m512i>(table + 128), at, load<__m512i>(table + 192));
+    return Words(_mm512_mask_blend_epi8(_mm512_movepi8_mask(at), low, high));
+}
+
+TAUT_INLINE Words expand_bytes(const uint8_t* from, uint64_t mask) {
+    __m512i packed = load<__m512i>(from);
+    asm("" : "+v"(packed));  // The form that reads memory is slow on Zen 4.
+    return Words(_mm512_maskz_expand_epi8(mask, packed));
+}
+#endif
 
 #ifdef __AVX512VNNI__
 constexpr int kFullRangeZero = 128;

@@ -32,6 +32,26 @@ TAUT_INLINE void store_i8(void* to, Ints v) {
 }
 TAUT_INLINE Words load_table(const void* from) { return load<Words>(from); }
 TAUT_INLINE Words look_up_bytes(Words table, Words at) { return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(at))); }
+TAUT_INLINE Words load_u8(const void* from) {
+    return Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
+}
+TAUT_INLINE uint64_t zero_bytes(Words v) {
+    const uint8x16_t bits = vceqzq_u8(uint8x16_t(v)) & uint8x16_t(vdupq_n_u64(0x8040201008040201u));
+    return vaddv_u8(vget_low_u8(bits)) | vaddv_u8(vget_high_u8(bits)) << 8;
+}
+TAUT_INLINE Floats look_up_floats(const void* table, Words at) {
+    const Words bytes = (at & 15) * 0x04040404u + 0x03020100u;
+    return Floats(vqtbl4q_u8(vld1q_u8_x4(static_cast<const uint8_t*>(table)), uint8x16_t(bytes)));
+}
+
+#define TAUT_HAS_LOOK_UP_WIDE
+template <int kBits>
+TAUT_INLINE Words look_up_wide(const uint8_t* table, Words at) {
+    uint8x16_t found = vqtbl4q_u8(vld1q_u8_x4(table), uint8x16_t(at));
+    for (int first = 64; first < 1 << kBits; first += 64)
+        found = vqtbx4q_u8(found, vld1q_u8_x4(table + first), uint8x16_t(at) - uint8_t(first));
+    return Words(found);
+}
 
 template <bool kFullRange>
 TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {

@@ -60,14 +60,43 @@ TAUT_INLINE void store_i8(void* to, Ints v) {
     for (int lane = 0; lane < kLanes; ++lane) static_cast<int8_t*>(to)[lane] = int8_t(v[lane]);
 }
 
-// A table of 16 bytes, and the entry for each byte of `at`.
+TAUT_INLINE Words load_u8(const void* from) {
+    const uint8_t* bytes = static_cast<const uint8_t*>(from);
+    return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+// A table of 16 bytes, and the entry for each byte of `at`; a byte from 128 on gives zero. In a wider vector, each 16
+// bytes of `at` have their own 16 of the table.
 TAUT_INLINE Words load_table(const void* from) { return load<Words>(from); }
-inline Words look_up_bytes(Words table, Words at) {
+__attribute__((noinline)) inline Words look_up_bytes(Words table, Words at) {
     uint8_t entries[16], bytes[16];
     store(entries, table);
     store(bytes, at);
-    for (uint8_t& byte : bytes) byte = entries[byte];
+    for (uint8_t& byte : bytes) byte = entries[byte & 15] & ~(int8_t(byte) >> 7);
     return load<Words>(bytes);
+}
+
+// bytes.h says what this means, and has a version for the tiers that define none.
+#define TAUT_HAS_LOOK_UP_WIDE
+template <int kBits>
+__attribute__((noinline)) Words look_up_wide(const uint8_t* table, Words at) {
+    uint8_t bytes[16];
+    store(bytes, at);
+    for (uint8_t& byte : bytes) byte = table[byte];
+    return load<Words>(bytes);
+}
+
+// The entry of a table of 16 floats for the low four bits of each lane.
+TAUT_INLINE Floats look_up_floats(const void* table, Words at) {
+    auto entry = [&](int lane) { return load<float>(static_cast<const uint8_t*>(table) + 4 * (at[lane] & 15)); };
+    return Floats{entry(0), entry(1), entry(2), entry(3)};
+}
+
+// A bit for each byte that is zero.
+__attribute__((noinline)) inline uint64_t zero_bytes(Words v) {
+    uint64_t bits = 0;
+    for (int byte = 0; byte < 16; ++byte) bits |= uint64_t(!uint8_t(v[byte / 4] >> byte % 4 * 8)) << byte;
+    return bits;
 }
 
 // Adds each lane's four byte products to its sum, exactly. Inputs lie in -127..127; weights in 0..127

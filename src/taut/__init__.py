@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from taut.errors import InputError, ModelError, OutputError, TautError, TautWarning
 
 if TYPE_CHECKING:
+    from taut.fit.product import FactoredProduct, factored_product
     from taut.lm.compression.driver import compress
     from taut.lm.compression.report import Report
     from taut.lm.model import Model, load
     from taut.lm.reply import Reply
 
 __all__ = [
+    "FactoredProduct",
     "InputError",
     "Model",
     "ModelError",
@@ -21,11 +23,14 @@ __all__ = [
     "TautError",
     "TautWarning",
     "compress",
+    "factored_product",
     "load",
 ]
 
 # Imported on first use, so that running a model never waits for what compressing needs.
 _HOMES = {
+    "FactoredProduct": "taut.fit.product",
+    "factored_product": "taut.fit.product",
     "compress": "taut.lm.compression.driver",
     "Report": "taut.lm.compression.report",
     "Model": "taut.lm.model",

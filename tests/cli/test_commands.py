@@ -67,7 +67,7 @@ def test_eval_and_bench_as_json(original, compressed, tmp_path):
         (["run", "MODEL", "\udcff"], "Unicode"),
         (["run", "MODEL", "Hi", "--threads", "0"], "threads is 0"),
         (["chat", "MODEL", "--top-p", "2"], "top_p is 2"),
-        (["compress", "MODEL", "-o", "./absent", "--recipe", "q9"], "q2, q3"),
+        (["compress", "MODEL", "-o", "./absent", "--recipe", "q9"], "taut recipes"),
         (["eval", "MODEL", "--reference", "MODEL", "--text", "absent.txt"], "absent.txt"),
         (["bench", "MODEL", "--prompt", "512"], "512 tokens of context"),
     ],

@@ -1,39 +1,23 @@
+import itertools
+
 import numpy as np
 import pytest
+from fitting import WEIGHTS, correlated, fitted, output_error
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import weights_of
 
 from taut.errors import TautWarning
-from taut.fit.allocation import allocate_bits
+from taut.fit.allocation import Frontier, allocate_bits
 from taut.fit.feedback import error_feedback
 from taut.fit.rounding import round_columns, scale_factors
 from taut.fit.statistics import row_factors, second_moment
 from taut.formats.grouped import Grid
 from taut.kernels.cpu import choose_cpu
-from taut.lm.compression.fitting import fit_together
-from taut.lm.plan import Linear
-from taut.lm.recipes import RECIPES
-
-RANDOM = np.random.default_rng(0)
-WEIGHTS = RANDOM.standard_t(4, (48, 200)).astype(np.float32)
-MIXING = RANDOM.normal(size=(200, 200)) * 0.97 ** np.arange(200)[:, None] * RANDOM.lognormal(size=200)
-
-
-def correlated(count, seed):
-    return (np.random.default_rng(seed).normal(size=(count, 200)) @ MIXING).astype(np.float32)
+from taut.lm.recipes.catalogue import RECIPES
 
 
 def fit(weights, inputs=None, recipe="q4"):
-    linear, chosen = Linear("w", "up", *weights.shape), RECIPES[recipe]
-    grids = {linear: chosen.grid(chosen.bits)}
-    fitted = fit_together(grids, weights_of({"w.weight": weights}), inputs, chosen.damping, chosen, choose_cpu())
-    return fitted["w"].decode()
-
-
-def output_error(fitted, weights=WEIGHTS):
-    unseen = correlated(500, 2)
-    return np.square(unseen @ (fitted - weights).T).sum() / np.square(unseen @ weights.T).sum()
+    return fitted(RECIPES[recipe].method, weights, inputs).decode()
 
 
 @pytest.mark.parametrize(
@@ -65,20 +49,11 @@ def test_error_feedback_is_gptq():
     assert (codes == expected).all(axis=1).mean() > 0.95
 
 
-@pytest.mark.parametrize(
-    "inputs",
-    [correlated(3, 1), np.repeat(correlated(1, 1), 500, axis=0), correlated(500, 1) * (np.arange(200) > 0)],
-    ids=["few tokens", "one token", "dead channel"],
-)
-def test_singular_statistics_still_give_a_close_matrix(inputs):
-    assert np.square(fit(WEIGHTS, inputs.astype(np.float32)) - WEIGHTS).sum() / np.square(WEIGHTS).sum() < 0.2
-
-
 @pytest.mark.parametrize("value", [0, np.nan])
 def test_useless_statistics_fall_back_to_rounding_and_name_the_layer(value):
     with pytest.warns(TautWarning, match="of w gave no usable statistics"):
-        fitted = fit(WEIGHTS, np.full((10, 200), value, np.float32))
-    assert np.square(fitted - WEIGHTS).sum() / np.square(WEIGHTS).sum() < 0.0095
+        found = fit(WEIGHTS, np.full((10, 200), value, np.float32))
+    assert np.square(found - WEIGHTS).sum() / np.square(WEIGHTS).sum() < 0.0095
 
 
 def test_damping_rises_until_the_factor_exists():
@@ -88,19 +63,6 @@ def test_damping_rises_until_the_factor_exists():
     moment[-1, -1] = -20
     with pytest.warns(TautWarning, match=r"layer\.7.*without error feedback"):
         assert error_feedback(moment, 32, 0.01, "layer.7").weights is None
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("inputs", [None, correlated(500, 1)], ids=["plain", "calibrated"])
-def test_zero_constant_and_vanishing_groups(recipe, inputs):
-    weights = WEIGHTS.copy()
-    weights[0], weights[1], weights[2] = 0, 0.7, weights[2] * 1e-9
-    fitted = fit(weights, inputs, recipe)
-    assert np.isfinite(fitted).all()
-    assert not fitted[0].any()
-    assert output_error(fitted[1:2], weights[1:2]) < 0.5
-    assert np.abs(fitted[2]).max() < 1e-6
-    assert not fit(np.zeros_like(weights), inputs, recipe).any()
 
 
 @pytest.mark.parametrize("factor", [2.0**-60, 2.0**60])
@@ -129,3 +91,24 @@ def test_allocation_fills_its_budget_and_never_passes_it(matrices, least, spare)
     left = (least + spare) * sum(sizes.values()) - sum(bits[name] * size for name, size in sizes.items())
     assert left > -1e-6
     assert all(least <= bits[name] <= 8 and (bits[name] == 8 or size > left - 1e-6) for name, size in sizes.items())
+
+
+@given(st.integers(0, 999), st.integers(1, 5), st.sampled_from([1, 64, 10**7]))
+def test_the_frontier_finds_what_trying_every_mix_finds(seed, items, unit):
+    random = np.random.default_rng(seed)
+    sizes, losses = random.integers(1, 30, (items, 4)) * unit, random.random((items, 4))
+    frontier, each = Frontier(sizes, losses), np.arange(items)
+    mixes = np.array([(sizes[each, m].sum(), losses[each, m].sum()) for m in itertools.product(range(4), repeat=items)])
+    for size, loss in mixes[random.integers(len(mixes), size=5)]:
+        chosen = frontier.within_size(int(size))
+        assert sizes[each, chosen].sum() <= size
+        assert losses[each, chosen].sum() == pytest.approx(mixes[mixes[:, 0] <= size, 1].min())
+        assert sizes[each, frontier.within_loss(loss + 1e-9)].sum() == mixes[mixes[:, 1] <= loss + 1e-9, 0].min()
+
+
+def test_sizes_too_fine_to_count_exactly_still_stay_within_the_budget():
+    random = np.random.default_rng(0)
+    sizes = np.sort(random.integers(10**6, 10**9, (50, 7)))
+    frontier, each = Frontier(sizes, 1 / sizes), np.arange(50)
+    for budget in np.linspace(sizes[:, 0].sum(), sizes[:, -1].sum(), 20).astype(int)[:-2]:
+        assert 0.98 * budget < sizes[each, frontier.within_size(budget)].sum() <= budget

@@ -7,23 +7,50 @@ import pytest
 import xxhash
 
 import taut
-from taut.formats.grouped import unpack_codes
+from taut.formats.stored import LAYOUTS, describe_matrices
+from taut.formats.tiles import unpack_codes
+from taut.lm.export import export_checkpoint
 from taut.lm.source import open_source
 from taut.store.folder import FORMAT_VERSION
 
 GOLDEN = Path(__file__).parents[1] / "golden"
-CODES = {1: "5403924589f7552c"}
+VERSION_2 = ["folder-v2", "folder-v2-lossless", "folder-v2-sliced"]
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_stored_model_opens_whole(version):
-    folder, expected = GOLDEN / f"folder-v{version}", np.load(GOLDEN / f"folder-v{version}.logits.npy")
-    packed = open_source(folder).weights.packed
-    assert {matrix.grid.bits for matrix in packed.values()} == set(range(2, 9))
-    codes = b"".join(unpack_codes(packed[name].codes).tobytes() for name in sorted(packed))
-    assert xxhash.xxh3_64_hexdigest(codes) == CODES[version]
+def assert_logits(folder, expected):
+    """The stored ones are transformers' on the decoded weights, or for a sliced model the PyTorch twin's. So the gap is
+    the rounding of inputs to int8."""
     model = taut.load(folder)
     assert model.has_chat_template
-    # The stored logits are transformers' on the decoded weights, so the gap is the rounding of inputs to int8.
-    found = model.logits(model.encode("A golden file."))
-    assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+    assert np.linalg.norm(model.logits(model.encode("A golden file.")) - expected) < 0.03 * np.linalg.norm(expected)
+
+
+def test_version_1_opens_whole(tmp_path):
+    packed = open_source(GOLDEN / "folder-v1").weights.packed
+    assert {matrix.grid.bits for matrix in packed.values()} == set(range(2, 9))
+    codes = b"".join(unpack_codes(packed[name].codes).tobytes() for name in sorted(packed))
+    assert xxhash.xxh3_64_hexdigest(codes) == "5403924589f7552c"
+    assert_logits(GOLDEN / "folder-v1", np.load(GOLDEN / "folder-v1.logits.npy"))
+    export_checkpoint(GOLDEN / "folder-v1", tmp_path, lambda _: None)
+    assert_logits(tmp_path, np.load(GOLDEN / "folder-v1.logits.npy"))
+
+
+@pytest.mark.parametrize("name", VERSION_2)
+def test_version_2_opens_whole(name):
+    """Beside the logits, each matrix's product with one vector is stored."""
+    expected, packed = dict(np.load(GOLDEN / f"{name}.npz")), open_source(GOLDEN / name).weights.packed
+    assert_logits(GOLDEN / name, expected.pop("logits"))
+    assert packed.keys() == expected.keys()
+    for key, matrix in packed.items():
+        np.testing.assert_allclose(matrix.decode() @ np.cos(np.arange(matrix.inputs)), expected[key], atol=1e-5)
+
+
+def test_a_lossless_folder_still_exports_its_source(tmp_path):
+    export_checkpoint(GOLDEN / "folder-v2-lossless", tmp_path, lambda _: None)
+    assert xxhash.xxh3_64_hexdigest((tmp_path / "model.safetensors").read_bytes()) == "8a69cf76543acc4c"
+
+
+def test_every_version_and_layout_has_a_golden_file():
+    assert (GOLDEN / f"folder-v{FORMAT_VERSION}").is_dir()
+    described = "".join(str(describe_matrices(open_source(GOLDEN / name).weights.packed)[1]) for name in VERSION_2)
+    assert [layout for layout in LAYOUTS if f'"layout":"{layout}"' not in described] == []

@@ -4,7 +4,8 @@ import scipy.linalg
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taut.formats.grouped import Grid, pack_codes, unpack_codes
+from taut.formats.grouped import Grid
+from taut.formats.tiles import pack_codes, unpack_codes
 from taut.formats.transform import Transform, hadamard
 
 
@@ -46,7 +47,7 @@ def test_a_transform_leaves_the_product_unchanged(inputs, block):
     np.testing.assert_allclose(transform.unfold(folded), weights, atol=2e-5)
 
 
-@pytest.mark.parametrize("grid", [(1, 32, (0, 1)), (9, 32), (8, 48), (8, 512), (2, 32, (0, 1)), (2, 32, (0, 1, 2, 64))])
+@pytest.mark.parametrize("grid", [(0, 32, (0,)), (9, 32), (8, 48), (8, 512), (2, 32, (0, 1)), (2, 32, (0, 1, 2, 64))])
 def test_impossible_grids(grid):
     with pytest.raises(ValueError, match=r"groups|table"):
         Grid(*grid)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from packed import KINDS
 from tiny import random_grouped
 
 from taut.errors import InputError
@@ -27,6 +28,18 @@ def test_a_short_array_is_refused(name):
     record.arrays[name] = record.arrays[name][:-4]
     with pytest.raises(ValueError, match=f"{name} has the wrong size"):
         choose_cpu().compile([record])
+
+
+@pytest.mark.parametrize("kind", [k for k in KINDS if k not in ("archived", "composite")])
+def test_every_array_of_every_layout_is_checked(kind):
+    record = matrix_record(KINDS[kind](np.random.default_rng(0), 20, 40))
+    choose_cpu().compile([record])
+    for name, array in record.arrays.items():
+        for bad in [array[:-16], *([np.full_like(array, 255)] if name in ("starts", "ends", "columns") else [])]:
+            with pytest.raises(ValueError, match=r"wrong size|beyond its values|outside its matrix"):
+                choose_cpu().compile(
+                    [replace(record, arrays=record.arrays | {name: bad[:500] if name == "runs" else bad})]
+                )
 
 
 @pytest.fixture

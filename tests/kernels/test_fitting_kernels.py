@@ -3,12 +3,12 @@ import pytest
 
 from taut.fit import reference
 from taut.fit.feedback import error_feedback, no_feedback
+from taut.fit.rotated import GAUSSIAN_LEVELS
 from taut.fit.rounding import round_columns, scale_factors
 from taut.fit.statistics import row_factors, second_moment
 from taut.fit.transforms import transform_moment
 from taut.formats.grouped import Grid
 from taut.formats.transform import Transform
-from taut.lm.recipes import GAUSSIAN_LEVELS
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

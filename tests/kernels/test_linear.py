@@ -2,35 +2,20 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from steps import Steps
+from steps import Steps, on_the_input_grid, product
 from tiny import random_grouped, relative_error, weights_of
 
-from taut.formats.grouped import Grid, GroupedMatrix, pack_codes, pack_scales
+from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
+from taut.formats.tiles import pack_codes
 from taut.lm.plan import Linear
 from taut.store.dtypes import BF16, to_bf16, widen
 
 ROWS = [1, 2, 3, 4, 5, 6, 7, 11, 23]
 
 
-def product(cpu, matrix, bias=None):
-    dense = isinstance(matrix, np.ndarray)
-    outputs, inputs = matrix.shape if dense else (matrix.outputs, matrix.inputs)
-    weights = weights_of({"w.bias": bias, "w.weight": matrix if dense else None}, {} if dense else {"w": matrix})
-    return Steps(
-        cpu, weights, [inputs], lambda plan, x: plan.linear(x, Linear("w", "up", outputs, inputs, bias is not None))
-    )
-
-
 def random_dense(random, shape, dtype):
     values = random.normal(size=shape).astype(np.float32)
     return to_bf16(values) if dtype == BF16 else values.astype(dtype)
-
-
-def on_the_input_grid(random, rows, inputs):
-    """Inputs that rounding to int8 leaves as they are, so that the twin cannot round one the other way."""
-    x = random.integers(-127, 128, (rows, inputs)).astype(np.float32)
-    x[:, ::32] = 127
-    return x / 64
 
 
 def assert_within_float_rounding(found, x, matrix, bias=0):

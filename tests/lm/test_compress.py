@@ -8,14 +8,13 @@ import torch
 from tiny import PROSE, TOKENS, reference_logits, relative_error
 
 import taut
-from taut.lm.compression import driver
+from taut.lm.compression import compressor
 from taut.lm.compression.calibration import read_documents
-from taut.lm.recipes import RECIPES
 from taut.lm.source import open_source
 
 
 def test_each_recipe_is_larger_and_closer_than_the_last(original, tmp_path):
-    reports = [taut.compress(original, tmp_path / name, recipe=name) for name in RECIPES]
+    reports = [taut.compress(original, tmp_path / name, recipe=name) for name in [f"q{bits}" for bits in range(2, 9)]]
     for fewer, more in itertools.pairwise(reports):
         assert fewer.folder_bytes < more.folder_bytes
         assert fewer.kl > 1.3 * more.kl
@@ -41,9 +40,9 @@ def test_the_report_describes_the_files_on_disk(original, tmp_path):
 @pytest.mark.parametrize("text", [None, PROSE[:400], PROSE])
 def test_scored_text_is_never_calibrated_on(original, tmp_path, monkeypatch, text):
     seen = {}
-    write, compare = driver.write_weights, driver.compare
-    monkeypatch.setattr(driver, "write_weights", lambda *given: seen.update(fitted=given[2]) or write(*given))
-    monkeypatch.setattr(driver, "compare", lambda *given: seen.update(scored=given[2]) or compare(*given))
+    write, compare = compressor.fit_model, compressor.compare
+    monkeypatch.setattr(compressor, "fit_model", lambda *given: seen.update(fitted=given[2]) or write(*given))
+    monkeypatch.setattr(compressor, "compare", lambda *given: seen.update(scored=given[2]) or compare(*given))
     (tmp_path / "text").write_text(text or "")
     report = taut.compress(original, tmp_path / "out", calibration=text and tmp_path / "text")
     assert seen["fitted"]

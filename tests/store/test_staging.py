@@ -94,8 +94,11 @@ def test_a_kill_leaves_nothing_that_loads_and_the_next_run_tidies_up(original, c
     """
     assert subprocess.run([sys.executable, "-c", script, original, folder, stage]).returncode == -signal.SIGKILL
     assert contents(folder) == before
-    (leftover,) = set(folder.parent.iterdir()) - {folder}
-    with pytest.raises(taut.ModelError):
-        taut.load(leftover)
+    leftovers = set(folder.parent.iterdir()) - {folder}
+    assert leftovers
+    for leftover in leftovers:
+        with pytest.raises(taut.ModelError):
+            taut.load(leftover)
     taut.compress(original, folder, force=True)
-    assert not leftover.exists()
+    assert list(folder.parent.iterdir()) == [folder]
+    assert (folder / "weights.safetensors").read_bytes() == (compressed / "weights.safetensors").read_bytes()

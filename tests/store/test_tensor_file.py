@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from taut.errors import ModelError
 from taut.store.dtypes import to_bf16, widen
-from taut.store.tensor_file import TensorFile, TensorWriter
+from taut.store.tensor_file import TensorFile, write_tensors
 
 TENSORS = {
     "odd": np.arange(7, dtype=np.uint8),
@@ -22,11 +22,7 @@ TENSORS = {
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     path = tmp_path_factory.mktemp("file") / "some.safetensors"
-    with path.open("wb") as file:
-        writer = TensorWriter(file, 500)
-        for name, tensor in TENSORS.items():
-            writer.add(name, tensor)
-        writer.finish({"key": "value"})
+    write_tensors(path, TENSORS, {"key": "value"})
     return path
 
 

@@ -1,37 +1,143 @@
-"""taut compress."""
+"""taut compress, taut recipes, taut compare and taut export."""
 
 import shlex
+from enum import StrEnum
+from functools import partial
 from typing import Annotated
 
 import typer
 
 import taut
 from taut.cli.options import Json, Threads
-from taut.cli.output import note, print_json, print_rows, progress_display
+from taut.cli.output import note, print_json, print_rows, printable, progress_display
 from taut.lm.compression.report import report_data, report_rows
-from taut.lm.recipes import DEFAULT_RECIPE, RECIPES
+
+Original = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub.")]
+OutputFolder = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
+Calibration = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Plain text, or JSON Lines with a text field.  [default: the model's own]"),
+]
+
+
+class Target(StrEnum):
+    hf = "hf"
 
 
 def compress(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub.")],
-    output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    model: Original,
+    output: OutputFolder,
     recipe: Annotated[
-        str, typer.Option(metavar="NAME", help=f"Bits for most weights: {', '.join(RECIPES)}.")
-    ] = DEFAULT_RECIPE,
-    calibration: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Plain text, or JSON Lines with a text field.  [default: the model's own]"),
+        str | None, typer.Option(metavar="NAME", help="One that `taut recipes` lists, or a .toml file.  [default: q4]")
     ] = None,
+    size: Annotated[
+        str | None, typer.Option("--size", metavar="SIZE", help="The most that the folder may take, like 92MB or 4GiB.")
+    ] = None,
+    bits: Annotated[float | None, typer.Option(help="The same, as bits for each weight.")] = None,
+    max_kl: Annotated[float | None, typer.Option(help="The most KL divergence, in nats, on held-out text.")] = None,
+    calibration: Calibration = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR.")] = False,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Compress a language model, and report what that cost."""
+    """Compress a language model, and report what that cost. The same command resumes an interrupted run."""
     with progress_display() as progress:
         report = taut.compress(
-            model, output, recipe=recipe, calibration=calibration, force=force, threads=threads, progress=progress
+            model,
+            output,
+            recipe=recipe,
+            size=size,
+            bits=bits,
+            max_kl=max_kl,
+            calibration=calibration,
+            force=force,
+            threads=threads,
+            progress=progress,
         )
     if as_json:
         return print_json(report_data(report))
     print_rows(report_rows(report))
     note(f'\nTry it: taut run {shlex.quote(output)} "Your prompt"')
+
+
+def recipes(as_json: Json = False) -> None:
+    """List the recipes, by what each is good for."""
+    from taut.lm.recipes.catalogue import FAMILIES
+    from taut.lm.recipes.file import recipe_settings
+
+    if as_json:
+        return print_json(
+            {
+                r.name: {"good_for": family, "use_when": r.use_when, "source": r.source, "settings": recipe_settings(r)}
+                for family, members in FAMILIES.items()
+                for r in members
+            }
+        )
+    for family, members in FAMILIES.items():
+        print(family, *(f"  {recipe.name:<19}{recipe.use_when}" for recipe in members), "", sep="\n")
+    note(
+        "Or let `taut compress` choose the mix, with --size, --bits or --max-kl. "
+        "`taut compare` measures them on a model."
+    )
+
+
+def compare(
+    model: Original,
+    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The HTML page to write.")],
+    recipes: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LIST",
+            help="Names, .toml files or sizes like 92MB, with commas between; or all.  [default: one of each kind]",
+        ),
+    ] = None,
+    calibration: Calibration = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Other text to score on.  [default: held-out calibration text]")
+    ] = None,
+    chunks: Annotated[
+        int | None, typer.Option(metavar="N", help="Of that text, to score.  [default: up to 16]")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE.")] = False,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Compress a model in several ways, and chart size against KL and speed. The same command resumes."""
+    from taut.lm.comparison.driver import compare_recipes
+
+    with progress_display() as progress:
+        found = compare_recipes(
+            model,
+            output,
+            recipes,
+            calibration=calibration,
+            text=text,
+            chunks=chunks,
+            force=force,
+            threads=threads,
+            progress=progress,
+        )
+    if as_json:
+        return print_json(found.as_data())
+    width, frontier = max(len(point.recipe) for point in found.points) + 2, found.frontier()
+    print(f"{'':<{width}}{'MB':>10}{'KL':>10}{'prefill':>10}{'decode':>10}")
+    for point in found.points:
+        speeds = f"{point.prefill_tokens_per_s:>10,.0f}{point.decode_tokens_per_s:>10,.1f}"
+        figures = f"{point.folder_bytes / 1e6:>10,.1f}{point.kl:>10.4f}{speeds}{'  frontier' * (point in frontier)}"
+        print(f"{printable(point.recipe):<{width}}{figures}")
+    note(f"\nThe charts are in {output}.")
+
+
+def export(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A taut folder.")],
+    to: Annotated[Target, typer.Option(case_sensitive=False, help="hf is a checkpoint that transformers reads.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="A new or empty folder.")],
+) -> None:
+    """Write a compressed model in another tool's format."""
+    from taut.lm.export import export_checkpoint
+
+    with progress_display() as progress:
+        written = export_checkpoint(folder, output, partial(progress, "Exporting"))
+    rounded = f"The weights are the compressed ones, decoded and rounded to {' and '.join(written.dtypes)}."
+    size = f"Wrote {written.weights_bytes / 1e6:,.1f} MB of weights to {output}."
+    note(f"{size} {'Every tensor is the original one, bit for bit.' if written.exact else rounded}")

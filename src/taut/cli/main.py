@@ -14,6 +14,9 @@ from taut.errors import TautError, TautWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(compress.compress)
+app.command()(compress.recipes)
+app.command()(compress.compare)
+app.command()(compress.export)
 app.command()(generate.run)
 app.command()(generate.chat)
 app.command()(measure.info)
@@ -46,7 +49,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: object) -
 
 def main() -> None:
     warnings.showwarning = _show_warning  # type: ignore[assignment]
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so nothing partial is left.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, as an interrupt does.
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     try:

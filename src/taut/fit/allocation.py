@@ -3,7 +3,11 @@
 import heapq
 from collections.abc import Mapping
 
+import numpy as np
+
 MOST_BITS = 8
+_MOST_CELLS = 1 << 18
+_MOST_CHOICES = 1 << 26
 
 
 def allocate_bits(
@@ -24,3 +28,43 @@ def allocate_bits(
             bits[name] += 1
             heapq.heappush(offers, (gain / 4, name))
     return bits
+
+
+class Frontier:
+    """The least total loss at every total size, when each item takes one of its options: a knapsack, solved by
+    dynamic programming. Sizes are rounded up to a fine step, so a choice is never larger than it is listed."""
+
+    def __init__(self, sizes: np.ndarray, losses: np.ndarray) -> None:
+        """Both are [item][option]."""
+        extra = sizes - sizes.min(axis=1, keepdims=True)
+        self.least_size = int(sizes.min(axis=1).sum())
+        cells = max(1, min(_MOST_CELLS, _MOST_CHOICES // len(sizes)))
+        common = max(1, int(np.gcd.reduce(extra, axis=None)))
+        self._step = max(common, -(-int(extra.max(axis=1).sum()) // cells))
+        self._costs = -(-extra // self._step)
+        width = int(self._costs.max(axis=1).sum()) + 1
+        self._choices = np.zeros((len(sizes), width), np.uint8)
+        self._losses = np.zeros(width)
+        for costs, item_losses, choices in zip(self._costs.tolist(), losses, self._choices, strict=True):
+            best = np.full(width, np.inf)
+            for option, (cost, loss) in enumerate(zip(costs, item_losses, strict=True)):
+                offered = self._losses[: width - cost] + loss
+                better = offered < best[cost:]
+                np.copyto(best[cost:], offered, where=better)
+                np.copyto(choices[cost:], option, where=better)
+            self._losses = best
+
+    def within_size(self, size: int) -> list[int]:
+        """Each item's option. A size below the least gives the smallest ones."""
+        return self._trace(min(max(size - self.least_size, 0) // self._step, len(self._losses) - 1))
+
+    def within_loss(self, loss: float) -> list[int]:
+        """The smallest choice that meets the loss, or else the one that comes closest."""
+        return self._trace(int(np.argmax(self._losses <= max(loss, self._losses[-1]))))
+
+    def _trace(self, cell: int) -> list[int]:
+        options = []
+        for choices, costs in zip(self._choices[::-1], self._costs[::-1], strict=True):
+            options.append(int(choices[cell]))
+            cell -= int(costs[options[-1]])
+        return options[::-1]

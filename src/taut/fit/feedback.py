@@ -25,12 +25,15 @@ def no_feedback(columns: int) -> Feedback:
     return Feedback(np.arange(columns, dtype=np.int32), None, np.ones(columns, np.float32))
 
 
-def error_feedback(moment: np.ndarray, group: int, damping: float, name: str) -> Feedback:
-    """Raises the damping until the moment can be factored; plain rounding is the last resort."""
+def error_feedback(moment: np.ndarray, group: int | None, damping: float, name: str) -> Feedback:
+    """Raises the damping until the moment can be factored; plain rounding is the last resort.
+
+    Without a `group`, the columns are visited as they lie.
+    """
     diagonal = moment.diagonal()
     mean = float(diagonal.mean(dtype=np.float64))
     if np.isfinite(mean) and mean > 0:
-        order = _visiting_order(diagonal, group)
+        order = _visiting_order(diagonal, group) if group else np.arange(len(moment), dtype=np.int32)
         for raised in (1, 10, 100):
             # LAPACK factors from the other end, hence the reversals.
             reverse = moment[order[::-1]].take(order[::-1], axis=1)

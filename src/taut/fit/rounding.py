@@ -5,19 +5,21 @@ import math
 import numpy as np
 
 from taut.fit.feedback import Feedback
-from taut.fit.statistics import slabs
+from taut.fit.statistics import column_energy, largest_size, slabs
 from taut.fit.transforms import transform_rows
-from taut.formats.grouped import TILE_OUTPUTS, Grid, GroupedMatrix, pack_codes, pack_scales
+from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
+from taut.formats.tiles import TILE_OUTPUTS, pack_codes
 from taut.formats.transform import Transform
 from taut.kernels.cpu import Cpu
 from taut.kernels.program import Record, floats
+from taut.store.dtypes import widen
 
 # Where the outermost level may lie, as a share of a group's largest weight. Tuned on normal weights.
-_CLIPPING = {2: (0.4, 0.85), 3: (0.64, 1.0), 4: (0.8, 1.05), 5: (0.9, 1.04)}
+_CLIPPING = {1: (0.15, 0.5), 2: (0.4, 0.85), 3: (0.64, 1.0), 4: (0.8, 1.05), 5: (0.9, 1.04)}
 
 
 def scale_factors(grid: Grid, candidates: int) -> np.ndarray:
-    """Scales to try, as multiples of a group's largest weight. Both signs count, since no grid is symmetric."""
+    """Scales to try, as multiples of a group's largest weight. Both signs count, since few grids are symmetric."""
     low, high = _CLIPPING.get(grid.bits, (0.97, 1.04))
     shares = np.linspace(low, high, candidates) if candidates > 1 else np.ones(1)
     return floats(shares / np.resize(grid.levels[[0, -1]], candidates))
@@ -44,14 +46,24 @@ def round_columns(
     return codes, scales
 
 
+def matrix_scale(typical_group_scale: float) -> float:
+    """A power of two that puts a typical group scale near 1, in the middle of fp16's range."""
+    return 2.0 ** min(max(math.frexp(typical_group_scale)[1], -100), 100)
+
+
+def normalized(weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """A float32 copy whose largest weight is a few hundred, and the power of two that it was divided by."""
+    scale = matrix_scale(largest_size(weights) / 256)
+    return widen(weights) / np.float32(scale), scale
+
+
 def quantize(
-    weights: np.ndarray, energy: np.ndarray, grid: Grid, transform: Transform, feedback: Feedback, tries: int, cpu: Cpu
+    weights: np.ndarray, grid: Grid, transform: Transform, feedback: Feedback, tries: int, cpu: Cpu
 ) -> GroupedMatrix:
-    """`energy` is the weights' column energy, and `tries` the number of scales tried for each group."""
+    """`tries` is the number of scales tried for each group."""
     outputs, inputs = weights.shape
-    # The matrix scale puts a typical group scale near 1, in the middle of fp16's range.
-    typical = math.sqrt((energy / transform.channel_scales.astype(np.float64) ** 2).mean() / outputs)
-    scale = 2.0 ** min(max(math.frexp(typical / np.abs(grid.levels).max())[1], -100), 100)
+    typical = math.sqrt((column_energy(weights) / transform.channel_scales.astype(np.float64) ** 2).mean() / outputs)
+    scale = matrix_scale(typical / np.abs(grid.levels).max())
     codes_shape, scales_shape = grid.shapes(outputs, inputs)
     codes, scales = np.empty(codes_shape, np.uint8), np.empty(scales_shape, np.float16)
     factors = scale_factors(grid, tries)

@@ -19,6 +19,10 @@ def slabs(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         yield slice(start, start + count), widen(rows[start : start + count])
 
 
+def largest_size(weights: np.ndarray) -> float:
+    return max(float(max(slab.max(), -slab.min())) for _, slab in slabs(weights))
+
+
 def column_energy(weights: np.ndarray) -> np.ndarray:
     """The sum of squares of each column, in float64."""
     energy = np.zeros(weights.shape[1])

@@ -17,8 +17,11 @@ def balancing_transform(weight_energy: np.ndarray, input_energy: np.ndarray | No
     if input_energy is None:
         input_energy = np.ones_like(weight_energy)
     scales = (_relative(weight_energy) / _relative(input_energy)) ** 0.25
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], len(scales))
-    return Transform(widen(to_bf16(scales * signs)), block)
+    return Transform(widen(to_bf16(scales * random_signs(len(scales)))), block)
+
+
+def random_signs(count: int) -> np.ndarray:
+    return np.random.default_rng(0).choice([-1.0, 1.0], count).astype(np.float32)
 
 
 def _relative(energy: np.ndarray) -> np.ndarray:

@@ -1,27 +1,36 @@
 """An uncompressed matrix, used where its checkpoint holds it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from taut.store.dtypes import widen
+from taut.formats.matrix import Matrix
+from taut.store.dtypes import FLOATS, dtype_name, widen
 
 
 @dataclass(frozen=True, eq=False)
-class DenseMatrix:
-    values: np.ndarray  # [output][input]; BF16, fp16 or fp32.
+class DenseMatrix(Matrix):
+    values: np.ndarray  # [output][input], at any alignment.
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "DenseMatrix":
+        return cls(values.shape[0], values.shape[1], values)
+
+    def check(self) -> None:
+        if self.values.shape != (self.outputs, self.inputs) or self.values.dtype not in FLOATS:
+            raise ValueError(f"values of type {dtype_name(self.values.dtype)} and shape {self.values.shape}")
 
     @property
-    def outputs(self) -> int:
-        return int(self.values.shape[0])
+    def label(self) -> str:
+        return dtype_name(self.values.dtype)
 
     @property
-    def inputs(self) -> int:
-        return int(self.values.shape[1])
-
-    @property
-    def nbytes(self) -> int:
-        return self.values.nbytes
+    def exact_dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
 
     def decode(self) -> np.ndarray:
         return widen(self.values)
+
+    def export(self, dtype: np.dtype[Any]) -> np.ndarray:
+        return self.values

@@ -1,13 +1,13 @@
-"""Grouped codes: weight = matrix scale x group scale x level[code], in tiles of 16 outputs. See docs/formats.md."""
+"""Grouped codes for int8 arithmetic: weight = matrix scale x group scale x level[code]. See docs/formats.md."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from taut.formats.transform import UNIT_INPUTS, Transform, padded
+from taut.formats.matrix import Matrix
+from taut.formats.tiles import TILE_OUTPUTS, from_planes, from_quads, tile_counts, tiled, to_planes, to_quads, untiled
+from taut.formats.transform import UNIT_INPUTS, Transform, pad_columns
 
-LAYOUT = "grouped-16x32"
-TILE_OUTPUTS = 16
 MAX_TABLE_BITS = 4
 MAX_GROUP = 256
 
@@ -17,13 +17,21 @@ class Grid:
     bits: int
     group: int
     table: tuple[int, ...] = ()  # Up to 4 bits, a level for each code. Wider codes count up from -2^(bits-1).
+    # Two weights share a code of twice the bits; the table lists every first level, then every second.
+    paired: bool = False
 
     def __post_init__(self) -> None:
-        if not 2 <= self.bits <= 8 or self.group not in range(UNIT_INPUTS, MAX_GROUP + 1, UNIT_INPUTS):
+        widths = range(2, MAX_TABLE_BITS + 1) if self.paired else range(1, 9)
+        if self.bits not in widths or self.group not in range(UNIT_INPUTS, MAX_GROUP + 1, UNIT_INPUTS):
             raise ValueError(f"{self.bits} bits in groups of {self.group}")
-        size = 1 << self.bits if self.bits <= MAX_TABLE_BITS else 0
+        size = 2 << 2 * self.bits if self.paired else 1 << self.bits if self.bits <= MAX_TABLE_BITS else 0
         if len(self.table) != size or any(level not in range(-64, 64) for level in self.table):
-            raise ValueError(f"the level table {self.table}")
+            raise ValueError(f"the level table {self.table!s:.80}")
+
+    @classmethod
+    def of_integers(cls, bits: int, group: int) -> "Grid":
+        half = 1 << bits - 1
+        return cls(bits, group, tuple(range(-half, half)) if bits <= MAX_TABLE_BITS else ())
 
     @property
     def levels(self) -> np.ndarray:
@@ -32,85 +40,84 @@ class Grid:
 
     def shapes(self, outputs: int, inputs: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of the stored codes and scales."""
-        tiles = -(-outputs // TILE_OUTPUTS)
-        return (tiles, padded(inputs) // UNIT_INPUTS, self.bits, 64), (tiles, -(-inputs // self.group), TILE_OUTPUTS)
-
-
-def _places(bits: int) -> list[tuple[int, int, int, int, int]]:
-    """(quad, line, shift within the byte, shift within the code, mask) for each piece of a unit's codes."""
-    places, below = [], 0
-    for width in (8, 4, 2, 1):
-        if bits & width:
-            places += [
-                (quad, below + quad * width // 8, quad * width % 8, below, (1 << width) - 1) for quad in range(8)
-            ]
-            below += width
-    return places
-
-
-def _tiled(rows: np.ndarray) -> np.ndarray:
-    """[output][column] to [tile][column][16], with zeros for the outputs that fill the last tile."""
-    rows = np.pad(rows, ((0, -len(rows) % TILE_OUTPUTS), (0, 0)))
-    return np.ascontiguousarray(rows.reshape(-1, TILE_OUTPUTS, rows.shape[1]).transpose(0, 2, 1))
-
-
-def _untiled(tiles: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(tiles.transpose(0, 2, 1)).reshape(-1, tiles.shape[1])
-
-
-def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
-    """uint8 [output][padded input] to [tile][unit][line][64]."""
-    quads = _tiled(np.ascontiguousarray(codes).view(np.uint32))
-    quads = quads.view(np.uint8).reshape(len(quads), -1, 8, 64)
-    lines = np.zeros((*quads.shape[:2], bits, 64), np.uint8)
-    for quad, line, in_byte, in_code, mask in _places(bits):
-        lines[:, :, line] |= (quads[:, :, quad] >> in_code & mask) << in_byte
-    return lines
-
-
-def unpack_codes(lines: np.ndarray) -> np.ndarray:
-    quads = np.zeros((*lines.shape[:2], 8, 64), np.uint8)
-    for quad, line, in_byte, in_code, mask in _places(lines.shape[2]):
-        quads[:, :, quad] |= (lines[:, :, line] >> in_byte & mask) << in_code
-    return _untiled(quads.view(np.uint32).reshape(len(quads), -1, TILE_OUTPUTS)).view(np.uint8)
+        tiles, units = tile_counts(outputs, inputs)
+        return (tiles, units, self.bits, 64), (tiles, -(-inputs // self.group), TILE_OUTPUTS)
 
 
 def pack_scales(scales: np.ndarray) -> np.ndarray:
-    return _tiled(scales.astype(np.float16))
+    return tiled(scales.astype(np.float16))
+
+
+def pack_pairs(codes: np.ndarray, bits: int) -> np.ndarray:
+    """uint8 [output][padded input / 2]. Code 4 j + i stands for the inputs 8 j + i and 8 j + 4 + i."""
+    return to_planes(to_quads(codes, 4), 2 * bits)
+
+
+def powers_of_two(exponents: np.ndarray) -> np.ndarray:
+    """E8M0 bytes as floats, with 0 for zero."""
+    return np.asarray((exponents.astype(np.uint32) << 23).view(np.float32))
 
 
 @dataclass(frozen=True, eq=False)
-class GroupedMatrix:
-    outputs: int
-    inputs: int
+class GroupedMatrix(Matrix):
     grid: Grid
     scale: float
     codes: np.ndarray
-    scales: np.ndarray
+    scales: np.ndarray  # fp16, or E8M0 bytes.
     transform: Transform | None
+    input_bits: int = 8
+    wide_groups: int = 0  # This many leading groups of the input get 8 bits whatever `input_bits` is.
+
+    def check(self) -> None:
+        codes, scales = self.grid.shapes(self.outputs, self.inputs)
+        self.check_codes(codes)
+        self.expect("scales", np.uint8 if self.scales.dtype == np.uint8 else np.float16, *scales)
+        if self.transform and self.transform.channel_scales.shape != (self.inputs,):
+            raise ValueError(f"no {self.inputs} channel scales")
+        if not (2 <= self.input_bits <= 8 and 0 <= self.wide_groups <= scales[1]):
+            raise ValueError(f"inputs of {self.input_bits} bits after {self.wide_groups} groups")
+
+    def check_codes(self, shape: tuple[int, ...]) -> None:
+        self.expect("codes", np.uint8, *shape)
 
     @property
-    def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes
+    def label(self) -> str:
+        inputs = f" with {self.input_bits}-bit inputs" if self.input_bits < 8 else ""
+        return f"{self.grid.bits}-bit {'pairs' if self.grid.paired else 'codes'}{inputs}"
+
+    def levels(self) -> np.ndarray:
+        """[padded output][padded input]."""
+        if not self.grid.paired:
+            return np.asarray(self.grid.levels[from_quads(from_planes(self.codes))])
+        codes = from_quads(from_planes(self.codes, 4))
+        halves = [table[codes].reshape(len(codes), -1, 4) for table in self.grid.levels.reshape(2, -1)]
+        return np.concatenate(halves, axis=2).reshape(len(codes), -1)
 
     def decode_folded(self) -> np.ndarray:
         """P, as float32 [output][padded input]."""
-        levels = self.grid.levels[unpack_codes(self.codes)]
-        scales = np.repeat(_untiled(self.scales).astype(np.float32) * np.float32(self.scale), self.grid.group, axis=1)
-        return np.asarray((levels * scales[:, : levels.shape[1]])[: self.outputs])
+        levels, scales = self.levels(), untiled(self.scales)
+        scales = powers_of_two(scales) if scales.dtype == np.uint8 else scales.astype(np.float32)
+        levels *= np.repeat(scales * np.float32(self.scale), self.grid.group, axis=1)[:, : levels.shape[1]]
+        return levels[: self.outputs]
 
     def decode(self) -> np.ndarray:
-        """P T: the float32 matrix that this one stands for."""
+        """P T."""
         folded = self.decode_folded()
         return self.transform.unfold(folded) if self.transform else folded[:, : self.inputs]
 
+    def multiply(self, rows: np.ndarray) -> np.ndarray:
+        transformed = self.transform.apply(rows) if self.transform else pad_columns(rows)
+        rounded = round_inputs(transformed, self.grid.group, self.input_bits, self.wide_groups)
+        return np.asarray(rounded @ self.decode_folded().T)
 
-def round_inputs(rows: np.ndarray, group: int) -> np.ndarray:
-    """Transformed inputs as the kernels see them: each group of a row on its own grid of -127..127."""
+
+def round_inputs(rows: np.ndarray, group: int, bits: int = 8, wide_groups: int = 0) -> np.ndarray:
+    """Transformed inputs as the kernels see them: each group of a row on its own symmetric grid."""
     rounded = np.zeros_like(rows)
     for start in range(0, rows.shape[1], group):
+        top = 127 if start < wide_groups * group else (1 << bits - 1) - 1
         values = rows[:, start : start + group]
         peak = np.abs(values).max(axis=1, keepdims=True)
-        inverse = np.divide(127, peak, out=np.zeros_like(peak), where=peak > 1e-30)
-        rounded[:, start : start + group] = np.rint(values * inverse) * (peak / 127)
+        inverse = np.divide(top, peak, out=np.zeros_like(peak), where=peak > 1e-30)
+        rounded[:, start : start + group] = np.rint(values * inverse) * (peak / top)
     return rounded

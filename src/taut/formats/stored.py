@@ -1,102 +1,171 @@
-"""Packed matrices as the tensors and metadata of a weights file."""
+"""Packed matrices as the tensors and metadata of a weights file.
 
+A matrix is described by its layout and its dataclass's fields, so renaming a field changes the format; the golden
+folders catch that. Grids and transforms, which many matrices share, are listed once and named by their number.
+"""
+
+import functools
 import json
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 
 from taut.errors import ModelError
+from taut.formats.composite import Blocks, Chain, Coupling, Gather, RowMap
 from taut.formats.dense import DenseMatrix
-from taut.formats.grouped import LAYOUT, Grid, GroupedMatrix
-from taut.formats.transform import UNIT_INPUTS, Transform
-from taut.store.dtypes import BF16, dtype_name, to_bf16, widen
-from taut.store.tensor_file import TensorFile, TensorWriter
+from taut.formats.grouped import Grid, GroupedMatrix
+from taut.formats.levels import FloatGrid, LevelMatrix
+from taut.formats.lossless import ArchivedMatrix, LosslessMatrix
+from taut.formats.masked import ListedMatrix, MaskedCodes, MaskedFloats
+from taut.formats.matrix import Matrix
+from taut.formats.transform import Transform
+from taut.store.dtypes import BF16, to_bf16, widen
+from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, parse_object
 
-Matrix = GroupedMatrix | DenseMatrix
-METADATA_KEY = "taut.matrices"
-MAX_BLOCK = 4096
+MATRICES_KEY = "taut.matrices"
+SHARED_KEY = "taut.shared"
+LAYOUTS: dict[str, type[Matrix]] = {
+    "dense": DenseMatrix,
+    "grouped-16x32": GroupedMatrix,
+    "levels-16x32": LevelMatrix,
+    "masked-codes-16x32": MaskedCodes,
+    "masked-bf16-16x32": MaskedFloats,
+    "lossless-16x32": LosslessMatrix,
+    "lossless-deflate": ArchivedMatrix,
+    "row-lists": ListedMatrix,
+    "gather": Gather,
+    "coupling": Coupling,
+    "chain": Chain,
+    "blocks": Blocks,
+}
+_LAYOUT_NAMES = {kind: name for name, kind in LAYOUTS.items()}
+_MAX_DEPTH = 8
+_hints = functools.cache(get_type_hints)
 
 
-def header_room(matrices: list[str], tensors: list[str]) -> int:
-    """An upper bound on the header of a file with these names, padding entries included."""
-    entry = 180
-    return 64 + sum(5 * len(name) + 3 * entry + 300 for name in matrices) + sum(len(name) + entry for name in tensors)
+def compact_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
 
 
-class MatrixWriter:
-    def __init__(self, writer: TensorWriter) -> None:
-        self.tensors = writer
-        self._descriptions: dict[str, dict[str, Any]] = {}
-        self._transform_names: dict[Transform, str] = {}
+def describe_matrices(matrices: Mapping[str, Matrix]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The tensors and the metadata that hold them."""
+    tensors: dict[str, np.ndarray] = {}
+    shared: dict[str, object] = {}
+    numbers: dict[object, str] = {}
 
-    def add(self, name: str, matrix: GroupedMatrix) -> None:
-        description = self._descriptions[name] = {
-            "layout": LAYOUT,
-            "shape": [matrix.outputs, matrix.inputs],
-            "bits": matrix.grid.bits,
-            "group": matrix.grid.group,
-            "table": matrix.grid.table,
-            "scale": matrix.scale,
-        }
-        if transform := matrix.transform:
-            if transform not in self._transform_names:
-                self._transform_names[transform] = f"{name}.channel_scales"
-                self.tensors.add(f"{name}.channel_scales", to_bf16(transform.channel_scales))
-            description["transform"] = {"channel_scales": self._transform_names[transform], "block": transform.block}
-        self.tensors.add(f"{name}.codes", matrix.codes)
-        self.tensors.add(f"{name}.scales", matrix.scales)
+    def described(value: Any, name: str) -> dict[str, object]:
+        changed = [field.name for field in fields(value) if not _is_default(getattr(value, field.name), field.default)]
+        return {key: encode(getattr(value, key), f"{name}.{key}") for key in changed}
 
-    def finish(self) -> None:
-        self.tensors.finish({METADATA_KEY: json.dumps(self._descriptions, separators=(",", ":"))})
+    def encode(value: Any, name: str) -> object:
+        match value:
+            case np.ndarray():
+                tensors[name] = value
+                return None  # A tensor is named after its place, so its description says nothing.
+            case Matrix():
+                parts = described(value, name).items()
+                return {"layout": _LAYOUT_NAMES[type(value)]} | {key: part for key, part in parts if part is not None}
+            case Grid() | FloatGrid() | Transform():
+                if value not in numbers:
+                    number = numbers[value] = str(len(numbers))
+                    if isinstance(value, Transform):
+                        tensors[f"shared.{number}.channel_scales"] = to_bf16(value.channel_scales)
+                    shared[number] = {"block": value.block} if isinstance(value, Transform) else described(value, "")
+                return numbers[value]
+            case tuple():
+                return [encode(item, f"{name}.{index}") for index, item in enumerate(value)]
+        return value
+
+    descriptions = {name: encode(matrix, name) for name, matrix in matrices.items()}
+    return tensors, {MATRICES_KEY: compact_json(descriptions), SHARED_KEY: compact_json(shared)}
 
 
-def read_matrices(file: TensorFile) -> dict[str, GroupedMatrix]:
-    transforms: dict[tuple[str, int, int], Transform] = {}
+def _is_default(value: object, default: object) -> bool:
+    return default is not MISSING and value == default
 
-    def tensor(name: str, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
-        found = file.tensors.get(name)
-        if found is None or found.dtype != dtype or found.shape != shape or not found.flags.aligned:
-            raise ValueError(f"no aligned tensor {name} of type {dtype_name(np.dtype(dtype))} and shape {shape}")
-        return found
 
-    def read_transform(description: object, inputs: int) -> Transform | None:
+class _Reader:
+    def __init__(self, file: TensorFile, shared: dict[str, Any]) -> None:
+        self._file, self._shared = file, shared
+        self._made: dict[tuple[str, type], object] = {}
+
+    def read(self, kind: Any, description: object, name: str, depth: int = 0) -> Any:
+        if isinstance(kind, UnionType):
+            return None if description is None else self.read(get_args(kind)[0], description, name, depth)
+        if kind is np.ndarray and description is None:
+            return self._tensor(name)
+        if kind in (int, float, str, bool) and type(description) is kind:
+            return description
+        if get_origin(kind) is tuple and isinstance(description, list):
+            return tuple(self.read(get_args(kind)[0], item, f"{name}.{i}", depth) for i, item in enumerate(description))
+        if kind in (Grid, FloatGrid, Transform) and isinstance(description, str):
+            if (description, kind) not in self._made:
+                self._made[description, kind] = self._read_shared(kind, description)
+            return self._made[description, kind]
         match description:
-            case None:
-                return None
-            case {"channel_scales": str(name), "block": int(block)} if (
-                UNIT_INPUTS <= block <= MAX_BLOCK and block.bit_count() == 1
-            ):
-                if (name, block, inputs) not in transforms:
-                    transforms[name, block, inputs] = Transform(widen(tensor(name, BF16, (inputs,))), block)
-                return transforms[name, block, inputs]
-        raise ValueError("a malformed transform")
-
-    def read_matrix(name: str, description: object) -> GroupedMatrix:
-        match description:
-            case {"layout": str(layout)} if layout != LAYOUT:
-                raise ModelError(f"{file.path} stores {name} in the unknown layout {layout!r}. Upgrade taut.")
-            case {
-                "layout": str(),
-                "shape": [int(outputs), int(inputs)],
-                "bits": int(bits),
-                "group": int(group),
-                "table": list(table),
-                "scale": float(scale),
-                **rest,
-            } if rest.keys() <= {"transform"}:
-                grid = Grid(bits, group, tuple(table))
-                codes_shape, scales_shape = grid.shapes(outputs, inputs)
-                codes = tensor(f"{name}.codes", np.uint8, codes_shape)
-                scales = tensor(f"{name}.scales", np.float16, scales_shape)
-                transform = read_transform(rest.get("transform"), inputs)
-                return GroupedMatrix(outputs, inputs, grid, scale, codes, scales, transform)
+            case {"layout": str(layout), **rest} if kind is Matrix and depth < _MAX_DEPTH:
+                if layout not in LAYOUTS:
+                    raise ModelError(f"{self._file.path} stores {name} in the unknown layout {layout!r}. Upgrade taut.")
+                return self._build(LAYOUTS[layout], rest, name, depth + 1)
         raise ValueError("a malformed description")
 
-    matrices = {}
-    for name, description in parse_object(str(file.metadata.get(METADATA_KEY)), f"The metadata of {file.path}").items():
+    def _tensor(self, name: str) -> np.ndarray:
+        if name not in self._file.tensors:
+            raise ValueError(f"no tensor {name}")
+        return self._file.tensors[name]
+
+    def _read_shared(self, kind: Any, number: str) -> object:
+        match self._shared.get(number):
+            case {"block": int(block), **rest} if kind is Transform and rest.keys() <= {"tensor"}:
+                scales = self._tensor(str(rest.get("tensor", f"shared.{number}.channel_scales")))
+                if scales.dtype == BF16:
+                    return Transform(widen(scales), block)
+            case dict(description) if kind is not Transform:
+                return self._build(kind, description, "", 0)
+        raise ValueError("a malformed grid or transform")
+
+    def _build(self, kind: Any, description: Mapping[Any, object], name: str, depth: int) -> object:
+        hints = _hints(kind)
+        if not description.keys() <= hints.keys():
+            raise ValueError("a malformed description")
+        wanted = [field.name for field in fields(kind) if field.default is MISSING or field.name in description]
+        return kind(**{key: self.read(hints[key], description.get(key), f"{name}.{key}", depth) for key in wanted})
+
+
+def _from_version_1(description: object, shared: dict[str, Any]) -> object:
+    """Version 1 had one layout, and spelled out the grid and the transform with each matrix."""
+
+    def share(part: object) -> str:
+        shared[compact_json(part)] = part
+        return compact_json(part)
+
+    match description:
+        case {"shape": [outputs, inputs], "bits": bits, "group": group, "table": table, **rest}:
+            match rest.get("transform"):
+                case {"channel_scales": tensor, "block": block}:
+                    rest["transform"] = share({"block": block, "tensor": tensor})
+            grid = share({"bits": bits, "group": group, "table": table})
+            return {**rest, "outputs": outputs, "inputs": inputs, "grid": grid}
+    return description
+
+
+def read_metadata(file: TensorFile, key: str, default: str | None = None) -> dict[str, Any]:
+    return parse_object(str(file.metadata.get(key, default)), f"The metadata of {file.path}")
+
+
+def read_matrices(file: TensorFile) -> dict[str, Matrix]:
+    shared, matrices = read_metadata(file, SHARED_KEY, "{}"), {}
+    reader = _Reader(file, shared)
+    for name, description in read_metadata(file, MATRICES_KEY).items():
         try:
-            matrices[name] = read_matrix(name, description)
+            current = description if SHARED_KEY in file.metadata else _from_version_1(description, shared)
+            matrices[name] = reader.read(Matrix, current, name)
+            if isinstance(matrices[name], RowMap):
+                raise ValueError("no weights")
         except ValueError as problem:
             raise ModelError(f"{file.path} is damaged: {name} has {problem}. {FETCH_AGAIN}") from None
     return matrices

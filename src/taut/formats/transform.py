@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 UNIT_INPUTS = 32
+MAX_BLOCK = 4096
 
 
 def padded(inputs: int) -> int:
@@ -17,6 +18,11 @@ def pad_columns(rows: np.ndarray) -> np.ndarray:
     return np.pad(rows, ((0, 0), (0, extra))) if extra else rows
 
 
+def pad_square(matrix: np.ndarray) -> np.ndarray:
+    extra = -len(matrix) % UNIT_INPUTS
+    return np.pad(matrix, (0, extra)) if extra else matrix
+
+
 @functools.cache
 def _sylvester(size: int) -> np.ndarray:
     index = np.arange(size)
@@ -26,6 +32,8 @@ def _sylvester(size: int) -> np.ndarray:
 
 def hadamard(rows: np.ndarray, block: int) -> np.ndarray:
     """Orthonormal, and its own inverse. What is left after the whole blocks takes falling powers of two."""
+    if block == 1:
+        return rows
     result = np.empty(rows.shape, rows.dtype)
     start = 0
     while left := rows.shape[1] - start:
@@ -38,7 +46,11 @@ def hadamard(rows: np.ndarray, block: int) -> np.ndarray:
 @dataclass(frozen=True, eq=False)
 class Transform:
     channel_scales: np.ndarray  # float32, each exact in BF16 and not zero.
-    block: int
+    block: int  # 1 only scales.
+
+    def __post_init__(self) -> None:
+        if self.block != 1 and not (UNIT_INPUTS <= self.block <= MAX_BLOCK and self.block.bit_count() == 1):
+            raise ValueError(f"Hadamard blocks of {self.block}")
 
     def apply(self, inputs: np.ndarray) -> np.ndarray:
         """Rows of inputs as the packed matrix sees them, padded to a multiple of 32."""

@@ -10,7 +10,9 @@ A program is a list of them. Buffers and matrices are numbered in the order of t
     normalize  input, output                           size, centered, epsilon; weight, [bias]
     activate   input, [gated], output                  function, limit
     add        left, right, output
-    project    input, an output for each matrix
+    gather     input, output                           none; sources
+    couple     input, output                           rank; factors
+    project    an input for each matrix, then outputs
     attend     queries, keys, values, [angles], output heads, kv_heads, head_size, head_stride, window, scale
     select     whatever later steps read
 
@@ -18,15 +20,23 @@ taut.lm.engine builds the `batch` record that runs such a program. A potential i
 taut.potential.operator builds.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from taut.formats.grouped import GroupedMatrix
-from taut.formats.stored import Matrix
-from taut.store.dtypes import BF16, raw_bytes
+from taut.formats.dense import DenseMatrix
+from taut.formats.grouped import MAX_TABLE_BITS, GroupedMatrix
+from taut.formats.levels import SCALING_BYTES, LevelMatrix
+from taut.formats.lossless import LosslessMatrix
+from taut.formats.masked import ListedMatrix, MaskedCodes, MaskedFloats
+from taut.formats.matrix import Matrix
+from taut.store.dtypes import dtype_name, raw_bytes
 
-_DENSE_STORAGE = {BF16: 1, np.dtype(np.float16): 2, np.dtype(np.float32): 3}
+# As csrc/kernels.h numbers them.
+_STORAGES = ["grouped", "paired", "masked codes", "bfloat16", "float16", "float32"]
+_STORAGES += ["levels", "lossless", "masked bfloat16", "listed"]
+_LEVEL_BYTES = 512
 
 
 @dataclass(slots=True)
@@ -56,21 +66,53 @@ def floats(values: np.ndarray) -> np.ndarray:
 
 
 def matrix_record(matrix: Matrix, bias: np.ndarray | None = None) -> Record:
-    record = Record("matrix", {"outputs": matrix.outputs, "inputs": matrix.inputs})
+    """For a matrix that is not made of others."""
+    storage, numbers, arrays, tables = _native_form(matrix)
+    levels = np.zeros((2, _LEVEL_BYTES // 2), np.uint8)
+    for row, table in zip(levels, tables, strict=False):
+        row[: table.nbytes] = raw_bytes(table)
+    record = Record("matrix", {"outputs": matrix.outputs, "inputs": matrix.inputs, "scale": 1} | numbers)
+    record.numbers["storage"] = _STORAGES.index(storage)
+    record.arrays = {name: raw_bytes(array) for name, array in arrays.items()} | {"levels": raw_bytes(levels)}
     if bias is not None:
         record.arrays["bias"] = floats(bias)
-    if not isinstance(matrix, GroupedMatrix):
-        values = matrix.values if matrix.values.dtype in _DENSE_STORAGE else floats(matrix.values)
-        record.numbers["storage"] = _DENSE_STORAGE[values.dtype]
-        record.arrays["values"] = raw_bytes(values)
-        return record
-    record.numbers |= {"storage": 0, "bits": matrix.grid.bits, "group": matrix.grid.group, "scale": matrix.scale}
-    record.arrays |= {
-        "codes": raw_bytes(matrix.codes),
-        "scales": raw_bytes(matrix.scales),
-        "levels": np.array(matrix.grid.table, np.int8),
-    }
-    if matrix.transform:
-        record.numbers["block"] = matrix.transform.block
-        record.arrays["channel_scales"] = floats(matrix.transform.channel_scales)
     return record
+
+
+def _native_form(matrix: Matrix) -> tuple[str, dict[str, float], dict[str, np.ndarray], Sequence[np.ndarray]]:
+    """The storage, numbers, arrays and level tables that csrc/linear/checked.cpp reads."""
+    scalings = list(SCALING_BYTES)
+    match matrix:
+        case DenseMatrix(values=values):
+            values = floats(values) if values.dtype == np.float64 else values
+            return dtype_name(values.dtype), {}, {"values": values}, []
+        case GroupedMatrix(grid=grid):
+            numbers = {"bits": grid.bits, "group": grid.group, "scale": matrix.scale}
+            numbers |= {"input_bits": matrix.input_bits, "wide_groups": matrix.wide_groups}
+            numbers["scaling"] = scalings.index("e8m0" if matrix.scales.dtype == np.uint8 else "f16")
+            arrays = {"codes": matrix.codes, "scales": matrix.scales}
+            tables: list[np.ndarray] = np.split(np.array(grid.table, np.int8), 1 + grid.paired)
+            if matrix.transform:
+                numbers["block"], arrays["channel_scales"] = (
+                    matrix.transform.block,
+                    floats(matrix.transform.channel_scales),
+                )
+            if isinstance(matrix, MaskedCodes):
+                arrays |= {"codes": matrix.masks, "runs": matrix.codes, "starts": matrix.starts}
+                return "masked codes", numbers, arrays, tables
+            return "paired" if grid.paired else "grouped", numbers, arrays, tables
+        case LevelMatrix(grid=floating):
+            numbers = {"bits": floating.bits, "group": floating.group, "scale": matrix.scale}
+            numbers["scaling"] = scalings.index(floating.scaling)
+            high, low = (floating.table.view(np.uint8)[byte::4] for byte in (3, 2))
+            tables = [floating.table] if floating.bits <= MAX_TABLE_BITS else [high, low]
+            return "levels", numbers, {"codes": matrix.codes, "scales": matrix.scales}, tables
+        case LosslessMatrix():
+            arrays = {"codes": matrix.lines, "runs": matrix.escapes, "starts": matrix.starts}
+            return "lossless", {}, arrays, [np.array([0, *matrix.common], np.uint8)]
+        case MaskedFloats():
+            return "masked bfloat16", {}, {"codes": matrix.masks, "runs": matrix.values, "starts": matrix.starts}, []
+        case ListedMatrix():
+            arrays = {"ends": matrix.ends, "columns": matrix.columns, "values": matrix.values}
+            return "listed", {"scale": matrix.scale}, arrays, []
+    raise ValueError(f"no single kernel reads {matrix.label}")

@@ -3,12 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from taut.formats.grouped import GroupedMatrix
 from taut.lm.chat import read_chat_template
 from taut.lm.plan import Attend
 from taut.lm.source import Source
 from taut.lm.tokenizer import Tokenizer, has_tokenizer
-from taut.store.dtypes import dtype_name
 from taut.store.folder import folder_bytes
 
 
@@ -16,11 +14,7 @@ def describe(source: Source) -> dict[str, Any]:
     plan = source.plan
     formats: Counter[str] = Counter()
     for linear in plan.linears().values():
-        matrix = source.weights.matrix(linear)
-        packed = (
-            f"{matrix.grid.bits}-bit codes" if isinstance(matrix, GroupedMatrix) else dtype_name(matrix.values.dtype)
-        )
-        formats[packed] += linear.outputs * linear.inputs
+        formats[source.weights.matrix(linear).label] += linear.outputs * linear.inputs
     tokenizer = Tokenizer(source.folder, plan.vocabulary) if has_tokenizer(source.folder) else None
     size = folder_bytes(source.folder)
     return {

@@ -39,9 +39,8 @@ class Executor:
         self._tables = sum(heads.kv for heads in attention)
         self.page_set_bytes = sum(heads.kv * page_bytes(heads.size) for heads in attention)
         self._long_after = next((step.rope.long_after for step in steps if isinstance(step, Angles)), None)
-        records = lower(steps, weights, inputs + outputs)
         try:
-            self._run = cpu.compile(records)
+            self._run = cpu.compile(lower(steps, weights, inputs + outputs, cpu.threads))
         except ValueError as problem:
             raise ModelError(f"{weights.checkpoint.entry} cannot be run: {problem}. Use another model.") from None
         self._lock = threading.Lock()

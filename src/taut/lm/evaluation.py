@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,14 +35,28 @@ def cut_chunks(tokens: list[int], opening: list[int], size: int) -> list[list[in
     return [opening + tokens[start + len(opening) : start + size] for start in range(0, len(tokens) - size + 1, size)]
 
 
+def log_probabilities(engine: Engine, chunk: list[int]) -> np.ndarray:
+    """For the tokens of the chunk's second half, starting from an empty cache."""
+    wanted = len(chunk) - len(chunk) // 2 - 1
+    return _log_softmax(engine.forward(Feed(engine.new_sequence(), chunk[:-1], wanted)), engine)
+
+
 def compare(model: Engine, reference: Engine, chunks: Sequence[list[int]], advance: Callable[[float], None]) -> Quality:
-    """Each chunk starts with an empty cache, and its second half is scored."""
+    return score(model, partial(log_probabilities, reference), chunks, advance)
+
+
+def score(
+    model: Engine,
+    expected: Callable[[list[int]], np.ndarray],
+    chunks: Sequence[list[int]],
+    advance: Callable[[float], None],
+) -> Quality:
+    """`expected` gives the reference's `log_probabilities` of a chunk."""
     scores = []
     advance(0.0)
     for number, chunk in enumerate(chunks, 1):
         targets = chunk[len(chunk) // 2 + 1 :]
-        ours, theirs = (e.forward(Feed(e.new_sequence(), chunk[:-1], len(targets))) for e in (model, reference))
-        for q, p, target in zip(_log_softmax(ours, model), _log_softmax(theirs, reference), targets, strict=True):
+        for q, p, target in zip(log_probabilities(model, chunk), expected(chunk), targets, strict=True):
             counted = p > _LEAST_LOG_PROBABILITY
             kl = (np.exp(p[counted]) * (p[counted] - q[counted])).sum(dtype=np.float64)
             scores.append((kl, p.argmax() == q.argmax(), -q[target], -p[target]))
@@ -65,6 +80,13 @@ def _log_softmax(logits: np.ndarray, engine: Engine) -> np.ndarray:
 def evaluate(
     model: Source, reference: Source, text: Path, chunks: int | None, cpu: Cpu, advance: Callable[[float], None]
 ) -> Quality:
+    scored = read_chunks(model, reference, text, chunks)
+    return compare(
+        Engine(model.plan, model.weights, cpu), Engine(reference.plan, reference.weights, cpu), scored, advance
+    )
+
+
+def read_chunks(model: Source, reference: Source, text: Path, chunks: int | None) -> list[list[int]]:
     """`chunks` defaults to 16, or to as many as the text has."""
     if chunks is not None:
         check_integer("chunks", chunks, 1)
@@ -89,5 +111,4 @@ def evaluate(
             f"{text} has {len(tokens):,} tokens, enough for {len(available)} of the {chunks or 1} chunks of {size} "
             "that are needed. Give a longer text, or ask for fewer chunks."
         )
-    engines = [Engine(source.plan, source.weights, cpu) for source in (model, reference)]
-    return compare(engines[0], engines[1], available[: chunks or 16], advance)
+    return available[: chunks or 16]

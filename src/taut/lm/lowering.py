@@ -6,9 +6,12 @@ from typing import get_args
 
 import numpy as np
 
+from taut.formats.composite import Coupling, Gather
 from taut.formats.dense import DenseMatrix
-from taut.kernels.program import Record, matrix_record
-from taut.lm.plan import Activate, Add, Angles, Attend, Embed, Function, Linear, Normalize, Project, Step, Value
+from taut.formats.matrix import Matrix
+from taut.kernels.program import Record, floats, matrix_record
+from taut.lm.expansion import Expansion, Products, Remap
+from taut.lm.plan import Activate, Add, Angles, Attend, Embed, Function, Normalize, Step, Value
 from taut.lm.weights import Weights
 
 
@@ -24,25 +27,28 @@ def with_selection(steps: Sequence[Step]) -> list[Step]:
     return [*steps[:cut], Select(tuple(live), ()), *steps[cut:]]
 
 
-def lower(steps: Sequence[Step], weights: Weights, external: Sequence[Value]) -> list[Record]:
+def lower(steps: Sequence[Step], weights: Weights, external: Sequence[Value], threads: int = 1) -> list[Record]:
     """The caller supplies the `external` buffers with each batch; they take the first numbers."""
+    expansion = Expansion(steps, weights, threads)
+    steps = [*expansion.expand(steps)]
     records, numbers = _assign_buffers(steps, external)
-    matrices: dict[str, int] = {}
+    matrices: dict[Matrix, int] = {}
 
-    def matrix_number(linear: Linear) -> int:
-        if linear.name not in matrices:
-            matrices[linear.name] = len(matrices)
-            matrix = weights.matrix(linear)
-            records.append(matrix_record(matrix, weights.bias(linear)))
-            if isinstance(matrix, DenseMatrix) and linear.transposed:
+    def matrix_number(matrix: Matrix, bias: np.ndarray | None) -> int:
+        if matrix not in matrices:
+            matrices[matrix] = len(matrices)
+            records.append(matrix_record(matrix, bias))
+            if isinstance(matrix, DenseMatrix) and not matrix.values.flags.c_contiguous:
                 weights.checkpoint.release()  # The record holds a transposed copy.
-        return matrices[linear.name]
+        return matrices[matrix]
 
     for step in steps:
         record = _step_record(step, weights)
         record.views = [(numbers[value.buffer], value.offset, value.width) for value in step.inputs + step.outputs]
-        if isinstance(step, Project | Embed):
-            record.matrices = [*map(matrix_number, step.linears if isinstance(step, Project) else [step.table])]
+        if isinstance(step, Products):
+            record.matrices = [*map(matrix_number, step.matrices, step.biases)]
+        elif isinstance(step, Embed):
+            record.matrices = [matrix_number(expansion.matrix(step.table), None)]
         records.append(record)
     return records
 
@@ -54,10 +60,13 @@ def _assign_buffers(steps: Sequence[Step], external: Sequence[Value]) -> tuple[l
     numbers = {value.buffer: number for number, value in enumerate(external)}
     free: dict[tuple[int, bool], list[int]] = defaultdict(list)
     kinds: dict[int, tuple[int, bool]] = {}
+    # The bands of a stacked matrix each write some columns of one buffer.
+    written = sorted((value.offset + value.width, value.buffer) for step in steps for value in step.outputs)
+    widths = {buffer: width for width, buffer in written}
 
     def stays_in_phase(start: int, end: int) -> bool:
         # A projection reads its input in the row phase before it; attention and selection read after theirs.
-        crossed = any(isinstance(step, Project | Attend | Select) for step in steps[start:end])
+        crossed = any(isinstance(step, Products | Attend | Select) for step in steps[start:end])
         return not crossed and not isinstance(steps[end], Attend | Select) and end > start
 
     def release(values: Sequence[Value], index: int) -> None:
@@ -71,7 +80,10 @@ def _assign_buffers(steps: Sequence[Step], external: Sequence[Value]) -> tuple[l
         for value in step.outputs:
             if value.buffer in numbers:
                 continue
-            kind = kinds[value.buffer] = (value.width, stays_in_phase(index, last_read.get(value.buffer, index)))
+            kind = kinds[value.buffer] = (
+                widths[value.buffer],
+                stays_in_phase(index, last_read.get(value.buffer, index)),
+            )
             if not free[kind]:
                 free[kind].append(len(records))
                 records.append(Record("buffer", {"width": kind[0], "external": 0, "per_worker": int(kind[1])}))
@@ -95,8 +107,12 @@ def _step_record(step: Step, weights: Weights) -> Record:
             return Record("normalize", numbers, arrays)
         case Activate():
             return Record("activate", {"function": get_args(Function).index(step.function), "limit": step.limit})
+        case Remap(matrix=Gather(sources=sources)):
+            return Record("gather", {}, {"sources": sources})
+        case Remap(matrix=Coupling(factors=factors)):
+            return Record("couple", {"rank": factors.shape[2]}, {"factors": floats(factors)})
         case Attend(heads=heads):
             numbers = {"heads": heads.queries, "kv_heads": heads.kv, "head_size": heads.size}
             numbers |= {"head_stride": step.head_stride, "window": step.window or 0, "scale": step.scale}
             return Record("attend", numbers)
-    return Record({Add: "add", Project: "project", Select: "select"}[type(step)])
+    return Record({Add: "add", Products: "project", Select: "select"}[type(step)])

@@ -6,7 +6,7 @@ from typing import Literal
 
 from taut.lm.rope import Rope
 
-Role = Literal["embedding", "position", "query", "key", "value", "qkv", "output", "gate", "up", "down", "head"]
+Role = Literal["embedding", "position", "query", "key", "value", "qkv", "output", "gate", "up", "down", "skip", "head"]
 Function = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
 
 
@@ -33,6 +33,7 @@ class Linear:
     inputs: int
     bias: bool = False
     transposed: bool = False  # The checkpoint stores it as [input][output].
+    sections: int = 1  # Equal parts of its outputs, each with a row for every channel of an MLP.
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from taut.errors import ModelError
-from taut.formats.stored import read_matrices
+from taut.formats.stored import read_matrices, read_metadata
 from taut.lm.architectures import find_architecture
 from taut.lm.config import Config
 from taut.lm.plan import Plan
+from taut.lm.slicing import check_sliceable, sliced_plan
 from taut.lm.weights import Weights
 from taut.store.checkpoint import Checkpoint, open_checkpoint
 from taut.store.folder import POTENTIAL, Manifest, is_taut_folder, open_weights, read_manifest
@@ -21,6 +22,9 @@ from taut.store.text import read_object
 SEALED_FILES = ("config.json", "tokenizer.json", "chat_template.jinja")
 EDITABLE_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt")
+# Metadata of a weights file: where each tensor of the source went, and the width of a sliced residual stream.
+ORIGINS_KEY = "taut.origins"
+SLICED_KEY = "taut.sliced"
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Source:
     weights: Weights
     end_tokens: frozenset[int]
     manifest: Manifest | None  # None for an uncompressed model.
+    sliced_width: int | None = None
 
     @property
     def is_local(self) -> bool:
@@ -61,6 +66,13 @@ def packed_weights(file: TensorFile) -> Weights:
     return Weights(Checkpoint(file.path, file.tensors, [file]), read_matrices(file))
 
 
+def _sliced_width(file: TensorFile, plan: Plan, name: str) -> int | None:
+    if SLICED_KEY not in file.metadata:
+        return None
+    check_sliceable(plan, name)
+    return Config(read_metadata(file, SLICED_KEY), file.path).integer("width")
+
+
 def open_source(model: str | os.PathLike[str]) -> Source:
     folder = locate(model, (*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, POTENTIAL), vet=read_config)
     _refuse_potential(folder)
@@ -69,8 +81,10 @@ def open_source(model: str | os.PathLike[str]) -> Source:
     config = read_config(folder)
     weights = packed or Weights(open_checkpoint(folder))
     plan = find_architecture(config)(config, weights)
+    width = _sliced_width(packed.checkpoint.files[0], plan, os.fspath(model)) if packed else None
+    plan = sliced_plan(plan, width) if width else plan
     weights.check(plan)
     settings = {name: Config(read_object(folder / name, optional=True), folder / name) for name in EDITABLE_FILES}
     generation = settings["generation_config.json"]
     end_tokens = frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id"))
-    return Source(os.fspath(model), folder, config, plan, weights, end_tokens, manifest)
+    return Source(os.fspath(model), folder, config, plan, weights, end_tokens, manifest, width)

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from taut.errors import InputError, check_integer
+from taut.formats.composite import RowMap
 from taut.formats.grouped import GroupedMatrix
+from taut.formats.masked import ListedMatrix
 from taut.kernels.cpu import PAGE_SLOTS
 from taut.lm.engine import Engine, Feed
 from taut.lm.lowering import Select, with_selection
@@ -77,16 +79,18 @@ def measure_speed(engine: Engine, prompt: int, generate: int, depth: int = 0, re
 
 
 def measure_limits(engine: Engine, speed: Speed) -> Limits:
-    rows, multiply_adds, token_bytes, integer = speed.prompt, 0, 0.0, False
+    rows, token_bytes, work = speed.prompt, 0.0, [0, 0]  # Multiply-adds in fp32, and in int8.
     attention = [step for step in engine.plan.steps if isinstance(step, Attend)]
     for step in with_selection(engine.plan.steps):
         if isinstance(step, Select):
             rows = 1
         elif isinstance(step, Project):
             for matrix in map(engine.weights.matrix, step.linears):
-                multiply_adds += rows * matrix.outputs * matrix.inputs
                 token_bytes += matrix.nbytes
-                integer = isinstance(matrix, GroupedMatrix)
+                for leaf in matrix.leaves():
+                    if not isinstance(leaf, RowMap | ListedMatrix):
+                        work[isinstance(leaf, GroupedMatrix)] += rows * leaf.outputs * leaf.inputs
+    multiply_adds, integer = sum(work), work[True] >= work[False]
     for step in attention:
         slots = min(speed.depth + speed.generate / 2, step.window or engine.plan.context)
         token_bytes += slots * engine.page_set_bytes / PAGE_SLOTS / len(attention)

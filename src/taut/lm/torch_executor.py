@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from taut.formats.grouped import GroupedMatrix, round_inputs
-from taut.formats.transform import pad_columns
 from taut.lm.plan import Activate, Add, Angles, Attend, Embed, Linear, Normalize, Project, Step, Value
 from taut.lm.weights import Weights
 
@@ -65,11 +63,7 @@ def _run_step(step: Step, inputs: list[torch.Tensor], weights: Weights, tokens: 
 
 def _multiply(x: torch.Tensor, linear: Linear, weights: Weights) -> torch.Tensor:
     matrix, bias = weights.matrix(linear), weights.bias(linear)
-    if isinstance(matrix, GroupedMatrix):
-        transformed = matrix.transform.apply(x.numpy()) if matrix.transform else pad_columns(x.numpy())
-        product = torch.tensor(round_inputs(transformed, matrix.grid.group)) @ torch.tensor(matrix.decode_folded()).T
-    else:
-        product = x @ torch.tensor(matrix.decode()).T
+    product = torch.tensor(matrix.multiply(x.numpy()))
     return product if bias is None else product + torch.tensor(bias)
 
 

@@ -4,25 +4,24 @@ import numpy as np
 
 from taut.errors import ModelError
 from taut.formats.dense import DenseMatrix
-from taut.formats.grouped import GroupedMatrix
-from taut.formats.stored import Matrix
+from taut.formats.matrix import Matrix
 from taut.lm.plan import Linear, Plan
 from taut.store.checkpoint import Checkpoint
-from taut.store.dtypes import BF16, raw_bytes, widen
+from taut.store.dtypes import FLOATS, raw_bytes, widen
 from taut.store.text import FETCH_AGAIN
-
-_FLOATS = (BF16, np.float16, np.float32, np.float64)
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, packed: dict[str, GroupedMatrix] | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, packed: dict[str, Matrix] | None = None) -> None:
         self.checkpoint = checkpoint
         self.packed = packed or {}
 
-    def _find(self, name: str) -> np.ndarray | None:
+    def stored_name(self, name: str) -> str:
         # A model saved without its head drops the prefix: "h.0.ln_1" for "transformer.h.0.ln_1".
-        tensors = self.checkpoint.tensors
-        return tensors.get(name, tensors.get(name.partition(".")[2]))
+        return name if name in self.checkpoint.tensors else name.partition(".")[2]
+
+    def _find(self, name: str) -> np.ndarray | None:
+        return self.checkpoint.tensors.get(self.stored_name(name))
 
     def has_matrix(self, name: str) -> bool:
         return name in self.packed or self._find(f"{name}.weight") is not None
@@ -40,7 +39,7 @@ class Weights:
         found = self._find(name)
         if found is None:
             raise ModelError(f"{self.checkpoint.entry} lacks {name}, which config.json calls for. {FETCH_AGAIN}")
-        if found.dtype not in _FLOATS:
+        if found.dtype not in FLOATS:
             raise ModelError(
                 f"{self.checkpoint.entry} stores {name} as {found.dtype}, so it is already quantized. "
                 "Use the original BF16, fp16 or fp32 weights."
@@ -65,7 +64,7 @@ class Weights:
         if packed := self.packed.get(linear.name):
             self._check_shape(linear.name, (packed.outputs, packed.inputs), (linear.outputs, linear.inputs))
             return packed
-        return DenseMatrix(self.dense(linear))
+        return DenseMatrix.of(self.dense(linear))
 
     def vector(self, name: str, size: int) -> np.ndarray:
         return widen(self.tensor(name, size))

@@ -28,7 +28,7 @@ from taut.store.folder import (
     read_manifest,
     write_manifest,
 )
-from taut.store.tensor_file import TensorWriter
+from taut.store.tensor_file import write_tensors
 from taut.store.text import FETCH_AGAIN, read_object
 
 LAYOUT = "dpa4c-bspline5"
@@ -117,11 +117,7 @@ def _read_folder(folder: Path) -> Potential:
 
 def write_potential(folder: Path, model: Model, table: Table, about: dict[str, Any]) -> None:
     tensors = model.weights | {_KNOTS: table.knots}
-    with (folder / WEIGHTS).open("wb") as file:
-        writer = TensorWriter(file, 256 * len(tensors))
-        for name in sorted(tensors):
-            writer.add(name, tensors[name])
-        writer.finish({})
+    write_tensors(folder / WEIGHTS, dict(sorted(tensors.items())), {})
     settings = {"layout": LAYOUT} | dataclasses.asdict(model.architecture)
     (folder / POTENTIAL).write_text(json.dumps(settings) + "\n", encoding="utf-8")
     write_manifest(folder, Manifest(describe_files(folder, [WEIGHTS, POTENTIAL], []), about))

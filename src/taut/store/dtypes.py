@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 BF16: np.dtype[Any] = np.dtype("V2")
+FLOATS = (BF16, np.float16, np.float32, np.float64)
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),
     "BF16": BF16,

@@ -12,7 +12,7 @@ from taut.store.checkpoint import ENTRY_FILES
 from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, read_object
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "taut.json"
 # Not model.safetensors: a loader that does not know the format must find no weights, rather than wrong ones.
 WEIGHTS = "weights.safetensors"
@@ -24,6 +24,7 @@ POTENTIAL = "potential.json"  # Only the folder of an interatomic potential has 
 class Manifest:
     files: dict[str, dict[str, Any]]  # Name to size and checksum; empty for a file that its owner may edit.
     about: dict[str, Any]  # How the model was made, and what was measured.
+    version: int = 1  # The oldest that can hold this folder.
 
 
 def is_taut_folder(folder: Path) -> bool:
@@ -46,7 +47,7 @@ def describe_files(folder: Path, sealed: list[str], editable: list[str]) -> dict
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    content = {"format": "taut", "version": FORMAT_VERSION, "files": manifest.files, "about": manifest.about}
+    content = {"format": "taut", "version": manifest.version, "files": manifest.files, "about": manifest.about}
     (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
@@ -57,10 +58,10 @@ def read_manifest(folder: Path) -> Manifest:
             raise ModelError(
                 f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade taut."
             )
-        case {"format": "taut", "version": 1, "files": dict(files), "about": dict(about)}:
+        case {"format": "taut", "version": 1 | 2 as version, "files": dict(files), "about": dict(about)}:
             plain = all(name == Path(name).name and isinstance(entry, dict) for name, entry in files.items())
             if plain and files.get(WEIGHTS):
-                return Manifest(files, about)
+                return Manifest(files, about, version)
     raise ModelError(f"{path} is damaged: expected a format, a version and a list of files. {FETCH_AGAIN}")
 
 

@@ -23,11 +23,7 @@ def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[P
     with explaining(output):
         target = check_destination(output, force=force)
         _remove_abandoned(target.parent)
-        if (free := shutil.disk_usage(target.parent).free) < needed_bytes:
-            raise OutputError(
-                f"Cannot write {output}: its disk has {free / 1e6:,.0f} MB free, and about "
-                f"{needed_bytes / 1e6:,.0f} MB are needed. Free some space or choose another disk."
-            )
+        check_free_space(output, needed_bytes)
         staging = target.with_name(_PARTIAL + secrets.token_hex(8))
         staging.mkdir()
         try:
@@ -82,6 +78,24 @@ def check_destination(output: Path, *, force: bool) -> Path:
         target = Path(os.path.realpath(output))
         _check_target(output, target, force)
     return target
+
+
+def check_free_space(output: Path, needed_bytes: int, *, already_in: Path | None = None) -> None:
+    """What an earlier run left in the folder `already_in` counts toward the need."""
+    needed_bytes -= sum(path.stat().st_size for path in already_in.rglob("*.safetensors")) if already_in else 0
+    if (free := shutil.disk_usage(Path(os.path.realpath(output)).parent).free) < needed_bytes:
+        raise OutputError(
+            f"Cannot write {output}: its disk has {free / 1e6:,.0f} MB free, and about "
+            f"{needed_bytes / 1e6:,.0f} MB are needed. Free some space or choose another disk."
+        )
+
+
+def check_empty_destination(output: Path) -> None:
+    """For a folder that is no taut model, and so is never replaced."""
+    with explaining(output):
+        if output.is_dir() and any(output.iterdir()):
+            raise OutputError(f"Cannot write {output}: it already holds files. Choose a new or empty folder.")
+    check_destination(output, force=False)
 
 
 @contextlib.contextmanager

@@ -4,8 +4,10 @@ import contextlib
 import json
 import math
 import mmap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -77,33 +79,49 @@ class TensorFile:
         self._advise("MADV_DONTNEED")
 
 
-class TensorWriter:
-    """Writes tensors as they come, each at a multiple of 64 bytes. The header's room is set aside first."""
+@dataclass(frozen=True)
+class Deferred:
+    """A tensor that is made only when its turn comes."""
 
-    def __init__(self, file: BinaryIO, header_bytes: int) -> None:
-        self._file = file
-        self._start = -(-header_bytes // ALIGNMENT) * ALIGNMENT
-        self._header: dict[str, Any] = {}
-        self._size = 0
-        file.seek(self._start)
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    make: Callable[[], np.ndarray]
 
-    def add(self, name: str, tensor: np.ndarray) -> None:
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Tensors = Mapping[str, np.ndarray | Deferred]
+
+
+def _lay_out(tensors: Tensors, metadata: Mapping[str, str], aligned: bool) -> tuple[bytes, list[np.ndarray | Deferred]]:
+    """The header, and what follows it."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    order: list[np.ndarray | Deferred] = []
+    size = 0
+    for name, tensor in tensors.items():
         # The format allows no gaps, so a gap is a tensor too.
-        if gap := -self._size % ALIGNMENT:
-            self._append(f"padding.{len(self._header)}", np.zeros(gap, np.uint8))
-        self._append(name, tensor)
+        gap = {f"padding.{len(order)}": np.zeros(-size % ALIGNMENT, np.uint8)} if aligned and size % ALIGNMENT else {}
+        for key, item in [*gap.items(), (name, tensor)]:
+            code = next(code for code, dtype in DTYPES.items() if dtype == item.dtype)
+            header[key] = {"dtype": code, "shape": item.shape, "data_offsets": [size, size := size + item.nbytes]}
+            order.append(item)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % (ALIGNMENT if aligned else 8))
+    return len(text).to_bytes(8, "little") + text, order
 
-    def _append(self, name: str, tensor: np.ndarray) -> None:
-        code = next(code for code, dtype in DTYPES.items() if dtype == tensor.dtype)
-        offsets = [self._size, self._size + tensor.nbytes]
-        self._header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": offsets}
-        self._file.write(raw_bytes(tensor).data)
-        self._size += tensor.nbytes
 
-    def finish(self, metadata: dict[str, str]) -> None:
-        header = json.dumps({"__metadata__": metadata, **self._header}, separators=(",", ":")).encode()
-        room = self._start - 8
-        if len(header) > room:
-            raise RuntimeError(f"a header of {len(header)} bytes does not fit in the {room} set aside")
-        self._file.seek(0)
-        self._file.write(room.to_bytes(8, "little") + header.ljust(room))
+def file_bytes(tensors: Tensors, metadata: Mapping[str, str]) -> int:
+    """What `write_tensors` would write."""
+    header, order = _lay_out(tensors, metadata, aligned=True)
+    return len(header) + sum(tensor.nbytes for tensor in order)
+
+
+def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str], *, aligned: bool = True) -> None:
+    """One tensor at a time, each at a multiple of 64 bytes if `aligned`."""
+    header, order = _lay_out(tensors, metadata, aligned)
+    with path.open("wb") as file:
+        file.write(header)
+        for tensor in order:
+            file.write(raw_bytes(tensor.make() if isinstance(tensor, Deferred) else tensor).data)

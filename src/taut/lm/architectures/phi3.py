@@ -27,7 +27,7 @@ def phi3(config: Config, weights: Weights) -> Plan:
         mixed = plan.attend(qkv.split(*widths), heads, rope=rope, window=parts.read_window(config))
         x = plan.add(x, plan.linear(mixed, Linear(f"{layer}.self_attn.o_proj", "output", hidden, mixed.width)))
         normed = plan.rms_norm(x, f"{layer}.post_attention_layernorm", epsilon)
-        gate_and_up = plan.linear(normed, Linear(f"{layer}.mlp.gate_up_proj", "up", 2 * inner, hidden))
+        gate_and_up = plan.linear(normed, Linear(f"{layer}.mlp.gate_up_proj", "up", 2 * inner, hidden, sections=2))
         active = plan.activate(function, *gate_and_up.split(inner, inner))
         x = plan.add(x, plan.linear(active, Linear(f"{layer}.mlp.down_proj", "down", hidden, inner)))
     plan.linear(plan.rms_norm(x, "model.norm", epsilon), head)

@@ -19,7 +19,7 @@ class Report:
     bits_per_weight: float  # The whole folder's bits, over the number of weights.
     calibration: str
     calibration_tokens: int
-    held_out: str  # The text that the quality figures were measured on.
+    held_out: str  # The text that the quality figures were measured on; empty for a lossless recipe.
     scored_tokens: int
     kl: float
     top1_agreement: float
@@ -47,6 +47,8 @@ def report_data(report: Report) -> dict[str, Any]:
 def report_rows(report: Report) -> list[tuple[str, str]]:
     ratio = report.source_bytes / report.folder_bytes
     speed = f"prefill {report.prefill_tokens_per_s:,.0f} tokens/s, decode {report.decode_tokens_per_s:,.1f} tokens/s"
+    calibration = f"{report.calibration_tokens:,} tokens of {report.calibration}"
+    held_out = f"{report.scored_tokens:,} held-out tokens of {report.held_out}"
     return [
         ("Source", report.source),
         ("Recipe", report.recipe),
@@ -54,8 +56,8 @@ def report_rows(report: Report) -> list[tuple[str, str]]:
         ("Bits per weight", f"{report.bits_per_weight:.2f}, counting every file"),
         ("KL divergence", f"{report.kl:.4f} nats from the original"),
         ("Top-1 agreement", f"{report.top1_agreement:.1%}"),
-        ("Calibrated on", f"{report.calibration_tokens:,} tokens of {report.calibration}"),
-        ("Scored on", f"{report.scored_tokens:,} held-out tokens of {report.held_out}"),
+        ("Calibrated on", calibration if report.calibration_tokens else "nothing"),
+        ("Scored on", held_out if report.scored_tokens else "no text: every tensor read back bit for bit"),
         ("Speed", f"{speed} ({report.threads} threads, {report.kernels})"),
     ]
 

@@ -1,0 +1,60 @@
+// Byte operations that only some instruction sets have, built from the others' 16-byte look-up.
+#pragma once
+
+#include <bit>
+
+#include "simd/simd.h"
+
+namespace taut {
+
+constexpr int kVectorBytes = sizeof(Words);
+// The bits of a 64-bit mask that belong to the first vector of its line.
+constexpr uint64_t kVectorMask = ~uint64_t{} >> (64 - kVectorBytes);
+
+TAUT_INLINE Words select_bits(uint32_t mask, Words set, Words clear) { return (set & mask) | (clear & ~mask); }
+
+#ifndef TAUT_HAS_LOOK_UP_WIDE
+// The entry for each byte of `at`, in a table of 2^kBits bytes.
+template <int kBits>
+TAUT_INLINE Words look_up_wide(const uint8_t* table, Words at) {
+    using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+    const Words low = at & 0x0f0f0f0fu;
+    Bytes row = Bytes(at & 0xf0f0f0f0u), found{};
+    _Pragma("GCC unroll 4") for (int first = 0; first < 1 << kBits; first += 16, row -= 16) {
+        found = row == 0 ? Bytes(look_up_bytes(load_table(table + first), low)) : found;
+    }
+    return Words(found);
+}
+#endif
+
+#ifndef TAUT_HAS_EXPAND_BYTES
+// For each 8-bit mask, a byte for each bit: the number of set bits before it, or 0x80 if it is clear.
+constexpr auto kSpreadOrders = [] {
+    std::array<uint64_t, 256> orders{};
+    for (unsigned bits = 0; bits < 256; ++bits)
+        for (int bit = 0; bit < 8; ++bit)
+            orders[bits] |= uint64_t(bits >> bit & 1 ? std::popcount(bits & ((1u << bit) - 1)) : 0x80) << 8 * bit;
+    return orders;
+}();
+
+// Consecutive bytes go to the places that `mask` marks, and zero to the others. It may read a whole vector.
+TAUT_INLINE Words expand_bytes(const uint8_t* from, uint64_t mask) {
+    using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
+    Longs packed{}, order{};
+    TAUT_UNROLL for (int eighth = 0; eighth < kVectorBytes / 8; ++eighth) {
+        const uint8_t bits = mask >> 8 * eighth;
+        packed[eighth] = load<uint64_t>(from), order[eighth] = kSpreadOrders[bits] + eighth % 2 * 0x0808080808080808u;
+        from += std::popcount(bits);
+    }
+    return look_up_bytes(Words(packed), Words(order));
+}
+#endif
+
+// Each lane's four BF16 values, given as their high and low bytes, as four vectors of floats.
+TAUT_INLINE void widen_quad(Words high, Words low, Floats (&values)[4]) {
+    const Words even = select_bits(0xff00ff00u, high << 8, low), odd = select_bits(0xff00ff00u, high, low >> 8);
+    values[0] = Floats(even << 16), values[1] = Floats(odd << 16);
+    values[2] = Floats(even & 0xffff0000u), values[3] = Floats(odd & 0xffff0000u);
+}
+
+}  // namespace taut

@@ -1,0 +1,93 @@
+"""A method turns one matrix into one stored form, knowing only what a Site tells it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from taut.fit.statistics import column_energy, row_factors, second_moment
+from taut.formats.matrix import Matrix
+from taut.kernels.cpu import Cpu
+
+_TOKEN_CAP = 3.0
+_FEW_TOKENS_DAMPING = 0.7
+_Shared = TypeVar("_Shared")
+
+
+@dataclass(eq=False)
+class Site:
+    """One input of a model: the matrices that read it, and a row of its values for each calibration token."""
+
+    name: str
+    readers: Sequence[np.ndarray]
+    inputs: np.ndarray | None
+    cpu: Cpu
+    looked_up: bool = False  # The reader is also an embedding.
+    sections: int = 1  # The reader is this many matrices, one above the other.
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def share(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
+        """What one reader works out, the others get too."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]  # type: ignore[no-any-return]
+
+    @cached_property
+    def weight_energy(self) -> np.ndarray:
+        return np.asarray(np.sum([column_energy(weights) for weights in self.readers], axis=0))
+
+    @cached_property
+    def moment(self) -> np.ndarray:
+        """X^T X, up to a factor. Without calibration, every channel is taken to be alike."""
+        if self.inputs is None:
+            return np.eye(self.readers[0].shape[1], dtype=np.float32)
+        return second_moment(self.inputs, row_factors(self.inputs, _TOKEN_CAP), self.cpu)
+
+    @cached_property
+    def input_sizes(self) -> np.ndarray:
+        """Each channel's RMS, relative to the typical one, and never zero."""
+        energy = self.moment.diagonal().astype(np.float64)
+        return np.asarray(np.sqrt(energy / (np.median(energy) or energy.mean() or 1.0) + 1e-8), np.float32)
+
+    def damping(self, least: float, columns: int) -> float:
+        """A moment's noise grows with its channels for each token, and feedback would fit that noise."""
+        return least if self.inputs is None else least + min(1, _FEW_TOKENS_DAMPING * columns / len(self.inputs))
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """Its fields are its settings, which a recipe file may change. The constructor raises ValueError on bad ones."""
+
+    @abstractmethod
+    def fit(self, weights: np.ndarray, site: Site) -> Matrix:
+        """`weights` are [output][input], in the type that their checkpoint holds."""
+
+    @property
+    def needs_inputs(self) -> bool:
+        return False
+
+    @property
+    def allows_look_up(self) -> bool:
+        """Whether a single row of the result can be read, as an embedding needs."""
+        return False
+
+    @property
+    def is_exact(self) -> bool:
+        return False
+
+    @property
+    def rough_bits(self) -> float:
+        """A weight's share of the result, for checking the free space beforehand."""
+        return float(getattr(self, "bits", 11))
+
+    def require(self, setting: str, allowed: Sequence[object]) -> None:
+        if getattr(self, setting) not in allowed:
+            shown = allowed if len(allowed) <= 8 else [*allowed[:3], "...", allowed[-1]]
+            raise ValueError(f"{setting} is {getattr(self, setting)!r}; expected one of {', '.join(map(str, shown))}")
+
+    def require_between(self, setting: str, least: float, most: float) -> None:
+        if not least <= getattr(self, setting) <= most:
+            raise ValueError(f"{setting} is {getattr(self, setting)!r}; expected a number from {least} to {most}")

@@ -1,0 +1,39 @@
+"""GPTQ's pass over the columns, for methods that decide more than a code as they go: what to drop or keep exact."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import lapack
+
+from taut.fit.feedback import error_feedback
+from taut.formats.transform import pad_square
+
+SWEEP_BLOCK = 128
+_STRIP = 16
+
+
+def inverse_factor(moment: np.ndarray, damping: float, name: str) -> np.ndarray:
+    """The upper Cholesky factor of the damped moment's inverse, padded to a multiple of 32."""
+    moment = pad_square(moment)
+    feedback = error_feedback(moment, None, damping, name)
+    if feedback.weights is None:
+        return np.eye(len(moment), dtype=np.float32)
+    inverse, _ = lapack.strtri(feedback.weights.T, unitdiag=True)
+    return np.asarray(inverse / np.sqrt(feedback.importance)[:, None])
+
+
+def sweep(columns: np.ndarray, factor: np.ndarray, settle: Callable[[int], np.ndarray]) -> None:
+    """`columns` is [input][output]. settle(j) gives what column j becomes, and later columns absorb the difference.
+
+    When j is a multiple of 16, the columns up to the next multiple of 128 are current.
+    """
+    errors = np.empty((SWEEP_BLOCK, columns.shape[1]), np.float32)
+    for start in range(0, len(columns), SWEEP_BLOCK):
+        end = min(start + SWEEP_BLOCK, len(columns))
+        for first in range(start, end, _STRIP):
+            last = first + _STRIP
+            for j in range(first, last):
+                errors[j - start] = (columns[j] - settle(j)) / factor[j, j]
+                columns[j + 1 : last] -= factor[j, j + 1 : last, None] * errors[j - start]
+            columns[last:end] -= factor[first:last, last:end].T @ errors[first - start : last - start]
+        columns[end:] -= factor[start:end, end:].T @ errors[: end - start]

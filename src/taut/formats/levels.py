@@ -1,0 +1,100 @@
+"""Codes whose levels are any floats, multiplied in fp32: small floats, posits, NF4, curves. See docs/formats.md."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from taut.formats.grouped import MAX_TABLE_BITS, powers_of_two
+from taut.formats.matrix import MAX_EXTENT, Matrix
+from taut.formats.numbers import small_float_levels
+from taut.formats.tiles import TILE_OUTPUTS, tile_counts, tiled, unpack_codes, untiled
+from taut.formats.transform import padded
+from taut.store.dtypes import BF16, widen
+
+HALF_UNIT = 16
+# How a group's levels become weights, and the bytes that this takes for a tile. Native code has the same order.
+SCALING_BYTES = {"f16": 32, "f32": 64, "e8m0": 16, "e4m3": 16, "nested": 20, "cubic": 128}
+_LANES = np.arange(TILE_OUTPUTS, dtype=np.uint32)
+
+
+@dataclass(frozen=True)
+class FloatGrid:
+    name: str
+    bits: int
+    group: int  # Any multiple of 16; one that is wider than the matrix gives a scale to each row.
+    levels: tuple[float, ...]  # For each code. Beyond 4 bits, each is exact in BF16.
+    scaling: str
+
+    def __post_init__(self) -> None:
+        most = MAX_TABLE_BITS if self.scaling == "cubic" else 8
+        if not 2 <= self.bits <= most or self.group not in range(HALF_UNIT, MAX_EXTENT + 1, HALF_UNIT):
+            raise ValueError(f"{self.bits} bits in groups of {self.group}")
+        if self.scaling not in SCALING_BYTES:
+            raise ValueError(f"the scaling {self.scaling!r:.80}")
+        sound = len(self.levels) == 1 << self.bits and all(abs(level) < 3e38 for level in self.levels)
+        if not sound or (self.bits > MAX_TABLE_BITS and (self.table.view(np.uint32) & 0xFFFF).any()):
+            raise ValueError(f"the level table {self.levels!s:.80}")
+
+    @property
+    def table(self) -> np.ndarray:
+        return np.array(self.levels, np.float32)
+
+    def groups(self, inputs: int) -> int:
+        return -(-padded(inputs) // self.group)
+
+
+def pack_parameters(*parameters: np.ndarray) -> np.ndarray:
+    """Arrays of [output][group], each in its stored type, to [tile][group][bytes]."""
+    return np.concatenate([tiled(parameter).view(np.uint8) for parameter in parameters], axis=2)
+
+
+def pack_nested(codes: np.ndarray, steps: np.ndarray, bases: np.ndarray) -> np.ndarray:
+    """3-bit `codes` as [2][tile][16], for the scale and the zero point, with BF16 steps and bases as [2][tile]."""
+    codes = codes.astype(np.uint32)
+    low = ((codes & 3) << 2 * _LANES).sum(axis=2, dtype=np.uint32)
+    high = ((codes >> 2) << _LANES).sum(axis=2, dtype=np.uint16)
+    return np.concatenate([np.ascontiguousarray(part.T).view(np.uint8) for part in (low, high, steps, bases)], axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class LevelMatrix(Matrix):
+    grid: FloatGrid
+    scale: float
+    codes: np.ndarray
+    scales: np.ndarray  # [tile][group][bytes]
+
+    def check(self) -> None:
+        tiles, units = tile_counts(self.outputs, self.inputs)
+        self.expect("codes", np.uint8, tiles, units, self.grid.bits, 64)
+        self.expect("scales", np.uint8, tiles, self.grid.groups(self.inputs), SCALING_BYTES[self.grid.scaling])
+
+    @property
+    def label(self) -> str:
+        return self.grid.name
+
+    def decode(self) -> np.ndarray:
+        levels = self.grid.table[unpack_codes(self.codes)]
+        group_of = np.arange(levels.shape[1]) // self.grid.group
+
+        def field(start: int, end: int, dtype: object) -> np.ndarray:
+            return np.ascontiguousarray(self.scales[..., start:end]).view(dtype)  # type: ignore[call-overload,no-any-return]
+
+        def spread(tiles: np.ndarray) -> np.ndarray:
+            return untiled(tiles.astype(np.float32))[:, group_of]
+
+        match self.grid.scaling:
+            case "f16" | "f32" as kind:
+                levels *= spread(field(0, 64, np.float16 if kind == "f16" else np.float32))
+            case "e8m0":
+                levels *= spread(powers_of_two(self.scales))
+            case "e4m3":
+                levels *= spread(small_float_levels(4, 3)[self.scales & 127])
+            case "nested":
+                low, high = field(0, 8, np.uint32)[..., None], field(8, 12, np.uint16)[..., None]
+                codes = (low >> 2 * _LANES & 3 | (high >> _LANES & 1) << 2).astype(np.float32)
+                both = codes * widen(field(12, 16, BF16))[..., None] + widen(field(16, 20, BF16))[..., None]
+                levels = (levels - spread(both[:, :, 1])) * spread(both[:, :, 0])
+            case "cubic":
+                a, b, size = spread(field(64, 96, np.float16)), spread(field(96, 128, np.float16)), np.abs(levels)
+                levels *= spread(field(0, 64, np.float32)) * (a + size * (b + size * (1 - a - b)))
+        return np.asarray(levels[: self.outputs, : self.inputs] * np.float32(self.scale))

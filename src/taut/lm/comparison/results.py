@@ -1,0 +1,41 @@
+"""What a comparison found."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Point:
+    recipe: str
+    command: str  # That makes this model.
+    folder_bytes: int
+    bits_per_weight: float
+    kl: float
+    kl_standard_error: float
+    top1_agreement: float
+    # For each layer, each matrix's relative output error. Empty if the recipe's matrices are not the original's.
+    layer_errors: list[dict[str, float]]
+    prefill_tokens_per_s: float = 0.0
+    decode_tokens_per_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    source: str
+    calibration: str
+    scored_on: str
+    scored_tokens: int
+    threads: int
+    kernels: str
+    points: list[Point]  # The original comes first.
+
+    def frontier(self) -> list[Point]:
+        """By size, the points that no other is both as small and as close as."""
+        found: list[Point] = []
+        for point in sorted(self.points, key=lambda point: (point.folder_bytes, point.kl)):
+            if not found or point.kl < found[-1].kl:
+                found.append(point)
+        return found
+
+    def as_data(self) -> dict[str, Any]:
+        return asdict(self) | {"frontier": [point.recipe for point in self.frontier()]}

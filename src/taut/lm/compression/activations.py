@@ -1,0 +1,34 @@
+"""The values that calibration text gives at one point of a plan, which moves from the input toward the logits."""
+
+import numpy as np
+
+from taut.kernels.cpu import Cpu
+from taut.lm.engine import Executor, Feed
+from taut.lm.plan import Plan, Value
+from taut.lm.weights import Weights
+
+
+class Activations:
+    def __init__(self, plan: Plan, texts: list[list[int]], cpu: Cpu) -> None:
+        self._plan, self._texts, self._cpu = plan, texts, cpu
+        self._reached = 0
+        self._values: dict[Value, np.ndarray] = {}
+
+    def advance(self, index: int, weights: Weights) -> None:
+        """Runs on to just before step `index`, on the real kernels."""
+        if index == self._reached:
+            return
+        live = self._plan.live_before(index)
+        tokens = sum(map(len, self._texts))
+        new = {value: np.empty((tokens, value.width), np.float32) for value in live if value not in self._values}
+        executor = Executor(self._plan.steps[self._reached : index], weights, self._cpu, [*self._values], [*new])
+        start = 0
+        for text in self._texts:
+            rows = slice(start, start := start + len(text))
+            inputs, outputs = ([array[rows] for array in arrays.values()] for arrays in (self._values, new))
+            executor.run([Feed(executor.new_sequence(), text, len(text))], inputs, outputs)
+        self._values = {value: (self._values | new)[value] for value in live}
+        self._reached = index
+
+    def __getitem__(self, value: Value) -> np.ndarray:
+        return self._values[self._plan.buffers[value.buffer]][:, value.offset : value.offset + value.width]

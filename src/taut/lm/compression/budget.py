@@ -1,0 +1,129 @@
+"""A size or a KL to stay within, and the widths that do the best with it."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from taut.errors import InputError, check_integer, check_number
+from taut.fit.allocation import Frontier
+from taut.fit.feedback import no_feedback
+from taut.fit.method import Method
+from taut.fit.rotated import Rotated
+from taut.fit.rounding import round_columns, scale_factors
+from taut.formats.grouped import GroupedMatrix
+from taut.formats.matrix import Matrix
+from taut.formats.transform import Transform
+from taut.kernels.cpu import Cpu
+from taut.lm.compression.packaging import most_folder_bytes
+from taut.lm.plan import Linear, Project
+from taut.lm.source import Source
+
+OPTIONS = tuple(Rotated(bits) for bits in range(2, 9))
+PROBE = Rotated(4, scale_tries=2)  # The rounding at which each matrix's loss is measured.
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One of the three is set."""
+
+    size: int | None = None
+    bits: float | None = None
+    max_kl: float | None = None
+
+    @property
+    def name(self) -> str:
+        if self.size is not None:
+            return f"size {self.size / 1e6:.10g}MB"
+        return f"bits {self.bits:g}" if self.bits is not None else f"max-kl {self.max_kl:g}"
+
+    def limit_bytes(self, source: Source) -> int | None:
+        return self.size if self.bits is None else math.floor(Fraction(self.bits) * source.plan.weight_count() / 8)
+
+
+def read_budget(size: object, bits: float | None, max_kl: float | None) -> Budget | None:
+    if size is not None:
+        return Budget(size=parse_size(size))
+    if bits is not None:
+        check_number("bits", bits, 0, 64, "for each weight")
+        return Budget(bits=float(bits))
+    if max_kl is not None:
+        check_number("max_kl", max_kl, 0, 100, "nats")
+        return Budget(max_kl=float(max_kl))
+    return None
+
+
+def parse_size(size: object) -> int:
+    if not isinstance(size, str):
+        check_integer("size", size, 1, 2**60)
+        return int(size)  # type: ignore[call-overload,no-any-return]
+    found = re.fullmatch(r"\s*(\d{1,18}\.?\d{0,18}|\.\d{1,18})\s*(|[kmgt]i?)(b?)\s*", size.lower(), re.ASCII)
+    if not found or not (found[2] or found[3]):
+        raise InputError(f"The size is {size!r:.60}; expected a number and a unit, like 92MB, 1.5GB or 800MiB.")
+    return math.floor(Fraction(found[1]) * _UNITS[found[2]])
+
+
+class Allocator:
+    """Knows the bytes of any choice of widths before anything is fitted."""
+
+    def __init__(self, source: Source, label_bytes: int) -> None:
+        self._source, self._label_bytes = source, label_bytes
+        self._linears = source.plan.linears()
+        self._transforms = {name: _blank_transform(linear) for name, linear in self._linears.items()}
+        for step in source.plan.steps:
+            if isinstance(step, Project):
+                shared = _blank_transform(step.linears[0])
+                self._transforms |= {linear.name: shared for linear in step.linears}
+        self._sizes = np.array([[self._blank(name, option).nbytes for option in OPTIONS] for name in self._linears])
+
+    def _blank(self, name: str, option: Rotated) -> Matrix:
+        linear = self._linears[name]
+        codes, scales = option.grid.shapes(linear.outputs, linear.inputs)
+        blanks = np.broadcast_to(np.uint8(0), codes), np.broadcast_to(np.float16(0), scales)
+        longest_scale = 2.0**-99
+        return GroupedMatrix(linear.outputs, linear.inputs, option.grid, longest_scale, *blanks, self._transforms[name])
+
+    def _folder_bytes(self, options: list[int]) -> int:
+        blanks = {name: self._blank(name, OPTIONS[option]) for name, option in zip(self._linears, options, strict=True)}
+        return most_folder_bytes(self._source, blanks) + self._label_bytes
+
+    def check(self, budget: Budget) -> None:
+        limit, least = budget.limit_bytes(self._source), self._folder_bytes([0] * len(self._linears))
+        if limit is not None and limit < least:
+            bits = math.ceil(800 * least / self._source.plan.weight_count()) / 100
+            raise InputError(
+                f"{self._source.name} cannot be made as small as {limit / 1e6:,.3f} MB. With every matrix at "
+                f"{OPTIONS[0].bits} bits it takes {math.ceil(least / 1e3) / 1e3:.3f}MB, or {bits:.2f} bits a weight. "
+                "Ask for at least that."
+            )
+
+    def frontier(self, losses: Mapping[str, float], cpu: Cpu) -> Frontier:
+        """`losses` are those of PROBE. A matrix's loss follows its squared error from one width to another."""
+        errors = np.array([_normal_error(option, cpu) for option in OPTIONS]) / _normal_error(PROBE, cpu)
+        return Frontier(self._sizes, np.outer([losses[name] for name in self._linears], errors))
+
+    def within_size(self, frontier: Frontier, limit: int) -> dict[str, Method]:
+        room = limit - self._folder_bytes([0] * len(self._linears)) + frontier.least_size
+        # The header grows a little with the widths.
+        while (excess := self._folder_bytes(options := frontier.within_size(room)) - limit) > 0:
+            room -= excess
+        return self.methods(options)
+
+    def methods(self, options: list[int]) -> dict[str, Method]:
+        return {name: OPTIONS[option] for name, option in zip(self._linears, options, strict=True)}
+
+
+def _blank_transform(linear: Linear) -> Transform:
+    return Transform(np.ones(linear.inputs, np.float32), OPTIONS[0].block)
+
+
+def _normal_error(method: Rotated, cpu: Cpu) -> float:
+    """The mean squared error on normal weights, which is what a Hadamard transform makes of any."""
+    grid = method.grid
+    weights = np.random.default_rng(0).normal(0, 30, (512, grid.group)).astype(np.float32)
+    codes, scales = round_columns(weights, grid, no_feedback(grid.group), scale_factors(grid, method.scale_tries), cpu)
+    return float(np.square(grid.levels[codes] * scales - weights).mean())

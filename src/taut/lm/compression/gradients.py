@@ -1,0 +1,117 @@
+"""The backward pass of a plan on one text, for activations only. Twin: autograd through taut.lm.torch_executor."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.special import expit, ndtr, softmax
+
+from taut.fit.statistics import slabs
+from taut.lm.plan import Activate, Add, Angles, Attend, Normalize, Plan, Project, Step, Value
+from taut.lm.weights import Weights
+
+
+def columns_of(buffers: dict[int, np.ndarray], value: Value) -> np.ndarray:
+    return buffers[value.buffer][:, value.offset : value.offset + value.width]
+
+
+def walk_back(
+    plan: Plan, weights: Weights, buffers: dict[int, np.ndarray], logit_gradients: np.ndarray
+) -> Iterator[tuple[Step, list[np.ndarray]]]:
+    """Each step, last first, with the gradients of its outputs. `buffers` holds every value of the forward pass."""
+    gradients = {plan.steps[-1].outputs[0].buffer: logit_gradients}
+    for step in reversed(plan.steps):
+        if isinstance(step, Angles):
+            continue
+        given = [gradients.pop(value.buffer) for value in step.outputs]
+        yield step, given
+        passed = _pass_back(step, weights, [columns_of(buffers, value) for value in step.inputs], given)
+        for value, gradient in zip(step.inputs, passed, strict=False):  # Angles get none.
+            if value.buffer not in gradients:
+                gradients[value.buffer] = np.zeros_like(buffers[value.buffer])
+            columns_of(gradients, value)[:] += gradient
+
+
+def _pass_back(step: Step, weights: Weights, inputs: list[np.ndarray], given: list[np.ndarray]) -> list[np.ndarray]:
+    match step:
+        case Project():
+            total = np.zeros_like(inputs[0])
+            for linear, gradient in zip(step.linears, given, strict=True):
+                for rows, slab in slabs(weights.dense(linear)):
+                    total += gradient[:, rows] @ slab
+            return [total]
+        case Normalize():
+            gain = weights.vector(f"{step.name}.weight", step.size) + np.float32(step.weight_offset)
+            return [_through_norm(step, inputs[0], given[0], gain)]
+        case Activate():
+            value, slope = _value_and_slope(step, inputs[0])
+            return [given[0] * slope * inputs[1], given[0] * value] if len(inputs) > 1 else [given[0] * slope]
+        case Add():
+            return given * 2
+        case Attend():
+            return _through_attention(step, inputs, given[0])
+    return []
+
+
+def _through_norm(step: Normalize, inputs: np.ndarray, given: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    x, gradient = inputs.reshape(-1, step.size), given.reshape(-1, step.size) * gain
+    if step.centered:
+        x, gradient = (rows - rows.mean(axis=1, keepdims=True) for rows in (x, gradient))
+    inverse = 1 / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + step.epsilon)
+    x = x * inverse
+    return np.asarray((gradient - x * (gradient * x).mean(axis=1, keepdims=True)) * inverse).reshape(inputs.shape)
+
+
+def _value_and_slope(step: Activate, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    match step.function:
+        case "silu":
+            gate = expit(x)
+            gate_slope = gate * (1 - gate)
+        case "gelu":
+            gate, gate_slope = ndtr(x), np.exp(-0.5 * x * x) * 0.39894228
+        case "gelu_tanh":
+            gate = expit(x * (1.5957691 + 0.07135482 * x * x))
+            gate_slope = gate * (1 - gate) * (1.5957691 + 3 * 0.07135482 * x * x)
+        case "relu":
+            gate, gate_slope = (x > 0).astype(np.float32), 0
+        case "tanh":
+            bounded = np.tanh(x / step.limit)
+            return step.limit * bounded, 1 - bounded * bounded
+    return x * gate, gate + x * gate_slope
+
+
+def _through_attention(step: Attend, inputs: list[np.ndarray], given: np.ndarray) -> list[np.ndarray]:
+    tokens, heads = len(given), step.heads
+    places = [
+        np.arange(count)[:, None] * step.head_stride + np.arange(heads.size) for count in (heads.queries, heads.kv)
+    ]
+    places.append(places[1])
+
+    def by_head(rows: np.ndarray) -> np.ndarray:
+        """[KV head][its query head][token][dimension]"""
+        return np.ascontiguousarray(rows.reshape(tokens, heads.kv, -1, heads.size).transpose(1, 2, 0, 3))
+
+    def rotate(x: np.ndarray, direction: int) -> np.ndarray:
+        if len(inputs) < 4:
+            return x
+        cosine, sine = np.split(inputs[3], 2, axis=1)
+        a, b, rest = np.split(x, [cosine.shape[1], 2 * cosine.shape[1]], axis=-1)
+        return np.concatenate([a * cosine - direction * b * sine, b * cosine + direction * a * sine, rest], axis=-1)
+
+    queries, keys, values = (by_head(x[:, place]) for x, place in zip(inputs, places, strict=False))
+    queries, keys, given = rotate(queries, 1), rotate(keys, 1), by_head(given)
+    age = np.arange(tokens)[:, None] - np.arange(tokens)
+    visible = (age >= 0) & (age < (step.window or tokens))
+    shares = softmax(np.where(visible, queries @ keys.mT * step.scale, -np.inf), axis=-1)
+    scores = given @ values.mT
+    scores = (scores - (scores * shares).sum(axis=-1, keepdims=True)) * shares * step.scale
+    found = [
+        scores @ keys,
+        (scores.mT @ queries).sum(axis=1, keepdims=True),
+        (shares.mT @ given).sum(axis=1, keepdims=True),
+    ]
+    passed = [np.zeros_like(x) for x in inputs[:3]]
+    for rows, place, gradient in zip(
+        passed, places, [rotate(found[0], -1), rotate(found[1], -1), found[2]], strict=True
+    ):
+        rows[:, place] = gradient.transpose(2, 0, 1, 3).reshape(tokens, *place.shape)
+    return passed

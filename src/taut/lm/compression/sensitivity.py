@@ -1,0 +1,65 @@
+"""How much KL each matrix's rounding error causes, for all matrices from the same few backward passes.
+
+To second order, a change d of the logits costs d^T F d / 2, with F the covariance of the predicted distribution. Draw
+a vector with that covariance and pass it back, and the cost of a change e of a matrix's outputs is the expectation of
+(gradient . e)^2 / 2. Rounding errors of different rows are independent, so each row's share is squared on its own,
+which takes most of the noise out of the estimate.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.special import softmax
+
+from taut.kernels.cpu import Cpu
+from taut.lm.compression.gradients import columns_of, walk_back
+from taut.lm.engine import Executor, Feed
+from taut.lm.plan import Embed, Project, Step, Value
+from taut.lm.source import Source
+from taut.lm.weights import Weights
+
+
+def run_steps(
+    steps: Sequence[Step], weights: Weights, text: list[int], given: dict[Value, np.ndarray], cpu: Cpu
+) -> dict[int, np.ndarray]:
+    """Every buffer that the steps write, by number."""
+    written = {value: np.empty((len(text), value.width), np.float32) for step in steps for value in step.outputs}
+    executor = Executor(steps, weights, cpu, [*given], [*written])
+    executor.run([Feed(executor.new_sequence(), text, len(text))], [*given.values()], [*written.values()])
+    return {value.buffer: rows for value, rows in written.items()}
+
+
+def output_errors(
+    source: Source, step: Project | Embed, rounded: Weights, text: list[int], buffers: dict[int, np.ndarray], cpu: Cpu
+) -> dict[str, np.ndarray]:
+    """What each of the step's matrices gets wrong when it is given the original's inputs."""
+    given = {source.plan.buffers[value.buffer]: buffers[value.buffer] for value in step.inputs}
+    found = run_steps([step], rounded, text, given, cpu)
+    linears = step.linears if isinstance(step, Project) else [step.table]
+    return {
+        linear.name: found[value.buffer] - columns_of(buffers, value)
+        for linear, value in zip(linears, step.outputs, strict=True)
+    }
+
+
+def measure_losses(
+    source: Source, rounded: Weights, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]
+) -> dict[str, float]:
+    """The KL, in nats a token, that each matrix of `rounded` would cause if it alone replaced the original."""
+    plan, random = source.plan, np.random.default_rng(0)
+    losses = dict.fromkeys(plan.linears(), 0.0)
+    advance(0.0)
+    for number, text in enumerate(texts, 1):
+        buffers = run_steps(plan.steps, source.weights, text, {}, cpu)
+        chances = softmax(buffers[plan.steps[-1].outputs[0].buffer], axis=1)
+        draw = np.sqrt(chances) * (2 * random.integers(2, size=chances.shape, dtype=np.int8) - 1)
+        draw -= chances * draw.sum(axis=1, keepdims=True)
+        for step, gradients in walk_back(plan, source.weights, buffers, draw):
+            if isinstance(step, Project | Embed):
+                errors = output_errors(source, step, rounded, text, buffers, cpu)
+                for (name, error), gradient in zip(errors.items(), gradients, strict=True):
+                    losses[name] += float(np.square(np.einsum("to,to->o", gradient, error), dtype=np.float64).sum())
+                rounded.checkpoint.release()
+        del buffers
+        advance(number / len(texts))
+    return {name: loss / (2 * sum(map(len, texts))) for name, loss in losses.items()}

@@ -1,0 +1,104 @@
+"""Which text a compression is fitted on, and which it is scored on."""
+
+import json
+import shutil
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from taut.errors import InputError, TautWarning
+from taut.fit.rotated import Rotated
+from taut.kernels.cpu import Cpu
+from taut.lm.chat import ChatTemplate, read_chat_template
+from taut.lm.compression import calibration
+from taut.lm.compression.fitting import fit_model
+from taut.lm.engine import Engine
+from taut.lm.evaluation import CHUNK_TOKENS
+from taut.lm.source import Source
+from taut.lm.tokenizer import Tokenizer, has_tokenizer
+from taut.store.staging import staged_file
+
+Progress = Callable[[str, float], None]
+
+FILE_CHUNKS = 64
+WRITTEN_CHUNKS = 32
+HELD_OUT_CHUNKS = 4
+OWN_TEXT = "the model's own text"
+# The copy that writes the calibration text: quick to make, several times as fast as the original, and close to it.
+DRAFT = Rotated(6, scale_tries=1)
+_DRAFT_TABLES = Rotated(7, scale_tries=1)
+
+
+@dataclass
+class Text:
+    origin: str
+    chunks: list[list[int]]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.chunks))
+
+
+class Texts:
+    """A file's text is read at once. The model writes what is missing only when it is needed."""
+
+    def __init__(self, source: Source, file: Path | None, documents: list[str] | None) -> None:
+        self._source = source
+        self._tokenizer, self._template = _text_tools(source, needed=file is not None)
+        self._size = min(CHUNK_TOKENS, source.plan.context)
+        self.fitting, self.held_out = Text(OWN_TEXT, []), Text(OWN_TEXT, [])
+        if file and documents and self._tokenizer:
+            chunks = calibration.chunks_of(documents, self._tokenizer, self._size)
+            if not chunks:
+                raise InputError(f"{file} holds no text. Give some, or leave out the calibration file.")
+            # The end of the file is held out, if it can spare enough to give a steady figure.
+            spare = HELD_OUT_CHUNKS if len(chunks) >= 4 * HELD_OUT_CHUNKS else 0
+            self.fitting = Text(file.name, calibration.spread(chunks[: len(chunks) - spare], FILE_CHUNKS))
+            self.held_out = Text(file.name, chunks[-spare:]) if spare else self.held_out
+
+    def complete(self, *, fitting: bool, work: Path, cpu: Cpu, progress: Progress) -> None:
+        if fitting and self.fitting.origin != OWN_TEXT:
+            self._warn_if_short()
+        wanted = WRITTEN_CHUNKS if fitting and not self.fitting.chunks else 0
+        if wanted or not self.held_out.chunks:
+            saved = work / f"text-{wanted}.json"
+            if not saved.exists():
+                texts = self._write(HELD_OUT_CHUNKS + wanted, work / "draft", cpu, progress)
+                with staged_file(saved) as staging:
+                    staging.write_text(json.dumps(texts))
+            written = json.loads(saved.read_text())
+            self.held_out.chunks = self.held_out.chunks or written[:HELD_OUT_CHUNKS]
+            self.fitting.chunks = self.fitting.chunks or written[HELD_OUT_CHUNKS:]
+
+    def openings(self, count: int = HELD_OUT_CHUNKS) -> list[list[int]]:
+        return calibration.openings(count, self._source.plan.vocabulary, self._tokenizer, self._template)
+
+    def _write(self, count: int, folder: Path, cpu: Cpu, progress: Progress) -> list[list[int]]:
+        plan = self._source.plan
+        methods = {name: _DRAFT_TABLES if linear.role == "head" else DRAFT for name, linear in plan.linears().items()}
+        draft = fit_model(self._source, methods, [], folder, cpu, partial(progress, "Drafting a quick copy"))
+        advance = partial(progress, "Writing calibration text")
+        texts = calibration.write_texts(Engine(plan, draft, cpu), self.openings(count), self._size, advance)
+        shutil.rmtree(folder, ignore_errors=True)
+        return texts
+
+    def _warn_if_short(self) -> None:
+        texts, widest = self.fitting, max(self._source.plan.linears().values(), key=lambda linear: linear.inputs)
+        if texts.tokens < widest.inputs and len(texts.chunks) < FILE_CHUNKS:
+            warnings.warn(
+                f"{texts.origin} has {texts.tokens:,} tokens, fewer than the {widest.inputs:,} inputs of "
+                f"{widest.name}, so the fit leans on damping. Give more text, or none to let the model write its own.",
+                TautWarning,
+                stacklevel=3,
+            )
+
+
+def _text_tools(source: Source, *, needed: bool) -> tuple[Tokenizer | None, ChatTemplate | None]:
+    if not needed and not has_tokenizer(source.folder):
+        problem = f"{source.name} has no tokenizer.json, so the compressed model will take token ids but not text."
+        warnings.warn(problem, TautWarning, stacklevel=3)
+        return None, None
+    tokenizer = Tokenizer(source.folder, source.plan.vocabulary)
+    return tokenizer, read_chat_template(tokenizer)

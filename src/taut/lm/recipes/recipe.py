@@ -1,0 +1,92 @@
+"""A recipe says which method each matrix of a model gets."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Protocol
+
+from taut.errors import InputError
+from taut.fit.allocation import allocate_bits
+from taut.fit.method import Method
+from taut.fit.rotated import Rotated
+from taut.kernels.cpu import Cpu
+from taut.lm.plan import Embed, Plan, Role
+from taut.lm.source import Source
+
+TABLES: tuple[Role, ...] = ("embedding", "position", "head")
+_TABLE_METHOD = Rotated(8, calibrated=False)
+
+# The share of a model's KL that comes from each role when all have the same width, as measured on SmolLM2.
+_LOSS_SHARES: dict[Role, float] = {
+    "query": 0.05,
+    "key": 0.045,
+    "value": 0.125,
+    "qkv": 0.22,
+    "output": 0.05,
+    "gate": 0.2,
+    "up": 0.2,
+    "down": 0.33,
+}
+
+
+class Rewrite(Protocol):
+    """A change to the whole model, made before its matrices are fitted."""
+
+    def plan(self, source: Source) -> Plan:
+        """What the plan will be. Raises if this model cannot be rewritten."""
+
+    def apply(self, source: Source, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]) -> Source: ...
+
+
+@dataclass(frozen=True)
+class Rule:
+    layers: str  # A shell pattern for the names of matrices.
+    method: Method
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    use_when: str
+    method: Method  # For the matrices of the blocks.
+    source: str = ""  # The published method, and where this departs from it.
+    by_role: Mapping[Role, Method] = field(default_factory=dict)  # Tables get 8 bits unless they are named here.
+    spare_bits: float = 0.0  # For each weight of the blocks, spent on the matrices where a bit buys the most.
+    rules: tuple[Rule, ...] = ()  # The last one that matches wins.
+    rewrite: Rewrite | None = None
+
+    def method_for(self, role: Role) -> Method:
+        return self.by_role.get(role, _TABLE_METHOD if role in TABLES else self.method)
+
+    def assign(self, plan: Plan) -> dict[str, Method]:
+        linears = plan.linears()
+        methods = {name: self.method_for(linear.role) for name, linear in linears.items()}
+        if self.spare_bits and isinstance(self.method, Rotated):
+            methods |= _spend_spare_bits(plan, self.method, self.spare_bits)
+        for rule in self.rules:
+            matched = [name for name in linears if fnmatchcase(name, rule.layers.removesuffix(".weight"))]
+            if not matched:
+                examples = ", ".join(list(linears)[:4])
+                raise InputError(
+                    f"The rule for {rule.layers!r} in {self.name} matches no matrix. Their names are like {examples}. "
+                    "Correct the pattern; * stands for any text."
+                )
+            methods |= dict.fromkeys(matched, rule.method)
+        for step in plan.steps:
+            if isinstance(step, Embed) and not methods[step.table.name].allows_look_up:
+                raise InputError(
+                    f"{self.name} gives the embedding {step.table.name} a format whose rows cannot be looked up. "
+                    "Add a last rule that gives it a plain number format, such as q8."
+                )
+        return methods
+
+
+def _spend_spare_bits(plan: Plan, method: Rotated, spare: float) -> dict[str, Method]:
+    sizes, losses = {}, {}
+    for role, share in _LOSS_SHARES.items():
+        layers = [linear for linear in plan.linears().values() if linear.role == role]
+        for index, linear in enumerate(layers):
+            sizes[linear.name] = linear.outputs * linear.inputs
+            losses[linear.name] = share * (1 + index / len(layers))  # A bit buys more in late layers.
+    widths = allocate_bits(sizes, losses, method.bits, method.bits + spare)
+    return {name: replace(method, bits=bits) for name, bits in widths.items()}

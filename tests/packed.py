@@ -1,0 +1,108 @@
+"""Matrices of every layout, filled with any codes that the layout allows."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from tiny import random_grouped
+
+from taut.fit.conversion import float_grid
+from taut.formats.composite import Blocks, Chain, Coupling, Gather
+from taut.formats.dense import DenseMatrix
+from taut.formats.grouped import Grid, GroupedMatrix, pack_pairs, pack_scales
+from taut.formats.levels import LevelMatrix, pack_nested, pack_parameters
+from taut.formats.lossless import ArchivedMatrix, LosslessMatrix
+from taut.formats.masked import ListedMatrix, MaskedCodes, MaskedFloats, pack_kept, pack_masks
+from taut.formats.tiles import pack_codes
+from taut.formats.transform import padded
+from taut.store.dtypes import to_bf16, widen
+
+
+def bf16(random, *shape):
+    """Heavy tails and zeros, so that many exponents are uncommon."""
+    return to_bf16(random.standard_t(2, shape) * (random.random(shape) > 0.02))
+
+
+def mask(random, outputs, inputs):
+    """Rows from empty to full."""
+    return random.random((outputs, inputs)) < random.uniform(-0.2, 1.2, (outputs, 1))
+
+
+def paired(random, outputs, inputs, bits):
+    grid = Grid(bits, 64, tuple(random.integers(-64, 64, 2 << 2 * bits).tolist()), paired=True)
+    codes = pack_pairs(random.integers(1 << 2 * bits, size=(outputs, padded(inputs) // 2), dtype=np.uint8), bits)
+    scales = pack_scales(random.uniform(-2, 2, (outputs, -(-inputs // 64))))
+    return GroupedMatrix(outputs, inputs, grid, 0.01, codes, scales, None)
+
+
+def power_scaled(random, outputs, inputs):
+    matrix = random_grouped(random, outputs, inputs, 4, 32)
+    return replace(matrix, scales=random.choice([0, 120, 127, 130], matrix.scales.shape).astype(np.uint8))
+
+
+def masked_codes(random, outputs, inputs, bits):
+    grid = Grid(bits, 96, (0, *random.integers(-64, 64, 15).tolist()) if bits == 4 else ())
+    masks = pack_masks(mask(random, outputs, inputs))
+    run, starts = pack_kept(random.integers(1 << bits, size=(outputs, inputs), dtype=np.uint8), masks, bits)
+    scales = pack_scales(random.uniform(-2, 2, (outputs, -(-inputs // 96))))
+    return MaskedCodes(outputs, inputs, grid, 0.01, run, scales, None, masks=masks, starts=starts)
+
+
+def levels(random, outputs, inputs, bits, scaling, group):
+    table = random.uniform(-1, 1, 1 << bits).astype(np.float32)
+    grid = float_grid("test", table if bits <= 4 else widen(to_bf16(table)), group, scaling)
+    shape, tiles = (outputs, grid.groups(inputs)), -(-outputs // 16)
+
+    def floats(dtype):
+        return random.uniform(-2, 2, shape).astype(dtype)
+
+    def nested():
+        return pack_nested(random.integers(8, size=(2, tiles, 16)), *to_bf16(random.uniform(0, 1, (2, 2, tiles))))
+
+    scales = {
+        "f16": lambda: pack_parameters(floats(np.float16)),
+        "f32": lambda: pack_parameters(floats(np.float32)),
+        "e8m0": lambda: pack_parameters(random.choice([0, 120, 127, 130], shape).astype(np.uint8)),
+        "e4m3": lambda: pack_parameters(random.integers(127, size=shape, dtype=np.uint8)),
+        "nested": lambda: np.stack([nested() for _ in range(shape[1])], axis=1),
+        "cubic": lambda: pack_parameters(floats(np.float32), floats(np.float16), floats(np.float16)),
+    }[scaling]()
+    codes = pack_codes(random.integers(1 << bits, size=(outputs, padded(inputs)), dtype=np.uint8), bits)
+    return LevelMatrix(outputs, inputs, grid, 0.3, codes, scales)
+
+
+def listed(random, outputs, inputs):
+    return ListedMatrix.of(random.normal(size=(outputs, inputs)) * mask(random, outputs, inputs), 0.5)
+
+
+def dense(random, outputs, inputs):
+    return DenseMatrix.of(random.normal(size=(outputs, inputs)).astype(np.float32))
+
+
+def composite(random, outputs, inputs):
+    """Every way to combine matrices, on parts that round no input."""
+    top, left = outputs // 2, inputs // 2
+    coupled = Chain.of(
+        Gather.of(random.integers(inputs, size=40), inputs),
+        Blocks.diagonal([dense(random, 19, 15), levels(random, 19, 25, 3, "f16", 16)]),
+        Coupling(57, 38, random.normal(size=(3, 2, 19)).astype(np.float32)),
+        dense(random, outputs - top, 57),
+    )
+    placed = [(top, 0, coupled), (top, left, listed(random, outputs - top, inputs - left))]
+    placed += [(top, 0, LosslessMatrix.of(bf16(random, outputs - top, inputs)))]
+    return Blocks.of(*placed, *([(0, left, dense(random, top, inputs - left))] if top else []))
+
+
+_LEVELS = [(2, "f16", 16), (3, "nested", 16), (4, "nested", 16), (4, "f32", 64), (4, "e4m3", 16), (5, "f16", 48)]
+_LEVELS += [(6, "f16", 4096), (7, "f32", 32), (8, "e8m0", 32), (2, "cubic", 32), (3, "cubic", 16), (4, "cubic", 128)]
+TABLES = {  # Those whose rows can be looked up.
+    "1 bit": partial(random_grouped, bits=1),
+    "e8m0": power_scaled,
+    **{f"{bits}-bit pairs": partial(paired, bits=bits) for bits in (2, 3, 4)},
+    **{f"masked {bits}": partial(masked_codes, bits=bits) for bits in (4, 8)},
+    **{f"{b} bits {s}": partial(levels, bits=b, scaling=s, group=g) for b, s, g in _LEVELS},
+    "masked bf16": lambda random, *shape: MaskedFloats.of(bf16(random, *shape), mask(random, *shape)),
+    "lossless": lambda random, *shape: LosslessMatrix.of(bf16(random, *shape)),
+    "archived": lambda random, *shape: ArchivedMatrix.of(bf16(random, *shape)),
+}
+KINDS = TABLES | {"listed": listed, "composite": composite}
