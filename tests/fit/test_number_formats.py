@@ -1,11 +1,14 @@
 """Each number format against its definition, an independent library, or a published figure."""
 
+import re
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 from fitting import WEIGHTS, correlated, fitted, normal, site_of, squared_error
 
-from taut.fit import narrow_inputs
+from taut.fit import conversion, narrow_inputs
 from taut.fit.conversion import Absmax, Microscaled, NormalFloat, Nvfp4, Posit, SmallFloat, nearest_codes
 from taut.fit.cubic import Cubic, curve
 from taut.fit.higgs import Higgs
@@ -207,3 +210,14 @@ def test_scattered_loud_channels_fill_the_fewest_8_bit_groups(loud):
         np.square(m.multiply(inputs) - inputs @ weights.T).sum() for m in (matrix, fitted(Absmax(8, 4), weights))
     )
     assert mixed < 0.2 * narrow
+
+
+def test_the_format_that_the_docs_add_works():
+    example = re.search(
+        r"```python\n(@dataclass.*?)```", (Path(__file__).parents[2] / "docs/recipes.md").read_text(), re.S
+    )
+    names = dict(vars(conversion))
+    exec(example[1], names)
+    matrix = fitted(names["PowersOfTwo"](), NORMAL)
+    assert bits_a_weight(matrix) == 4.5
+    assert squared_error(matrix, NORMAL) < 0.05
