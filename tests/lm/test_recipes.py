@@ -85,6 +85,9 @@ def test_pruned_weights_are_still_zero_in_the_reloaded_file(biased, text, tmp_pa
         (Slice(0), "llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         (Slice(0), "qwen3", {"head_dim": 16}),
         (Slice(0), "phi3", {}),
+        (Slice(0), "gpt2", {}),
+        (Slice(0), "gpt_neox", {"attention_bias": False}),
+        (Slice(0), "gpt_neox", {"use_parallel_residual": False}),
         (SortChannels(), "llama", {"mlp_bias": True}),
         (SortChannels(), "phi3", {}),
         (SortChannels(), "gpt2", {}),
@@ -94,7 +97,9 @@ def test_a_rewrite_that_drops_nothing_changes_no_logit(tmp_path, rewrite, model_
     source = open_source(tiny.save(tiny.build(model_type, **settings), tmp_path))
     rewritten = rewrite.apply(source, [TOKENS[:100], TOKENS[100:200]], choose_cpu(), lambda _: None)
     changed = next(linear for linear in source.plan.linears().values() if linear.role == "down")
-    assert not np.array_equal(rewritten.weights.dense(changed), source.weights.dense(changed))
+    assert not np.array_equal(
+        rewritten.weights.dense(rewritten.plan.linears()[changed.name]), source.weights.dense(changed)
+    )
     assert relative_error(logits_of(rewritten), logits_of(source)) < 3e-3
 
 
@@ -122,9 +127,16 @@ def test_the_most_important_channels_go_last(original):
     assert np.array_equal(sorted_up[-1], loud[7])
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox", "gemma3_text"])
-def test_a_model_that_cannot_be_sliced_is_refused_before_any_work(tmp_path, model_type):
+@pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox"])
+def test_a_sliced_model_with_layer_norms_opens_again(tmp_path, text, model_type):
     folder = tiny.save(tiny.build(model_type), tmp_path / "model")
+    (tmp_path / "whole.toml").write_text('recipe = "slicegpt"\nsparsity = 0')
+    taut.compress(folder, tmp_path / "out", recipe=tmp_path / "whole.toml", calibration=text)
+    assert typical_error(taut.load(tmp_path / "out").logits(TOKENS[:60]), reference_logits(folder, TOKENS[:60])) < 0.05
+
+
+def test_a_model_that_cannot_be_sliced_is_refused_before_any_work(tmp_path):
+    folder = tiny.save(tiny.build("gemma3_text"), tmp_path / "model")
     with pytest.raises(taut.ModelError, match="cannot be sliced"):
         taut.compress(folder, tmp_path / "out", recipe="slicegpt", progress=pytest.fail)
 

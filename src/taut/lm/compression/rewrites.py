@@ -9,8 +9,8 @@ from taut.fit.method import Site
 from taut.fit.statistics import slabs
 from taut.kernels.cpu import Cpu
 from taut.lm.compression.activations import Activations
-from taut.lm.plan import Add, Embed, Linear, Plan, Project
-from taut.lm.slicing import check_sliceable, sliced_plan, stream_norms
+from taut.lm.plan import Add, Embed, Linear, Normalize, Plan, Project
+from taut.lm.slicing import Stream, check_sliceable, sliced_plan
 from taut.lm.source import Source
 from taut.lm.weights import Weights
 from taut.store.dtypes import widen
@@ -71,7 +71,7 @@ class Slice:
             raise ValueError(f"sparsity is {self.sparsity!r}; expected a number from 0 to below 1")
 
     def _width(self, plan: Plan) -> int:
-        full = next(iter(stream_norms(plan).values())).size
+        full = Stream(plan).norms[0].size
         return min(full, max(8, int((1 - self.sparsity) * full) // 8 * 8)) if self.sparsity else full
 
     def plan(self, source: Source) -> Plan:
@@ -81,43 +81,56 @@ class Slice:
     def _bases(
         self, source: Source, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]
     ) -> dict[int, np.ndarray]:
-        """For each buffer of the stream. Projecting it in place gives later layers what the sliced model would."""
+        """For each station. Projecting the stream in place gives later layers what the sliced model would."""
         plan, width, bases = source.plan, self._width(source.plan), {}
         activations, random = Activations(plan, texts, cpu), np.random.default_rng(0)
-        *narrowed, last = stream_norms(plan).values()
+        *narrowed, last = Stream(plan).stations.values()
         for number, norm in enumerate(narrowed):
             advance(number / len(narrowed))
             activations.advance(plan.steps.index(norm), source.weights)
-            stream = activations[norm.inputs[0]]
-            components = np.linalg.eigh(Site(norm.name, [], stream, cpu).moment.astype(np.float64))[1][:, -width:]
+            values = activations[norm.inputs[0]]
+            if norm.centered:
+                values -= values.mean(axis=1, keepdims=True)
+            components = np.linalg.eigh(Site(norm.name, [], values, cpu).moment.astype(np.float64))[1][:, -width:]
             # A random turn within the kept space spreads the large components over all channels.
             basis = (components @ np.linalg.qr(random.normal(size=(width, width))).Q).astype(np.float32)
+            if norm.centered:
+                basis -= basis.mean(axis=0)  # So whatever writes to the stream also removes its mean.
             bases[norm.inputs[0].buffer] = basis
-            stream[:] = stream @ basis @ basis.T
+            values[:] = values @ basis @ basis.T
         return bases | {last.inputs[0].buffer: np.eye(last.size, dtype=np.float32)}
 
     def apply(self, source: Source, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]) -> Source:
-        plan, weights, bases = source.plan, source.weights, self._bases(source, texts, cpu, advance)
-        norms, sliced, changed = stream_norms(plan), self.plan(source), {}
-        *narrowed, _ = norms
-        readers = {norms[buffer].outputs[0].buffer: buffer for buffer in narrowed}
-        writers = {step.inputs[1].buffer: step.outputs[0].buffer for step in plan.steps if isinstance(step, Add)}
+        plan, weights, stream = source.plan, source.weights, Stream(source.plan)
+        station_bases, changed = self._bases(source, texts, cpu, advance), {}
+        bases = {buffer: station_bases[home] for buffer, home in stream.homes.items()}
+        norms = {norm.outputs[0].buffer: norm for norm in stream.norms if stream.is_narrowed(norm.inputs[0])}
         for step in plan.steps:
             match step:
-                case Embed(table=table, outputs=(stream,)):
+                case Embed(table=table, outputs=(y,)):
                     changed[f"{table.name}.head.weight"] = weights.dense(table)
-                    changed[f"{table.name}.weight"] = widen(weights.dense(table)) @ bases[stream.buffer]
-                case Add(inputs=(before, _), outputs=(after,)):
-                    changed[f"{norms[after.buffer].name}.skip.weight"] = bases[after.buffer].T @ bases[before.buffer]
-                case Project(inputs=(x,)) if x.buffer in readers:
-                    norm, basis = norms[readers[x.buffer]], bases[readers[x.buffer]]
-                    gain, width = weights.vector(f"{norm.name}.weight", norm.size), basis.shape[1]
-                    changed[f"{norm.name}.weight"] = np.full(width, np.sqrt(norm.size / width), np.float32)
-                    changed |= {f"{w.name}.weight": widen(weights.dense(w)) * gain @ basis for w in step.linears}
-                case Project(linears=(linear,), outputs=(y,)) if y.buffer in writers:
-                    basis = bases[writers[y.buffer]]
-                    changed[f"{linear.name}.weight"] = basis.T @ widen(weights.dense(linear))
+                    changed[f"{table.name}.weight"] = widen(weights.dense(table)) @ bases[y.buffer]
+                case Add(inputs=(x, _), outputs=(y,)) if name := stream.skip_name(step):
+                    changed[f"{name}.weight"] = bases[y.buffer].T @ bases[x.buffer]
+                case Project(inputs=(x,)) if x.buffer in norms:
+                    changed |= _fold_norm(norms[x.buffer], step.linears, bases[x.buffer], weights)
+                case Project(linears=(linear,), outputs=(y,)) if y.buffer in bases:
+                    changed[f"{linear.name}.weight"] = bases[y.buffer].T @ widen(weights.dense(linear))
                     if (bias := weights.bias(linear)) is not None:
-                        changed[f"{linear.name}.bias"] = bias @ basis
+                        changed[f"{linear.name}.bias"] = bias @ bases[y.buffer]
         advance(1.0)
-        return replace(_with_tensors(source, changed), plan=sliced, sliced_width=self._width(plan))
+        return replace(_with_tensors(source, changed), plan=self.plan(source), sliced_width=self._width(plan))
+
+
+def _fold_norm(
+    norm: Normalize, readers: tuple[Linear, ...], basis: np.ndarray, weights: Weights
+) -> dict[str, np.ndarray]:
+    gain, width = weights.vector(f"{norm.name}.weight", norm.size), basis.shape[1]
+    changed = {f"{norm.name}.weight": np.full(width, np.sqrt(norm.size / width), np.float32)}
+    for linear in readers:
+        matrix, bias = widen(weights.dense(linear)), weights.bias(linear)
+        changed[f"{linear.name}.weight"] = matrix * gain @ basis
+        if norm.centered:
+            shift = matrix @ weights.vector(f"{norm.name}.bias", norm.size)
+            changed[f"{linear.name}.bias"] = shift if bias is None else shift + bias
+    return changed
