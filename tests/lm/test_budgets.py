@@ -13,6 +13,7 @@ from taut.lm import torch_executor
 from taut.lm.compression import compressor
 from taut.lm.compression.budget import parse_size
 from taut.lm.compression.gradients import walk_back
+from taut.lm.compression.rewrites import Slice
 from taut.lm.compression.sensitivity import measure_losses, run_steps
 from taut.lm.plan import Embed
 from taut.lm.source import open_source
@@ -97,6 +98,13 @@ def test_bits_count_the_whole_folder_and_long_names_do_not_spill_over(original, 
     assert report.recipe == "bits 7.5"
 
 
+def test_a_size_that_holds_every_bit_loses_none(tmp_path):
+    folder = tiny.save(tiny.build(hidden_size=128, intermediate_size=256).to(torch.bfloat16), tmp_path / "model")
+    exact = taut.compress(folder, tmp_path / "exact", recipe="lossless").folder_bytes
+    assert taut.compress(folder, tmp_path / "roomy", size=exact + 5000).scored_tokens == 0
+    assert taut.compress(folder, tmp_path / "tight", size=exact - 1).kl > 0
+
+
 def test_bits_go_to_the_matrices_that_matter(text, tmp_path):
     model = tiny.build()
     model.model.layers[0].mlp.down_proj.weight *= 1e-3
@@ -110,7 +118,7 @@ def test_a_kl_limit_holds_and_a_looser_one_gives_a_smaller_model(original, text,
     limits = [1e-9, 0.002, 0.03, 50]
     reports = [taut.compress(original, tmp_path / str(kl), max_kl=kl, calibration=text) for kl in limits]
     assert all(report.kl <= limit for report, limit in zip(reports, limits, strict=True))
-    assert reports[2].kl > 0.4 * limits[2]
+    assert reports[2].kl > 0.6 * limits[2]
     sizes = [report.folder_bytes for report in reports]
     assert sizes == sorted(set(sizes), reverse=True)
     assert reports[0].scored_tokens == 0, "only a lossless model meets it"
@@ -177,6 +185,16 @@ def test_saved_work_is_not_used_for_another_job(original, copy, tmp_path, change
         calibration=file,
         progress=first.setdefault,
     )
+    assert first["Compressing"] == 0
+
+
+def test_a_rewrite_that_comes_out_otherwise_does_not_resume(original, text, tmp_path, monkeypatch):
+    options = {"recipe": "slicegpt", "calibration": text}
+    with pytest.raises(KeyboardInterrupt):
+        taut.compress(original, tmp_path / "out", **options, progress=interrupt_at("Compressing"))
+    bases, first = Slice._bases, {}
+    monkeypatch.setattr(Slice, "_bases", lambda *given: {at: basis[:, ::-1] for at, basis in bases(*given).items()})
+    taut.compress(original, tmp_path / "out", **options, progress=first.setdefault)
     assert first["Compressing"] == 0
 
 

@@ -18,14 +18,10 @@ from taut.fit.exact import Lossless
 from taut.formats.dense import DenseMatrix
 from taut.formats.lossless import ArchivedMatrix, LosslessMatrix, split_fields
 from taut.lm.export import export_checkpoint
-from taut.store.dtypes import BF16, to_bf16
+from taut.store.dtypes import BF16, same_bits, to_bf16
 
 BOTH = ["lossless", "lossless-archive"]
 EVERY_PATTERN = np.arange(1 << 16, dtype=np.uint16).view(BF16).reshape(256, 256)
-
-
-def same_bits(left, right):
-    return (left.dtype, left.shape, left.tobytes()) == (right.dtype, right.shape, right.tobytes())
 
 
 @pytest.mark.parametrize("kind", [LosslessMatrix, ArchivedMatrix])

@@ -1,5 +1,6 @@
 """Whole models through every recipe, and recipes from files."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -10,6 +11,10 @@ from commands import command, output
 from tiny import PROSE, TOKENS, reference_logits, relative_error
 
 import taut
+from taut.fit.conversion import Absmax, NormalFloat
+from taut.fit.exact import Lossless
+from taut.fit.pruning import Hybrid
+from taut.fit.rotated import Rotated
 from taut.formats.masked import MaskedCodes, MaskedFloats
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression import sensitivity
@@ -63,9 +68,10 @@ def test_a_stored_model_runs_as_its_twin_and_its_export_do(biased, text, tmp_pat
         with pytest.raises(taut.OutputError, match="skip connection"):
             export_checkpoint(tmp_path / "out", tmp_path / "hf", lambda _: None)
         return
-    export_checkpoint(tmp_path / "out", tmp_path / "hf", lambda _: None)
-    # An ordinary checkpoint does not round its inputs, which costs this much at each width.
     input_bits = min(getattr(leaf, "input_bits", 8) for m in source.weights.packed.values() for leaf in m.leaves())
+    with pytest.warns(taut.TautWarning, match="rounds its inputs") if input_bits < 8 else contextlib.nullcontext():
+        export_checkpoint(tmp_path / "out", tmp_path / "hf", lambda _: None)
+    # An ordinary checkpoint does not round its inputs, which costs this much at each width.
     assert typical_error(found, reference_logits(tmp_path / "hf", TOKENS[:60])) < 12 / 2**input_bits
 
 
@@ -159,7 +165,7 @@ group = 16
 """
 
 
-def test_a_recipe_file_gives_each_matrix_the_last_rule_that_matches(biased, text, tmp_path):
+def test_a_recipe_file_applies_its_rules_in_order(biased, text, tmp_path):
     (tmp_path / "mine.toml").write_text(FILE)
     printed = output(
         "compress", biased, "-o", tmp_path / "out", "--recipe", tmp_path / "mine.toml", "--calibration", text, "--json"
@@ -170,6 +176,28 @@ def test_a_recipe_file_gives_each_matrix_the_last_rule_that_matches(biased, text
     assert np.bitwise_count(packed["model.layers.0.mlp.up_proj"].masks).sum() == 172 * 72 * 6 // 8
     assert [packed[f"model.layers.1.self_attn.{name}_proj"].grid.group for name in "qkvo"] == [32, 16, 16, 32]
     assert packed["lm_head"].label == "8-bit codes"
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "expected"),
+    [
+        (
+            'recipe = "hybrid-sparse"\n[[rules]]\nlayers = "*.down_proj"\ndense_share = 0.5',
+            "down_proj",
+            Hybrid(True, 0.5),
+        ),
+        ('recipe = "w6a6"\n[[rules]]\nlayers = "*.down_proj"\ngroup = 64', "down_proj", Absmax(6, 8, 64)),
+        ('[[rules]]\nlayers = "*_proj"\nrecipe = "w6a6"', "down_proj", Absmax(6, 8)),
+        ('[[rules]]\nlayers = "lm_head"\ngroup = 64', "lm_head", Rotated(5, 64)),
+        ('[[rules]]\nlayers = "lm_head"\nrecipe = "nf4"', "lm_head", NormalFloat()),
+        ("bipolar = true", "v_proj", Rotated(4, bipolar=True)),
+        ('recipe = "lossless"\narchive = true', "lm_head", Lossless(archive=True)),
+    ],
+)
+def test_a_setting_changes_only_itself(original, tmp_path, content, name, expected):
+    (tmp_path / "a.toml").write_text(content)
+    methods = find_recipe(tmp_path / "a.toml").assign(open_source(original).plan)
+    assert {method for key, method in methods.items() if key.endswith(name)} == {expected}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -200,6 +228,9 @@ def test_a_recipe_file_as_people_save_it(tmp_path, encoding):
             '[[rules]]\nlayers = "*"\n[[rules]]\nlayers = "*"\nrecipe = "slicegpt"',
             "in rule 2: slicegpt changes the whole",
         ),
+        ('[[rules]]\nlayers = "*"\nshare = 1', "does not suit model.embed_tokens: there is no setting 'share'"),
+        ('[[rules]]\nlayers = "*_proj"\nbits = 9', "does not suit .*q_proj: bits is 9"),
+        ('recipe = "spqr"\nthreshold = 1' + "0" * 400, "expected a number"),
         ('[[rules]]\nlayers = "down_proj"', "matches no matrix.*model.layers.0"),
         ('[[rules]]\nlayers = "*"\nrecipe = "low-rank"', "embed_tokens.*cannot be looked up"),
     ],

@@ -70,15 +70,17 @@ def test_two_runs_side_by_side_do_not_clear_each_other_away(tmp_path):
     assert sorted(contents(tmp_path).values()) == [b"a", b"b"]
 
 
-def test_a_full_disk_leaves_the_old_model(original, compressed, copy):
+def test_a_full_disk_leaves_the_old_model_and_the_finished_steps(original, compressed, copy):
     folder = copy(compressed)
-    before = contents(folder.parent)
+    before = contents(folder)
     limited = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (30000, 30000)); import taut.__main__"
     command = [sys.executable, "-B", "-c", limited, "compress", original, "-o", folder, "--force"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith(f"Error: Cannot write {folder}: File too large")
-    assert contents(folder.parent) == before
+    assert contents(folder) == before
+    (saved,) = set(folder.parent.iterdir()) - {folder}
+    assert f"resumes from {saved}" in result.stderr
 
 
 @pytest.mark.parametrize("stage", ["Compressing", "Measuring"])

@@ -63,12 +63,11 @@ def compress(
 def recipes(as_json: Json = False) -> None:
     """List the recipes, by what each is good for."""
     from taut.lm.recipes.catalogue import FAMILIES
-    from taut.lm.recipes.file import recipe_settings
 
     if as_json:
         return print_json(
             {
-                r.name: {"good_for": family, "use_when": r.use_when, "source": r.source, "settings": recipe_settings(r)}
+                r.name: {"good_for": family, "use_when": r.use_when, "source": r.source, "settings": r.settings()}
                 for family, members in FAMILIES.items()
                 for r in members
             }

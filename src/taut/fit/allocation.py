@@ -5,15 +5,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-MOST_BITS = 8
 _MOST_CELLS = 1 << 18
 _MOST_CHOICES = 1 << 26
 
 
 def allocate_bits(
-    sizes: Mapping[str, int], sensitivities: Mapping[str, float], least: int, average: float
+    sizes: Mapping[str, int], sensitivities: Mapping[str, float], least: int, average: float, most: int = 8
 ) -> dict[str, int]:
-    """Bits for each matrix, from `least` up, with at most `average` a weight over all of them.
+    """Bits for each matrix, from `least` to `most`, with at most `average` a weight over all of them.
 
     A sensitivity is the loss that a matrix causes at `least` bits; each further bit leaves a quarter of it.
     """
@@ -23,7 +22,7 @@ def allocate_bits(
     heapq.heapify(offers)
     while offers:
         gain, name = heapq.heappop(offers)
-        if sizes[name] <= budget and bits[name] < MOST_BITS:
+        if sizes[name] <= budget and bits[name] < most:
             budget -= sizes[name]
             bits[name] += 1
             heapq.heappush(offers, (gain / 4, name))
@@ -36,6 +35,7 @@ class Frontier:
 
     def __init__(self, sizes: np.ndarray, losses: np.ndarray) -> None:
         """Both are [item][option]."""
+        self._item_losses = losses
         extra = sizes - sizes.min(axis=1, keepdims=True)
         self.least_size = int(sizes.min(axis=1).sum())
         cells = max(1, min(_MOST_CELLS, _MOST_CHOICES // len(sizes)))
@@ -61,6 +61,9 @@ class Frontier:
     def within_loss(self, loss: float) -> list[int]:
         """The smallest choice that meets the loss, or else the one that comes closest."""
         return self._trace(int(np.argmax(self._losses <= max(loss, self._losses[-1]))))
+
+    def loss_of(self, options: list[int]) -> float:
+        return float(self._item_losses[np.arange(len(options)), options].sum())
 
     def _trace(self, cell: int) -> list[int]:
         options = []

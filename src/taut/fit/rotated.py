@@ -41,10 +41,14 @@ class Rotated(Method):
     bipolar: bool = False  # The levels are the odd integers.
 
     def __post_init__(self) -> None:
-        self.require("bits", range(1, 5) if self.bipolar else range(2, 9))
+        self.require("bits", self.widths)
         self.require("group", GROUPS)
         self.require("block", BLOCKS)
         self.require_between("scale_tries", 1, 256)
+
+    @property
+    def widths(self) -> range:
+        return range(1, 5) if self.bipolar else range(2, 9)
 
     @property
     def needs_inputs(self) -> bool:

@@ -1,15 +1,19 @@
 """Grouped codes for int8 arithmetic: weight = matrix scale x group scale x level[code]. See docs/formats.md."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from taut.formats.matrix import Matrix
 from taut.formats.tiles import TILE_OUTPUTS, from_planes, from_quads, tile_counts, tiled, to_planes, to_quads, untiled
 from taut.formats.transform import UNIT_INPUTS, Transform, pad_columns
+from taut.store.dtypes import narrow
 
 MAX_TABLE_BITS = 4
 MAX_GROUP = 256
+ALL_TILES = slice(None)
+_TILES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -85,30 +89,37 @@ class GroupedMatrix(Matrix):
         inputs = f" with {self.input_bits}-bit inputs" if self.input_bits < 8 else ""
         return f"{self.grid.bits}-bit {'pairs' if self.grid.paired else 'codes'}{inputs}"
 
-    def levels(self) -> np.ndarray:
+    def levels(self, tiles: slice = ALL_TILES) -> np.ndarray:
         """[padded output][padded input]."""
         if not self.grid.paired:
-            return np.asarray(self.grid.levels[from_quads(from_planes(self.codes))])
-        codes = from_quads(from_planes(self.codes, 4))
+            return np.asarray(self.grid.levels[from_quads(from_planes(self.codes[tiles]))])
+        codes = from_quads(from_planes(self.codes[tiles], 4))
         halves = [table[codes].reshape(len(codes), -1, 4) for table in self.grid.levels.reshape(2, -1)]
         return np.concatenate(halves, axis=2).reshape(len(codes), -1)
 
-    def decode_folded(self) -> np.ndarray:
-        """P, as float32 [output][padded input]."""
-        levels, scales = self.levels(), untiled(self.scales)
+    def _folded(self, tiles: slice) -> np.ndarray:
+        """P, as float32 [padded output][padded input]."""
+        levels, scales = self.levels(tiles), untiled(self.scales[tiles])
         scales = powers_of_two(scales) if scales.dtype == np.uint8 else scales.astype(np.float32)
         levels *= np.repeat(scales * np.float32(self.scale), self.grid.group, axis=1)[:, : levels.shape[1]]
-        return levels[: self.outputs]
+        return levels
 
     def decode(self) -> np.ndarray:
-        """P T."""
-        folded = self.decode_folded()
-        return self.transform.unfold(folded) if self.transform else folded[:, : self.inputs]
+        return self.export(np.dtype(np.float32))
+
+    def export(self, dtype: np.dtype[Any]) -> np.ndarray:
+        """P T, a few tiles at a time, since an embedding may be gigabytes."""
+        weights = np.empty((len(self.scales) * TILE_OUTPUTS, self.inputs), dtype)
+        for first in range(0, len(self.scales), _TILES_AT_ONCE):
+            folded = self._folded(slice(first, first + _TILES_AT_ONCE))
+            rows = self.transform.unfold(folded) if self.transform else folded[:, : self.inputs]
+            weights[first * TILE_OUTPUTS :][: len(rows)] = narrow(rows, dtype)
+        return weights[: self.outputs]
 
     def multiply(self, rows: np.ndarray) -> np.ndarray:
         transformed = self.transform.apply(rows) if self.transform else pad_columns(rows)
         rounded = round_inputs(transformed, self.grid.group, self.input_bits, self.wide_groups)
-        return np.asarray(rounded @ self.decode_folded().T)
+        return np.asarray(rounded @ self._folded(ALL_TILES)[: self.outputs].T)
 
 
 def round_inputs(rows: np.ndarray, group: int, bits: int = 8, wide_groups: int = 0) -> np.ndarray:

@@ -1,11 +1,10 @@
 """Sparse matrices: a bit for each weight and only the values that are kept, or a list for each row."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from taut.formats.grouped import GroupedMatrix
+from taut.formats.grouped import ALL_TILES, GroupedMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.tiles import UNIT_QUADS, check_runs, from_quads, join_runs, read_run, tile_counts, to_quads
 from taut.formats.transform import pad_columns
@@ -72,8 +71,8 @@ class MaskedCodes(GroupedMatrix):
     def label(self) -> str:
         return f"masked {super().label}"
 
-    def levels(self) -> np.ndarray:
-        codes = unpack_kept(self.codes, self.starts, self.masks, self.grid.bits)
+    def levels(self, tiles: slice = ALL_TILES) -> np.ndarray:
+        codes = unpack_kept(self.codes, self.starts[tiles], self.masks[tiles], self.grid.bits)
         return np.asarray(self.grid.levels[codes] if self.grid.table else codes.view(np.int8).astype(np.float32))
 
 
@@ -97,16 +96,9 @@ class MaskedFloats(Matrix):
     def label(self) -> str:
         return "masked bfloat16"
 
-    @property
-    def exact_dtype(self) -> np.dtype[Any]:
-        return BF16
-
-    def export(self, dtype: np.dtype[Any]) -> np.ndarray:
-        halves = [unpack_kept(half, self.starts, self.masks, 8) for half in self.values]
-        return np.stack(halves, axis=-1).view(BF16)[: self.outputs, : self.inputs, 0]
-
     def decode(self) -> np.ndarray:
-        return widen(self.export(BF16))
+        halves = [unpack_kept(half, self.starts, self.masks, 8) for half in self.values]
+        return widen(np.stack(halves, axis=-1).view(BF16)[: self.outputs, : self.inputs, 0])
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from taut.store.dtypes import dtype_name, to_bf16
+from taut.store.dtypes import dtype_name, narrow
 
 MAX_EXTENT = 1 << 24
 
@@ -46,7 +46,7 @@ class Matrix(ABC):
 
     def export(self, dtype: np.dtype[Any]) -> np.ndarray:
         """The weights as a checkpoint holds them. An exact format keeps its own type, and every bit."""
-        return to_bf16(self.decode()) if dtype.kind == "V" else self.decode().astype(dtype)
+        return narrow(self.decode(), dtype)
 
     @property
     def exact_dtype(self) -> np.dtype[Any] | None:

@@ -1,13 +1,15 @@
 """A taut model as an ordinary Hugging Face checkpoint."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from taut.errors import ModelError, OutputError
+from taut.errors import ModelError, OutputError, TautWarning
+from taut.formats.grouped import GroupedMatrix
 from taut.formats.stored import read_metadata
 from taut.lm.compression.packaging import carry_files
 from taut.lm.plan import Linear, Plan
@@ -71,6 +73,10 @@ def export_checkpoint(
             f"Cannot export {source.name}: slicing put a matrix on each skip connection, and an ordinary checkpoint "
             "has no place for one. Run it with taut, or compress the original with another recipe."
         )
+    leaves = (leaf for matrix in source.weights.packed.values() for leaf in matrix.leaves())
+    if any(isinstance(leaf, GroupedMatrix) and leaf.input_bits < 8 for leaf in leaves):
+        problem = f"{source.name} rounds its inputs to fewer than 8 bits, and the exported checkpoint will not."
+        warnings.warn(f"{problem} Measure the recipe's loss with `taut eval`.", TautWarning, stacklevel=2)
     tensors = original_tensors(source.plan, source.weights)
     total, written = sum(tensor.nbytes for tensor in tensors.values()), 0
 

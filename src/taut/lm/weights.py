@@ -7,7 +7,7 @@ from taut.formats.dense import DenseMatrix
 from taut.formats.matrix import Matrix
 from taut.lm.plan import Linear, Plan
 from taut.store.checkpoint import Checkpoint
-from taut.store.dtypes import FLOATS, raw_bytes, widen
+from taut.store.dtypes import FLOATS, same_bits, widen
 from taut.store.text import FETCH_AGAIN
 
 
@@ -28,9 +28,7 @@ class Weights:
 
     def same_matrix(self, first: str, second: str) -> bool:
         left, right = self._find(f"{first}.weight"), self._find(f"{second}.weight")
-        if left is None or right is None or left.shape != right.shape:
-            return False
-        same = raw_bytes(left).data == raw_bytes(right).data
+        same = left is not None and right is not None and same_bits(left, right)
         self.checkpoint.release()
         return same
 

@@ -26,6 +26,10 @@ def raw_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def same_bits(left: np.ndarray, right: np.ndarray) -> bool:
+    return (left.dtype, left.shape) == (right.dtype, right.shape) and np.array_equal(raw_bytes(left), raw_bytes(right))
+
+
 def widen(array: np.ndarray) -> np.ndarray:
     """A contiguous float32 copy."""
     if array.dtype != BF16:
@@ -37,3 +41,7 @@ def to_bf16(array: np.ndarray) -> np.ndarray:
     """Rounds finite values to nearest even."""
     bits = array.astype(np.float32).view(np.uint32)
     return np.asarray(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(BF16))
+
+
+def narrow(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    return to_bf16(array) if dtype == BF16 else array.astype(dtype, copy=False)

@@ -82,7 +82,7 @@ def check_destination(output: Path, *, force: bool) -> Path:
 
 def check_free_space(output: Path, needed_bytes: int, *, already_in: Path | None = None) -> None:
     """What an earlier run left in the folder `already_in` counts toward the need."""
-    needed_bytes -= sum(path.stat().st_size for path in already_in.rglob("*.safetensors")) if already_in else 0
+    needed_bytes -= sum(path.stat().st_size for path in already_in.rglob("*")) if already_in else 0
     if (free := shutil.disk_usage(Path(os.path.realpath(output)).parent).free) < needed_bytes:
         raise OutputError(
             f"Cannot write {output}: its disk has {free / 1e6:,.0f} MB free, and about "

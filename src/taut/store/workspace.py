@@ -8,6 +8,7 @@ from pathlib import Path
 
 import xxhash
 
+from taut.errors import TautError
 from taut.store.staging import claim, explaining
 
 _PREFIX = ".taut-resume-"
@@ -20,7 +21,7 @@ def key_of(*facts: object) -> str:
 
 @contextlib.contextmanager
 def workspace(output: Path, key: str) -> Iterator[Path]:
-    """Work under another key is dropped. The folder outlives a kill or an interrupt, but not success or an error."""
+    """Work under another key is dropped. A folder that holds any work is removed only on success."""
     target = Path(os.path.realpath(output))
     root = target.with_name(_PREFIX + key_of(target.name))
     with explaining(output):
@@ -32,10 +33,13 @@ def workspace(output: Path, key: str) -> Iterator[Path]:
                 shutil.rmtree(other, ignore_errors=True)
             (root / key).mkdir(exist_ok=True)
             try:
-                yield root / key
-            except Exception as problem:
-                if not isinstance(problem, MemoryError):
+                with explaining(output):
+                    yield root / key
+            except BaseException as problem:
+                if not any(path.is_file() for path in root.rglob("*")):
                     shutil.rmtree(root, ignore_errors=True)
+                elif isinstance(problem, TautError):
+                    problem.args = (f"{problem} The same command resumes from {root}; delete that to give up.",)
                 raise
             shutil.rmtree(root, ignore_errors=True)
         finally:

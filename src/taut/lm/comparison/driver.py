@@ -18,10 +18,11 @@ from taut.lm.comparison.page import comparison_page
 from taut.lm.comparison.results import Comparison, Point
 from taut.lm.compression.budget import Budget, parse_size
 from taut.lm.compression.compressor import Choice, Compressor
+from taut.lm.compression.packaging import carried_bytes
 from taut.lm.compression.sensitivity import output_errors, run_steps
-from taut.lm.compression.texts import Progress, Text
+from taut.lm.compression.texts import HELD_OUT_CHUNKS, Progress, Text
 from taut.lm.engine import Engine
-from taut.lm.evaluation import log_probabilities, read_chunks, score
+from taut.lm.evaluation import CHUNK_TOKENS, log_probabilities, read_chunks, score
 from taut.lm.plan import Embed, Project
 from taut.lm.recipes.catalogue import RECIPES
 from taut.lm.recipes.file import find_recipe
@@ -65,9 +66,13 @@ def compare_recipes(
             raise InputError(
                 f"{text} is given both to calibrate and to score on. Leave out --text, or give other text."
             )
+    compressor.check_finite()
     needed = [compressor.check(choice) for choice in choices.values()]
     with workspace(destination, compressor.key()) as work, threadpool_limits(cpu.threads):
-        check_free_space(destination, (sum(needed) + max(needed)) // 2, already_in=work)
+        expected_bytes = (
+            2 * (scored.tokens if scored else HELD_OUT_CHUNKS * CHUNK_TOKENS) * compressor.source.plan.vocabulary
+        )
+        check_free_space(destination, (sum(needed) + max(needed)) // 2 + expected_bytes, already_in=work)
         compressor.texts.complete(fitting=True, work=work, cpu=cpu, progress=progress)
         trials = _Trials(compressor, scored or compressor.texts.held_out, work)
         base = ["taut", "compress", model, "-o", "DIR", *(["--calibration", calibration] if calibration else [])]
@@ -114,7 +119,7 @@ class _Trials:
         self.scored = scored
 
     def original(self) -> Point:
-        size = self._compressor.source_bytes()
+        size = self._compressor.source_bytes() + carried_bytes(self._source)
         return Point(ORIGINAL, "", size, 8 * size / self._source.plan.weight_count(), 0.0, 0.0, 1.0, [])
 
     def folder(self, choice: Choice) -> Path:

@@ -34,7 +34,7 @@ def comparison_page(found: Comparison) -> str:
     facts = [
         ("Calibrated on", found.calibration),
         ("Scored on", f"{found.scored_tokens:,} held-out tokens of {found.scored_on}"),
-        ("Timed on", f"{found.threads} threads, {found.kernels}: prefill of 512 tokens and decode of 64, in turns"),
+        ("Timed on", f"{found.threads} threads, {found.kernels}: the tests of taut bench, with the models in turns"),
     ]
     with warnings.catch_warnings(
         action="ignore", category=UserWarning

@@ -18,7 +18,7 @@ from taut.formats.grouped import GroupedMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.transform import Transform
 from taut.kernels.cpu import Cpu
-from taut.lm.compression.packaging import most_folder_bytes
+from taut.lm.compression.packaging import carried_bytes, weights_bytes
 from taut.lm.plan import Linear, Project
 from taut.lm.source import Source
 
@@ -87,12 +87,15 @@ class Allocator:
         longest_scale = 2.0**-99
         return GroupedMatrix(linear.outputs, linear.inputs, option.grid, longest_scale, *blanks, self._transforms[name])
 
-    def _folder_bytes(self, options: list[int]) -> int:
+    def _bytes_with(self, options: list[int]) -> int:
         blanks = {name: self._blank(name, OPTIONS[option]) for name, option in zip(self._linears, options, strict=True)}
-        return most_folder_bytes(self._source, blanks) + self._label_bytes
+        return self.folder_bytes(blanks, whole=False)
+
+    def folder_bytes(self, matrices: Mapping[str, Matrix], *, whole: bool) -> int:
+        return weights_bytes(self._source, matrices, whole=whole) + carried_bytes(self._source) + self._label_bytes
 
     def check(self, budget: Budget) -> None:
-        limit, least = budget.limit_bytes(self._source), self._folder_bytes([0] * len(self._linears))
+        limit, least = budget.limit_bytes(self._source), self._bytes_with([0] * len(self._linears))
         if limit is not None and limit < least:
             bits = math.ceil(800 * least / self._source.plan.weight_count()) / 100
             raise InputError(
@@ -107,9 +110,9 @@ class Allocator:
         return Frontier(self._sizes, np.outer([losses[name] for name in self._linears], errors))
 
     def within_size(self, frontier: Frontier, limit: int) -> dict[str, Method]:
-        room = limit - self._folder_bytes([0] * len(self._linears)) + frontier.least_size
+        room = limit - self._bytes_with([0] * len(self._linears)) + frontier.least_size
         # The header grows a little with the widths.
-        while (excess := self._folder_bytes(options := frontier.within_size(room)) - limit) > 0:
+        while (excess := self._bytes_with(options := frontier.within_size(room)) - limit) > 0:
             room -= excess
         return self.methods(options)
 

@@ -34,7 +34,7 @@ from taut.lm.recipes.recipe import Recipe
 from taut.lm.source import Source, open_source, packed_weights
 from taut.lm.speed import measure_speed
 from taut.lm.weights import Weights
-from taut.store.dtypes import raw_bytes
+from taut.store.dtypes import BF16, raw_bytes, same_bits
 from taut.store.folder import WEIGHTS
 from taut.store.staging import staged_file
 from taut.store.tensor_file import Deferred, TensorFile
@@ -48,6 +48,7 @@ _GRADIENT_TOKENS = 256  # Every activation of a text is held at once.
 _KL_MARGIN = 0.9  # Of the limit, to aim for.
 _KL_CLOSE = 0.7  # Of the limit; a model that is above this is not worth making again.
 _KL_ATTEMPTS = 4
+_LEAST_LOSSLESS_SHARE = 11 / 16  # Of the source.
 
 
 @dataclass(frozen=True)
@@ -71,32 +72,31 @@ class Compressor:
 
     def key(self) -> str:
         """Names everything that saved work depends on, other than the recipe."""
-        checksum = xxhash.xxh3_64()
-        for name, tensor in self.source.weights.checkpoint.tensors.items():
-            checksum.update(ascii(name).encode())
-            checksum.update(raw_bytes(tensor).data)
-            self.source.weights.checkpoint.release()
         texts = self.texts.fitting.chunks, self.texts.held_out.chunks, self.texts.openings()
-        return key_of(checksum.hexdigest(), self.source.config.values, texts, version("taut"), self.cpu.tier)
+        return key_of(_checksum(self.source), self.source.config.values, texts, version("taut"), self.cpu.tier)
 
     def check(self, choice: Choice) -> int:
         """Raises now whatever would stop the work later. Returns roughly the bytes of disk that it needs."""
-        plan = self.source.plan
+        plan, original_bytes = self.source.plan, self.source_bytes()
         if isinstance(choice, Budget):
             self._allocator.check(choice)
-            result = min(choice.limit_bytes(self.source) or plan.weight_count(), plan.weight_count())
+            result = min(choice.limit_bytes(self.source) or plan.weight_count(), original_bytes)
         else:
             plan = choice.rewrite.plan(self.source) if choice.rewrite else plan
             linears, methods = plan.linears(), choice.assign(plan)
-            result = int(sum(linears[n].outputs * linears[n].inputs * m.rough_bits for n, m in methods.items()) / 8)
             if not choice.rewrite and all(method.is_exact for method in methods.values()):
-                return 2 * result
+                shrinks = self.source.weights.dense(next(iter(linears.values()))).dtype == BF16
+                return int(2 * original_bytes * (0.72 if shrinks else 1))
+            result = int(sum(linears[n].outputs * linears[n].inputs * m.rough_bits for n, m in methods.items()) / 8)
+        self.check_finite()
+        return max(2 * result, 0 if self.texts.held_out.chunks else plan.weight_count() * DRAFT.bits // 8)
+
+    def check_finite(self) -> None:
         if self._not_finite:
             raise ModelError(
                 f"The tensor {self._not_finite} of {self.source.name} holds NaN or infinity, and only finite weights "
-                "can be rounded. Use an undamaged checkpoint."
+                "can be rounded or scored. Use an undamaged checkpoint."
             )
-        return max(2 * result, 0 if self.texts.held_out.chunks else plan.weight_count() * DRAFT.bits // 8)
 
     def write(self, choice: Choice, work: Path, folder: Path) -> Report:
         """Fills the empty `folder`. What is finished on the way is kept in `work`, and found there again."""
@@ -138,7 +138,9 @@ class Compressor:
             source = recipe.rewrite.apply(
                 source, self.texts.fitting.chunks, self.cpu, partial(self.progress, "Rewriting")
             )
-        return self._fit(source, recipe.assign(source.plan), work / key_of(recipe), "Compressing")
+        # A rewrite that is done again may come out otherwise, as when an eigenvector changes its sign.
+        key = key_of(recipe, recipe.rewrite and _checksum(source))
+        return self._fit(source, recipe.assign(source.plan), work / key, "Compressing")
 
     def _fit(self, source: Source, methods: Mapping[str, Method], folder: Path, stage: str) -> _Fit:
         rewritten, needs_inputs = source is not self.source, any(method.needs_inputs for method in methods.values())
@@ -152,8 +154,14 @@ class Compressor:
     def _fit_budget(self, budget: Budget, work: Path) -> _Fit:
         if budget.max_kl == 0:
             return self._fit_recipe(RECIPES["lossless"], work)
+        limit = budget.limit_bytes(self.source)
+        if limit is not None and limit > _LEAST_LOSSLESS_SHARE * self.source_bytes():
+            exact = self._fit_recipe(RECIPES["lossless"], work)
+            if self._allocator.folder_bytes(exact.weights.packed, whole=True) <= limit:
+                return exact
+            shutil.rmtree(exact.folder, ignore_errors=True)
         frontier = self._allocator.frontier(self._losses(work), self.cpu)
-        if (limit := budget.limit_bytes(self.source)) is not None:
+        if limit is not None:
             methods = self._allocator.within_size(frontier, limit)
             return self._fit(self.source, methods, work / key_of(methods), "Compressing")
 
@@ -161,27 +169,28 @@ class Compressor:
 
     def _fit_within_kl(self, frontier: Frontier, most: float, work: Path) -> _Fit:
         """The predicted KL is only near the real one, so each try corrects the aim of the next."""
-        aim, passed, tried = most, None, []
+        aim, passed, too_fine, too_coarse = most, None, 0.0, math.inf
         for attempt in range(1, _KL_ATTEMPTS + 1):
-            methods = self._allocator.methods(frontier.within_loss(aim if attempt < _KL_ATTEMPTS else 0))
-            if methods in tried:
-                aim /= 2
+            options = frontier.within_loss(aim if passed or attempt < _KL_ATTEMPTS else 0)
+            predicted, methods = frontier.loss_of(options), self._allocator.methods(options)
+            if attempt > 1 and not too_fine < predicted < too_coarse:
+                break  # Nothing lies between what passed and what failed.
+            again = f", try {attempt}" if attempt > 1 else ""
+            fit = self._fit(self.source, methods, work / key_of(methods), f"Compressing{again}")
+            engine = Engine(self.source.plan, fit.weights, self.cpu)
+            kl = self._quality(engine, partial(self.progress, f"Checking{again}")).kl
+            if dropped := fit if kl > most else passed:
+                shutil.rmtree(dropped.folder, ignore_errors=True)
+            if kl > most:
+                too_coarse = predicted
             else:
-                tried.append(methods)
-                again = f", try {attempt}" if attempt > 1 else ""
-                fit = self._fit(self.source, methods, work / key_of(methods), f"Compressing{again}")
-                engine = Engine(self.source.plan, fit.weights, self.cpu)
-                kl = self._quality(engine, partial(self.progress, f"Checking{again}")).kl
-                aim *= _KL_MARGIN * most / max(kl, 0.1 * most)
-                if kl > most:
-                    shutil.rmtree(fit.folder, ignore_errors=True)
-                elif attempt > 1 or kl > _KL_CLOSE * most:
-                    return fit
-                else:
-                    passed = fit
-            if passed and attempt > 1:
-                return passed
-        return self._fit_recipe(RECIPES["lossless"], work)
+                passed, too_fine = fit, predicted
+                if kl > _KL_CLOSE * most:
+                    break
+            aim = predicted * _KL_MARGIN * most / max(kl, 0.01 * most)
+            if not too_fine < aim < too_coarse:
+                aim = math.sqrt(too_fine * too_coarse)
+        return passed or self._fit_recipe(RECIPES["lossless"], work)
 
     def _losses(self, work: Path) -> dict[str, float]:
         self.texts.complete(fitting=True, work=work, cpu=self.cpu, progress=self.progress)
@@ -241,6 +250,15 @@ class Compressor:
         )
 
 
+def _checksum(source: Source) -> str:
+    checksum = xxhash.xxh3_64()
+    for name, tensor in source.weights.checkpoint.tensors.items():
+        checksum.update(ascii((name, tensor.dtype, tensor.shape)).encode())
+        checksum.update(raw_bytes(tensor).data)
+        source.weights.checkpoint.release()
+    return checksum.hexdigest()
+
+
 def _check_compressible(source: Source) -> None:
     if source.manifest:
         raise ModelError(
@@ -255,10 +273,7 @@ def _check_same_bits(original: Source, weights: Weights) -> None:
     """An exact recipe is not scored on text: every tensor of the written file is compared instead."""
     found = original_tensors(original.plan, weights)
     for name, tensor in original.weights.checkpoint.tensors.items():
-        copy = kept.make() if isinstance(kept := found[name], Deferred) else kept
-        if (copy.dtype, copy.shape) != (tensor.dtype, tensor.shape) or not np.array_equal(
-            raw_bytes(copy), raw_bytes(tensor)
-        ):
+        if not same_bits(kept.make() if isinstance(kept := found[name], Deferred) else kept, tensor):
             raise ModelError(
                 f"{name} did not read back as it was written. Check the disk and the memory, and try again."
             )

@@ -11,7 +11,7 @@ from taut.formats.matrix import Matrix
 from taut.formats.stored import compact_json, describe_matrices
 from taut.lm.compression.report import Report, model_card, report_data
 from taut.lm.source import EDITABLE_FILES, LICENCE_FILES, ORIGINS_KEY, SEALED_FILES, SLICED_KEY, Source
-from taut.store.dtypes import raw_bytes
+from taut.store.dtypes import same_bits
 from taut.store.folder import CARD, FORMAT_VERSION, WEIGHTS, Manifest, describe_files, folder_bytes, write_manifest
 from taut.store.tensor_file import file_bytes, write_tensors
 
@@ -19,42 +19,43 @@ _LABEL_BYTES = 3000  # The card and the manifest, without the names that the use
 _NAME_GROWTH = 40  # Bytes for each character of such a name: escaped, and in several places.
 
 
-def _contents(source: Source, matrices: Mapping[str, Matrix]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    tensors, metadata = describe_matrices(matrices)
+def _contents(
+    source: Source, matrices: Mapping[str, Matrix], whole: bool
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    packed, metadata = describe_matrices(matrices)
+    weights, originals = source.weights, source.weights.checkpoint.tensors
+    tensors = {name: weights.tensor(name, size) for name, size in source.plan.vectors()} | packed
     if source.sliced_width:
         metadata[SLICED_KEY] = compact_json({"width": source.sliced_width})
-    return {name: source.weights.tensor(name, size) for name, size in source.plan.vectors()} | tensors, metadata
-
-
-def most_folder_bytes(source: Source, matrices: Mapping[str, Matrix]) -> int:
-    """Without the card and the manifest."""
-    carried = [source.folder / name for name in (*LICENCE_FILES, *SEALED_FILES, *EDITABLE_FILES)]
-    return file_bytes(*_contents(source, matrices)) + sum(path.stat().st_size for path in carried if path.is_file())
-
-
-def most_label_bytes(*names: str) -> int:
-    return _LABEL_BYTES + _NAME_GROWTH * sum(map(len, names))
-
-
-def write_weights(source: Source, matrices: Mapping[str, Matrix], path: Path, *, whole: bool) -> None:
-    """`whole` also keeps every tensor that the plan does not read, and the name that each had."""
-    tensors, metadata = _contents(source, matrices)
     if whole:
-        weights, originals = source.weights, source.weights.checkpoint.tensors
         places = {weights.stored_name(name): name for name, _ in source.plan.vectors()}
         places |= {weights.stored_name(f"{name}.weight"): name for name in matrices}
         tied = {name: originals[name] for name, place in places.items() if place in matrices}
         for name, tensor in originals.items():
             if name not in places:
-                twin = next((other for other, kept in tied.items() if _same(tensor, kept)), None)
+                twin = next((other for other, kept in tied.items() if same_bits(tensor, kept)), None)
                 places[name] = places[twin] if twin else f"kept.{name}"
                 tensors |= {} if twin else {places[name]: tensor}
         metadata[ORIGINS_KEY] = compact_json({name: places[name] for name in originals})
-    write_tensors(path, tensors, metadata)
+    return tensors, metadata
 
 
-def _same(left: np.ndarray, right: np.ndarray) -> bool:
-    return (left.dtype, left.shape) == (right.dtype, right.shape) and np.array_equal(raw_bytes(left), raw_bytes(right))
+def write_weights(source: Source, matrices: Mapping[str, Matrix], path: Path, *, whole: bool) -> None:
+    """`whole` also keeps every tensor that the plan does not read, and the name that each had."""
+    write_tensors(path, *_contents(source, matrices, whole))
+
+
+def weights_bytes(source: Source, matrices: Mapping[str, Matrix], *, whole: bool) -> int:
+    return file_bytes(*_contents(source, matrices, whole))
+
+
+def carried_bytes(source: Source) -> int:
+    carried = [source.folder / name for name in (*LICENCE_FILES, *SEALED_FILES, *EDITABLE_FILES)]
+    return sum(path.stat().st_size for path in carried if path.is_file())
+
+
+def most_label_bytes(*names: str) -> int:
+    return _LABEL_BYTES + _NAME_GROWTH * sum(map(len, names))
 
 
 def carry_files(source: Path, folder: Path, names: tuple[str, ...]) -> list[str]:

@@ -13,7 +13,7 @@ from taut.lm.plan import Add, Embed, Linear, Normalize, Plan, Project
 from taut.lm.slicing import Stream, check_sliceable, sliced_plan
 from taut.lm.source import Source
 from taut.lm.weights import Weights
-from taut.store.dtypes import widen
+from taut.store.dtypes import to_bf16, widen
 
 
 def _with_tensors(source: Source, changed: dict[str, np.ndarray]) -> Source:
@@ -105,6 +105,8 @@ class Slice:
         station_bases, changed = self._bases(source, texts, cpu, advance), {}
         bases = {buffer: station_bases[home] for buffer, home in stream.homes.items()}
         norms = {norm.outputs[0].buffer: norm for norm in stream.norms if stream.is_narrowed(norm.inputs[0])}
+        # A 16-bit model stays one, so that it need not fit in memory twice over.
+        sixteen_bits = weights.dense(next(iter(plan.linears().values()))).itemsize == 2
         for step in plan.steps:
             match step:
                 case Embed(table=table, outputs=(y,)):
@@ -118,6 +120,8 @@ class Slice:
                     changed[f"{linear.name}.weight"] = bases[y.buffer].T @ widen(weights.dense(linear))
                     if (bias := weights.bias(linear)) is not None:
                         changed[f"{linear.name}.bias"] = bias @ bases[y.buffer]
+            if sixteen_bits:
+                changed |= {name: to_bf16(m) for name, m in changed.items() if m.ndim == 2 and m.itemsize > 2}
         advance(1.0)
         return replace(_with_tensors(source, changed), plan=self.plan(source), sliced_width=self._width(plan))
 

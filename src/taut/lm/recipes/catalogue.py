@@ -75,9 +75,9 @@ FAMILIES = {
         ),
     ],
     "Sparsity: to see what pruning costs your model": [
-        Recipe("wanda-50", "Half of each row dropped, the rest untouched.", Pruned("50%", update=False), "Wanda"),
-        Recipe("wanda-2of4", "Two of each four dropped, the rest untouched.", Pruned("2:4", update=False), "Wanda"),
-        Recipe("wanda-6of8", "Two of each eight dropped, the rest untouched.", Pruned("6:8", update=False), "Wanda"),
+        Recipe("wanda-50", "Half of each row dropped, the rest kept as BF16.", Pruned("50%", update=False), "Wanda"),
+        Recipe("wanda-2of4", "Two of each four dropped, the rest kept as BF16.", Pruned("2:4", update=False), "Wanda"),
+        Recipe("wanda-6of8", "Two of each eight dropped, the rest kept as BF16.", Pruned("6:8", update=False), "Wanda"),
         Recipe("sparsegpt-50", "Half dropped, and the rest adjusted to make up.", Pruned("50%"), "SparseGPT"),
         Recipe("sparsegpt-2of4", "The same, two of each four.", Pruned("2:4"), "SparseGPT"),
         Recipe("sparsegpt-6of8", "The same, two of each eight.", Pruned("6:8"), "SparseGPT"),

@@ -2,19 +2,17 @@
 
 import os
 import tomllib
-from dataclasses import fields, replace
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from taut.errors import InputError
 from taut.lm.recipes.catalogue import DEFAULT_RECIPE, RECIPES
 from taut.lm.recipes.recipe import TABLES, Recipe, Rule
+from taut.lm.recipes.settings import check_settings, with_settings
 from taut.store.hub import as_path
 from taut.store.text import read_text
-
-_Settings = TypeVar("_Settings")
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
 
 def find_recipe(name: object) -> Recipe:
@@ -67,43 +65,19 @@ def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
 def _read_rule(settings: dict[str, Any], base: Recipe) -> Rule:
     if not isinstance(layers := settings.pop("layers", None), str):
         raise ValueError(f'layers is {layers!r:.60}; expected a pattern in quotes, like "*.down_proj"')
-    recipe = _built_in(settings.pop("recipe")) if "recipe" in settings else base
-    if recipe.rewrite and recipe is not base:
+    recipe = _built_in(settings.pop("recipe")) if "recipe" in settings else None
+    if recipe and recipe.rewrite and recipe.name != base.name:
         raise ValueError(f"{recipe.name} changes the whole model; expected it only as the recipe at the top")
-    _check_known(settings, _settings_of(recipe.method))
-    return Rule(layers, _changed(recipe.method, settings))
+    return Rule(layers, recipe, settings)
 
 
 def _adjusted(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
-    """Settings at the top reach the methods of the blocks and the rewrite, but not the embedding or the head."""
-    blocks = {role: method for role, method in recipe.by_role.items() if role not in TABLES}
-    _check_known(settings, recipe_settings(recipe))
+    """Settings at the top leave out an embedding or a head that has a method of its own."""
+    check_settings(settings, recipe.settings())
+    reached = {role: m for role, m in recipe.by_role.items() if role not in TABLES or m is recipe.method}
     return replace(
         recipe,
-        method=_changed(recipe.method, settings),
-        by_role={**recipe.by_role, **{role: _changed(method, settings) for role, method in blocks.items()}},
-        rewrite=recipe.rewrite and _changed(recipe.rewrite, settings),
+        method=with_settings(recipe.method, settings),
+        by_role={**recipe.by_role, **{role: with_settings(method, settings) for role, method in reached.items()}},
+        rewrite=recipe.rewrite and with_settings(recipe.rewrite, settings),
     )
-
-
-def recipe_settings(recipe: Recipe) -> dict[str, Any]:
-    blocks = [method for role, method in recipe.by_role.items() if role not in TABLES]
-    return _settings_of(recipe.method, *blocks, *filter(None, [recipe.rewrite]))
-
-
-def _settings_of(*owners: Any) -> dict[str, Any]:
-    return {f.name: getattr(owner, f.name) for owner in reversed(owners) for f in fields(owner) if f.repr}
-
-
-def _check_known(settings: dict[str, Any], known: dict[str, Any]) -> None:
-    for key, value in settings.items():
-        if key not in known:
-            raise ValueError(f"there is no setting {key!r:.60}; this recipe has {', '.join(known)}")
-        kind = type(known[key])
-        if type(value) is not kind and (kind, type(value)) != (float, int):
-            raise ValueError(f"{key} is {value!r:.60}; expected {_KINDS[kind]}")
-
-
-def _changed(owner: _Settings, settings: dict[str, Any]) -> _Settings:
-    known = _settings_of(owner)
-    return replace(owner, **{key: value for key, value in settings.items() if key in known})  # type: ignore[type-var]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Protocol
+from typing import Any, Protocol
 
 from taut.errors import InputError
 from taut.fit.allocation import allocate_bits
@@ -11,6 +11,7 @@ from taut.fit.method import Method
 from taut.fit.rotated import Rotated
 from taut.kernels.cpu import Cpu
 from taut.lm.plan import Embed, Plan, Role
+from taut.lm.recipes.settings import check_settings, settings_of, with_settings
 from taut.lm.source import Source
 
 TABLES: tuple[Role, ...] = ("embedding", "position", "head")
@@ -41,7 +42,13 @@ class Rewrite(Protocol):
 @dataclass(frozen=True)
 class Rule:
     layers: str  # A shell pattern for the names of matrices.
-    method: Method
+    recipe: "Recipe | None"  # Without one, the settings change the method that a matrix has so far.
+    settings: Mapping[str, Any]
+
+    def method_for(self, role: Role, so_far: Method) -> Method:
+        method = self.recipe.by_role.get(role, self.recipe.method) if self.recipe else so_far
+        check_settings(self.settings, settings_of(method))
+        return with_settings(method, self.settings)
 
 
 @dataclass(frozen=True)
@@ -52,11 +59,15 @@ class Recipe:
     source: str = ""  # The published method, and where this departs from it.
     by_role: Mapping[Role, Method] = field(default_factory=dict)  # Tables get 8 bits unless they are named here.
     spare_bits: float = 0.0  # For each weight of the blocks, spent on the matrices where a bit buys the most.
-    rules: tuple[Rule, ...] = ()  # The last one that matches wins.
+    rules: tuple[Rule, ...] = ()  # Applied in order.
     rewrite: Rewrite | None = None
 
     def method_for(self, role: Role) -> Method:
         return self.by_role.get(role, _TABLE_METHOD if role in TABLES else self.method)
+
+    def settings(self) -> dict[str, Any]:
+        blocks = [method for role, method in self.by_role.items() if role not in TABLES]
+        return settings_of(self.method, *blocks, *filter(None, [self.rewrite]))
 
     def assign(self, plan: Plan) -> dict[str, Method]:
         linears = plan.linears()
@@ -71,7 +82,14 @@ class Recipe:
                     f"The rule for {rule.layers!r} in {self.name} matches no matrix. Their names are like {examples}. "
                     "Correct the pattern; * stands for any text."
                 )
-            methods |= dict.fromkeys(matched, rule.method)
+            for name in matched:
+                try:
+                    methods[name] = rule.method_for(linears[name].role, methods[name])
+                except ValueError as problem:
+                    raise InputError(
+                        f"The rule for {rule.layers!r} in {self.name} does not suit {name}: {problem}. "
+                        "Correct the rule."
+                    ) from None
         for step in plan.steps:
             if isinstance(step, Embed) and not methods[step.table.name].allows_look_up:
                 raise InputError(
@@ -88,5 +106,5 @@ def _spend_spare_bits(plan: Plan, method: Rotated, spare: float) -> dict[str, Me
         for index, linear in enumerate(layers):
             sizes[linear.name] = linear.outputs * linear.inputs
             losses[linear.name] = share * (1 + index / len(layers))  # A bit buys more in late layers.
-    widths = allocate_bits(sizes, losses, method.bits, method.bits + spare)
+    widths = allocate_bits(sizes, losses, method.bits, method.bits + spare, method.widths[-1])
     return {name: replace(method, bits=bits) for name, bits in widths.items()}
