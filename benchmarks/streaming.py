@@ -54,7 +54,7 @@ def measure(name: str, options: argparse.Namespace, cpu: Cpu) -> str:
     def seconds(rows: int) -> float:
         inputs, results = np.ones((rows, INPUTS), np.float32), [np.empty((rows, 16), np.float32) for _ in outputs]
         times = []
-        for _ in range(4):
+        for _ in range(8):  # The bandwidth, too, is the best of eight.
             start = time.perf_counter()
             executor.run([Feed(executor.new_sequence(), [0] * rows, rows)], [inputs], results)
             times.append(time.perf_counter() - start)

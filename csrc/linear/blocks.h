@@ -59,6 +59,7 @@ TAUT_INLINE void finish(const Matrix& matrix, Floats total, int first_output, fl
 // of rows, because a burst of prefetches would stall the arithmetic just as the reads themselves would.
 class Upcoming {
    public:
+    Upcoming() = default;
     Upcoming(const uint8_t* first, int runs, size_t stride, size_t run_bytes, int rows)
         : run_(first),
           stride_(stride),
@@ -74,9 +75,9 @@ class Upcoming {
     }
 
    private:
-    const uint8_t* run_;
-    size_t stride_, run_bytes_, offset_ = 0;
-    int lines_, lines_a_block_;
+    const uint8_t* run_ = nullptr;
+    size_t stride_ = 0, run_bytes_ = 0, offset_ = 0;
+    int lines_ = 0, lines_a_block_ = 0;
 };
 
 // Passes all rows by one decoded panel. multiply(first row, row count, totals) adds the panel's share of the inputs

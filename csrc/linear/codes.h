@@ -31,8 +31,8 @@ TAUT_INLINE Words read_codes(const uint8_t* unit, int quad) {
 struct Run {
     const uint8_t* at;
 
-    TAUT_INLINE Words take(uint64_t mask) {
-        const Words values = expand_bytes(at, mask);
+    TAUT_INLINE Words take(uint64_t mask, Words others = Words{}) {
+        const Words values = expand_bytes(at, mask, others);
         at += std::popcount(mask);
         return values;
     }

@@ -9,7 +9,7 @@
 
 namespace taut {
 
-constexpr int kReadAhead = 1024;
+constexpr int kReadAhead = 2048;
 
 template <int kBits, bool kCubic>
 struct LevelReader {
@@ -141,7 +141,7 @@ struct LosslessReader : RunReader<64 * kLosslessLines> {
         if (v == 0 && quad == kUnitQuads - 1) prefetch(place.run.at + 192);
         const uint8_t* unit = place.unit + v * kVectorBytes;
         const Words codes = read_codes<3>(unit, quad), rest = load<Words>(unit + 64 * (3 + quad));
-        const Words exponent = look_up_bytes(exponents, codes) | place.run.take(zero_bytes(codes));
+        const Words exponent = place.run.take(zero_bytes(codes), look_up_bytes(exponents, codes));
         widen_quad(select_bits(0x80808080u, rest, exponent), select_bits(0x80808080u, exponent, rest), weights);
     }
 };
@@ -156,7 +156,7 @@ struct MaskedFloatReader : RunReader<64> {
         if (v == 0) prefetch(place.run.at + kReadAhead / 2), prefetch(place.run.at + high_offset + kReadAhead / 2);
         if (v == 0 && quad == 0) prefetch(place.unit + kReadAhead / 4);
         const uint64_t mask = read_mask(place.unit, quad, v);
-        const Words high = expand_bytes(place.run.at + high_offset, mask);
+        const Words high = expand_bytes(place.run.at + high_offset, mask, Words{});
         widen_quad(high, place.run.take(mask), weights);
     }
 };

@@ -37,11 +37,19 @@ struct GroupScales {
 TAUT_INLINE Words splat_quad(const uint8_t* inputs) { return load<uint32_t>(inputs) + Words{}; }
 TAUT_INLINE Ints initial_sum(int zero, int32_t input_sum) { return int32_t(-uint32_t(zero) * input_sum) + Ints{}; }
 
+// A Zen 5 core reaches its bandwidth with two streams and loses a tenth with eight, the number that suited a Xeon.
+inline int useful_streams() {
+#ifdef __x86_64__
+    if (__builtin_cpu_is("amd")) return 2;
+#endif
+    return 8;
+}
+
 template <class Reader, int kRows>
 __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operand& x, int first, int last,
                                               Rows output) {
     constexpr int kStreams = std::clamp(kStreamSums / (kRows * kTileVectors), 1, Reader::kMostStreams);
-    constexpr int kAhead = 4096 / kStreams;
+    const int most_streams = std::min(kStreams, useful_streams()), ahead = 4096 / most_streams;
     const Reader reader(matrix);
     const GroupedShape shape(matrix);
     const GroupScales scales(matrix);
@@ -49,7 +57,7 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
     const int group_size = matrix.group;
 
     // Stream s walks `rounds` neighbouring tiles, so reading ahead runs on into its next tile.
-    const int rounds = ceil_div(last - first, kStreams);
+    const int rounds = ceil_div(last - first, most_streams);
     const size_t stream_bytes = rounds * tile_bytes;
     for (int tile = first; tile < first + rounds; ++tile) {
         const int streams = ceil_div(last - tile, rounds);
@@ -62,7 +70,7 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
         for (int group = 0; group < shape.groups; ++group, scale_at += kTileOutputs) {
             Ints sums[kStreams][kRows][kTileVectors];
             TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
-                prefetch(scales.address(scale_at + s * rounds * tile_scales) + 64);
+                if (s < streams) prefetch(scales.address(scale_at + s * rounds * tile_scales) + 64);
                 TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
                     TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
                         sums[s][r][v] = initial_sum(Reader::kZero, x.sums[group * kRows + r]);
@@ -79,7 +87,7 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
                             sums[s][r][v] = dot<Reader::kFullRange>(sums[s][r][v], weights, quad_inputs);
                         }
                     };
-                    reader.read(codes + s * stream_bytes, places[s], kAhead, add);
+                    reader.read(codes + s * stream_bytes, places[s], ahead, add);
                 }
                 codes += Reader::kUnitBytes, inputs += kUnitInputs;
             }
@@ -106,11 +114,17 @@ struct BytePanel {
     Words weights[kMaxGroup / 4][kPanelVectors];
     Floats scales[kMaxGroup / kUnitInputs][kPanelVectors];
     int first_group, quads, group_size, zero;
+    // The next tiles' codes are fetched from within the innermost loop, `pace` bytes twice a turn. A burst of
+    // prefetches anywhere else would stall the arithmetic just as the reads themselves would.
+    const uint8_t* upcoming;
+    size_t pace;
 };
 
 template <bool kFullRange, int kRows>
-__attribute__((noinline)) void multiply_block(const BytePanel& panel, const Operand& x, int row, float* totals) {
+__attribute__((noinline)) void multiply_block(BytePanel& panel, const Operand& x, int row, float* totals) {
     const size_t stride = panel.group_size;
+    const uint8_t* upcoming = panel.upcoming;
+    const size_t pace = panel.pace;
     size_t slot = size_t(panel.first_group) * x.rows + row;
     for (int quad = 0, group = 0; quad < panel.quads; quad += stride / 4, ++group, slot += x.rows) {
         for (size_t at = 0; at < kRows * stride; at += 64) prefetch(x.data + (slot + kRows) * stride + at);
@@ -130,6 +144,7 @@ __attribute__((noinline)) void multiply_block(const BytePanel& panel, const Oper
                         sums[r][v] = dot<kFullRange>(sums[r][v], weights[v], quad_inputs);
                     }
                 }
+                prefetch_to_l2(upcoming += pace), prefetch_to_l2(upcoming += pace);
                 inputs += 4, weights += kPanelVectors;
             } while (inputs != end);
             Floats scales[kBlockVectors];
@@ -144,6 +159,7 @@ __attribute__((noinline)) void multiply_block(const BytePanel& panel, const Oper
             }
         }
     }
+    panel.upcoming = upcoming;
 }
 
 // Decodes the next `units` units of a tile into its columns of a panel, which start at `weights`.
@@ -164,19 +180,21 @@ __attribute__((noinline)) void decode_tile(const Reader& __restrict reader, cons
 // Gives a panel its scales, and passes all rows by it.
 template <bool kFullRange>
 __attribute__((noinline)) void multiply_byte_panel(const Matrix& matrix, const Operand& x, BytePanel& panel,
-                                                   int first_tile, int tiles, bool finishes, Upcoming upcoming,
-                                                   Rows output, float* totals) {
+                                                   int first_tile, int tiles, bool finishes, Rows output,
+                                                   float* totals) {
     const GroupScales scales(matrix);
     const size_t tile_scales = ceil_div(matrix.inputs, matrix.group) * kTileOutputs;
+    const int groups = ceil_div(4 * panel.quads, matrix.group);
     for (int v = 0; v < kPanelVectors; ++v) {
         const size_t tile = first_tile + std::min(v / kTileVectors, tiles - 1);
         size_t at = tile * tile_scales + panel.first_group * kTileOutputs + v % kTileVectors * kLanes;
-        for (int group = 0; group * matrix.group < 4 * panel.quads; ++group, at += kTileOutputs) {
+        for (int group = 0; group < groups; ++group, at += kTileOutputs) {
             panel.scales[group][v] = scales(at);
             prefetch_to_l2(scales.address(at + kPanelTiles * tile_scales));
+            prefetch(scales.address(at + groups * kTileOutputs));
         }
     }
-    sweep_rows(matrix, x.rows, first_tile, tiles, panel.first_group == 0, finishes, upcoming, output, totals,
+    sweep_rows(matrix, x.rows, first_tile, tiles, panel.first_group == 0, finishes, Upcoming(), output, totals,
                [&](int row, auto count, float* sums) { multiply_block<kFullRange, count>(panel, x, row, sums); });
 }
 
@@ -189,6 +207,8 @@ void panel_grouped(const Matrix& matrix, const Operand& x, int first, int last, 
     const size_t unit_bytes = Reader::kUnitBytes, tile_bytes = shape.units * unit_bytes;
     BytePanel panel;
     panel.group_size = matrix.group, panel.zero = Reader::kZero;
+    const size_t unit_turns = size_t(ceil_div(x.rows, kBlockRows)) * kUnitQuads * kPanelVectors / kBlockVectors;
+    panel.pace = std::min<size_t>(64, (kPanelTiles * unit_bytes + 2 * unit_turns - 1) / (2 * unit_turns));
     for (; first < last; first += kPanelTiles) {
         const int tiles = std::min(kPanelTiles, last - first);
         typename Reader::Place places[kPanelTiles];
@@ -202,9 +222,8 @@ void panel_grouped(const Matrix& matrix, const Operand& x, int first, int last, 
                 decode_tile(reader, codes + std::min(t, tiles - 1) * tile_bytes + unit * unit_bytes, places[t], units,
                             &panel.weights[0][t * kTileVectors]);
             const bool finishes = unit + units == shape.units;
-            const size_t next = finishes ? kPanelTiles * tile_bytes : (unit + units) * unit_bytes;
-            const Upcoming upcoming(codes + next, kPanelTiles, tile_bytes, span * unit_bytes, x.rows);
-            multiply_byte_panel<Reader::kFullRange>(matrix, x, panel, first, tiles, finishes, upcoming, output, totals);
+            panel.upcoming = codes + kPanelTiles * (tile_bytes + unit * unit_bytes);
+            multiply_byte_panel<Reader::kFullRange>(matrix, x, panel, first, tiles, finishes, output, totals);
         }
     }
 }

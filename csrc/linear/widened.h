@@ -18,6 +18,7 @@ TAUT_INLINE void read_unit(const Reader& reader, typename Reader::Place* places,
                 reader.read(places[t], quad, v, weights);
                 TAUT_UNROLL for (int i = 0; i < 4; ++i) use(t, 4 * quad + i, v, weights[i]);
             }
+            asm volatile("");  // Otherwise GCC gathers the prefetches into one burst, which stalls.
         }
     }
     TAUT_UNROLL for (int t = 0; t < kTiles; ++t) reader.end_unit(places[t]);
@@ -73,8 +74,8 @@ __attribute__((noinline)) inline void multiply_float_panel(const Matrix& matrix,
         for (int at = 0; at < count * kDenseChunk; at += 16) prefetch_to_l2(inputs + 16 * kDenseChunk + at);
         accumulate_panel<count>(sums, inputs, kDenseChunk, depth, panel);
     };
-    sweep_rows(matrix, x.rows, first_tile, tiles, input == 0, input + kDenseChunk >= matrix.inputs,
-               Upcoming(nullptr, 0, 0, 0, x.rows), output, totals, multiply);
+    sweep_rows(matrix, x.rows, first_tile, tiles, input == 0, input + kDenseChunk >= matrix.inputs, Upcoming(), output,
+               totals, multiply);
 }
 
 template <class Reader>

@@ -41,6 +41,11 @@ TAUT_INLINE Floats look_up_floats(const void* table, Words at) {
     return _mm512_permutexvar_ps(__m512i(at), load<Floats>(table));
 }
 
+#define TAUT_HAS_SELECT_BITS
+TAUT_INLINE Words select_bits(uint32_t mask, Words set, Words clear) {
+    return Words(_mm512_ternarylogic_epi32(__m512i(set), __m512i(clear), _mm512_set1_epi32(mask), 0xe4));
+}
+
 #ifdef __AVX512VBMI2__
 #define TAUT_HAS_LOOK_UP_WIDE
 #define TAUT_HAS_EXPAND_BYTES
@@ -55,10 +60,11 @@ TAUT_INLINE Words look_up_wide(const uint8_t* table, Words given) {
     return Words(_mm512_mask_blend_epi8(_mm512_movepi8_mask(at), low, high));
 }
 
-TAUT_INLINE Words expand_bytes(const uint8_t* from, uint64_t mask) {
-    __m512i packed = load<__m512i>(from);
-    asm("" : "+v"(packed));  // The form that reads memory is slow on Zen 4.
-    return Words(_mm512_maskz_expand_epi8(mask, packed));
+TAUT_INLINE Words expand_bytes(const uint8_t* from, uint64_t mask, Words others) {
+    // On Zen, the form that reads memory is slow, and the form that zeroes waits for its register's last value.
+    Words packed = load<Words>(from);
+    asm("" : "+v"(packed), "+v"(others));
+    return Words(_mm512_mask_expand_epi8(__m512i(others), mask, __m512i(packed)));
 }
 #endif
 

@@ -11,7 +11,9 @@ constexpr int kVectorBytes = sizeof(Words);
 // The bits of a 64-bit mask that belong to the first vector of its line.
 constexpr uint64_t kVectorMask = ~uint64_t{} >> (64 - kVectorBytes);
 
+#ifndef TAUT_HAS_SELECT_BITS
 TAUT_INLINE Words select_bits(uint32_t mask, Words set, Words clear) { return (set & mask) | (clear & ~mask); }
+#endif
 
 #ifndef TAUT_HAS_LOOK_UP_WIDE
 // The entry for each byte of `at`, in a table of 2^kBits bytes.
@@ -37,8 +39,8 @@ constexpr auto kSpreadOrders = [] {
     return orders;
 }();
 
-// Consecutive bytes go to the places that `mask` marks, and zero to the others. It may read a whole vector.
-TAUT_INLINE Words expand_bytes(const uint8_t* from, uint64_t mask) {
+// Consecutive bytes go to the places that `mask` marks, which are zero in `others`. It may read a whole vector.
+TAUT_INLINE Words expand_bytes(const uint8_t* from, uint64_t mask, Words others) {
     using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
     Longs packed{}, order{};
     TAUT_UNROLL for (int eighth = 0; eighth < kVectorBytes / 8; ++eighth) {
@@ -46,7 +48,7 @@ TAUT_INLINE Words expand_bytes(const uint8_t* from, uint64_t mask) {
         packed[eighth] = load<uint64_t>(from), order[eighth] = kSpreadOrders[bits] + eighth % 2 * 0x0808080808080808u;
         from += std::popcount(bits);
     }
-    return look_up_bytes(Words(packed), Words(order));
+    return look_up_bytes(Words(packed), Words(order)) | others;
 }
 #endif
 
