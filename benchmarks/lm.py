@@ -1,16 +1,20 @@
 """taut beside llama.cpp on one language model: compression, quality, speed and memory. See docs/benchmarks.md."""
 
 import argparse
+import filecmp
 import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from peer import FOUR_BIT_TYPES, LlamaCpp, output_of
+from scipy.stats import entropy
 
 from taut.kernels.cpu import PAGE_SLOTS, choose_cpu
 from taut.lm.compression.budget import Budget
@@ -18,6 +22,7 @@ from taut.lm.compression.compressor import Compressor
 from taut.lm.engine import Engine
 from taut.lm.evaluation import evaluate
 from taut.lm.source import open_source
+from taut.lm.speed import measure_speed
 from taut.store.folder import folder_bytes
 from taut.store.staging import staged_folder
 
@@ -39,6 +44,11 @@ def watch(*command: object) -> tuple[float, float, float]:
     if status:
         sys.exit(f"{' '.join(map(str, command))} failed")
     return first, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
+
+
+def ratios_of(ours: list[float], theirs: list[float]) -> str:
+    ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
+    return f"ratio {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}"
 
 
 class Benchmark:
@@ -91,6 +101,44 @@ class Benchmark:
             figures = f"KL {found.kl:.4f} +/- {found.kl_standard_error:.4f}, top-1 {found.top1_agreement:.1%}"
             print(f"{file.stem}, {size:,} bytes: taut {folder_bytes(folder):,}, {figures}, {seconds:.0f} s", flush=True)
 
+    def lossless(self) -> None:
+        """Sizes, beside the entropy of each matrix's values and of their exponents alone."""
+        source, whole, exponents = open_source(self.original), 0.0, 0.0
+        for linear in source.plan.linears().values():
+            counts = np.bincount(source.weights.dense(linear).view(np.uint16).ravel(), minlength=1 << 16)
+            whole += counts.sum() * entropy(counts, base=2) / 8
+            exponents += counts.sum() * (1 + entropy(counts.reshape(2, 256, 128).sum(axis=(0, 2)), base=2) / 8)
+        original = (self.original / "model.safetensors").stat().st_size
+        print(f"entropy {whole / original:.2%}; of the exponents, with the rest as it is, {exponents / original:.2%}")
+        for name in ("lossless", "lossless-archive"):
+            folder = self.work / name
+            _, seconds, _ = watch(
+                TAUT, "compress", self.original, "-o", folder, "--recipe", name, "--force", *self.threads
+            )
+            first, *_ = watch(TAUT, "run", folder, "Hi", "--max-tokens", 2, *self.threads)
+            with tempfile.TemporaryDirectory(dir=self.work) as back:
+                output_of(TAUT, "export", folder, "--to", "hf", "-o", back)
+                same = filecmp.cmp(Path(back, "model.safetensors"), self.original / "model.safetensors", shallow=False)
+            size = f"{folder_bytes(folder) / 1e6:.1f} MB, {folder_bytes(folder) / original:.2%}"
+            print(f"{name}: {size}, made in {seconds:.0f} s, first token after {first:.1f} s, same file back: {same}")
+
+    def recipe_speed(self) -> None:
+        """The original, and what the parts before this one have made, in turns."""
+        made = [self.work / "lossless", self.work / "file", *sorted(self.work.glob("size of *"), key=folder_bytes)]
+        sources = [open_source(folder) for folder in [self.original, *made] if folder.exists()]
+        engines = [Engine(source.plan, source.weights, choose_cpu(self.options.threads)) for source in sources]
+        rounds = [
+            [measure_speed(engine, 512, 64, repetitions=1) for engine in engines] for _ in range(self.options.rounds)
+        ]
+        for source, speeds in zip(sources, zip(*rounds, strict=True), strict=True):
+            for test in TESTS:
+                rates, dense = (
+                    [getattr(s, f"{test}_tokens_per_s") for s in side] for side in (speeds, [r[0] for r in rounds])
+                )
+                print(
+                    f"{source.folder.name} {test}: {statistics.median(rates):.1f} tokens/s; {ratios_of(rates, dense)}"
+                )
+
     def speed(self) -> None:
         """Tries every type and flag of the peer once, then alternates its two best with taut."""
         for test, sizes in TESTS.items():
@@ -114,11 +162,10 @@ class Benchmark:
             for setting, rates in theirs.items():
                 rates.append(self.peer.speed(*setting, prompt, generate, repetitions))
         (file, flags), best = max(theirs.items(), key=lambda item: statistics.median(item[1]))
-        ratios = [mine / other for mine, other in zip(ours, best, strict=True)]
         print(
             f"{test}: taut {statistics.median(ours):.1f} tokens/s ({statistics.median(shares):.0%} of the limit), "
             f"llama.cpp {statistics.median(best):.1f} ({file.stem} {' '.join(flags)}); "
-            f"ratio {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}"
+            f"{ratios_of(ours, best)}"
         )
 
     def running(self) -> None:
@@ -141,7 +188,7 @@ def main() -> None:
     parser.add_argument("--wikitext", type=Path, required=True, help="holds wiki.valid.txt and wiki.test.txt")
     parser.add_argument("--llama-source", type=Path, required=True)
     parser.add_argument("--llama-programs", type=Path, required=True)
-    parser.add_argument("--parts", nargs="+", choices=[*parts, "budgets"], default=parts)
+    parser.add_argument("--parts", nargs="+", choices=[*parts, "budgets", "lossless", "recipe_speed"], default=parts)
     parser.add_argument("--calibrations", nargs="+", choices=FOLDERS, default=list(FOLDERS))
     parser.add_argument("--types", nargs="+", default=FOUR_BIT_TYPES)
     for name, default in {"chunks": 16, "imatrix-chunks": 32, "threads": 2, "rounds": 5, "repetitions": 3}.items():
