@@ -10,7 +10,7 @@ import taut
 from taut.formats.dense import DenseMatrix
 from taut.kernels.cpu import choose_cpu
 from taut.lm import torch_executor
-from taut.lm.compression import compressor
+from taut.lm.compression import compressor, sensitivity
 from taut.lm.compression.budget import parse_size
 from taut.lm.compression.gradients import walk_back
 from taut.lm.compression.rewrites import Slice
@@ -207,11 +207,14 @@ def test_two_runs_never_share_one_output(original, tmp_path):
 
 def test_sensitivity_is_not_measured_on_the_scored_text(original, text, tmp_path, monkeypatch):
     fits, measured, scored = [], [], []
-    for name, seen in {"fit_model": fits, "measure_losses": measured, "compare": scored}.items():
-        real = getattr(compressor, name)
-        monkeypatch.setattr(
-            compressor, name, lambda *given, real=real, seen=seen: seen.extend(given[2]) or real(*given)
-        )
+
+    def watch(module, name, seen):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given: seen.extend(given[2]) or real(*given))
+
+    watch(compressor, "fit_model", fits)
+    watch(sensitivity, "measure_losses", measured)
+    watch(compressor, "compare", scored)
     taut.compress(original, tmp_path / "out", bits=6, calibration=text)
     assert measured
     assert all(chunk in fits for chunk in measured)

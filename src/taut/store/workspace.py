@@ -1,22 +1,35 @@
 """A hidden folder beside an output, in which long work keeps what it has finished, so that it can resume."""
 
 import contextlib
+import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar, cast
 
 import xxhash
 
 from taut.errors import TautError
-from taut.store.staging import claim, explaining
+from taut.store.staging import claim, explaining, staged_file
 
 _PREFIX = ".taut-resume-"
+_Json = TypeVar("_Json")
 
 
 def key_of(*facts: object) -> str:
     """A folder name that changes with any of the facts."""
     return xxhash.xxh3_64_hexdigest(ascii(facts).encode())
+
+
+def remembered(path: Path, work_out: Callable[[], _Json]) -> _Json:
+    """What `path` holds, if it can be read; otherwise the result is worked out and kept there."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return cast("_Json", json.loads(path.read_bytes()))
+    result = work_out()
+    with staged_file(path) as staging:
+        staging.write_text(json.dumps(result))
+    return result
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """taut compare: compress in several ways from the same text, score each written folder, and time them in turns."""
 
-import json
 import math
 import re
 import shlex
@@ -31,7 +30,7 @@ from taut.lm.speed import measure_speed
 from taut.store.folder import folder_bytes
 from taut.store.hub import as_path
 from taut.store.staging import check_file_destination, check_free_space, staged_file, staged_folder
-from taut.store.workspace import key_of, workspace
+from taut.store.workspace import key_of, remembered, workspace
 
 DEFAULT_RECIPES = ("q3", "q4", "q5", "q8", "lossless", "higgs", "nf4", "sparsegpt-2of4-q4", "low-rank")
 ORIGINAL = "original"
@@ -131,17 +130,16 @@ class _Trials:
 
     def point(self, choice: Choice, folder: Path) -> Point:
         saved = self._work / f"point-{key_of(choice, self.scored)}.json"
-        if not saved.exists():
-            model, size = open_source(folder), folder_bytes(folder)
-            quality = score(
-                Engine(model.plan, model.weights, self._cpu), self._expected, self.scored.chunks, lambda _: None
-            )
-            errors = self._layer_errors(model) if isinstance(choice, Budget) or not choice.rewrite else []
-            bits = 8 * size / self._source.plan.weight_count()
-            point = Point("", "", size, bits, quality.kl, quality.kl_standard_error, quality.top1_agreement, errors)
-            with staged_file(saved) as staging:
-                staging.write_text(json.dumps(asdict(point)))
-        return Point(**json.loads(saved.read_text()))
+        return Point(**remembered(saved, lambda: asdict(self._score(choice, folder))))
+
+    def _score(self, choice: Choice, folder: Path) -> Point:
+        model, size = open_source(folder), folder_bytes(folder)
+        quality = score(
+            Engine(model.plan, model.weights, self._cpu), self._expected, self.scored.chunks, lambda _: None
+        )
+        errors = self._layer_errors(model) if isinstance(choice, Budget) or not choice.rewrite else []
+        bits = 8 * size / self._source.plan.weight_count()
+        return Point("", "", size, bits, quality.kl, quality.kl_standard_error, quality.top1_agreement, errors)
 
     def _expected(self, chunk: list[int]) -> np.ndarray:
         saved = self._work / f"expected-{key_of(chunk)}.npy"

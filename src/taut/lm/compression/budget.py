@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -19,11 +19,14 @@ from taut.formats.matrix import Matrix
 from taut.formats.transform import Transform
 from taut.kernels.cpu import Cpu
 from taut.lm.compression.packaging import carried_bytes, weights_bytes
+from taut.lm.compression.sensitivity import PROBE
 from taut.lm.plan import Linear, Project
 from taut.lm.source import Source
 
 OPTIONS = tuple(Rotated(bits) for bits in range(2, 9))
-PROBE = Rotated(4, scale_tries=2)  # The rounding at which each matrix's loss is measured.
+_KL_ATTEMPTS = 4
+_KL_MARGIN = 0.9  # Of the limit, to aim for.
+_KL_CLOSE = 0.7  # Of the limit; a model that is above this is not worth making again.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -118,6 +121,29 @@ class Allocator:
 
     def methods(self, options: list[int]) -> dict[str, Method]:
         return {name: OPTIONS[option] for name, option in zip(self._linears, options, strict=True)}
+
+
+def search_kl(frontier: Frontier, most: float, measure: Callable[[int, list[int]], float]) -> list[int] | None:
+    """The smallest choice tried whose real KL, which measure(attempt, options) gives, is within `most`.
+
+    The predicted KL is only near the real one, so each try corrects the aim of the next.
+    """
+    aim, passed, too_fine, too_coarse = most, None, 0.0, math.inf
+    for attempt in range(1, _KL_ATTEMPTS + 1):
+        options = frontier.within_loss(aim if passed or attempt < _KL_ATTEMPTS else 0)
+        predicted = frontier.loss_of(options)
+        if attempt > 1 and not too_fine < predicted < too_coarse:
+            break  # Nothing lies between what passed and what failed.
+        if (kl := measure(attempt, options)) > most:
+            too_coarse = predicted
+        elif kl > _KL_CLOSE * most:
+            return options
+        else:
+            passed, too_fine = options, predicted
+        aim = predicted * _KL_MARGIN * most / max(kl, 0.01 * most)
+        if not too_fine < aim < too_coarse:
+            aim = math.sqrt(too_fine * too_coarse)
+    return passed
 
 
 def _blank_transform(linear: Linear) -> Transform:

@@ -1,7 +1,5 @@
 """One model and its calibration text, from which any number of compressed folders can be made."""
 
-import json
-import math
 import os
 import shutil
 from collections.abc import Callable, Mapping
@@ -10,44 +8,30 @@ from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
-import xxhash
-
-from taut.errors import ModelError
-from taut.fit.allocation import Frontier
 from taut.fit.method import Method
-from taut.fit.statistics import slabs
 from taut.kernels.cpu import Cpu
-from taut.lm.compression import budget as budgets
-from taut.lm.compression.budget import Allocator, Budget
-from taut.lm.compression.calibration import read_documents, spread
+from taut.lm.compression.budget import Allocator, Budget, search_kl
+from taut.lm.compression.calibration import read_documents
+from taut.lm.compression.checks import check_compressible, check_finite, check_same_bits, checksum_of
 from taut.lm.compression.fitting import fit_model
 from taut.lm.compression.packaging import complete_folder, most_label_bytes, write_weights
 from taut.lm.compression.report import Report
-from taut.lm.compression.sensitivity import measure_losses
+from taut.lm.compression.sensitivity import probe_losses
 from taut.lm.compression.texts import DRAFT, Progress, Text, Texts
 from taut.lm.engine import Engine
 from taut.lm.evaluation import Quality, compare
-from taut.lm.export import original_tensors
 from taut.lm.recipes.catalogue import RECIPES
 from taut.lm.recipes.recipe import Recipe
 from taut.lm.source import Source, open_source, packed_weights
 from taut.lm.speed import measure_speed
 from taut.lm.weights import Weights
-from taut.store.dtypes import BF16, raw_bytes, same_bits
+from taut.store.dtypes import BF16
 from taut.store.folder import WEIGHTS
-from taut.store.staging import staged_file
-from taut.store.tensor_file import Deferred, TensorFile
-from taut.store.workspace import key_of
+from taut.store.tensor_file import TensorFile
+from taut.store.workspace import key_of, remembered
 
 Choice = Recipe | Budget
 
-_PROBE_CHUNKS = 24
-_GRADIENT_TEXTS = 8
-_GRADIENT_TOKENS = 256  # Every activation of a text is held at once.
-_KL_MARGIN = 0.9  # Of the limit, to aim for.
-_KL_CLOSE = 0.7  # Of the limit; a model that is above this is not worth making again.
-_KL_ATTEMPTS = 4
 _LEAST_LOSSLESS_SHARE = 11 / 16  # Of the source.
 
 
@@ -64,7 +48,8 @@ class Compressor:
     def __init__(self, model: str | os.PathLike[str], calibration: Path | None, cpu: Cpu, progress: Progress) -> None:
         documents = read_documents(calibration) if calibration else None
         self.source, self.cpu, self.progress = open_source(model), cpu, progress
-        _check_compressible(self.source)
+        check_compressible(self.source)
+        self._known_finite = False
         self.texts = Texts(self.source, calibration, documents)
         # A local path is its owner's business, and the card may be published.
         folder = Path(os.path.abspath(self.source.folder))  # noqa: PTH100
@@ -73,7 +58,7 @@ class Compressor:
     def key(self) -> str:
         """Names everything that saved work depends on, other than the recipe."""
         texts = self.texts.fitting.chunks, self.texts.held_out.chunks, self.texts.openings()
-        return key_of(_checksum(self.source), self.source.config.values, texts, version("taut"), self.cpu.tier)
+        return key_of(checksum_of(self.source), self.source.config.values, texts, version("taut"), self.cpu.tier)
 
     def check(self, choice: Choice) -> int:
         """Raises now whatever would stop the work later. Returns roughly the bytes of disk that it needs."""
@@ -92,11 +77,9 @@ class Compressor:
         return max(2 * result, 0 if self.texts.held_out.chunks else plan.weight_count() * DRAFT.bits // 8)
 
     def check_finite(self) -> None:
-        if self._not_finite:
-            raise ModelError(
-                f"The tensor {self._not_finite} of {self.source.name} holds NaN or infinity, and only finite weights "
-                "can be rounded or scored. Use an undamaged checkpoint."
-            )
+        if not self._known_finite:
+            check_finite(self.source)
+            self._known_finite = True
 
     def write(self, choice: Choice, work: Path, folder: Path) -> Report:
         """Fills the empty `folder`. What is finished on the way is kept in `work`, and found there again."""
@@ -120,17 +103,6 @@ class Compressor:
     def _allocator(self) -> Allocator:
         return Allocator(self.source, most_label_bytes(self.source_name, self.texts.fitting.origin))
 
-    @cached_property
-    def _not_finite(self) -> str | None:
-        source = self.source
-        tensors = {f"{name}.weight": source.weights.dense(linear) for name, linear in source.plan.linears().items()}
-        tensors |= {name: source.weights.tensor(name, size)[None] for name, size in source.plan.vectors()}
-        for name, tensor in tensors.items():
-            if not all(np.isfinite(slab).all() for _, slab in slabs(tensor)):
-                return name
-            source.weights.checkpoint.release()
-        return None
-
     def _fit_recipe(self, recipe: Recipe, work: Path) -> _Fit:
         source = self.source
         if recipe.rewrite:
@@ -139,7 +111,7 @@ class Compressor:
                 source, self.texts.fitting.chunks, self.cpu, partial(self.progress, "Rewriting")
             )
         # A rewrite that is done again may come out otherwise, as when an eigenvector changes its sign.
-        key = key_of(recipe, recipe.rewrite and _checksum(source))
+        key = key_of(recipe, recipe.rewrite and checksum_of(source))
         return self._fit(source, recipe.assign(source.plan), work / key, "Compressing")
 
     def _fit(self, source: Source, methods: Mapping[str, Method], folder: Path, stage: str) -> _Fit:
@@ -160,58 +132,30 @@ class Compressor:
             if self._allocator.folder_bytes(exact.weights.packed, whole=True) <= limit:
                 return exact
             shutil.rmtree(exact.folder, ignore_errors=True)
-        frontier = self._allocator.frontier(self._losses(work), self.cpu)
+        self.texts.complete(fitting=True, work=work, cpu=self.cpu, progress=self.progress)
+        probe = partial(probe_losses, self.source, self.texts.fitting.chunks, work / "probe", self.cpu, self.progress)
+        frontier = self._allocator.frontier(remembered(work / "losses.json", probe), self.cpu)
         if limit is not None:
             methods = self._allocator.within_size(frontier, limit)
-            return self._fit(self.source, methods, work / key_of(methods), "Compressing")
+        elif options := search_kl(frontier, most := budget.max_kl or 0.0, partial(self._try_widths, most, work)):
+            methods = self._allocator.methods(options)
+        else:
+            return self._fit_recipe(RECIPES["lossless"], work)
+        return self._fit(self.source, methods, work / key_of(methods), "Compressing")
 
-        return self._fit_within_kl(frontier, budget.max_kl or 0.0, work)
+    def _try_widths(self, most: float, work: Path, attempt: int, options: list[int]) -> float:
+        """The KL that they give. Their matrices are kept only if it is within `most`."""
+        methods = self._allocator.methods(options)
+        folder = work / key_of(methods)
 
-    def _fit_within_kl(self, frontier: Frontier, most: float, work: Path) -> _Fit:
-        """The predicted KL is only near the real one, so each try corrects the aim of the next."""
-        aim, passed, too_fine, too_coarse = most, None, 0.0, math.inf
-        for attempt in range(1, _KL_ATTEMPTS + 1):
-            options = frontier.within_loss(aim if passed or attempt < _KL_ATTEMPTS else 0)
-            predicted, methods = frontier.loss_of(options), self._allocator.methods(options)
-            if attempt > 1 and not too_fine < predicted < too_coarse:
-                break  # Nothing lies between what passed and what failed.
-            again = f", try {attempt}" if attempt > 1 else ""
-            fit = self._fit(self.source, methods, work / key_of(methods), f"Compressing{again}")
-            engine = Engine(self.source.plan, fit.weights, self.cpu)
-            kl = self._quality(engine, partial(self.progress, f"Checking{again}")).kl
-            if dropped := fit if kl > most else passed:
-                shutil.rmtree(dropped.folder, ignore_errors=True)
-            if kl > most:
-                too_coarse = predicted
-            else:
-                passed, too_fine = fit, predicted
-                if kl > _KL_CLOSE * most:
-                    break
-            aim = predicted * _KL_MARGIN * most / max(kl, 0.01 * most)
-            if not too_fine < aim < too_coarse:
-                aim = math.sqrt(too_fine * too_coarse)
-        return passed or self._fit_recipe(RECIPES["lossless"], work)
+        def measure() -> float:
+            weights = self._fit(self.source, methods, folder, f"Compressing, try {attempt}").weights
+            engine = Engine(self.source.plan, weights, self.cpu)
+            return self._quality(engine, partial(self.progress, f"Checking, try {attempt}")).kl
 
-    def _losses(self, work: Path) -> dict[str, float]:
-        self.texts.complete(fitting=True, work=work, cpu=self.cpu, progress=self.progress)
-        saved, chunks = work / "losses.json", self.texts.fitting.chunks
-        if not saved.exists():
-            # The probe's error is measured on other text than it was fitted to, as the final error will be.
-            methods, fitted = (
-                dict.fromkeys(self.source.plan.linears(), budgets.PROBE),
-                spread(chunks[::2], _PROBE_CHUNKS),
-            )
-            probe = fit_model(self.source, methods, fitted, work / "probe", self.cpu, partial(self.progress, "Probing"))
-            texts = [chunk[:_GRADIENT_TOKENS] for chunk in spread(chunks[1::2] or chunks, _GRADIENT_TEXTS)]
-            losses = measure_losses(
-                self.source, probe, texts, self.cpu, partial(self.progress, "Measuring sensitivity")
-            )
-            if not math.isfinite(sum(losses.values())):
-                raise ModelError(f"{self.source.name} gives values that are not finite. Check its weights.")
-            with staged_file(saved) as staging:
-                staging.write_text(json.dumps(losses))
-            shutil.rmtree(work / "probe", ignore_errors=True)
-        return dict(json.loads(saved.read_text()))
+        if (kl := remembered(folder.with_suffix(".json"), measure)) > most:
+            shutil.rmtree(folder, ignore_errors=True)
+        return kl
 
     def _quality(self, engine: Engine, advance: Callable[[float], None]) -> Quality:
         original = Engine(self.source.plan, self.source.weights, self.cpu)
@@ -224,7 +168,7 @@ class Compressor:
         weights = packed_weights(TensorFile(folder / WEIGHTS))
         advance(0.0)
         if fit.exact:
-            _check_same_bits(original, weights)
+            check_same_bits(original, weights)
         engine = Engine(plan, weights, self.cpu)
         quality = None if fit.exact else self._quality(engine, lambda share: advance(0.8 * share))
         speed = measure_speed(engine, min(512, plan.context), min(64, plan.context), repetitions=2)
@@ -248,34 +192,3 @@ class Compressor:
             threads=self.cpu.threads,
             kernels=self.cpu.tier,
         )
-
-
-def _checksum(source: Source) -> str:
-    checksum = xxhash.xxh3_64()
-    for name, tensor in source.weights.checkpoint.tensors.items():
-        checksum.update(ascii((name, tensor.dtype, tensor.shape)).encode())
-        checksum.update(raw_bytes(tensor).data)
-        source.weights.checkpoint.release()
-    return checksum.hexdigest()
-
-
-def _check_compressible(source: Source) -> None:
-    if source.manifest:
-        raise ModelError(
-            f"{source.name} is already compressed, in taut's format, and rounding it again would add to its error. "
-            f"Compress the original, {source.manifest.about.get('source')}."
-        )
-    if source.plan.context < 4:
-        raise ModelError(f"{source.name} has a context of {source.plan.context} tokens; calibration needs at least 4.")
-
-
-def _check_same_bits(original: Source, weights: Weights) -> None:
-    """An exact recipe is not scored on text: every tensor of the written file is compared instead."""
-    found = original_tensors(original.plan, weights)
-    for name, tensor in original.weights.checkpoint.tensors.items():
-        if not same_bits(kept.make() if isinstance(kept := found[name], Deferred) else kept, tensor):
-            raise ModelError(
-                f"{name} did not read back as it was written. Check the disk and the memory, and try again."
-            )
-        original.weights.checkpoint.release()
-        weights.checkpoint.release()

@@ -6,17 +6,45 @@ a vector with that covariance and pass it back, and the cost of a change e of a 
 which takes most of the noise out of the estimate.
 """
 
+import math
+import shutil
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 from scipy.special import softmax
 
+from taut.errors import ModelError
+from taut.fit.rotated import Rotated
 from taut.kernels.cpu import Cpu
+from taut.lm.compression.calibration import spread
+from taut.lm.compression.fitting import fit_model
 from taut.lm.compression.gradients import columns_of, walk_back
+from taut.lm.compression.texts import Progress
 from taut.lm.engine import Executor, Feed
 from taut.lm.plan import Embed, Project, Step, Value
 from taut.lm.source import Source
 from taut.lm.weights import Weights
+
+PROBE = Rotated(4, scale_tries=2)  # The rounding at which each matrix's loss is measured.
+_PROBE_CHUNKS = 24
+_GRADIENT_TEXTS = 8
+_GRADIENT_TOKENS = 256  # Every activation of a text is held at once.
+
+
+def probe_losses(
+    source: Source, chunks: list[list[int]], folder: Path, cpu: Cpu, progress: Progress
+) -> dict[str, float]:
+    """The probe's error is measured on other chunks than it is fitted to, as the final error will be."""
+    methods, fitted = dict.fromkeys(source.plan.linears(), PROBE), spread(chunks[::2], _PROBE_CHUNKS)
+    probe = fit_model(source, methods, fitted, folder, cpu, partial(progress, "Probing"))
+    texts = [chunk[:_GRADIENT_TOKENS] for chunk in spread(chunks[1::2] or chunks, _GRADIENT_TEXTS)]
+    losses = measure_losses(source, probe, texts, cpu, partial(progress, "Measuring sensitivity"))
+    if not math.isfinite(sum(losses.values())):
+        raise ModelError(f"{source.name} gives values that are not finite. Check its weights.")
+    shutil.rmtree(folder, ignore_errors=True)
+    return losses
 
 
 def run_steps(

@@ -1,6 +1,5 @@
 """Which text a compression is fitted on, and which it is scored on."""
 
-import json
 import shutil
 import warnings
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from taut.lm.engine import Engine
 from taut.lm.evaluation import CHUNK_TOKENS
 from taut.lm.source import Source
 from taut.lm.tokenizer import Tokenizer, has_tokenizer
-from taut.store.staging import staged_file
+from taut.store.workspace import remembered
 
 Progress = Callable[[str, float], None]
 
@@ -63,12 +62,8 @@ class Texts:
             self._warn_if_short()
         wanted = WRITTEN_CHUNKS if fitting and not self.fitting.chunks else 0
         if wanted or not self.held_out.chunks:
-            saved = work / f"text-{wanted}.json"
-            if not saved.exists():
-                texts = self._write(HELD_OUT_CHUNKS + wanted, work / "draft", cpu, progress)
-                with staged_file(saved) as staging:
-                    staging.write_text(json.dumps(texts))
-            written = json.loads(saved.read_text())
+            write = partial(self._write, HELD_OUT_CHUNKS + wanted, work / "draft", cpu, progress)
+            written = remembered(work / f"text-{wanted}.json", write)
             self.held_out.chunks = self.held_out.chunks or written[:HELD_OUT_CHUNKS]
             self.fitting.chunks = self.fitting.chunks or written[HELD_OUT_CHUNKS:]
 

@@ -1,0 +1,55 @@
+"""What is checked of a model's tensors before and after it is compressed."""
+
+import numpy as np
+import xxhash
+
+from taut.errors import ModelError
+from taut.fit.statistics import slabs
+from taut.lm.export import original_tensors
+from taut.lm.source import Source
+from taut.lm.weights import Weights
+from taut.store.dtypes import raw_bytes, same_bits
+from taut.store.tensor_file import Deferred
+
+
+def check_finite(source: Source) -> None:
+    tensors = {f"{name}.weight": source.weights.dense(linear) for name, linear in source.plan.linears().items()}
+    tensors |= {name: source.weights.tensor(name, size)[None] for name, size in source.plan.vectors()}
+    for name, tensor in tensors.items():
+        if not all(np.isfinite(slab).all() for _, slab in slabs(tensor)):
+            raise ModelError(
+                f"The tensor {name} of {source.name} holds NaN or infinity, and only finite weights can be rounded or "
+                "scored. Use an undamaged checkpoint."
+            )
+        source.weights.checkpoint.release()
+
+
+def checksum_of(source: Source) -> str:
+    checksum = xxhash.xxh3_64()
+    for name, tensor in source.weights.checkpoint.tensors.items():
+        checksum.update(ascii((name, tensor.dtype, tensor.shape)).encode())
+        checksum.update(raw_bytes(tensor).data)
+        source.weights.checkpoint.release()
+    return checksum.hexdigest()
+
+
+def check_compressible(source: Source) -> None:
+    if source.manifest:
+        raise ModelError(
+            f"{source.name} is already compressed, in taut's format, and rounding it again would add to its error. "
+            f"Compress the original, {source.manifest.about.get('source')}."
+        )
+    if source.plan.context < 4:
+        raise ModelError(f"{source.name} has a context of {source.plan.context} tokens; calibration needs at least 4.")
+
+
+def check_same_bits(original: Source, weights: Weights) -> None:
+    """An exact recipe is not scored on text: every tensor of the written file is compared instead."""
+    found = original_tensors(original.plan, weights)
+    for name, tensor in original.weights.checkpoint.tensors.items():
+        if not same_bits(kept.make() if isinstance(kept := found[name], Deferred) else kept, tensor):
+            raise ModelError(
+                f"{name} did not read back as it was written. Check the disk and the memory, and try again."
+            )
+        original.weights.checkpoint.release()
+        weights.checkpoint.release()
