@@ -16,16 +16,16 @@ smoke: $(VENV)/built
 	$(BIN)/taut run tests/golden/folder-v1 "a" --max-tokens 2
 
 test: setup
-	$(BIN)/pytest $(TEST_OPTIONS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TEST_OPTIONS)
 
 # Needs an x86-64 Linux machine with qemu-user and g++-aarch64-linux-gnu.
 test-emulated: setup
 	cmake -S . -B build/x86_64 -G Ninja
 	cmake -S . -B build/aarch64 -G Ninja -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-	cmake --build build/x86_64
+	cmake --build build/x86_64 --target replay
 	cmake --build build/aarch64
-	$(BIN)/pytest --emulate
+	$(BIN)/pytest --numprocesses 2 --emulate
 
 lint: setup
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import subprocess
 from pathlib import Path
 
+from taut.kernels import _native
 from taut.kernels.program import Record, serialize
 from taut.store.dtypes import raw_bytes
 
@@ -22,7 +23,10 @@ class EmulatedCpu:
 
     def __init__(self, name):
         emulator, folder, expected = EMULATED[name]
-        command = [*emulator, BUILD / folder / "replay", BUILD / folder]
+        tiers = (
+            Path(_native.__file__).parent if folder == "x86_64" else BUILD / folder
+        )  # The installed ones, if they run.
+        command = [*emulator, BUILD / folder / "replay", tiers]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.tier = self._process.stdout.readline().decode().strip()
         assert self.tier == expected
