@@ -225,13 +225,14 @@ def test_a_recipe_file_as_people_save_it(tmp_path, encoding):
         ('[rules]\nlayers = "*"', r"\[\[rules\]\]"),
         ("[[rules]]\nbits = 3", "in rule 1: layers is None"),
         (
-            '[[rules]]\nlayers = "*"\n[[rules]]\nlayers = "*"\nrecipe = "slicegpt"',
+            '[[rules]]\nlayers = "*"\nbits = 3\n[[rules]]\nlayers = "*"\nrecipe = "slicegpt"',
             "in rule 2: slicegpt changes the whole",
         ),
         ('[[rules]]\nlayers = "*"\nshare = 1', "does not suit model.embed_tokens: there is no setting 'share'"),
         ('[[rules]]\nlayers = "*_proj"\nbits = 9', "does not suit .*q_proj: bits is 9"),
         ('recipe = "spqr"\nthreshold = 1' + "0" * 400, "expected a number"),
-        ('[[rules]]\nlayers = "down_proj"', "matches no matrix.*model.layers.0"),
+        ('[[rules]]\nlayers = "*"', "expected a recipe or a setting"),
+        ('[[rules]]\nlayers = "down_proj"\nbits = 3', "matches no matrix.*model.layers.0"),
         ('[[rules]]\nlayers = "*"\nrecipe = "low-rank"', "embed_tokens.*cannot be looked up"),
     ],
 )

@@ -65,6 +65,8 @@ def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
 def _read_rule(settings: dict[str, Any], base: Recipe) -> Rule:
     if not isinstance(layers := settings.pop("layers", None), str):
         raise ValueError(f'layers is {layers!r:.60}; expected a pattern in quotes, like "*.down_proj"')
+    if not settings:
+        raise ValueError("nothing is said about these layers; expected a recipe or a setting")
     recipe = _built_in(settings.pop("recipe")) if "recipe" in settings else None
     if recipe and recipe.rewrite and recipe.name != base.name:
         raise ValueError(f"{recipe.name} changes the whole model; expected it only as the recipe at the top")
