@@ -16,11 +16,11 @@ import numpy as np
 from peer import FOUR_BIT_TYPES, LlamaCpp, output_of
 from scipy.stats import entropy
 
-from taut.kernels.cpu import PAGE_SLOTS, choose_cpu
+from taut.kernels.cpu import choose_cpu
 from taut.lm.compression.budget import Budget
 from taut.lm.compression.compressor import Compressor
 from taut.lm.engine import Engine
-from taut.lm.evaluation import evaluate
+from taut.lm.evaluation import compare, read_chunks
 from taut.lm.source import open_source
 from taut.lm.speed import measure_speed
 from taut.store.folder import folder_bytes
@@ -95,9 +95,9 @@ class Benchmark:
             with staged_folder(folder, force=True, needed_bytes=size) as staging:
                 compressor.write(Budget(size), work, staging)
             seconds = time.perf_counter() - start
-            found = evaluate(
-                open_source(folder), compressor.source, self.test, self.options.chunks, cpu, lambda _: None
-            )
+            sources = open_source(folder), compressor.source
+            ours, original = (Engine(source.plan, source.weights, cpu) for source in sources)
+            found = compare(ours, original, read_chunks(*sources, self.test, self.options.chunks), lambda _: None)
             figures = f"KL {found.kl:.4f} +/- {found.kl_standard_error:.4f}, top-1 {found.top1_agreement:.1%}"
             print(f"{file.stem}, {size:,} bytes: taut {folder_bytes(folder):,}, {figures}, {seconds:.0f} s", flush=True)
 
@@ -173,7 +173,7 @@ class Benchmark:
         firsts = [watch(TAUT, "run", folder, prompt, "--max-tokens", 2, *self.threads)[0] for _ in range(5)]
         *_, megabytes = watch(TAUT, "run", folder, "word " * 930, "--max-tokens", 64, *self.threads)
         source = open_source(folder)
-        cache = Engine(source.plan, source.weights, choose_cpu()).page_set_bytes * 1024 / PAGE_SLOTS / 1e6
+        cache = Engine(source.plan, source.weights, choose_cpu()).layout.bytes_for(1024) / 1e6
         size = folder_bytes(folder) / 1e6
         print(f"first token {statistics.median(firsts):.2f} s after the command")
         print(f"peak with 1,024 tokens: {megabytes:.0f} MB = folder {size:.0f} + cache {cache:.0f} + ", end="")

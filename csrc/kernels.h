@@ -17,8 +17,6 @@ constexpr int kLevelBytes = 512;
 constexpr int kLosslessLines = 11;
 constexpr int kRunPadding = 576;  // A unit's worth of values, and a line.
 constexpr int kDenseChunk = 64;   // Inputs of a dense matrix expanded at a time.
-constexpr int kPageSlots = 64;
-constexpr int kMaxHeadSize = 512;
 
 constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
@@ -96,28 +94,6 @@ struct Norm {
     const float* bias;  // Optional.
 };
 
-// Consecutive new tokens of one sequence, seen by one KV head. Rows start at the first of them.
-struct Attention {
-    Rows queries, keys, values, output;
-    Rows angles;  // rotary / 2 cosines, then as many sines.
-    int head_stride;
-    int queries_per_token, head_size, rotary;
-    int window;  // Zero sees the whole past.
-    float scale;
-    int first_slot, tokens;
-    uint8_t* const* pool;
-    const int32_t* page_table;
-};
-
-// A page holds int16 keys as [16-slot block][dimension][16] and fp16 values as [slot][padded dimension],
-// then an fp32 scale for each key and each value, which keeps any finite input within range.
-constexpr size_t page_bytes(int head_size) {
-    return size_t(kPageSlots) * (2 * head_size + 2 * round_up(head_size, 16) + 8);
-}
-constexpr size_t attention_scratch_floats(int queries, int head_size) {
-    return size_t(queries) * (2 * round_up(head_size, 16) + 32);
-}
-
 // Chooses codes and group scales for a matrix, visiting its columns in `order`.
 struct Rounding {
     const float* weights;
@@ -147,6 +123,10 @@ struct Columns {
     Operand blocks;
 };
 
+// See lm/contract.h.
+struct Attention;
+struct Share;
+
 // See potential/contract.h.
 struct Potential;
 struct Tile;
@@ -168,8 +148,10 @@ struct Kernels {
     void (*normalize)(const Norm&, const float* input, float* output);
     void (*activate)(Activation, float limit, const float* input, const float* gated, float* output, int size);
     void (*add)(const float* left, const float* right, float* output, int size);
-    void (*remember)(const Attention&);
-    void (*attend)(const Attention&, float* scratch);
+    // `scratch` holds Attention::scratch_floats.
+    void (*remember)(const Attention&, float* scratch);
+    void (*attend)(const Attention&, const Share*, float* scratch);
+    void (*recall)(const Attention&, const int32_t* slots);
     // Rounds the kPanelOutputs outputs from `first`.
     void (*round_panel)(const Rounding&, int first, float* scratch);
     void (*quantize_columns)(const Columns&, int group);

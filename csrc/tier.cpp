@@ -42,9 +42,10 @@ void look_up(const Matrix& matrix, const Transform& transform, int index, float 
 }
 
 constexpr Kernels kKernels{
-    transform_row, prepare,         multiply,        look_up,           couple,           normalize,   activate,
-    add,           remember,        attend,          round_panel,       quantize_columns, read_memory, spin_arithmetic,
-    evaluate_tile, list_neighbours, pass_over_edges, call_slot_function};
+    transform_row,     prepare,     multiply,        look_up,       couple,          normalize,
+    activate,          add,         remember,        attend,        recall,          round_panel,
+    quantize_columns,  read_memory, spin_arithmetic, evaluate_tile, list_neighbours, pass_over_edges,
+    call_slot_function};
 
 }  // namespace
 }  // namespace taut

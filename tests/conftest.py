@@ -59,6 +59,17 @@ def compressed(original, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def prepared(tmp_path_factory):
+    """A compressed tiny Llama with a context of 1,024, a template with tools, and what Palu and KVTC need."""
+    source, folder = tmp_path_factory.mktemp("long"), tmp_path_factory.mktemp("served") / "tiny"
+    tiny.save(tiny.build(max_position_embeddings=1024), source)
+    tiny.save_tokenizer(source, template=tiny.TOOLS_TEMPLATE)
+    (source / "text").write_text(tiny.PROSE * 4)
+    taut.compress(source, folder, kv=["palu", "kvtc"], calibration=source / "text")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def potential(tmp_path_factory):
     """The folder of a random Nano for Cu, Ni and O."""
     return potentials.save(potentials.random_model(), tmp_path_factory.mktemp("potential") / "nano")

@@ -3,20 +3,23 @@
 import numpy as np
 from tiny import weights_of
 
+from taut.lm.cache.layout import Layout
 from taut.lm.engine import Executor, Feed
 from taut.lm.plan import Linear, Plan
+from taut.lm.rope import Rope
 from taut.lm.torch_executor import run_steps
 
 
 class Steps:
     """`build(plan, *inputs)` emits the steps; the last one's first output is the result."""
 
-    def __init__(self, cpu, weights, widths, build):
+    def __init__(self, cpu, weights, widths, build, encoding="f16", bases=None, retention=None):
         self.plan, self.weights = Plan(4096), weights
         self.inputs = [self.plan._new(width) for width in widths]
         build(self.plan, *self.inputs)
         self.output = self.plan.steps[-1].outputs[0]
-        self.executor = Executor(self.plan.steps, weights, cpu, self.inputs, [self.output])
+        layout = Layout(self.plan.steps, encoding, bases)
+        self.executor = Executor(self.plan.steps, weights, cpu, self.inputs, [self.output], layout, retention)
 
     def native(self, *arrays, tokens=None, sequence=None):
         tokens = tokens or [0] * len(arrays[0])
@@ -31,6 +34,17 @@ class Steps:
         return run_steps(self.plan.steps, self.weights, tokens or [0] * len(arrays[0]), given)[
             self.output.buffer
         ].numpy()
+
+
+def attention(cpu, heads, rotary, window, tokens=150, **cache):
+    """One attention step, and random queries, keys and values for it."""
+    rope = Rope(tuple(0.7 ** np.arange(rotary // 2)), factor=1.1) if rotary else None
+    widths = [count * heads.size for count in (heads.queries, heads.kv, heads.kv)]
+    steps = Steps(
+        cpu, weights_of(), widths, lambda plan, *qkv: plan.attend(qkv, heads, rope=rope, window=window), **cache
+    )
+    random = np.random.default_rng(0)
+    return steps, [random.normal(size=(tokens, width)).astype(np.float32) for width in widths]
 
 
 def product(cpu, matrix, bias=None):

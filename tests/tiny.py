@@ -24,6 +24,12 @@ TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
+TOOLS_TEMPLATE = (
+    "{% for tool in tools or [] %}[tool]{{ tool.function.name }}\n{% endfor %}{% for message in messages %}"
+    "{% if message.role == 'system' and not loop.first %}{{ raise_exception('A system message must be first') }}"
+    "{% endif %}[{{ message.role }}]{{ message.content }}{% for call in message.tool_calls or [] %}"
+    "{{ call.function | tojson }}{% endfor %}<end>\n{% endfor %}[assistant]"
+)
 TOKENS = np.random.default_rng(0).integers(3, 259, size=400).tolist()
 PROSE = "".join(f"Line {number} tells how {number * 37 % 101} ferries crossed at dawn.\n" for number in range(60))
 

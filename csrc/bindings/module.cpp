@@ -7,6 +7,7 @@
 
 #include <deque>
 
+#include "lm/contract.h"
 #include "runtime/jobs.h"
 #include "runtime/program.h"
 #include "runtime/tiers.h"
@@ -78,7 +79,6 @@ NB_MODULE(_native, module) {
     using Unlocked = nb::gil_scoped_release;
     module.attr("PAGE_SLOTS") = kPageSlots;
     module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
-    module.def("page_bytes", page_bytes);
     module.def("supported_tiers", supported_tiers);
 
     nb::class_<Device>(module, "Device")

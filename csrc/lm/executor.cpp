@@ -6,7 +6,6 @@
 namespace taut {
 namespace {
 
-constexpr int kQueryBlockRows = 96;
 constexpr size_t kStreamTaskBytes = 1 << 20;
 
 bool all_below(std::span<const int32_t> values, size_t limit) {
@@ -20,8 +19,7 @@ bool all_below(std::span<const int32_t> values, size_t limit) {
 void Executor::run(const Record& batch) {
     ThreadPool::Region region(pool_);
     read_batch(batch);
-    if (tables_per_sequence_) read_cache(batch);
-    lay_out_memory(batch);
+    lay_out_memory(batch, cache_.is_empty() ? 0 : cache_.read_batch(batch, sequences_, rows_));
     for (const Phase& phase : phases_)
         if (rows_) phase(region);
 }
@@ -40,40 +38,14 @@ void Executor::read_batch(const Record& batch) {
     for (const Sequence& sequence : sequences_) {
         require(sequence.tokens > 0 && sequence.tokens <= rows_ - int(long_rows_.size()),
                 "a sequence leaves the batch");
-        require(sequence.cached >= 0 && sequence.cached <= kMaxExtent, "a cached length is out of range");
         long_rows_.insert(long_rows_.end(), sequence.tokens, sequence.long_context);
     }
     require(long_rows_.size() == size_t(rows_), "the sequences must cover the batch");
 }
 
-void Executor::read_cache(const Record& batch) {
-    const size_t page_count = batch.integer("pages", 0, 1 << 30), bytes = page_bytes(head_size_);
-    if (page_count > pages_.size()) {
-        const size_t added = page_count - pages_.size();
-        uint8_t* slab = slabs_.emplace_back(added * bytes).as();
-        for (size_t page = 0; page < added; ++page) pages_.push_back(slab + page * bytes);
-    }
-    table_length_ = batch.integer("table_length");
-    const size_t entries = sequences_.size() * tables_per_sequence_ * table_length_;
-    page_tables_ = {batch.array<int32_t>("page_tables", entries), entries};
-    require(all_below(page_tables_, pages_.size()), "a page lies outside the pool");
-
-    split_sequences_.clear(), query_blocks_.clear();
-    const int each = std::max(1, kQueryBlockRows / most_queries_);
-    for (int index = 0, row = 0; index < int(sequences_.size()); row += sequences_[index++].tokens) {
-        const auto [tokens, cached, long_context] = sequences_[index];
-        require(ceil_div(cached + tokens, kPageSlots) <= table_length_, "a page table is too short");
-        if (tokens > each) split_sequences_.push_back({index, row, cached, tokens, true});
-        // Late blocks see the most slots, so they start first.
-        for (int done = (tokens - 1) / each * each; done >= 0; done -= each)
-            query_blocks_.push_back({index, row + done, cached + done, std::min(each, tokens - done), tokens <= each});
-    }
-}
-
-void Executor::lay_out_memory(const Record& batch) {
+void Executor::lay_out_memory(const Record& batch, size_t attention_floats) {
     const size_t threads = pool_.threads(), rows = rows_;
-    const size_t attention = attention_scratch_floats(std::max(kQueryBlockRows, most_queries_), head_size_);
-    scratch_floats_ = std::max({size_t(widest_input_), rows * kPanelOutputs, attention});
+    scratch_floats_ = std::max({size_t(widest_input_), rows * kPanelOutputs, (attention_floats + 15) / 16 * 16});
 
     // The first pass only measures.
     for (bool placing : {false, true}) {
@@ -134,36 +106,6 @@ void Executor::multiply(ThreadPool::Region& region, const std::vector<Target>& t
                 kernels_.multiply(weights.matrix, operand(slot), begin, end, rows_of(output), scratch(worker));
             before += cost;
         }
-    });
-}
-
-void Executor::attend(ThreadPool::Region& region, const AttentionStep& step) {
-    auto job_for = [&](const QueryBlock& block, int head) {
-        Attention job = step.shape;
-        auto head_rows = [&](View v, int stride) {
-            v.offset += head * stride;
-            return rows_of(v, block.first_row);
-        };
-        job.queries = head_rows(step.queries, job.queries_per_token * job.head_stride);
-        job.keys = head_rows(step.keys, job.head_stride);
-        job.values = head_rows(step.values, job.head_stride);
-        job.output = head_rows(step.output, job.queries_per_token * job.head_size);
-        job.angles = head_rows(step.angles, 0);
-        job.first_slot = block.first_slot, job.tokens = block.tokens;
-        job.pool = pages_.data();
-        size_t table = size_t(block.sequence) * tables_per_sequence_ + step.first_table + head;
-        job.page_table = &page_tables_[table * table_length_];
-        return job;
-    };
-    const int heads = step.kv_heads;
-    region.run(int(split_sequences_.size()) * heads,
-               [&](int task, int) { kernels_.remember(job_for(split_sequences_[task / heads], task % heads)); });
-    const int blocks = int(query_blocks_.size());
-    region.run(blocks * heads, [&](int task, int worker) {
-        const QueryBlock& block = query_blocks_[task % blocks];
-        const Attention job = job_for(block, task / blocks);
-        if (block.whole) kernels_.remember(job);
-        kernels_.attend(job, scratch(worker));
     });
 }
 

@@ -8,6 +8,7 @@
 #include <functional>
 
 #include "linear/checked.h"
+#include "lm/cache.h"
 #include "runtime/memory.h"
 #include "runtime/program.h"
 
@@ -40,18 +41,6 @@ class Executor final : public Program {
         View input, output;
         Slot slot;
     };
-    struct AttentionStep {
-        View queries, keys, values, angles, output;
-        int kv_heads, first_table;
-        Attention shape;
-    };
-    struct Sequence {
-        int tokens, cached, long_context;
-    };
-    struct QueryBlock {
-        int sequence, first_row, first_slot, tokens;
-        bool whole;
-    };
     using RowStep = std::function<void(int row, int worker)>;
     using Phase = std::function<void(ThreadPool::Region&)>;
 
@@ -72,10 +61,8 @@ class Executor final : public Program {
     const CheckedMatrix& weights(const Record&, size_t index) const;
 
     void read_batch(const Record&);
-    void read_cache(const Record&);
-    void lay_out_memory(const Record&);
+    void lay_out_memory(const Record&, size_t attention_floats);
     void multiply(ThreadPool::Region&, const std::vector<Target>&);
-    void attend(ThreadPool::Region&, const AttentionStep&);
 
     Rows rows_of(View v, int first = 0) const {
         const Rows& rows = buffers_[v.buffer].rows;
@@ -98,19 +85,17 @@ class Executor final : public Program {
     std::vector<Phase> phases_;
     bool selected_ = false;
     int token_limit_ = INT32_MAX, position_limit_ = INT32_MAX;
-    int widest_input_ = 0, head_size_ = 0, tables_per_sequence_ = 0, most_queries_ = 0;
+    int widest_input_ = 0;
     Slot operand_row_{};  // The room that the widest step needs.
 
     Memory working_;
-    std::vector<Memory> slabs_;
-    std::vector<uint8_t*> pages_;
+    Cache cache_;
 
     // The call in progress.
-    int rows_ = 0, table_length_ = 0;
-    std::span<const int32_t> tokens_, positions_, wanted_, page_tables_;
+    int rows_ = 0;
+    std::span<const int32_t> tokens_, positions_, wanted_;
     std::span<const Sequence> sequences_;
     std::vector<bool> long_rows_;
-    std::vector<QueryBlock> split_sequences_, query_blocks_;
     Operand operands_{};
     float* scratch_ = nullptr;
     size_t scratch_floats_ = 0;

@@ -7,7 +7,7 @@
 namespace taut {
 
 Executor::Executor(const Kernels& kernels, ThreadPool& pool, const std::vector<Record>& program)
-    : kernels_(kernels), pool_(pool) {
+    : kernels_(kernels), pool_(pool), cache_(kernels, pool.threads()) {
     static const std::map<std::string, void (Executor::*)(const Record&)> adders = {
         {"matrix", &Executor::add_matrix},     {"embed", &Executor::add_embed},
         {"angles", &Executor::add_angles},     {"normalize", &Executor::add_normalize},
@@ -161,32 +161,17 @@ void Executor::add_project(const Record& record) {
 
 void Executor::add_attend(const Record& record) {
     require(!selected_, "attention needs every row");
-    AttentionStep step{};
-    Attention& shape = step.shape;
-    const int heads = record.integer("heads", 1, 4096);
-    step.kv_heads = record.integer("kv_heads", 1, heads);
-    require(heads % step.kv_heads == 0, "KV heads must divide the query heads");
-    shape.queries_per_token = heads / step.kv_heads;
-    shape.head_size = record.integer("head_size", 1, kMaxHeadSize);
-    shape.head_stride = record.integer("head_stride", shape.head_size, 1 << 16);
-    shape.window = record.integer("window", 0, 1 << 30);
-    shape.scale = float(record.number("scale"));
-    require(head_size_ == 0 || head_size_ == shape.head_size, "all layers must have one head size");
-
     const bool rotates = record.views.size() > 4;
-    step.queries = view(record, 0, (heads - 1) * shape.head_stride + shape.head_size);
-    step.keys = view(record, 1, (step.kv_heads - 1) * shape.head_stride + shape.head_size);
-    step.values = view(record, 2, step.keys.width);
-    step.angles = view(record, rotates ? 3 : 0);
-    step.output = view(record, 3 + rotates, heads * shape.head_size);
-    shape.rotary = rotates ? step.angles.width : 0;
-    require(shape.rotary <= shape.head_size, "the rotated part must fit in a head");
-
-    step.first_table = tables_per_sequence_;
-    tables_per_sequence_ += step.kv_heads;
-    head_size_ = shape.head_size;
-    most_queries_ = std::max(most_queries_, shape.queries_per_token);
-    add_phase([=, this](ThreadPool::Region& region) { attend(region, step); });
+    const View angles = view(record, rotates ? 3 : 0);
+    const Cache::Layer layer = cache_.add_layer(record, rotates ? angles.width : 0);
+    const int size = layer.shape.head_size, stride = layer.shape.head_stride;
+    const View queries = view(record, 0, (layer.heads - 1) * stride + size);
+    const View keys = view(record, 1, (layer.kv_heads - 1) * stride + size), values = view(record, 2, keys.width);
+    const View output = view(record, 3 + rotates, layer.heads * size);
+    add_phase([=, this](ThreadPool::Region& region) {
+        const AttentionRows rows{rows_of(queries), rows_of(keys), rows_of(values), rows_of(angles), rows_of(output)};
+        cache_.attend(region, layer, rows, {scratch_, scratch_floats_});
+    });
 }
 
 // From here on only the wanted rows are computed.

@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "linear/checked.h"
+#include "lm/cache.h"
 #include "potential/training.h"
 #include "runtime/memory.h"
 
@@ -121,6 +122,7 @@ void run_job(const Kernels& kernels, ThreadPool& pool, const Record& record) {
     if (record.kind == "rounding") return round_matrix(kernels, pool, record);
     if (record.kind == "transform") return transform_rows(kernels, pool, record);
     if (record.kind == "moment") return second_moment(kernels, pool, record);
+    if (record.kind == "write_pages" || record.kind == "read_pages") return run_page_job(kernels, pool, record);
     if (record.kind == "edges") return run_edge_pass(kernels, record);
     if (record.kind == "slots") return run_slot_function(kernels, record);
     record.fail("this kind", "is unknown");

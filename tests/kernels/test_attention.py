@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-from steps import Steps
-from tiny import relative_error, weights_of
+from steps import attention
+from tiny import relative_error
 
 from taut.lm.plan import Heads
-from taut.lm.rope import Rope
 
 CASES = {
     "grouped queries": (Heads(6, 2, 64), 64, None),
@@ -15,14 +14,6 @@ CASES = {
     "window over pages": (Heads(2, 1, 32), 32, 70),
     "wide head": (Heads(1, 1, 256), 256, None),
 }
-
-
-def attention(cpu, heads, rotary, window, tokens=150):
-    rope = Rope(tuple(0.7 ** np.arange(rotary // 2)), factor=1.1) if rotary else None
-    widths = [count * heads.size for count in (heads.queries, heads.kv, heads.kv)]
-    steps = Steps(cpu, weights_of(), widths, lambda plan, *qkv: plan.attend(qkv, heads, rope=rope, window=window))
-    random = np.random.default_rng(0)
-    return steps, [random.normal(size=(tokens, width)).astype(np.float32) for width in widths]
 
 
 @pytest.mark.parametrize("case", CASES)

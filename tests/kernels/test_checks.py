@@ -67,16 +67,24 @@ def test_every_view_is_checked(program):
         ("wanted", ints(2), "wanted"),
         ("wanted", ints(1, 0), "wanted"),
         ("wanted", ints(0, 1), "wrong size"),
-        ("sequences", ints(3, 0, 0), "sequence"),
-        ("sequences", ints(1, 0, 0), "sequence"),
-        ("sequences", ints(2, 63, 0), "too short"),
-        ("page_tables", ints(0, 1, 2, 4), "page"),
+        ("sequences", ints(3, 0), "sequence"),
+        ("sequences", ints(1, 0), "sequence"),
+        ("slots 0", ints(0, 0, 0, 63), "too short"),
+        ("slots 0", ints(0, -1, 0, 0), "out of range"),
+        ("slots 0", ints(0, 0, 0), "wrong size"),
+        ("tables 0", ints(0, -1, 108, -1, 216, -1, 325, -1), "page"),
+        ("tables 0", ints(0, -1, -1, -1, 216, -1, 324, -1), "page"),
+        ("tables 0", ints(0, 108, 216), "wrong size"),
+        ("selection 0", ints(9, 8, 16, 2, 4, 2), "selection"),
+        ("selection 0", ints(8, 8, 16, 0, 4, 2), "selection"),
+        ("selection 0", ints(8, 8, 16, 2, 4, 2), "digest"),
+        ("observed", np.zeros(143, np.float32), "wrong size"),
     ],
 )
 def test_a_bad_batch_is_refused(program, name, value, complaint):
-    arrays = {"tokens": ints(5, 6), "positions": ints(0, 1), "wanted": ints(1), "sequences": ints(2, 0, 0)}
-    arrays["page_tables"] = ints(0, 1, 2, 3)
-    numbers, results = {"rows": 2, "pages": 4, "table_length": 1}, {"buffer 0": np.zeros(270, np.float32)}
+    arrays = {"tokens": ints(5, 6), "positions": ints(0, 1), "wanted": ints(1), "sequences": ints(2, 0)}
+    arrays |= {"tables 0": ints(0, -1, 108, -1, 216, -1, 324, -1), "slots 0": ints(0, 0, 0, 0)}
+    numbers, results = {"rows": 2}, {"buffer 0": np.zeros(270, np.float32), "pages": np.zeros((432, 16), np.float32)}
     batch = type(program[0])("batch", numbers, arrays, results)
     run = choose_cpu().compile(program)
     run(batch)

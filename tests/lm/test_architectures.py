@@ -96,7 +96,7 @@ def test_longrope_changes_every_angle_when_the_sequence_grows(tmp_path):
     tokens = model.encode(prompt)
     for _ in range(12):
         tokens.append(int(model.logits(tokens)[-1].argmax()))
-    assert model.generate(prompt, max_tokens=12) == model._tokenizer.decode(tokens[35:])
+    assert model.generate(prompt, max_tokens=12) == model._prompts.tokenizer.decode(tokens[35:])
 
 
 @pytest.mark.parametrize("stored", [["model.embed_tokens"], ["lm_head"], ["model.embed_tokens", "lm_head"]])

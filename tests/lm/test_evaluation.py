@@ -7,16 +7,20 @@ import taut
 from taut.kernels.cpu import choose_cpu
 from taut.lm import speed
 from taut.lm.engine import Engine
-from taut.lm.evaluation import cut_chunks, evaluate
+from taut.lm.evaluation import compare, cut_chunks, read_chunks
 from taut.lm.source import open_source
 
 
 @pytest.fixture
 def score(tmp_path):
     (tmp_path / "text").write_text(tiny.PROSE)
-    return lambda model, reference, chunks: evaluate(
-        open_source(model), open_source(reference), tmp_path / "text", chunks, choose_cpu(), lambda share: None
-    )
+
+    def evaluate(model, reference, chunks):
+        sources = open_source(model), open_source(reference)
+        texts = read_chunks(*sources, tmp_path / "text", chunks)
+        return compare(*(Engine(s.plan, s.weights, choose_cpu()) for s in sources), texts, lambda share: None)
+
+    return evaluate
 
 
 def test_the_figures_follow_the_protocol(compressed, original, score):

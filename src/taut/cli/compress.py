@@ -36,6 +36,10 @@ def compress(
     bits: Annotated[float | None, typer.Option(help="The same, as bits for each weight.")] = None,
     max_kl: Annotated[float | None, typer.Option(help="The most KL divergence, in nats, on held-out text.")] = None,
     calibration: Calibration = None,
+    kv: Annotated[
+        list[str] | None,
+        typer.Option(metavar="METHOD", help="Also prepare the cache method palu or kvtc. May be repeated."),
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR.")] = False,
     threads: Threads = None,
     as_json: Json = False,
@@ -49,6 +53,7 @@ def compress(
             size=size,
             bits=bits,
             max_kl=max_kl,
+            kv=kv,
             calibration=calibration,
             force=force,
             threads=threads,

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from taut.cli import compress, generate, measure, potential
+from taut.cli import compress, generate, measure, potential, serve
 from taut.cli.output import printable
 from taut.errors import TautError, TautWarning
 
@@ -19,9 +19,11 @@ app.command()(compress.compare)
 app.command()(compress.export)
 app.command()(generate.run)
 app.command()(generate.chat)
+app.command()(serve.serve)
 app.command()(measure.info)
 app.command("eval")(measure.evaluate)
 app.command()(measure.bench)
+app.command()(measure.analyze)
 app.add_typer(potential.app, name="potential")
 
 

@@ -1,21 +1,35 @@
-"""taut info, taut eval and taut bench."""
+"""taut info, taut eval, taut bench and taut analyze."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from taut.cli import options
 from taut.cli.options import Folder, Json, Threads
-from taut.cli.output import print_json, print_rows, progress_display
+from taut.cli.output import note, print_json, print_rows, progress_display
+from taut.errors import InputError
 from taut.kernels.cpu import choose_cpu
 from taut.lm import evaluation
+from taut.lm.cache.settings import IN_MEMORY, CacheSettings, open_engine, open_rest, read_settings
 from taut.lm.compression.report import report_from, report_rows
 from taut.lm.description import describe
 from taut.lm.engine import Engine
-from taut.lm.source import open_source
-from taut.lm.speed import measure_limits, measure_speed
+from taut.lm.prompts import Prompts
+from taut.lm.source import Source, open_source
+from taut.lm.speed import measure_limits, measure_rest, measure_speed
 from taut.store.hub import as_path
+from taut.store.staging import check_file_destination, staged_file
+
+if TYPE_CHECKING:
+    from taut.lm.cache.kvtc import Codec
+
+
+def _codec(source: Source, engine: Engine, settings: CacheSettings) -> "Codec | None":
+    """Measuring writes nothing into the store."""
+    rest = open_rest(source, engine, replace(settings, store=settings.store and IN_MEMORY))
+    return rest.codec if rest else None
 
 
 def info(folder: Folder, as_json: Json = False) -> None:
@@ -23,11 +37,13 @@ def info(folder: Folder, as_json: Json = False) -> None:
     facts = describe(open_source(folder))
     if as_json:
         return print_json(facts)
-    formats = facts["weights_by_format"]
+    formats, methods = facts["weights_by_format"], " and ".join(facts["cache_prepared_for"])
+    prepared = methods and f"; prepared for {methods}"
     rows = [
         ("Architecture", f"{facts['architecture']}, {facts['layers']} layers, {facts['weights']:,} weights"),
         ("Vocabulary", f"{facts['vocabulary']:,} tokens"),
         ("Context", f"{facts['context_length']:,} tokens"),
+        ("KV cache", f"{facts['cache_bytes_per_token']:,} bytes a token in f16{prepared}"),
         ("Chat template", "yes" if facts["chat_template"] else "no"),
         ("Matrices", ", ".join(f"{count / sum(formats.values()):.0%} {name}" for name, count in formats.items())),
     ]
@@ -38,28 +54,75 @@ def info(folder: Folder, as_json: Json = False) -> None:
 
 def evaluate(
     folder: Folder,
-    reference: Annotated[str, typer.Option(metavar="MODEL", help="The model to compare with, usually the original.")],
     text: Annotated[str, typer.Option(metavar="FILE", help="Plain text that the model was not calibrated on.")],
-    chunks: Annotated[
-        int | None, typer.Option(metavar="N", help="Chunks of 512 tokens to score.  [default: up to 16]")
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="To compare with, usually the original.  [default: DIR with a full f16 cache]"
+        ),
     ] = None,
+    chunks: Annotated[
+        int | None, typer.Option(metavar="N", help="Chunks to score.  [default: up to 16, or 4 long ones]")
+    ] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(metavar="TOKENS", help="In each chunk; up to 255 at its end are scored.  [default: 512]"),
+    ] = None,
+    needles: Annotated[
+        int | None, typer.Option(metavar="N", help="Also hide this many codes in a chunk, and ask for each.")
+    ] = None,
+    kv: options.Kv = "f16",
+    kv_budget: options.KvBudget = None,
+    kv_policy: options.KvPolicy = None,
+    kv_store: options.KvStore = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Measure how far a model's predictions are from a reference's, as llama-perplexity does."""
-    cpu, path, sources = choose_cpu(threads), as_path("--text", text), (open_source(folder), open_source(reference))
-    with progress_display() as progress:
-        quality = evaluation.evaluate(*sources, path, chunks, cpu, partial(progress, "Scoring"))
-    if as_json:
-        return print_json(asdict(quality))
-    print_rows(
-        [
-            ("KL divergence", f"{quality.kl:.5f} +/- {quality.kl_standard_error:.5f} nats"),
-            ("Top-1 agreement", f"{quality.top1_agreement:.1%}"),
-            ("Perplexity", f"{quality.perplexity:.3f} (the reference's: {quality.reference_perplexity:.3f})"),
-            ("Scored on", f"{quality.scored_tokens:,} tokens"),
-        ]
+    """Measure how far a model's predictions are from a reference's, as llama-perplexity does, or what a cache costs."""
+    from taut.lm.needles import hide_needles, needles_found
+
+    cpu, path, settings = (
+        choose_cpu(threads),
+        as_path("--text", text),
+        read_settings(kv, kv_budget, kv_policy, kv_store),
     )
+    if reference is None and settings.is_lossless and needles is None:
+        raise InputError("There is nothing to compare with. Give --reference, or a cache option such as --kv q4.")
+    source = open_source(folder)
+    other = source if reference is None else open_source(reference)
+    scored = evaluation.read_chunks(source, other, path, chunks, context)
+    haystack = None if needles is None else hide_needles(Prompts(source), scored[0], needles)
+    engine, baseline = open_engine(source, cpu, settings), Engine(other.plan, other.weights, cpu)
+    codec = _codec(source, engine, settings)
+    with progress_display() as progress:
+        expected = partial(evaluation.log_probabilities, baseline)
+        quality = evaluation.score(engine, expected, scored, partial(progress, "Scoring"), codec)
+        facts: dict[str, Any] = asdict(quality) | {"context": len(scored[0]), "cache": str(settings)}
+        if haystack:
+            facts["needles"] = needles
+            facts["needles_found"] = needles_found(
+                evaluation.Subject(engine, codec), haystack, partial(progress, "Needles")
+            )
+            facts["reference_needles_found"] = needles_found(
+                evaluation.Subject(baseline), haystack, partial(progress, "The reference's needles")
+            )
+    if as_json:
+        return print_json(facts)
+    rows = [
+        ("KL divergence", f"{quality.kl:.5f} +/- {quality.kl_standard_error:.5f} nats"),
+        ("Top-1 agreement", f"{quality.top1_agreement:.1%}"),
+        ("Perplexity", f"{quality.perplexity:.3f} (the reference's: {quality.reference_perplexity:.3f})"),
+        ("Scored on", f"{quality.scored_tokens:,} tokens, at the ends of chunks of {len(scored[0]):,}"),
+        ("KV cache", str(settings)),
+    ]
+    if haystack:
+        rows.append(
+            (
+                "Needles found",
+                f"{facts['needles_found']} of {needles} (the reference: {facts['reference_needles_found']})",
+            )
+        )
+    print_rows(rows)
 
 
 def bench(
@@ -68,18 +131,28 @@ def bench(
     generate: Annotated[int | None, typer.Option(help="Tokens to decode; 0 skips the test.  [default: 64]")] = None,
     depth: Annotated[int, typer.Option(help="Tokens in the cache before each test.")] = 0,
     repetitions: Annotated[int, typer.Option(help="Timed runs of each test.")] = 3,
+    kv: options.Kv = "f16",
+    kv_budget: options.KvBudget = None,
+    kv_policy: options.KvPolicy = None,
+    kv_store: options.KvStore = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Measure prefill and decode speed, as llama-bench does, against the machine's limits."""
-    cpu, source = choose_cpu(threads), open_source(folder)
-    engine, room = Engine(source.plan, source.weights, cpu), max(1, source.plan.context - depth)
+    cpu, settings, source = choose_cpu(threads), read_settings(kv, kv_budget, kv_policy, kv_store), open_source(folder)
+    engine, room = open_engine(source, cpu, settings), max(1, source.plan.context - depth)
+    codec = _codec(source, engine, settings)
     prompt, generate = min(512, room) if prompt is None else prompt, min(64, room) if generate is None else generate
     speed = measure_speed(engine, prompt, generate, depth, repetitions)
     limits = measure_limits(engine, speed)
+    rest = measure_rest(engine, codec, depth or prompt or generate or 1) if codec else None
     if as_json:
-        return print_json(asdict(speed) | asdict(limits))
+        return print_json(
+            asdict(speed) | asdict(limits) | {"cache": str(settings)} | ({"rest": asdict(rest)} if rest else {})
+        )
     rows = [("Kernels", f"{speed.kernels}, {speed.threads} threads, at depth {depth}")]
+    if depth:
+        rows.append(("KV cache", f"{settings}: {speed.cache_bytes / 1e6:,.1f} MB"))
     if speed.prefill_tokens_per_s:
         peak = f"{limits.arithmetic_peak_macs_per_s / 1e9:,.0f} G {limits.arithmetic} multiply-adds/s"
         share = f"{limits.arithmetic_share:.0%} of the measured {peak}"
@@ -87,4 +160,47 @@ def bench(
     if speed.decode_tokens_per_s:
         share = f"{limits.bandwidth_share:.0%} of the measured {limits.bandwidth_bytes_per_s / 1e9:,.1f} GB/s"
         rows.append((f"Decode {generate}", f"{speed.decode_tokens_per_s:,.1f} tokens/s, {share}"))
+    if rest:
+        smaller, faster = rest.live_bytes / rest.parked_bytes, rest.prefill_seconds / rest.restore_seconds
+        rows.append(
+            (f"At rest {rest.tokens}", f"{smaller:.1f} x smaller; restored {faster:.1f} x as fast as it is prefilled")
+        )
     print_rows(rows)
+
+
+def analyze(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A taut folder, or an uncompressed model.")],
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="An HTML page to write, with charts.")
+    ] = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Plain text, or JSON Lines.  [default: the model's own]")
+    ] = None,
+    chunks: Annotated[int, typer.Option(metavar="N", help="The most chunks of 512 tokens to read.")] = 16,
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE.")] = False,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Plot how compressible each layer's keys and values are."""
+    from taut.lm import analysis
+
+    cpu, page = choose_cpu(threads), None if output is None else as_path("The output", output)
+    if page:
+        check_file_destination(page, force=force)
+    with progress_display() as progress:
+        found = analysis.analyze(
+            open_source(model), None if text is None else as_path("--text", text), chunks, cpu, progress
+        )
+    if page:
+        with staged_file(page) as staging:
+            staging.write_text(analysis.analysis_page(found), encoding="utf-8", errors="replace")
+    if found.tokens < found.width:
+        note(f"Warning: {found.tokens:,} tokens are too few for {found.width:,} directions. Give more text.")
+    if as_json:
+        return print_json({"text": found.text, "tokens": found.tokens, "width": found.width, "layers": found.layers})
+    print(f"Effective rank, as a share of {found.width:,} directions. Shorter bars compress better.\n")
+    print(f"layer  {'keys':<37}values")
+    for number, layer in enumerate(found.layers):
+        shares = (layer[side]["effective_rank"] for side in analysis.SIDES)
+        print(f"{number:>5}  " + "".join(f"{share:.2f} {'#' * round(30 * share):<32}" for share in shares).rstrip())
+    note(f"\nThe charts are in {output}." if page else "\nAdd -o page.html for charts of the spectra.")

@@ -18,3 +18,15 @@ Penalty = Annotated[float, typer.Option(help="Above 1, tokens already seen becom
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="Cut the reply at this text. May be repeated.")]
 System = Annotated[str | None, typer.Option(help="A system message.")]
+Kv = Annotated[str, typer.Option(metavar="ENCODING", help="Of the KV cache: f16, q8, q4, qjl or palu.")]
+KvBudget = Annotated[
+    int | None, typer.Option(metavar="TOKENS", help="Evict from a longer cache, and read about this many.")
+]
+KvPolicy = Annotated[
+    str | None,
+    typer.Option(metavar="POLICY", help="How to evict: rocketkv or fastgen.  [default: rocketkv, with a budget]"),
+]
+KvStore = Annotated[
+    str | None,
+    typer.Option(metavar="memory|DIR", help="Code idle conversations with KVTC, and restore them from there."),
+]

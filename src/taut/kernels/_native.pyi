@@ -5,7 +5,6 @@ from taut.kernels.program import Record
 PAGE_SLOTS: int
 MAX_HEAD_SIZE: int
 
-def page_bytes(head_size: int, /) -> int: ...
 def supported_tiers() -> list[str]: ...
 
 class Device:

@@ -15,7 +15,6 @@ from taut.kernels.threads import default_threads
 PAGE_SLOTS = _native.PAGE_SLOTS
 MAX_HEAD_SIZE = _native.MAX_HEAD_SIZE
 MAX_THREADS = 1024
-page_bytes = _native.page_bytes
 supported_tiers = _native.supported_tiers
 
 

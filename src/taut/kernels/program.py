@@ -13,7 +13,8 @@ A program is a list of them. Buffers and matrices are numbered in the order of t
     gather     input, output                           none; sources
     couple     input, output                           rank; factors
     project    an input for each matrix, then outputs
-    attend     queries, keys, values, [angles], output heads, kv_heads, head_size, head_stride, window, scale
+    attend     queries, keys, values, [angles], output heads, kv_heads, head_size, head_stride, window, scale,
+                                                       and the pages' shape from taut.lm.cache.layout
     select     whatever later steps read
 
 taut.lm.engine builds the `batch` record that runs such a program. A potential is a program of its own kind, which

@@ -43,15 +43,15 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _reject, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-        self._template = environment.from_string(text, helpers | special_tokens | {"tools": None, "documents": None})
+        self._template = environment.from_string(text, helpers | special_tokens | {"documents": None})
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None) -> str:
         """The text up to where the assistant's reply begins. It holds its own special tokens."""
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise InputError(f"messages is {messages!r:.80}; give a list like [{{'role': 'user', 'content': 'Hi'}}].")
         plain = [_plain_message(message) for message in messages]
         try:
-            return self._template.render(messages=plain, add_generation_prompt=True)
+            return self._template.render(messages=plain, tools=tools, add_generation_prompt=True)
         except Exception as problem:  # A template is a program, and can fail in any way.
             reason = str(problem).rstrip(".") or type(problem).__name__
             raise InputError(f"The model's chat template rejects these messages: {reason}. Change them.") from None

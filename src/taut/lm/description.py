@@ -3,6 +3,9 @@
 from collections import Counter
 from typing import Any
 
+from taut.kernels.cpu import PAGE_SLOTS
+from taut.lm.cache.layout import Layout
+from taut.lm.cache.prepared import prepared_methods
 from taut.lm.chat import read_chat_template
 from taut.lm.plan import Attend
 from taut.lm.source import Source
@@ -24,6 +27,8 @@ def describe(source: Source) -> dict[str, Any]:
         "vocabulary": plan.vocabulary,
         "context_length": plan.context,
         "chat_template": bool(tokenizer and read_chat_template(tokenizer)),
+        "cache_bytes_per_token": Layout(plan.steps).bytes_for(PAGE_SLOTS) // PAGE_SLOTS,
+        "cache_prepared_for": prepared_methods(source),
         "folder_bytes": size,
         "bits_per_weight": 8 * size / plan.weight_count(),
         "weights_by_format": dict(formats.most_common()),

@@ -1,19 +1,19 @@
 """Feeds tokens to the native executor: ragged batches in, the wanted rows of logits out."""
 
-import os
-import threading
-import weakref
 from collections import abc
 from dataclasses import dataclass
 
 import numpy as np
 
 from taut.errors import ModelError
-from taut.kernels.cpu import Cpu, page_bytes
+from taut.kernels.cpu import Cpu
 from taut.kernels.program import Record, floats
-from taut.lm.cache import PagePool, Sequence
+from taut.lm.cache.layout import Layout
+from taut.lm.cache.pool import PagePool
+from taut.lm.cache.retention import Retention
+from taut.lm.cache.sequence import Sequence
 from taut.lm.lowering import lower, with_selection
-from taut.lm.plan import Angles, Attend, Plan, Step, Value
+from taut.lm.plan import Plan, Step, Value
 from taut.lm.weights import Weights
 
 # Enough rows to spread the cost of decoding a panel, and few enough that their activations stay in cache.
@@ -31,99 +31,106 @@ class Executor:
     """Runs steps whose `inputs` and `outputs` are the caller's arrays. Any thread may call it."""
 
     def __init__(
-        self, steps: abc.Sequence[Step], weights: Weights, cpu: Cpu, inputs: list[Value], outputs: list[Value]
+        self,
+        steps: abc.Sequence[Step],
+        weights: Weights,
+        cpu: Cpu,
+        inputs: list[Value],
+        outputs: list[Value],
+        layout: Layout | None = None,
+        retention: Retention | None = None,
     ) -> None:
-        self.cpu = cpu
-        self.pool = PagePool()
-        attention = [step.heads for step in steps if isinstance(step, Attend)]
-        self._tables = sum(heads.kv for heads in attention)
-        self.page_set_bytes = sum(heads.kv * page_bytes(heads.size) for heads in attention)
-        self._long_after = next((step.rope.long_after for step in steps if isinstance(step, Angles)), None)
+        self.cpu, self.pool, self.layout, self.retention = cpu, PagePool(), layout or Layout(steps), retention
         try:
-            self._run = cpu.compile(lower(steps, weights, inputs + outputs, cpu.threads))
+            self._run = cpu.compile(lower(steps, weights, inputs + outputs, cpu.threads, self.layout))
         except ValueError as problem:
             raise ModelError(f"{weights.checkpoint.entry} cannot be run: {problem}. Use another model.") from None
-        self._lock = threading.Lock()
-        _executors.add(self)
 
     def new_sequence(self) -> Sequence:
-        return Sequence(self.pool, self._tables)
+        return Sequence(self.pool, self.layout, self.cpu)
 
     def run(self, feeds: abc.Sequence[Feed], inputs: abc.Sequence[np.ndarray], outputs: list[np.ndarray]) -> None:
         """Appends each feed to its sequence. `inputs` have a row for each token, `outputs` for each wanted one."""
         row = written = 0
-        for batch in _batches([self._admit(feed) for feed in feeds]):
+        for batch in self._batches([self._admit(feed) for feed in feeds]):
             rows, wanted = sum(len(feed.tokens) for feed in batch), sum(feed.wanted for feed in batch)
             given = [floats(array[row : row + rows]) for array in inputs]
             self._run_batch(batch, given, [array[written : written + wanted] for array in outputs])
             row, written = row + rows, written + wanted
 
     def _admit(self, feed: Feed) -> Feed:
-        sequence = feed.sequence
-        length = len(sequence.tokens) + len(feed.tokens)
-        long_context = self._long_after is not None and length > self._long_after
+        sequence, long_after = feed.sequence, self.layout.long_after
+        length = max(len(sequence.tokens) + len(feed.tokens), sequence.prompt_length or 0)
+        long_context = long_after is not None and length > long_after
         if long_context != sequence.long_context:  # Every cached key was turned by the other set of frequencies.
             feed = Feed(sequence, sequence.tokens + feed.tokens, feed.wanted)
             sequence.truncate(0)
             sequence.long_context = long_context
-        with self._lock:
-            sequence.reserve(length)
         return feed
+
+    def _next_turn(self, sequence: Sequence) -> int | None:
+        return self.retention.next_turn(sequence, len(sequence.tokens)) if self.retention else None
+
+    def _batches(self, feeds: list[Feed]) -> abc.Iterator[list[Feed]]:
+        """Cuts the feeds into equal batches of at most BATCH_ROWS tokens, and wherever retention has a turn."""
+        total = sum(len(feed.tokens) for feed in feeds)
+        size = -(-total // max(1, -(-total // BATCH_ROWS)))
+        batch: list[Feed] = []
+        room = size
+        for feed in feeds:
+            start = 0
+            while left := len(feed.tokens) - start:
+                turn = self._next_turn(feed.sequence)
+                count = min(left, room, turn - len(feed.sequence.tokens) if turn else left)
+                wanted = min(count, max(0, feed.wanted - (left - count)))
+                batch.append(Feed(feed.sequence, feed.tokens[start : start + count], wanted))
+                start, room = start + count, room - count
+                if not room or count < left:
+                    yield batch
+                    batch, room = [], size
+        if batch:
+            yield batch
+
+    def _is_observed(self, feed: Feed) -> bool:
+        turn, end = self._next_turn(feed.sequence), len(feed.sequence.tokens) + len(feed.tokens)
+        return bool(self.retention and turn and turn - end < self.retention.observed)
 
     def _run_batch(self, feeds: list[Feed], inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
-        sequences = []
-        tables = np.zeros((len(feeds), self._tables, max(feed.sequence.pages.shape[1] for feed in feeds)), np.int32)
-        for feed, table in zip(feeds, tables, strict=True):
+        arrays = {f"buffer {number}": array for number, array in enumerate(inputs)}
+        for index, feed in enumerate(feeds):
             cached = len(feed.sequence.tokens)
             tokens += feed.tokens
             positions += range(cached, cached + len(feed.tokens))
             wanted += range(len(tokens) - feed.wanted, len(tokens))
-            sequences.append((len(feed.tokens), cached, feed.sequence.long_context))
-            table[:, : feed.sequence.pages.shape[1]] = feed.sequence.pages
-        arrays = {
-            "tokens": np.array(tokens, np.int32),
-            "positions": np.array(positions, np.int32),
-            "wanted": np.array(wanted, np.int32),
-            "sequences": np.array(sequences, np.int32),
-            "page_tables": tables,
-        }
-        arrays |= {f"buffer {number}": array for number, array in enumerate(inputs)}
+            feed.sequence.reserve(len(feed.tokens))
+            arrays |= feed.sequence.describe(index)
+        sequences = [(len(feed.tokens), feed.sequence.long_context) for feed in feeds]
+        listed = {"tokens": tokens, "positions": positions, "wanted": wanted, "sequences": sequences}
+        arrays |= {name: np.array(numbers, np.int32) for name, numbers in listed.items()}
         results = {f"buffer {number}": array for number, array in enumerate(outputs, len(inputs))}
-        with self._lock:
-            numbers = {"rows": float(len(tokens)), "pages": self.pool.size, "table_length": tables.shape[2]}
-            self._run(Record("batch", numbers, arrays, results))
-        for feed in feeds:
+        observed = [self._is_observed(feed) for feed in feeds]
+        if any(observed):
+            results["observed"] = np.empty((len(tokens), self.layout.observed_width), np.float32)
+        with self.pool.lock:
+            self._run(Record("batch", {"rows": len(tokens)}, arrays, results | {"pages": self.pool.memory}))
+        row = 0
+        for feed, is_observed in zip(feeds, observed, strict=True):
             feed.sequence.tokens += feed.tokens
-
-
-def _batches(feeds: list[Feed]) -> abc.Iterator[list[Feed]]:
-    """Cuts the feeds into equal batches of at most BATCH_ROWS tokens."""
-    total = sum(len(feed.tokens) for feed in feeds)
-    size = -(-total // max(1, -(-total // BATCH_ROWS)))
-    batch: list[Feed] = []
-    room = size
-    for feed in feeds:
-        start = 0
-        while left := len(feed.tokens) - start:
-            count = min(left, room)
-            wanted = min(count, max(0, feed.wanted - (left - count)))
-            batch.append(Feed(feed.sequence, feed.tokens[start : start + count], wanted))
-            start, room = start + count, room - count
-            if not room:
-                yield batch
-                batch, room = [], size
-    if batch:
-        yield batch
+            rows = slice(row, row := row + len(feed.tokens))
+            if self.retention and is_observed:
+                self.retention.after(feed.sequence, results["observed"][rows])
 
 
 class Engine(Executor):
     """A whole model."""
 
-    def __init__(self, plan: Plan, weights: Weights, cpu: Cpu) -> None:
-        super().__init__(with_selection(plan.steps), weights, cpu, [], [plan.steps[-1].outputs[0]])
+    def __init__(
+        self, plan: Plan, weights: Weights, cpu: Cpu, layout: Layout | None = None, retention: Retention | None = None
+    ) -> None:
+        super().__init__(with_selection(plan.steps), weights, cpu, [], [plan.steps[-1].outputs[0]], layout, retention)
         self.plan = plan
         self.weights = weights
 
@@ -131,15 +138,3 @@ class Engine(Executor):
         logits = np.empty((sum(feed.wanted for feed in feeds), self.plan.vocabulary), np.float32)
         self.run(feeds, [], [logits])
         return logits
-
-
-_executors: "weakref.WeakSet[Executor]" = weakref.WeakSet()
-
-
-def _unlock_after_fork() -> None:
-    """The thread that held a lock did not come along."""
-    for executor in _executors:
-        executor._lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_unlock_after_fork)

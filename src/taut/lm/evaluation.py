@@ -5,15 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from taut.errors import InputError, ModelError, check_integer
-from taut.kernels.cpu import Cpu
+from taut.lm.cache import sequence
+from taut.lm.cache.prefixes import run_through
 from taut.lm.engine import Engine, Feed
 from taut.lm.source import Source
 from taut.lm.tokenizer import Tokenizer
 from taut.store.text import read_text
+
+if TYPE_CHECKING:
+    from taut.lm.cache.kvtc import Codec
 
 CHUNK_TOKENS = 512
 _LEAST_LOG_PROBABILITY = -16  # llama.cpp leaves out the terms below this.
@@ -35,10 +40,39 @@ def cut_chunks(tokens: list[int], opening: list[int], size: int) -> list[list[in
     return [opening + tokens[start + len(opening) : start + size] for start in range(0, len(tokens) - size + 1, size)]
 
 
-def log_probabilities(engine: Engine, chunk: list[int]) -> np.ndarray:
-    """For the tokens of the chunk's second half, starting from an empty cache."""
-    wanted = len(chunk) - len(chunk) // 2 - 1
-    return _log_softmax(engine.forward(Feed(engine.new_sequence(), chunk[:-1], wanted)), engine)
+@dataclass(frozen=True)
+class Subject:
+    """An engine, and a codec through which every prompt passes, as if it had been idle."""
+
+    engine: Engine
+    codec: "Codec | None" = None
+
+    def read(self, tokens: list[int], prompt_length: int) -> sequence.Sequence:
+        read, restored = self.engine.new_sequence(), self.engine.new_sequence()
+        read.prompt_length, restored.prompt_length = prompt_length + bool(self.codec), prompt_length
+        self.engine.forward(Feed(read, tokens, 0))
+        if not self.codec:
+            return read
+        parked, retention = run_through(self.codec.park(read)), self.engine.retention
+        del read
+        kept = min(len(tokens), max(0, prompt_length - retention.observed)) if retention else len(tokens)
+        run_through(self.codec.restore(parked, restored, kept))
+        self.engine.forward(Feed(restored, tokens[kept:], 0))
+        return restored
+
+
+def scored_count(chunk: list[int]) -> int:
+    """The second half of a chunk, or as much of a longer one."""
+    size = min(len(chunk), CHUNK_TOKENS)
+    return size - size // 2 - 1
+
+
+def log_probabilities(engine: Engine, chunk: list[int], codec: "Codec | None" = None) -> np.ndarray:
+    """For the chunk's last tokens, with what comes before them as the prompt."""
+    wanted = scored_count(chunk)
+    prompt = chunk[: -wanted - 1]
+    read = Subject(engine, codec).read(prompt, len(prompt))
+    return _log_softmax(engine.forward(Feed(read, chunk[len(prompt) : -1], wanted)), engine)
 
 
 def compare(model: Engine, reference: Engine, chunks: Sequence[list[int]], advance: Callable[[float], None]) -> Quality:
@@ -50,13 +84,14 @@ def score(
     expected: Callable[[list[int]], np.ndarray],
     chunks: Sequence[list[int]],
     advance: Callable[[float], None],
+    codec: "Codec | None" = None,
 ) -> Quality:
     """`expected` gives the reference's `log_probabilities` of a chunk."""
     scores = []
     advance(0.0)
     for number, chunk in enumerate(chunks, 1):
-        targets = chunk[len(chunk) // 2 + 1 :]
-        for q, p, target in zip(log_probabilities(model, chunk), expected(chunk), targets, strict=True):
+        targets = chunk[-scored_count(chunk) :]
+        for q, p, target in zip(log_probabilities(model, chunk, codec), expected(chunk), targets, strict=True):
             counted = p > _LEAST_LOG_PROBABILITY
             kl = (np.exp(p[counted]) * (p[counted] - q[counted])).sum(dtype=np.float64)
             scores.append((kl, p.argmax() == q.argmax(), -q[target], -p[target]))
@@ -77,17 +112,10 @@ def _log_softmax(logits: np.ndarray, engine: Engine) -> np.ndarray:
     return logits
 
 
-def evaluate(
-    model: Source, reference: Source, text: Path, chunks: int | None, cpu: Cpu, advance: Callable[[float], None]
-) -> Quality:
-    scored = read_chunks(model, reference, text, chunks)
-    return compare(
-        Engine(model.plan, model.weights, cpu), Engine(reference.plan, reference.weights, cpu), scored, advance
-    )
-
-
-def read_chunks(model: Source, reference: Source, text: Path, chunks: int | None) -> list[list[int]]:
-    """`chunks` defaults to 16, or to as many as the text has."""
+def read_chunks(
+    model: Source, reference: Source, text: Path, chunks: int | None, context: int | None = None
+) -> list[list[int]]:
+    """`chunks` defaults to 16, or to 4 of a longer `context`, or to as many as the text has."""
     if chunks is not None:
         check_integer("chunks", chunks, 1)
     if model.plan.vocabulary != reference.plan.vocabulary:
@@ -95,9 +123,13 @@ def read_chunks(model: Source, reference: Source, text: Path, chunks: int | None
             f"{model.name} has a vocabulary of {model.plan.vocabulary} tokens and {reference.name} one of "
             f"{reference.plan.vocabulary}. Give the model that it was compressed from as the reference."
         )
-    size = max(3, min(CHUNK_TOKENS, model.plan.context, reference.plan.context))
+    most = max(3, min(model.plan.context, reference.plan.context))
+    if context is not None:
+        check_integer("context", context, 3, most)
+    size = context or min(CHUNK_TOKENS, most)
+    usual = 16 if size <= CHUNK_TOKENS else 4
     # No tokenizer averages 32 characters a token, and a long file need not be encoded whole.
-    content = read_text(text)[: 32 * size * ((chunks or 16) + 1)]
+    content = read_text(text)[: 32 * size * ((chunks or usual) + 1)]
     tokenizers = [Tokenizer(source.folder, source.plan.vocabulary) for source in (model, reference)]
     tokens, reference_tokens = (tokenizer.encode(content, add_special_tokens=False) for tokenizer in tokenizers)
     if tokens != reference_tokens:
@@ -111,4 +143,4 @@ def read_chunks(model: Source, reference: Source, text: Path, chunks: int | None
             f"{text} has {len(tokens):,} tokens, enough for {len(available)} of the {chunks or 1} chunks of {size} "
             "that are needed. Give a longer text, or ask for fewer chunks."
         )
-    return available[: chunks or 16]
+    return available[: chunks or usual]

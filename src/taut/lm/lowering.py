@@ -10,6 +10,7 @@ from taut.formats.composite import Coupling, Gather
 from taut.formats.dense import DenseMatrix
 from taut.formats.matrix import Matrix
 from taut.kernels.program import Record, floats, matrix_record
+from taut.lm.cache.layout import Layout
 from taut.lm.expansion import Expansion, Products, Remap
 from taut.lm.plan import Activate, Add, Angles, Attend, Embed, Function, Normalize, Step, Value
 from taut.lm.weights import Weights
@@ -27,9 +28,11 @@ def with_selection(steps: Sequence[Step]) -> list[Step]:
     return [*steps[:cut], Select(tuple(live), ()), *steps[cut:]]
 
 
-def lower(steps: Sequence[Step], weights: Weights, external: Sequence[Value], threads: int = 1) -> list[Record]:
+def lower(
+    steps: Sequence[Step], weights: Weights, external: Sequence[Value], threads: int = 1, layout: Layout | None = None
+) -> list[Record]:
     """The caller supplies the `external` buffers with each batch; they take the first numbers."""
-    expansion = Expansion(steps, weights, threads)
+    expansion, layers = Expansion(steps, weights, threads), iter((layout or Layout(steps)).layers)
     steps = [*expansion.expand(steps)]
     records, numbers = _assign_buffers(steps, external)
     matrices: dict[Matrix, int] = {}
@@ -49,6 +52,10 @@ def lower(steps: Sequence[Step], weights: Weights, external: Sequence[Value], th
             record.matrices = [*map(matrix_number, step.matrices, step.biases)]
         elif isinstance(step, Embed):
             record.matrices = [matrix_number(expansion.matrix(step.table), None)]
+        elif isinstance(step, Attend):
+            layer = next(layers)
+            record.numbers |= layer.numbers
+            record.arrays |= layer.arrays
         records.append(record)
     return records
 
@@ -112,7 +119,7 @@ def _step_record(step: Step, weights: Weights) -> Record:
         case Remap(matrix=Coupling(factors=factors)):
             return Record("couple", {"rank": factors.shape[2]}, {"factors": floats(factors)})
         case Attend(heads=heads):
-            numbers = {"heads": heads.queries, "kv_heads": heads.kv, "head_size": heads.size}
+            numbers = {"heads": heads.queries, "kv_heads": heads.kv}
             numbers |= {"head_stride": step.head_stride, "window": step.window or 0, "scale": step.scale}
             return Record("attend", numbers)
     return Record({Add: "add", Products: "project", Select: "select"}[type(step)])

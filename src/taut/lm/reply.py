@@ -72,20 +72,42 @@ class Reply(Iterator[str]):
         self._pieces.close()
 
 
-def text_pieces(
-    tokens: Generator[int, None, None], end_tokens: frozenset[int], detokenizer: Detokenizer, stops: StopStrings
-) -> Generator[str, None, FinishReason]:
-    ended = False
+class ReplyText:
+    """Takes tokens until one ends the reply or a stop string appears."""
+
+    def __init__(self, end_tokens: frozenset[int], detokenizer: Detokenizer, stops: StopStrings) -> None:
+        self.end_tokens, self._detokenizer, self._stops = end_tokens, detokenizer, stops
+        self._ended = False
+        self.decoded_characters = 0
+
+    @property
+    def is_cut(self) -> bool:
+        return self._stops.found
+
+    @property
+    def stopped(self) -> bool:
+        return self._ended or self._stops.found
+
+    def add(self, token: int) -> str:
+        self._ended = token in self.end_tokens
+        text = "" if self._ended else self._detokenizer.add(token)
+        self.decoded_characters += len(text)
+        return self._stops.add(text)
+
+    def rest(self) -> str:
+        """What was held back; for the end."""
+        return "" if self._stops.found else self._stops.add(self._detokenizer.rest()) + self._stops.held
+
+
+def text_pieces(tokens: Generator[int, None, None], reply: ReplyText) -> Generator[str, None, FinishReason]:
     try:
         for token in tokens:
-            if ended := token in end_tokens:
-                break
-            if text := stops.add(detokenizer.add(token)):
+            if text := reply.add(token):
                 yield text
-            if stops.found:
-                return "stop"
+            if reply.stopped:
+                break
     finally:
         tokens.close()
-    if text := stops.add(detokenizer.rest()) + stops.held:
+    if text := reply.rest():
         yield text
-    return "stop" if ended or stops.found else "length"
+    return "stop" if reply.stopped else "length"

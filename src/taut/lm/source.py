@@ -22,6 +22,7 @@ from taut.store.text import read_object
 SEALED_FILES = ("config.json", "tokenizer.json", "chat_template.jinja")
 EDITABLE_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt")
+CACHE_FILES = {"palu": "palu.safetensors", "kvtc": "kvtc.safetensors"}  # Optional, and sealed too.
 # Metadata of a weights file: where each tensor of the source went, and the width of a sliced residual stream.
 ORIGINS_KEY = "taut.origins"
 SLICED_KEY = "taut.sliced"
@@ -74,7 +75,9 @@ def _sliced_width(file: TensorFile, plan: Plan, name: str) -> int | None:
 
 
 def open_source(model: str | os.PathLike[str]) -> Source:
-    folder = locate(model, (*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, POTENTIAL), vet=read_config)
+    folder = locate(
+        model, (*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values(), POTENTIAL), vet=read_config
+    )
     _refuse_potential(folder)
     manifest = read_manifest(folder) if is_taut_folder(folder) else None
     packed = packed_weights(open_weights(folder, manifest)) if manifest else None

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,9 +13,14 @@ from taut.formats.composite import RowMap
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.masked import ListedMatrix
 from taut.kernels.cpu import PAGE_SLOTS
+from taut.lm.cache.prefixes import run_through
+from taut.lm.cache.sequence import Sequence
 from taut.lm.engine import Engine, Feed
 from taut.lm.lowering import Select, with_selection
-from taut.lm.plan import Attend, Project
+from taut.lm.plan import Project
+
+if TYPE_CHECKING:
+    from taut.lm.cache.kvtc import Codec
 
 _PROBE_BYTES = 160_000_000  # Larger than most caches, yet within the memory that running a model may add.
 
@@ -32,6 +38,18 @@ class Speed:
     decode_tokens_per_s: float | None
     prefill_samples: list[float]
     decode_samples: list[float]
+    cache_bytes: int  # Held at that depth.
+    cache_bytes_read: int  # By the next token.
+
+
+@dataclass(frozen=True)
+class RestSpeed:
+    tokens: int
+    live_bytes: int
+    parked_bytes: int
+    prefill_seconds: float
+    park_seconds: float
+    restore_seconds: float
 
 
 @dataclass(frozen=True)
@@ -56,31 +74,70 @@ def measure_speed(engine: Engine, prompt: int, generate: int, depth: int = 0, re
             "Lower --prompt, --generate or --depth."
         )
     tokens = np.random.default_rng(0).integers(engine.plan.vocabulary, size=length).tolist()
-    sequence = engine.new_sequence()
-    engine.forward(Feed(sequence, tokens[:depth], 0))
+    base = engine.new_sequence()
+    base.prompt_length = depth or None
+    engine.forward(Feed(base, tokens[:depth], 0))
+    if depth and not base.thinned:
+        base.reserve(1)  # Frees the open copies of pages that were just sealed.
 
-    def prefill(count: int) -> None:
+    def prefill(sequence: Sequence, count: int) -> None:
         engine.forward(Feed(sequence, tokens[depth : depth + count]))
 
-    def decode(count: int) -> None:
+    def decode(sequence: Sequence, count: int) -> None:
         for token in tokens[depth : depth + count]:
             engine.forward(Feed(sequence, [token]))
 
-    def rate(test: Callable[[int], None], count: int) -> float:
-        sequence.truncate(depth)
+    def rate(test: Callable[[Sequence, int], None], count: int) -> float:
+        sequence = base.fork()
+        sequence.reserve(1)
         start = time.perf_counter()
-        test(count)
+        test(sequence, count)
         return count / (time.perf_counter() - start)
 
     prefills = [rate(prefill, prompt) for _ in range(repetitions + 1)][1:] if prompt else []
     decodes = [rate(decode, count) for count in [1] + [generate] * repetitions][1:] if generate else []
     means = [statistics.fmean(samples) if samples else None for samples in (prefills, decodes)]
-    return Speed(prompt, generate, depth, engine.cpu.threads, engine.cpu.tier, means[0], means[1], prefills, decodes)
+    sizes = base.nbytes, _bytes_read(base)
+    return Speed(
+        prompt, generate, depth, engine.cpu.threads, engine.cpu.tier, means[0], means[1], prefills, decodes, *sizes
+    )
+
+
+def _bytes_read(sequence: Sequence) -> int:
+    total = 0
+    for layer in sequence.layout.layers:
+        pages, window = sequence.pages[layer.tables], layer.step.window
+        total += sequence.pool.bytes_of(
+            pages[..., max(0, len(sequence.tokens) - window) // PAGE_SLOTS if window else 0 :]
+        )
+        total += len(pages) * sequence.digest.bytes_read if sequence.digest and not window else 0
+    return total
+
+
+def measure_rest(engine: Engine, codec: "Codec", count: int) -> RestSpeed:
+    """On random tokens, which take the same time as text and about the same bytes."""
+    tokens = np.random.default_rng(0).integers(engine.plan.vocabulary, size=count).tolist()
+    return time_rest(engine, codec, tokens)
+
+
+def time_rest(engine: Engine, codec: "Codec", tokens: list[int]) -> RestSpeed:
+    sequence, start = engine.new_sequence(), time.perf_counter()
+    engine.forward(Feed(sequence, tokens, 0))
+    prefill = time.perf_counter() - start
+    run_through(codec.park(sequence.fork()))  # The first use packs the bases.
+    start = time.perf_counter()
+    parked = run_through(codec.park(sequence))
+    park, restores = time.perf_counter() - start, []
+    del sequence
+    for _ in range(2):
+        start = time.perf_counter()
+        run_through(codec.restore(parked, engine.new_sequence(), len(tokens)))
+        restores.append(time.perf_counter() - start)
+    return RestSpeed(len(tokens), engine.layout.bytes_for(len(tokens)), parked.nbytes, prefill, park, restores[1])
 
 
 def measure_limits(engine: Engine, speed: Speed) -> Limits:
     rows, token_bytes, work = speed.prompt, 0.0, [0, 0]  # Multiply-adds in fp32, and in int8.
-    attention = [step for step in engine.plan.steps if isinstance(step, Attend)]
     for step in with_selection(engine.plan.steps):
         if isinstance(step, Select):
             rows = 1
@@ -91,9 +148,7 @@ def measure_limits(engine: Engine, speed: Speed) -> Limits:
                     if not isinstance(leaf, RowMap | ListedMatrix):
                         work[isinstance(leaf, GroupedMatrix)] += rows * leaf.outputs * leaf.inputs
     multiply_adds, integer = sum(work), work[True] >= work[False]
-    for step in attention:
-        slots = min(speed.depth + speed.generate / 2, step.window or engine.plan.context)
-        token_bytes += slots * engine.page_set_bytes / PAGE_SLOTS / len(attention)
+    token_bytes += speed.cache_bytes_read + speed.generate / 2 * engine.layout.bytes_for(PAGE_SLOTS) / PAGE_SLOTS
 
     mapped = (np.frombuffer(file.data, np.uint8) for file in engine.weights.checkpoint.files)
     probe = next((data for data in mapped if len(data) >= _PROBE_BYTES), None)

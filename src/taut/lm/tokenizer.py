@@ -76,6 +76,19 @@ class Tokenizer:
         """Special tokens, and ids that only pad the embedding, give no text."""
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
 
+    @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def as_json(self) -> str:
+        return str(self._tokenizer.to_str())
+
+    def has_tokens_of(self, other: "Tokenizer") -> bool:
+        """Special tokens aside, which a base model and its chat model often name differently."""
+        mine, theirs = (side._tokenizer.get_vocab(with_added_tokens=False) for side in (self, other))
+        special = {*self._tokenizer.get_added_tokens_decoder(), *other._tokenizer.get_added_tokens_decoder()}
+        return all(mine.get(token) == number for token, number in theirs.items() if number not in special)
+
     def token_id(self, role: str) -> int | None:
         content = self.special_tokens.get(f"{role}_token")
         return None if content is None else self._tokenizer.token_to_id(content)

@@ -15,7 +15,7 @@ from taut.errors import InputError
 from taut.kernels.cpu import choose_cpu
 from taut.lm.comparison.page import comparison_page
 from taut.lm.comparison.results import Comparison, Point
-from taut.lm.compression.budget import Budget, parse_size
+from taut.lm.compression.budget import Budget
 from taut.lm.compression.compressor import Choice, Compressor
 from taut.lm.compression.packaging import carried_bytes
 from taut.lm.compression.sensitivity import output_errors, run_steps
@@ -25,6 +25,7 @@ from taut.lm.evaluation import CHUNK_TOKENS, log_probabilities, read_chunks, sco
 from taut.lm.plan import Embed, Project
 from taut.lm.recipes.catalogue import RECIPES
 from taut.lm.recipes.file import find_recipe
+from taut.lm.sizes import parse_size
 from taut.lm.source import Source, open_source
 from taut.lm.speed import measure_speed
 from taut.store.folder import folder_bytes

@@ -1,14 +1,13 @@
 """A size or a KL to stay within, and the widths that do the best with it."""
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
-from taut.errors import InputError, check_integer, check_number
+from taut.errors import InputError, check_number
 from taut.fit.allocation import Frontier
 from taut.fit.feedback import no_feedback
 from taut.fit.method import Method
@@ -21,13 +20,13 @@ from taut.kernels.cpu import Cpu
 from taut.lm.compression.packaging import carried_bytes, weights_bytes
 from taut.lm.compression.sensitivity import PROBE
 from taut.lm.plan import Linear, Project
+from taut.lm.sizes import parse_size
 from taut.lm.source import Source
 
 OPTIONS = tuple(Rotated(bits) for bits in range(2, 9))
 _KL_ATTEMPTS = 4
 _KL_MARGIN = 0.9  # Of the limit, to aim for.
 _KL_CLOSE = 0.7  # Of the limit; a model that is above this is not worth making again.
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 @dataclass(frozen=True)
@@ -58,16 +57,6 @@ def read_budget(size: object, bits: float | None, max_kl: float | None) -> Budge
         check_number("max_kl", max_kl, 0, 100, "nats")
         return Budget(max_kl=float(max_kl))
     return None
-
-
-def parse_size(size: object) -> int:
-    if not isinstance(size, str):
-        check_integer("size", size, 1, 2**60)
-        return int(size)  # type: ignore[call-overload,no-any-return]
-    found = re.fullmatch(r"\s*(\d{1,18}\.?\d{0,18}|\.\d{1,18})\s*(|[kmgt]i?)(b?)\s*", size.lower(), re.ASCII)
-    if not found or not (found[2] or found[3]):
-        raise InputError(f"The size is {size!r:.60}; expected a number and a unit, like 92MB, 1.5GB or 800MiB.")
-    return math.floor(Fraction(found[1]) * _UNITS[found[2]])
 
 
 class Allocator:

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from taut.errors import InputError
-from taut.kernels.cpu import PAGE_SLOTS
 from taut.lm.chat import ChatTemplate
 from taut.lm.engine import Engine, Feed
 from taut.lm.evaluation import cut_chunks
@@ -87,7 +86,7 @@ def write_texts(
     texts = [start[: size // 2] for start in starts]
     advance(0.0)
     samplers = [Sampler(Sampling(temperature=1.0, seed=index)) for index in range(len(texts))]
-    fitting = max(1, _WRITING_CACHE_BYTES // (engine.page_set_bytes * -(-size // PAGE_SLOTS)))
+    fitting = max(1, _WRITING_CACHE_BYTES // engine.layout.bytes_for(size))
     for batch in np.array_split(np.arange(len(texts)), -(-len(texts) // fitting)):
         sequences = {index: engine.new_sequence() for index in batch.tolist()}
         while sequences:

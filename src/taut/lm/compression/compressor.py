@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -10,10 +10,13 @@ from pathlib import Path
 
 from taut.fit.method import Method
 from taut.kernels.cpu import Cpu
+from taut.lm.cache.prepared import write_prepared
 from taut.lm.compression.budget import Allocator, Budget, search_kl
 from taut.lm.compression.calibration import read_documents
 from taut.lm.compression.checks import check_compressible, check_finite, check_same_bits, checksum_of
+from taut.lm.compression.components import fit_components
 from taut.lm.compression.fitting import fit_model
+from taut.lm.compression.latents import fit_latents
 from taut.lm.compression.packaging import complete_folder, most_label_bytes, write_weights
 from taut.lm.compression.report import Report
 from taut.lm.compression.sensitivity import probe_losses
@@ -22,11 +25,12 @@ from taut.lm.engine import Engine
 from taut.lm.evaluation import Quality, compare
 from taut.lm.recipes.catalogue import RECIPES
 from taut.lm.recipes.recipe import Recipe
-from taut.lm.source import Source, open_source, packed_weights
+from taut.lm.source import CACHE_FILES, Source, open_source, packed_weights
 from taut.lm.speed import measure_speed
 from taut.lm.weights import Weights
 from taut.store.dtypes import BF16
 from taut.store.folder import WEIGHTS
+from taut.store.staging import staged_file
 from taut.store.tensor_file import TensorFile
 from taut.store.workspace import key_of, remembered
 
@@ -50,6 +54,7 @@ class Compressor:
         self.source, self.cpu, self.progress = open_source(model), cpu, progress
         check_compressible(self.source)
         self._known_finite = False
+        self._cache_files: list[Path] = []
         self.texts = Texts(self.source, calibration, documents)
         # A local path is its owner's business, and the card may be published.
         folder = Path(os.path.abspath(self.source.folder))  # noqa: PTH100
@@ -81,12 +86,30 @@ class Compressor:
             check_finite(self.source)
             self._known_finite = True
 
+    def prepare_cache(self, methods: Iterable[str], work: Path) -> None:
+        """Calibrates on the original. Every later folder gets these files, and a budget counts them."""
+        for method in methods:
+            if not (path := work / CACHE_FILES[method]).exists():
+                self.check_finite()
+                self.texts.complete(fitting=True, work=work, cpu=self.cpu, progress=self.progress)
+                fit = {"palu": fit_latents, "kvtc": fit_components}[method]
+                tensors = fit(
+                    self.source, self.texts.fitting.chunks, self.cpu, partial(self.progress, f"Preparing {method}")
+                )
+                with staged_file(path) as staging:
+                    write_prepared(staging, tensors)
+                self.source.weights.checkpoint.release()
+            self._cache_files.append(path)
+            vars(self).pop("_allocator", None)
+
     def write(self, choice: Choice, work: Path, folder: Path) -> Report:
         """Fills the empty `folder`. What is finished on the way is kept in `work`, and found there again."""
         (folder / WEIGHTS).touch()  # If this run is killed, the next one clears away a folder that is not empty.
         fit = self._fit_budget(choice, work) if isinstance(choice, Budget) else self._fit_recipe(choice, work)
         write_weights(fit.source, fit.weights.packed, folder / WEIGHTS, whole=fit.exact)
         fit.weights.checkpoint.release()
+        for path in self._cache_files:
+            shutil.copyfile(path, folder / path.name)
         report = complete_folder(self.source, self._measure(choice.name, fit, folder), folder)
         limit = choice.limit_bytes(self.source) if isinstance(choice, Budget) else None
         if limit is not None and report.folder_bytes > limit:
@@ -101,7 +124,10 @@ class Compressor:
 
     @cached_property
     def _allocator(self) -> Allocator:
-        return Allocator(self.source, most_label_bytes(self.source_name, self.texts.fitting.origin))
+        labels = most_label_bytes(
+            self.source_name, self.texts.fitting.origin, *(path.name for path in self._cache_files)
+        )
+        return Allocator(self.source, labels + sum(path.stat().st_size for path in self._cache_files))
 
     def _fit_recipe(self, recipe: Recipe, work: Path) -> _Fit:
         source = self.source

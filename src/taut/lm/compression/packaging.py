@@ -10,7 +10,7 @@ import numpy as np
 from taut.formats.matrix import Matrix
 from taut.formats.stored import compact_json, describe_matrices
 from taut.lm.compression.report import Report, model_card, report_data
-from taut.lm.source import EDITABLE_FILES, LICENCE_FILES, ORIGINS_KEY, SEALED_FILES, SLICED_KEY, Source
+from taut.lm.source import CACHE_FILES, EDITABLE_FILES, LICENCE_FILES, ORIGINS_KEY, SEALED_FILES, SLICED_KEY, Source
 from taut.store.dtypes import same_bits
 from taut.store.folder import CARD, FORMAT_VERSION, WEIGHTS, Manifest, describe_files, folder_bytes, write_manifest
 from taut.store.tensor_file import file_bytes, write_tensors
@@ -70,7 +70,8 @@ def complete_folder(source: Source, report: Report, folder: Path) -> Report:
     _, sealed, editable = (
         carry_files(source.folder, folder, names) for names in (LICENCE_FILES, SEALED_FILES, EDITABLE_FILES)
     )
-    files = describe_files(folder, [WEIGHTS, *sealed], editable)
+    prepared = [name for name in CACHE_FILES.values() if (folder / name).exists()]
+    files = describe_files(folder, [WEIGHTS, *prepared, *sealed], editable)
     # The card and the manifest state the size of the folder that holds them, so they are rewritten until it fits.
     size = folder_bytes(folder)
     while True:

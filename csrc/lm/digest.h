@@ -1,0 +1,193 @@
+// RocketKV's second stage: guess each small group's best score from a few channels, and attend to the best groups.
+// Bytes:  see Digest in contract.h. A row is the fp32 scales of a key and a value, then their codes:
+//         number = offset + step * scale * code. With 4 bits, byte i holds channel i below channel i + padded / 2.
+// Speed:  bound by memory, in scattered reads, so rows are fetched well before their turn.
+// Twin:   taut.lm.cache.reference.
+#pragma once
+
+#include "lm/softmax.h"
+#include "simd/quads.h"
+
+namespace taut {
+
+constexpr int kRowsAhead = 24;
+
+template <int kBits>
+TAUT_INLINE Floats digest_codes(const uint8_t* codes, int padded, int at) {
+    if constexpr (kBits == 16) return to_floats(load_i16(codes + 2 * at));
+    if constexpr (kBits == 8) return to_floats(Ints(load_u8(codes + at)) - 128);
+    return to_floats(Ints(2 * at < padded ? load_u8(codes + at) & 15 : load_u8(codes + at - padded / 2) >> 4) - 8);
+}
+
+// The `stepped` queries' guesses for each group, through a softmax and summed. `spare` is as long as `guesses`.
+inline void guess_groups(const Attention& job, const float* stepped, size_t stride, int groups, float* guesses,
+                         float* spare) {
+    const Digest& digest = job.digest;
+    const int size = job.head_size, heads = job.queries_per_token;
+    const uint8_t* index = digest.data + 16 * Digest::padded(size);
+    alignas(64) float strengths[kMaxHeadSize], sums[kMaxHeadSize], factors[kMaxHeadSize];
+    for (int at = 0; at < Digest::padded(size); at += kLanes) {
+        Floats strength{}, sum{};
+        for (int head = 0; head < heads; ++head) {
+            const Floats query = load<Floats>(stepped + head * stride + at);
+            strength += abs(query), sum += query;
+        }
+        store(strengths + at, strength), store(sums + at, sum);
+    }
+    const uint8_t* bounds[kMaxHeadSize];
+    int channels[kMaxHeadSize], count = 0;
+    for (int channel = 0; channel < size && count < digest.channels; ++channel) {
+        Ints stronger{};
+        for (int at = 0; at < Digest::padded(size); at += kLanes)
+            stronger -= load<Floats>(strengths + at) > strengths[channel];
+        if (sum_lanes(stronger)[0] >= digest.channels) continue;
+        bounds[count] = index + (2 * channel + (sums[channel] <= 0)) * digest.index_stride();
+        for (int line = 0; line < 3; ++line) prefetch_to_l2(bounds[count] + line * kLineBytes);
+        channels[count++] = channel;
+    }
+
+    const int padded = round_up(groups, kLineBytes);
+    for (int head = 0; head < heads; ++head) {
+        float* scores = heads > 1 ? spare : guesses;
+        for (int i = 0; i < count; ++i) factors[i] = stepped[head * stride + channels[i]] / kIndexSteps;
+        for (int first = 0; first < padded; first += kBlockFloats) {
+            Floats block[1][kBlockVectors] = {};
+            accumulate(block, factors, 0, count, [&](int i, int v) {
+                if (v == 0) prefetch_to_l2(bounds[i] + first + 3 * kLineBytes);
+                return to_floats(Ints(load_u8(bounds[i] + first + v * kLanes)));
+            });
+            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) store(scores + first + v * kLanes, block[0][v]);
+        }
+        if (heads == 1) return;  // A softmax keeps the order.
+        std::fill(scores + groups, scores + padded, -FLT_MAX);
+        Floats peak = splat(-FLT_MAX), total{};
+        for (int at = 0; at < padded; at += kLanes) peak = max(peak, load<Floats>(scores + at));
+        peak = max_lanes(peak);
+        for (int at = 0; at < padded; at += kLanes) {
+            store(scores + at, exp2(load<Floats>(scores + at) - peak));
+            total += load<Floats>(scores + at);
+        }
+        const Floats inverse = 1 / sum_lanes(total);
+        for (int at = 0; at < padded; at += kLanes)
+            store(guesses + at, fma(load<Floats>(scores + at), inverse, head ? load<Floats>(guesses + at) : Floats{}));
+    }
+}
+
+// Lists the `wanted` largest guesses in their own order, the earliest among equals, by bisecting for a threshold.
+inline int choose_groups(float* guesses, int groups, int wanted, int32_t* chosen) {
+    const int padded = round_up(groups, kLanes);
+    Ints* ranks = reinterpret_cast<Ints*>(guesses);
+    Ints least = Ints{} + INT32_MAX, most = Ints{} + INT32_MIN;
+    for (int at = 0; at < padded; at += kLanes) {  // Integers in the floats' order.
+        const Ints bits = load<Ints>(guesses + at), rank = bits ^ (bits >> 31 & INT32_MAX),
+                   real = lane_numbers() + at < groups;
+        least = min(least, real ? rank : least), most = max(most, real ? rank : most);
+        store(guesses + at, real ? rank : Ints{} + INT32_MIN);
+    }
+    // More than `wanted` reach `low`, unless that is all there are, and `above` of them reach `high`.
+    int64_t low = reduce(least, [](Ints a, Ints b) { return min(a, b); })[0], high = int64_t(max_lanes(most)[0]) + 1;
+    int above = 0;
+    while (above < wanted && high - low > 1) {
+        const int32_t middle = int32_t((low + high) >> 1);
+        Ints reached{};
+        for (int v = 0; v < padded / kLanes; ++v) reached -= load<Ints>(ranks + v) >= middle;
+        if (const int count = sum_lanes(reached)[0]; count > wanted)
+            low = middle;
+        else
+            high = middle, above = count;
+    }
+    int count = 0, ties = wanted - above;
+    for (int at = 0; at < padded; at += kLanes) {
+        const Ints rank = load<Ints>(guesses + at);
+        unsigned lanes = lane_bits(rank > int32_t(high - 1));
+        for (unsigned tied = ties ? lane_bits((rank == int32_t(low)) & (lane_numbers() + at < groups)) : 0;
+             tied && ties; --ties)
+            lanes |= tied & -tied, tied &= tied - 1;
+        store(chosen + count, pack_lanes(lane_numbers() + at, lanes));
+        count += std::popcount(lanes);
+    }
+    return count;
+}
+
+// The sums are left in the codes' units. Each `stepped` query is followed by its product with the keys' offsets.
+template <int kBits>
+__attribute__((noinline)) void attend_rows(const Attention& job, const float* stepped, size_t stride,
+                                           const int32_t* tokens, int count, const Sums& sums, int first_row) {
+    const int padded = Digest::padded(job.head_size);
+    const size_t row_bytes = job.digest.row_bytes(job.head_size), value_start = 8 + padded * kBits / 8;
+    const uint8_t* rows = job.digest.data + job.digest.rows_start(job.head_size);
+    auto fetch = [&](int at) {
+        const uint8_t* row = rows + tokens[std::min(at, count - 1)] * row_bytes;
+        for (size_t byte = 0; byte < row_bytes; byte += kLineBytes) prefetch_to_l2(row + byte);
+        prefetch_to_l2(row + row_bytes - 1);
+    };
+    for (int at = 0; at < kRowsAhead; ++at) fetch(at);
+    for (int first = 0; first < count; first += kLanes)
+        for (int head = 0; head < job.queries_per_token; ++head) {
+            const int slots = std::min(kLanes, count - first);
+            const float* query = stepped + head * stride;
+            const uint8_t* listed[kLanes];
+            Floats products[kLanes];
+            for (int slot = 0; slot < kLanes; ++slot) {
+                if (head == 0) fetch(first + slot + kRowsAhead);
+                const uint8_t* row = listed[slot] = rows + tokens[first + std::min(slot, slots - 1)] * row_bytes;
+                Floats sum{};
+                for (int at = 0; at < padded; at += kLanes)
+                    sum = fma(digest_codes<kBits>(row + 8, padded, at), load<Floats>(query + at), sum);
+                products[slot] = sum * load<float>(row);
+            }
+            alignas(64) float weights[kLanes];
+            store(weights, sum_each(products) + query[padded]);
+            const float decay = soften(weights, {0, slots}, 1, sums, first_row + head);
+            for (int slot = 0; slot < slots; ++slot) weights[slot] *= load<float>(listed[slot] + 4);
+            for_vector_blocks(padded / kLanes, [&](int vector, auto vectors) {
+                constexpr int kCount = vectors;
+                float* place = sums.mix(first_row + head) + vector * kLanes;
+                Floats mix[1][kCount];
+                TAUT_UNROLL for (int v = 0; v < kCount; ++v) mix[0][v] = load<Floats>(place + v * kLanes) * decay;
+                accumulate(mix, weights, 0, slots, [&](int slot, int v) {
+                    return digest_codes<kBits>(listed[slot] + value_start, padded, (vector + v) * kLanes);
+                });
+                TAUT_UNROLL for (int v = 0; v < kCount; ++v) store(place + v * kLanes, mix[0][v]);
+            });
+        }
+}
+
+// For one token, whose sums start clear at `first_row`.
+inline void attend_digest(const Attention& job, const float* queries, const Sums& sums, int first_row, float* scratch) {
+    const Digest& digest = job.digest;
+    const int padded = Digest::padded(job.head_size), heads = job.queries_per_token;
+    const size_t stride = padded + 16;
+    auto channels = [&](int table, int at) { return load<Floats>(digest.data + 4 * (table * padded + at)); };
+    float *stepped = scratch, *guesses = stepped + heads * stride, *spare = guesses + digest.index_stride();
+    for (int head = 0; head < heads; ++head) {
+        Floats constant{};
+        for (int at = 0; at < padded; at += kLanes) {
+            const Floats query = load<Floats>(queries + head * job.query_floats() + at);
+            constant = fma(query, channels(0, at), constant);
+            store(stepped + head * stride + at, query * channels(1, at));
+        }
+        stepped[head * stride + padded] = sum_lanes(constant)[0];
+    }
+    const int groups = ceil_div(digest.tokens, digest.group);
+    int32_t* chosen = reinterpret_cast<int32_t*>(spare + digest.index_stride());
+    int32_t* tokens = chosen + digest.index_stride() + kPageSlots;
+    guess_groups(job, stepped, stride, groups, guesses, spare);
+    int count = 0;
+    for (int i = 0, found = choose_groups(guesses, groups, std::min(digest.chosen_groups, groups), chosen); i < found;
+         ++i)
+        for (int token = chosen[i] * digest.group; token < std::min((chosen[i] + 1) * digest.group, digest.tokens);
+             ++token)
+            tokens[count++] = token;
+    if (!count) return;
+    (digest.bits == 16  ? attend_rows<16>
+     : digest.bits == 8 ? attend_rows<8>
+                        : attend_rows<4>)(job, stepped, stride, tokens, count, sums, first_row);
+    for (int row = first_row; row < first_row + heads; ++row) {
+        const Floats total = sum_lanes(load<Floats>(sums.total(row)));
+        for (int at = 0; at < padded; at += kLanes)
+            store(sums.mix(row) + at, fma(load<Floats>(sums.mix(row) + at), channels(3, at), channels(2, at) * total));
+    }
+}
+
+}  // namespace taut

@@ -1,0 +1,94 @@
+"""Starting a prompt from what the cache already holds of it."""
+
+import time
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from taut.kernels.cpu import PAGE_SLOTS
+from taut.lm.cache.sequence import Sequence, shared_length
+from taut.lm.engine import Engine
+
+if TYPE_CHECKING:
+    from taut.lm.cache.kvtc import Codec
+    from taut.lm.cache.store import Store
+
+_Result = TypeVar("_Result")
+
+
+def run_through(steps: Generator[None, None, _Result]) -> _Result:
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Rest:
+    codec: "Codec"
+    store: "Store"
+
+
+@dataclass(frozen=True, eq=False)
+class Idle:
+    sequence: Sequence
+    tokens: np.ndarray
+    since: float
+
+
+class Prefixes:
+    """Pages that are shared change no logit; a conversation restored from rest is lossy. For one thread at a time."""
+
+    def __init__(self, engine: Engine, rest: Rest | None) -> None:
+        self._engine, self.rest = engine, rest
+        self.idle: list[Idle] = []  # The oldest first.
+
+    def reusable(self, prompt_length: int) -> int:
+        """The last tokens are read again, for their logits and for the queries that retention looks at."""
+        return max(0, prompt_length - (self._engine.retention.observed if self._engine.retention else 1))
+
+    def begin(self, prompt: list[int], busy: Iterable[Sequence] = ()) -> tuple[Sequence, Generator[None, None, None]]:
+        """A sequence for the prompt, and the steps that are left to restore its start."""
+        wanted = np.array(prompt[: self.reusable(len(prompt))], np.int32)
+        held = [(idle.sequence, idle.tokens) for idle in self.idle]
+        held += [(sequence, np.array(sequence.tokens)) for sequence in busy if not sequence.thinned]
+        length, best = max(
+            ((shared_length(tokens, wanted), own) for own, tokens in held), key=_first, default=(0, None)
+        )
+        entries = self.rest.store.entries if self.rest else []
+        stored, entry = max(
+            ((shared_length(old.tokens, wanted), old) for old in entries), key=_first, default=(0, None)
+        )
+
+        def restore() -> Generator[None, None, None]:
+            if self.rest and entry and restores:
+                try:
+                    yield from self.rest.codec.restore(self.rest.store.load(entry), sequence, stored)
+                except ValueError:
+                    sequence.truncate(0)
+                    self.rest.store.discard(entry)
+
+        restores = stored >= length + PAGE_SLOTS
+        sequence = best.fork() if best and length and not restores else self._engine.new_sequence()
+        sequence.truncate(length)
+        sequence.prompt_length = len(prompt)
+        return sequence, restore()
+
+    def keep(self, sequence: Sequence) -> None:
+        """What retention has thinned suits only the prompt that it was thinned for."""
+        if sequence.thinned or not sequence.tokens:
+            return
+        tokens = np.array(sequence.tokens, np.int32)
+        self.idle = [old for old in self.idle if shared_length(old.tokens, tokens) < len(old.tokens)]
+        self.idle.append(Idle(sequence, tokens, time.monotonic()))
+
+    def park(self, sequence: Sequence) -> Generator[None, None, None]:
+        if self.rest and not sequence.thinned and len(sequence.tokens) > PAGE_SLOTS:
+            self.rest.store.put((yield from self.rest.codec.park(sequence)))
+
+
+def _first(pair: tuple[int, object]) -> int:
+    return pair[0]

@@ -1,0 +1,79 @@
+"""Calibrates KVTC: the principal components of several layers' keys or values, and the bits that each one gets."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.linalg
+
+from taut.fit.transform_coding import SIDE_BITS, allocate, measure_runs
+from taut.kernels.cpu import Cpu
+from taut.lm.cache.kvtc import FIRST_EXACT, SIDES
+from taut.lm.compression.calibration import spread
+from taut.lm.source import Source
+from taut.lm.spectra import Moment, Sides, attention_steps, keys_and_values
+
+BITS = 1.5  # For each number, before DEFLATE.
+# Restoring a token costs this many multiply-adds for each coded component, and an eigenbasis costs its cube.
+_MOST_WIDTH = 4096
+_TEXTS = 34
+_HELD_OUT = 2  # Errors are measured on other tokens than the basis has seen.
+_HELD_OUT_TOKENS = 128  # Of each of those texts.
+_MOMENT_BYTES = 2_000_000_000  # With more, the text is read again for the next layers.
+
+
+def fit_components(
+    source: Source, chunks: list[list[int]], cpu: Cpu, advance: Callable[[float], None], bits: float = BITS
+) -> dict[str, np.ndarray]:
+    layers = attention_steps(source.plan)
+    width = layers[0].heads.kv * layers[0].heads.size
+    blocks = np.array_split(np.arange(len(layers)), -(-len(layers) // max(1, _MOST_WIDTH // width)))
+    texts, tensors = spread(chunks, _TEXTS), {"layers": np.array([len(block) for block in blocks], np.int32)}
+    places = list(np.ndindex(len(blocks), len(SIDES)))
+    at_once = max(1, _MOMENT_BYTES // (4 * (len(blocks[0]) * width) ** 2))
+
+    def rows_of(found: list[Sides], number: int, side: int) -> np.ndarray:
+        rows = np.hstack([found[layer][side] for layer in blocks[number]])
+        return rows[min(FIRST_EXACT, len(rows) - 1) :]
+
+    for first in range(0, len(places), at_once):
+        own = places[first : first + at_once]
+
+        def report(share: float, first: int = first, count: int = len(own)) -> None:
+            advance((first + share * count) / len(places))
+
+        moments = {place: Moment(len(blocks[place[0]]) * width, np.float32) for place in own}
+        held_out: dict[tuple[int, ...], list[np.ndarray]] = {place: [] for place in own}
+        for number, found in enumerate(keys_and_values(source, texts, cpu, lambda share: report(share / 2))):
+            for place, moment in moments.items():
+                rows = rows_of(found, *place)
+                if number < _HELD_OUT:
+                    held_out[place].append(rows[:: -(-len(rows) // _HELD_OUT_TOKENS)].copy())
+                if number >= _HELD_OUT or len(texts) <= 2 * _HELD_OUT:
+                    moment.add(rows)
+        for done, (number, side) in enumerate(own, 1):
+            parts = _fit(moments.pop((number, side)), np.vstack(held_out[number, side]), width, bits)
+            tensors |= {f"{number}.{SIDES[side]}.{name}": part for name, part in parts.items()}
+            report(0.5 + 0.5 * done / len(own))
+    return tensors
+
+
+def _fit(moment: Moment, held_out: np.ndarray, layer_width: int, bits: float) -> dict[str, np.ndarray]:
+    """Each layer is scaled to unit variance, or the late ones, whose values are far larger, would take all the bits."""
+    means, covariance = (moment.sum / moment.count).astype(np.float32), moment.gram / np.float32(moment.count)
+    covariance -= np.outer(means, means)
+    variances = np.diag(covariance).reshape(-1, layer_width).mean(axis=1)
+    floors = 1e-4 * np.square(means).reshape(-1, layer_width).mean(axis=1) + 1e-30
+    spreads = np.repeat(np.sqrt(np.maximum(variances, floors)), layer_width)
+    covariance /= np.outer(spreads, spreads)
+    basis = scipy.linalg.eigh(covariance, overwrite_a=True, driver="evd")[1].T[::-1].copy()
+    errors = measure_runs((held_out - means) / spreads @ basis.T)
+    runs = allocate(errors, len(means), max(int(bits * len(means)), 2 * SIDE_BITS))
+    if not any(run.bits for run in runs):  # The text never varied.
+        runs = [run._replace(bits=2 * (number == 0)) for number, run in enumerate(runs)]
+    basis = basis[np.repeat([run.bits > 0 for run in runs], [run.size for run in runs])]
+    steps = np.abs(basis).max(axis=1) / 127
+    codes, coded = (
+        np.rint(basis / steps[:, None]).astype(np.int8),
+        np.array([run for run in runs if run.bits], np.int32),
+    )
+    return {"runs": coded, "basis": codes, "steps": steps, "means": means, "spreads": spreads}

@@ -1,0 +1,88 @@
+"""Palu (Chang et al., 2024): a low-rank basis for each group of heads, with ranks shared out by Fisher scores.
+
+The whitened SVD of W keeps the leading eigenvectors U of W X X^T W^T, and gives U U^T W. So the bases come from the
+keys and values themselves, and serve whatever format the projections have.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.special import softmax
+
+from taut.kernels.cpu import Cpu
+from taut.lm.cache.layout import round_up
+from taut.lm.compression.calibration import spread
+from taut.lm.compression.gradients import columns_of, walk_back
+from taut.lm.compression.sensitivity import run_steps
+from taut.lm.plan import Project
+from taut.lm.source import Source
+from taut.lm.spectra import Moment, attention_steps, head_columns, keys_and_values
+
+RATIO = 0.7
+_GROUP_HEADS = 4
+_RANK_STEP = 32
+_TEXTS = 16
+_GRADIENT_TEXTS, _GRADIENT_TOKENS = 4, 256
+
+
+def fisher_scores(source: Source, texts: Sequence[list[int]], cpu: Cpu) -> np.ndarray:
+    """[layer][keys, values]: the RMS gradient of the next-token loss in the rows that make them."""
+    plan, layers = source.plan, attention_steps(source.plan)
+    makers = {value.buffer: step for step in plan.steps for value in step.outputs}
+    readers: dict[int, list[tuple[int, int]]] = {}
+    for number, side in np.ndindex(len(layers), 2):
+        buffer = layers[number].inputs[1 + side].buffer
+        while not isinstance(makers[buffer], Project):  # A norm of each head may come between.
+            buffer = makers[buffer].inputs[0].buffer
+        readers.setdefault(buffer, []).append((number, side))
+    squares = np.zeros((len(layers), 2))
+    for text in texts:
+        buffers = run_steps(plan.steps, source.weights, text, {}, cpu)
+        slopes = softmax(buffers[plan.steps[-1].outputs[0].buffer], axis=1)
+        slopes[np.arange(len(text) - 1), text[1:]] -= 1
+        slopes[-1] = 0
+        for step, gradients in walk_back(plan, source.weights, buffers, slopes):
+            for value, gradient in zip(step.outputs, gradients, strict=True):
+                for number, side in readers.get(value.buffer, []):
+                    of_weights = gradient[:, head_columns(layers[number], side)].T @ columns_of(buffers, step.inputs[0])
+                    squares[number, side] += np.square(of_weights, dtype=np.float64).mean()
+    return np.sqrt(squares / len(texts))
+
+
+def share_ranks(scores: np.ndarray, width: int, ratio: float) -> np.ndarray:
+    """In proportion to the scores, with what exceeds the width given to the others."""
+    step = _RANK_STEP if width >= 4 * _RANK_STEP else 16
+    scores = np.maximum(scores, 1e-9 * scores.max() + 1e-300)
+    ranks, is_full = np.zeros(scores.shape), np.zeros(scores.shape, bool)
+    while not is_full.all():
+        left = width * (ratio * scores.size - is_full.sum())
+        ranks = np.where(is_full, width, scores * left / scores[~is_full].sum())
+        if not (ranks > width).any():
+            break
+        is_full |= ranks > width
+    return np.asarray(
+        np.where(ranks >= width, round_up(width, 16), np.clip(np.rint(ranks / step) * step, step, round_up(width, 16))),
+        int,
+    )
+
+
+def fit_latents(
+    source: Source, chunks: list[list[int]], cpu: Cpu, advance: Callable[[float], None], ratio: float = RATIO
+) -> dict[str, np.ndarray]:
+    layers = attention_steps(source.plan)
+    heads = layers[0].heads
+    members = max(count for count in range(1, _GROUP_HEADS + 1) if heads.kv % count == 0)
+    width, groups = members * heads.size, heads.kv // members
+    moments = {place: Moment(width) for place in np.ndindex(len(layers), 2, groups)}
+    for found in keys_and_values(source, spread(chunks, _TEXTS), cpu, lambda share: advance(0.6 * share)):
+        for (number, side, group), moment in moments.items():
+            moment.add(found[number][side][:, group * width : (group + 1) * width])
+    texts = [chunk[:_GRADIENT_TOKENS] for chunk in spread(chunks, _GRADIENT_TEXTS)]
+    ranks, tensors = share_ranks(fisher_scores(source, texts, cpu), width, ratio), {}
+    for (number, side), rank in np.ndenumerate(ranks):
+        bases = np.zeros((groups, width, rank), np.float16)
+        for group in range(groups):
+            bases[group, :, :width] = np.linalg.eigh(moments[number, side, group].gram)[1][:, ::-1][:, :rank]
+        tensors[f"{number}.{('keys', 'values')[side]}"] = bases
+    advance(1.0)
+    return tensors

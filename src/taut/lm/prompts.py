@@ -1,0 +1,72 @@
+"""From what a user gives to the tokens that a reply starts from."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from taut.errors import InputError
+from taut.lm.chat import ChatTemplate, Messages, read_chat_template
+from taut.lm.source import Source
+from taut.lm.tokenizer import Tokenizer, has_tokenizer
+
+
+class Prompts:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._source.folder, self._source.plan.vocabulary)
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        return read_chat_template(self.tokenizer) if has_tokenizer(self._source.folder) else None
+
+    def encode(self, prompt: str | Messages) -> list[int]:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, add_special_tokens=True)
+        return self.tokenizer.encode(self.render(prompt), add_special_tokens=False)
+
+    def render(self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+        if self.template is None:
+            raise InputError(
+                "The model has no chat template, so it cannot take messages. "
+                "Give it plain text to continue (`taut run`, `generate` in Python, or /v1/completions)."
+            )
+        return self.template.render(messages, tools)
+
+    def with_room(self, tokens: list[int], context: int) -> list[int]:
+        """The tokens, or a BOS in place of none, if they leave room for a reply."""
+        tokens = tokens or self._source.config.token_ids("bos_token_id")[:1]
+        if not tokens or not 0 <= tokens[0] < self._source.plan.vocabulary:
+            raise InputError("The prompt is empty, and the model has no token to start from. Give it some text.")
+        if len(tokens) >= context:
+            raise ContextError(
+                f"The prompt has {len(tokens)} tokens, which leaves no room for a reply in the model's context of "
+                f"{context}. Shorten it."
+            )
+        return tokens
+
+    def end_tokens(self, *, chat: bool) -> frozenset[int]:
+        ends = self._source.end_tokens
+        return ends | {eos} if (chat or not ends) and (eos := self.tokenizer.token_id("eos")) is not None else ends
+
+    def checked_ids(self, token_ids: Sequence[int] | np.ndarray) -> list[int]:
+        try:
+            ids = np.asarray(token_ids)
+        except (ValueError, TypeError):
+            ids = np.empty(())
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise InputError(f"token_ids is {token_ids!r:.60}; give one flat list of whole numbers.")
+        vocabulary, context = self._source.plan.vocabulary, self._source.plan.context
+        if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+            raise InputError(f"The token id {outside[0]} is outside the model's 0..{vocabulary - 1}. Check the ids.")
+        if len(ids) > context:
+            raise ContextError(f"{len(ids)} tokens exceed the model's context of {context}. Give fewer.")
+        return [int(token) for token in ids]
+
+
+class ContextError(InputError):
+    """A prompt is too long."""

@@ -1,0 +1,1 @@
+"""taut serve: a model behind the OpenAI API."""

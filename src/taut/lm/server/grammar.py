@@ -1,0 +1,95 @@
+"""Holding a reply to a JSON schema or to a tool call, with llguidance."""
+
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from taut.lm.server.errors import ApiError
+from taut.lm.tokenizer import Tokenizer
+
+# Free white space lets a small model pad its reply for ever.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def _reason(matcher: LLMatcher) -> str:
+    return matcher.get_error().strip().partition("\n")[0].rstrip(".")[:300]
+
+
+class Constraint:
+    def __init__(self, matcher: LLMatcher, vocabulary: int, end_tokens: frozenset[int], param: str) -> None:
+        self._matcher, self._vocabulary, self._param = matcher, vocabulary, param
+        self._end_tokens = [token for token in end_tokens if token < vocabulary]
+
+    def allowed(self) -> np.ndarray:
+        bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
+        allowed = bits[: self._vocabulary].astype(bool)
+        allowed[self._end_tokens] = self._matcher.is_accepting()
+        if self._matcher.is_error() or not allowed.any():
+            raise self._failure()
+        return allowed
+
+    def take(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            raise self._failure()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def _failure(self) -> ApiError:
+        reason = _reason(self._matcher) or "no token fits"
+        return ApiError(f"The reply cannot follow the schema: {reason}. Simplify the schema.", self._param)
+
+
+class Vocabulary:
+    """The bytes of every token. They are read when first needed, which takes a second."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
+        self._tokenizer, self._size, self._end_tokens = tokenizer, size, end_tokens
+        self._lock = threading.Lock()
+        self._guide: LLTokenizer | str | None = None  # Or why there is none.
+
+    def load(self) -> LLTokenizer | str:
+        with self._lock:
+            if self._guide is None:
+                size = max(self._size, self._tokenizer.size)
+                try:
+                    ends = [token for token in sorted(self._end_tokens) if token < size]
+                    self._guide = LLTokenizer(self._tokenizer.as_json(), size, ends or None)
+                except ValueError as problem:
+                    self._guide = str(problem).partition("\n")[0][:200]
+            return self._guide
+
+    def bytes_of(self, token: int) -> bytes:
+        if isinstance(guide := self.load(), str) or token >= self._tokenizer.size:
+            return self._tokenizer.decode([token]).encode()
+        return guide.decode_bytes([token]).removeprefix(b"\xff" * guide.is_special_token(token))
+
+    def constraint(self, grammar: str, param: str) -> Constraint:
+        if isinstance(guide := self.load(), str):
+            raise ApiError(f"This model's tokenizer cannot be held to a schema: {guide}. Leave out {param}.", param)
+        matcher = LLMatcher(guide, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if matcher.is_error():
+            raise ApiError(f"The schema in {param} cannot be used: {_reason(matcher)}. Correct it.", param)
+        return Constraint(matcher, self._size, self._end_tokens, param)
+
+
+def grammar_for(content: Mapping[str, Any] | None, functions: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+    """JSON that follows the schema `content`, or a call of one of the functions, by name and schema."""
+
+    def literal(text: str) -> str:
+        return json.dumps(text)
+
+    def rule(name: str, schema: Mapping[str, Any]) -> str:
+        return f"{name}: %json {json.dumps({**schema, 'x-guidance': _SPACING})}"
+
+    starts, rules = ([], []) if content is None else (["content"], [rule("content", content)])
+    for number, (name, schema) in enumerate(functions):
+        opening = f'{{"name": {json.dumps(name)}, "arguments": '
+        starts.append(f"{literal(opening)} arguments{number} {literal('}')}")
+        rules.append(rule(f"arguments{number}", schema))
+    return LLMatcher.grammar_from_lark("\n".join([f"start: {' | '.join(starts)}", *rules]))

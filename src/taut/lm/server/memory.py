@@ -1,0 +1,79 @@
+"""The cap on the server's cache, and the idle conversations that use what replies leave free."""
+
+import bisect
+import time
+from collections.abc import Callable, Generator
+
+from taut.errors import InputError
+from taut.kernels.cpu import PAGE_SLOTS
+from taut.lm.cache.prefixes import Idle, Prefixes, run_through
+from taut.lm.cache.sequence import Sequence
+from taut.lm.engine import BATCH_ROWS, Engine
+
+_MOST_IDLE = 256
+
+
+class Memory:
+    """For the scheduler's thread."""
+
+    def __init__(
+        self, engine: Engine, draft: Engine | None, prefixes: Prefixes, limit: int, idle_seconds: float
+    ) -> None:
+        self._engines = [engine, *([draft] if draft else [])]
+        self._prefixes, self.limit, self._idle_seconds = prefixes, limit, idle_seconds
+        self._parking: tuple[Idle, Generator[None, None, None]] | None = None
+        self.longest = bisect.bisect(range(1, engine.plan.context + 1), limit, key=self.claim)
+        if self.longest < (least := min(PAGE_SLOTS, engine.plan.context)):
+            raise InputError(
+                f"--cache-memory is {limit / 1e6:,.3f} MB, and {least} tokens of this model take "
+                f"{self.claim(least) / 1e6:,.3f} MB. Give more."
+            )
+
+    @property
+    def used(self) -> int:
+        return sum(engine.pool.used_bytes for engine in self._engines)
+
+    def claim(self, length: int, sequence: Sequence | None = None) -> int:
+        """The most that a reply needs to reach `length` tokens, if it shares nothing."""
+        layout, *others = (engine.layout for engine in self._engines)
+        if sequence and sequence.thinned and length <= len(sequence.tokens) + PAGE_SLOTS:
+            own = sequence.nbytes + 2 * layout.bytes_for(PAGE_SLOTS)
+        else:  # A batch's pages are open and sealed at once.
+            pages = min(length, BATCH_ROWS + PAGE_SLOTS) // PAGE_SLOTS * layout.seals
+            own = layout.bytes_for(length) + pages * layout.bytes_for(PAGE_SLOTS)
+        return own + sum(other.bytes_for(length + PAGE_SLOTS) for other in others)
+
+    def make_room(self, growth: Callable[[], int]) -> None:
+        while self._prefixes.idle and (self.used + growth() > self.limit or len(self._prefixes.idle) > _MOST_IDLE):
+            self._release(self._prefixes.idle[0])
+
+    def _release(self, idle: Idle) -> None:
+        started, self._parking = self._parking, None
+        self._prefixes.idle.remove(idle)
+        run_through(started[1] if started and started[0] is idle else self._prefixes.park(idle.sequence))
+
+    def seconds_to_wait(self) -> float | None:
+        """Until `tend` has work."""
+        idle = self._prefixes.idle
+        return max(0, idle[0].since + self._idle_seconds - time.monotonic()) if idle else None
+
+    def tend(self) -> None:
+        """Parks a chunk of the conversation that has been idle for too long, and then frees its pages."""
+        if self._parking and self._parking[0] not in self._prefixes.idle:
+            self._parking = None
+        while self.seconds_to_wait() == 0:
+            oldest = self._prefixes.idle[0]
+            self._parking = self._parking or (oldest, self._prefixes.park(oldest.sequence))
+            if next(self._parking[1], True) is None:
+                return
+            self._release(oldest)
+            del oldest
+            if self._idle_seconds:
+                self._engines[0].pool.trim()
+
+    def close(self) -> None:
+        """Conversations go to a store on disk, if there is one."""
+        while self._prefixes.idle and self._prefixes.rest and self._prefixes.rest.store.folder:
+            self._release(self._prefixes.idle[0])
+        self._prefixes.idle.clear()
+        self._parking = None

@@ -1,0 +1,68 @@
+"""Serving on one machine, with uvicorn."""
+
+import socket
+import threading
+import warnings
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from taut.errors import InputError, TautWarning, check_integer
+from taut.lm.server.app import create_app, is_loopback
+from taut.lm.server.service import Service
+from taut.lm.server.settings import GRACE_SECONDS, ServerSettings
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    check_integer("port", port, 0, 65535)
+    try:
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as problem:
+        reason = str(getattr(problem, "strerror", None) or problem).partition(" (while")[0]
+        raise InputError(
+            f"Cannot listen on {host!r:.80}, port {port}: {reason}. Choose another --host or --port."
+        ) from None
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, announce: Callable[[], None]) -> None:
+        options = {
+            "log_level": "warning",
+            "lifespan": "off",
+            "ws": "none",
+            "interface": "asgi3",
+            "timeout_keep_alive": 75,
+        }
+        super().__init__(uvicorn.Config(create_app(service), timeout_graceful_shutdown=2 * GRACE_SECONDS, **options))  # type: ignore[arg-type]
+        self._service, self._announce = service, announce
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._announce()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal ends the grace. A handler may take no lock that its own thread could hold."""
+        threading.Thread(target=self._service.scheduler.drain, args=[0 if self.should_exit else GRACE_SECONDS]).start()
+        self.should_exit = True
+
+
+def serve(settings: ServerSettings, host: str, port: int, announce: Callable[[str], None]) -> None:
+    """Until SIGINT or SIGTERM."""
+    with _bind(host, port) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        address, port = listener.getsockname()[:2]
+        service = Service(settings)
+        if not is_loopback(address) and settings.api_key is None:
+            warnings.warn(
+                f"Anyone who can reach {address} may use this server. Consider --api-key.", TautWarning, stacklevel=2
+            )
+        shown = f"[{address}]" if ":" in address else address
+        line = (
+            f"Serving {service.name} at http://{shown}:{port}/v1, with up to {service.context:,} tokens a conversation."
+        )
+        try:
+            _Server(service, lambda: announce(line)).run([listener])
+        finally:
+            service.scheduler.close()

@@ -1,0 +1,121 @@
+"""A job's events as the JSON of the OpenAI API, whole or in chunks."""
+
+import secrets
+import time
+from typing import Any
+
+from taut.lm.server.generation import Event, Scored
+from taut.lm.server.grammar import Vocabulary
+from taut.lm.server.requests import ChatRequest
+from taut.lm.server.service import Job
+from taut.lm.server.tools import CallFinder
+
+Json = dict[str, Any]
+
+
+class Shapes:
+    def __init__(self, job: Job, model: str, vocabulary: Vocabulary) -> None:
+        self._job, self._vocabulary = job, vocabulary
+        self._is_chat, self._streams = isinstance(job.request, ChatRequest), job.request.stream
+        kind = ("chat.completion.chunk" if self._streams else "chat.completion") if self._is_chat else "text_completion"
+        name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
+        self._finders = [CallFinder(job.functions) for _ in job.generations]
+        self._begun: set[int] = set()
+
+    def whole(self, events: dict[int, Event]) -> Json:
+        """From one event for each choice."""
+        choices = [choice for index in sorted(events) for choice in self._choices(index, events[index])]
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def chunks(self, index: int, event: Event) -> list[Json]:
+        usage = {"usage": None} if self._job.request.stream_options.include_usage else {}
+        return [self._head | {"choices": [choice]} | usage for choice in self._choices(index, event)]
+
+    def last_chunks(self) -> list[Json]:
+        return (
+            [self._head | {"choices": [], "usage": self._usage()}]
+            if self._job.request.stream_options.include_usage
+            else []
+        )
+
+    def _usage(self) -> Json:
+        firsts = self._job.generations[:: self._job.request.n]
+        read, written = sum(len(g.prompt) for g in firsts), sum(g.generated for g in self._job.generations)
+        details = {"cached_tokens": sum(generation.cached_tokens for generation in firsts)}
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": details,
+        }
+
+    def _choices(self, index: int, event: Event) -> list[Json]:
+        is_first = index not in self._begun
+        self._begun.add(index)
+        return (self._chat_choices if self._is_chat else self._text_choices)(index, event, is_first)
+
+    def _chat_choices(self, index: int, event: Event, is_first: bool) -> list[Json]:
+        finder, request = self._finders[index], self._job.request
+        text, (rest, calls) = finder.add(event.text), finder.finish() if event.finish else ("", [])
+        calls = calls[: None if isinstance(request, ChatRequest) and request.parallel_tool_calls else 1]
+        text, finish, logprobs = text + rest, "tool_calls" if calls else event.finish, None
+        if self._job.generations[index].top_logprobs is not None:
+            listed = [
+                self._entry(s.token, s.logprob) | {"top_logprobs": [self._entry(*pair) for pair in s.likeliest]}
+                for s in event.scored
+            ]
+            logprobs = {"content": listed, "refusal": None}
+        if not self._streams:
+            message: Json = {"role": "assistant", "content": text or (None if calls else ""), "refusal": None}
+            message |= {"tool_calls": calls} if calls else {}
+            return [{"index": index, "message": message, "logprobs": logprobs, "finish_reason": finish}]
+
+        def choice(delta: Json, logprobs: Json | None = None, finish: str | None = None) -> Json:
+            return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
+
+        choices = [choice({"role": "assistant", "content": ""})] if is_first else []
+        choices += [choice({"content": text}, logprobs)] if text or event.scored else []
+        choices += [choice({"tool_calls": [{"index": number} | call]}) for number, call in enumerate(calls)]
+        return choices + ([choice({}, finish=finish)] if finish else [])
+
+    def _entry(self, token: int, logprob: float | None) -> Json:
+        return {"token": self._text_of(token), "logprob": logprob, "bytes": [*self._vocabulary.bytes_of(token)]}
+
+    def _text_of(self, token: int) -> str:
+        """Part of a character is spelt out, so that different tokens have different texts."""
+        data = self._vocabulary.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _text_choices(self, index: int, event: Event, is_first: bool) -> list[Json]:
+        generation, echo, logprobs = self._job.generations[index], self._job.echoes[index], None
+        if generation.top_logprobs is not None:
+            read = generation.prompt_scores if is_first else []
+            offsets = [*self._offsets(read, echo), *(len(echo) + scored.offset for scored in event.scored)]
+            logprobs = {
+                "tokens": [self._text_of(scored.token) for scored in read + event.scored],
+                "token_logprobs": [scored.logprob for scored in read + event.scored],
+                "top_logprobs": [self._likeliest(scored) for scored in read + event.scored],
+                "text_offset": offsets,
+            }
+        return [
+            {"index": index, "text": echo * is_first + event.text, "logprobs": logprobs, "finish_reason": event.finish}
+        ]
+
+    def _offsets(self, read: list[Scored], echo: str) -> list[int]:
+        """A token that is not in the text, such as a BOS, takes no room."""
+        data, at, offsets = echo.encode(), 0, [0]
+        for scored in read:
+            piece = self._vocabulary.bytes_of(scored.token)
+            piece = next((form for form in (piece, piece.lstrip(b" ")) if data.startswith(form, at)), b"")
+            at += len(piece)
+            offsets.append(offsets[-1] + sum(byte & 0xC0 != 0x80 for byte in piece))
+        return offsets[:-1]
+
+    def _likeliest(self, scored: Scored) -> dict[str, float] | None:
+        if scored.logprob is None:
+            return None
+        return {self._text_of(token): logprob for token, logprob in [*scored.likeliest, (scored.token, scored.logprob)]}

@@ -1,0 +1,83 @@
+"""A server in a process of its own, on loopback."""
+
+import contextlib
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def wait_until(holds, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+class Client:
+    def __init__(self, port, key="none"):
+        self.port, self.url, self.key = port, f"http://127.0.0.1:{port}", key
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=60, http_client=direct
+        )
+
+    def complete(self, prompt, **options):
+        return self.openai.completions.create(prompt=prompt, **{"model": "tiny", "temperature": 0} | options)
+
+    def chat(self, messages="Hi", **options):
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self.openai.chat.completions.create(
+            messages=messages, **{"model": "tiny", "temperature": 0, "max_tokens": 12} | options
+        )
+
+    def send(self, path, body=None, **headers):
+        """The status and the text."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {self.key}"} | headers)
+        try:
+            with _DIRECT.open(request, timeout=60) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as refusal:
+            return refusal.code, refusal.read().decode()
+
+    def open(self, **body):
+        """A connection on which a completion has been asked for."""
+        data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self.port), 60)
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
+        )
+        return connection
+
+    def metric(self, name, **labels):
+        samples = (
+            sample for family in text_string_to_metric_families(self.send("/metrics")[1]) for sample in family.samples
+        )
+        return sum(s.value for s in samples if s.name == f"taut_{name}" and labels.items() <= s.labels.items())
+
+
+@contextlib.contextmanager
+def served(folder, *options, key="none"):
+    """It must then stop cleanly, having logged nothing."""
+    line = [sys.executable, "-m", "taut", "serve", folder, "--port", 0, "--threads", 1, *options]
+    with subprocess.Popen([*map(str, line)], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            first = process.stderr.readline()
+            found = re.search(r"http://127\.0\.0\.1:(\d+)/v1", first)
+            assert found, first + process.stderr.read()
+            client = Client(int(found[1]), key)
+            client.process = process
+            yield client
+            process.terminate()
+            assert (process.communicate(timeout=30)[1], process.returncode) == ("", 0)
+        finally:
+            process.kill()
