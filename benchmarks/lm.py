@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from peer import FOUR_BIT_TYPES, LlamaCpp, output_of
+from peer import FOUR_BIT_TYPES, LlamaCpp, output_of, ratios_of
 from scipy.stats import entropy
 
 from taut.kernels.cpu import choose_cpu
@@ -44,11 +44,6 @@ def watch(*command: object) -> tuple[float, float, float]:
     if status:
         sys.exit(f"{' '.join(map(str, command))} failed")
     return first, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
-
-
-def ratios_of(ours: list[float], theirs: list[float]) -> str:
-    ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
-    return f"ratio {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}"
 
 
 class Benchmark:

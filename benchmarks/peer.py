@@ -1,7 +1,9 @@
 """llama.cpp as the peer: making its model files, and running its programs."""
 
+import argparse
 import json
 import re
+import statistics
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -15,6 +17,19 @@ def output_of(*command: object) -> str:
     if result.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stderr[-2000:]}")
     return result.stdout
+
+
+def ratios_of(ours: list[float], theirs: list[float]) -> str:
+    ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
+    return f"ratio {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}"
+
+
+def add_peer_options(parser: argparse.ArgumentParser) -> None:
+    """For the benchmarks of which only some parts need it."""
+    parser.add_argument("--original", help="the model that llama.cpp converts")
+    parser.add_argument("--work", type=Path, help="keeps llama.cpp's files between runs")
+    parser.add_argument("--llama-source", type=Path)
+    parser.add_argument("--llama-programs", type=Path)
 
 
 @dataclass(frozen=True)
@@ -37,11 +52,13 @@ class LlamaCpp:
         script = self.source / "convert_hf_to_gguf.py"
         return self._make("bf16.gguf", sys.executable, script, model, "--outtype", "bf16", "--outfile", ...)
 
-    def quantize(self, model: Path, kind: str, text: Path, chunks: int) -> Path:
-        original = self.convert(model)
+    def quantize(self, model: Path, kind: str, text: Path | None = None, chunks: int = 0) -> Path:
+        """Without text there is no importance matrix, which matters to the weights' quality alone."""
+        original, program = self.convert(model), self.programs / "llama-quantize"
+        if text is None:
+            return self._make(f"{kind}.plain.gguf", program, original, ..., kind, self.threads)
         options = ["-m", original, "-f", text, "-c", 512, "--chunks", chunks, "-t", self.threads, "--no-ppl"]
         matrix = self._make("imatrix.gguf", self.programs / "llama-imatrix", *options, "-o", ...)
-        program = self.programs / "llama-quantize"
         return self._make(f"{kind}.gguf", program, "--imatrix", matrix, original, ..., kind, self.threads)
 
     def quality(self, model: Path, file: Path, text: Path, chunks: int) -> tuple[float, float]:
@@ -52,6 +69,32 @@ class LlamaCpp:
         printed = output_of(*common, "-m", file, "--kl-divergence-base", base, "--kl-divergence")
         kl, agreement = (re.findall(rf"{label}:\s+([\d.]+)", printed)[0] for label in (r"Mean\s+KLD", "Same top p"))
         return float(kl), float(agreement) / 100
+
+    def cache_loss(self, file: Path, text: Path, context: int, kind: str) -> float:
+        """The mean KL divergence that a cache of this type adds, on one chunk."""
+        common = [self.programs / "llama-perplexity", "-m", file, "-c", context, "-t", self.threads, "-fa", "on"]
+        base = self._make(f"{file.stem}.{context}.kld", *common, "-f", text, "--chunks", 1, "--kl-divergence-base", ...)
+        printed = output_of(*common, "-ctk", kind, "-ctv", kind, "--kl-divergence-base", base, "--kl-divergence")
+        return float(re.findall(r"Mean\s+KLD:\s+([\d.]+)", printed)[0])
+
+    def batch_speed(self, file: Path, flags: tuple[str, ...], prompt: int, generate: int, streams: int) -> float:
+        """Tokens written per second, over the time of the prompts and the replies."""
+        options = [
+            "-m",
+            file,
+            "-t",
+            self.threads,
+            "-c",
+            256 * streams,
+            "-npp",
+            prompt,
+            "-ntg",
+            generate,
+            "-npl",
+            streams,
+        ]
+        printed = output_of(self.programs / "llama-batched-bench", *options, *flags, "--output-format", "jsonl")
+        return streams * generate / float(json.loads(re.findall(r"\{.*\}", printed)[-1])["t"])
 
     def speed(self, file: Path, flags: tuple[str, ...], prompt: int, generate: int, repetitions: int) -> float:
         """Tokens per second; one of `prompt` and `generate` is zero."""

@@ -72,7 +72,17 @@ def log_probabilities(engine: Engine, chunk: list[int], codec: "Codec | None" = 
     wanted = scored_count(chunk)
     prompt = chunk[: -wanted - 1]
     read = Subject(engine, codec).read(prompt, len(prompt))
-    return _log_softmax(engine.forward(Feed(read, chunk[len(prompt) : -1], wanted)), engine)
+    return log_softmax(engine.forward(Feed(read, chunk[len(prompt) : -1], wanted)), engine)
+
+
+def kl_divergences(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """For each row of log-probabilities."""
+
+    def of_row(q: np.ndarray, p: np.ndarray) -> np.float64:
+        counted = p > _LEAST_LOG_PROBABILITY
+        return np.float64((np.exp(p[counted]) * (p[counted] - q[counted])).sum(dtype=np.float64))
+
+    return np.array([*map(of_row, found, expected)])
 
 
 def compare(model: Engine, reference: Engine, chunks: Sequence[list[int]], advance: Callable[[float], None]) -> Quality:
@@ -87,14 +97,13 @@ def score(
     codec: "Codec | None" = None,
 ) -> Quality:
     """`expected` gives the reference's `log_probabilities` of a chunk."""
-    scores = []
+    scores: list[tuple[float, ...]] = []
     advance(0.0)
     for number, chunk in enumerate(chunks, 1):
         targets = chunk[-scored_count(chunk) :]
-        for q, p, target in zip(log_probabilities(model, chunk, codec), expected(chunk), targets, strict=True):
-            counted = p > _LEAST_LOG_PROBABILITY
-            kl = (np.exp(p[counted]) * (p[counted] - q[counted])).sum(dtype=np.float64)
-            scores.append((kl, p.argmax() == q.argmax(), -q[target], -p[target]))
+        q, p, rows = log_probabilities(model, chunk, codec), expected(chunk), np.arange(len(targets))
+        same = p.argmax(axis=1) == q.argmax(axis=1)
+        scores += zip(kl_divergences(q, p), same, -q[rows, targets], -p[rows, targets], strict=True)
         advance(number / len(chunks))
     table = np.array(scores, np.float64)
     mean_kl, agreement, loss, reference_loss = table.mean(axis=0).tolist()
@@ -102,7 +111,7 @@ def score(
     return Quality(mean_kl, error, agreement, math.exp(min(loss, 700)), math.exp(min(reference_loss, 700)), len(table))
 
 
-def _log_softmax(logits: np.ndarray, engine: Engine) -> np.ndarray:
+def log_softmax(logits: np.ndarray, engine: Engine) -> np.ndarray:
     """In place."""
     if not np.isfinite(logits).all():
         raise ModelError(f"{engine.weights.checkpoint.entry} gives logits that are not finite. Check its weights.")

@@ -15,7 +15,7 @@ from taut.formats.masked import ListedMatrix
 from taut.kernels.cpu import PAGE_SLOTS
 from taut.lm.cache.prefixes import run_through
 from taut.lm.cache.sequence import Sequence
-from taut.lm.engine import Engine, Feed
+from taut.lm.engine import BATCH_ROWS, Engine, Feed
 from taut.lm.lowering import Select, with_selection
 from taut.lm.plan import Project
 
@@ -115,25 +115,24 @@ def _bytes_read(sequence: Sequence) -> int:
 
 
 def measure_rest(engine: Engine, codec: "Codec", count: int) -> RestSpeed:
-    """On random tokens, which take the same time as text and about the same bytes."""
+    """On random tokens."""
     tokens = np.random.default_rng(0).integers(engine.plan.vocabulary, size=count).tolist()
-    return time_rest(engine, codec, tokens)
+    return time_rest(engine, codec, tokens)[0]
 
 
-def time_rest(engine: Engine, codec: "Codec", tokens: list[int]) -> RestSpeed:
-    sequence, start = engine.new_sequence(), time.perf_counter()
-    engine.forward(Feed(sequence, tokens, 0))
-    prefill = time.perf_counter() - start
-    run_through(codec.park(sequence.fork()))  # The first use packs the bases.
-    start = time.perf_counter()
-    parked = run_through(codec.park(sequence))
-    park, restores = time.perf_counter() - start, []
-    del sequence
-    for _ in range(2):
-        start = time.perf_counter()
-        run_through(codec.restore(parked, engine.new_sequence(), len(tokens)))
-        restores.append(time.perf_counter() - start)
-    return RestSpeed(len(tokens), engine.layout.bytes_for(len(tokens)), parked.nbytes, prefill, park, restores[1])
+def time_rest(engine: Engine, codec: "Codec", tokens: list[int]) -> tuple[RestSpeed, Sequence, Sequence]:
+    """With the sequence as it was read, and as it was restored."""
+    live, restored, warm_up = (engine.new_sequence() for _ in range(3))
+    engine.forward(Feed(warm_up, tokens[:BATCH_ROWS], 0))
+    run_through(codec.restore(run_through(codec.park(warm_up)), engine.new_sequence(), len(tokens)))  # Packs the bases.
+    times = [time.perf_counter()]
+    engine.forward(Feed(live, tokens, 0))
+    times.append(time.perf_counter())
+    parked = run_through(codec.park(live))
+    times.append(time.perf_counter())
+    run_through(codec.restore(parked, restored, len(tokens)))
+    seconds = np.diff([*times, time.perf_counter()]).tolist()
+    return RestSpeed(len(tokens), engine.layout.bytes_for(len(tokens)), parked.nbytes, *seconds), live, restored
 
 
 def measure_limits(engine: Engine, speed: Speed) -> Limits:

@@ -1,0 +1,149 @@
+"""What each option of the KV cache costs and gains, beside llama.cpp. See docs/benchmarks.md."""
+
+import argparse
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from peer import LlamaCpp, add_peer_options, ratios_of
+
+from taut.kernels.cpu import choose_cpu
+from taut.lm.cache.sequence import Sequence
+from taut.lm.cache.settings import CacheSettings, open_engine, open_rest
+from taut.lm.engine import Engine, Feed
+from taut.lm.evaluation import Subject, kl_divergences, log_softmax, read_chunks
+from taut.lm.needles import hide_needles, needles_found
+from taut.lm.prompts import Prompts
+from taut.lm.source import open_source
+from taut.lm.speed import time_rest
+
+DECODED = 64
+SCORED = 255
+
+
+def settings_of(name: str) -> CacheSettings:
+    """Like q4, f16:rocketkv:1024 or f16:fastgen."""
+    encoding, policy, budget = [*name.split(":"), None, None][:3]
+    return CacheSettings(encoding or "", int(budget) if budget else None, policy)
+
+
+def decode_rate(engine: Engine, base: Sequence, tokens: list[int]) -> float:
+    sequence = base.fork()
+    sequence.reserve(1)
+    start = time.perf_counter()
+    for token in tokens:
+        engine.forward(Feed(sequence, [token]))
+    return len(tokens) / (time.perf_counter() - start)
+
+
+def mean_kl(found: np.ndarray, expected: np.ndarray) -> str:
+    kl = kl_divergences(found, expected)
+    return f"added KL {kl.mean():.4f} +/- {kl.std() / np.sqrt(len(kl)):.4f}"
+
+
+class Benchmark:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.source, self.cpu = options, open_source(options.folder), choose_cpu(options.threads)
+        self.peer = LlamaCpp(options.llama_source, options.llama_programs, options.work, options.threads)
+        self.depth: int = options.depth
+
+    def _engine(self, name: str) -> Engine:
+        return open_engine(self.source, self.cpu, settings_of(name))
+
+    def _text(self, length: int) -> list[int]:
+        return read_chunks(self.source, self.source, self.options.text, 1, length)[0]
+
+    def _scored(self, engine: Engine, base: Sequence, tokens: list[int]) -> np.ndarray:
+        return log_softmax(engine.forward(Feed(base.fork(), tokens, len(tokens))), engine)
+
+    def caches(self) -> None:
+        """Each cache reads the same prompt, is scored on what follows, and then they take turns at decoding."""
+        text = self._text(min(self.depth + SCORED, self.source.plan.context))
+        prompt, rest = text[: self.depth], text[self.depth :]
+        engines = {name: self._engine(name) for name in self.options.caches}
+        bases, scores, full = dict[str, Sequence](), dict[str, np.ndarray](), next(iter(engines))
+        for name, engine in engines.items():
+            start = time.perf_counter()
+            base = bases[name] = Subject(engine).read(prompt, len(prompt))
+            rate, scores[name] = len(prompt) / (time.perf_counter() - start), self._scored(engine, base, rest)
+            if not base.thinned:
+                base.reserve(1)
+            size = f"{base.nbytes / 1e6:.1f} MB, {base.nbytes / bases[full].nbytes:.1%}"
+            print(f"{name}: {size}, {mean_kl(scores[name], scores[full])}, prefill {rate:.0f} tokens/s", flush=True)
+        engines["depth 0"], bases["depth 0"] = engines[full], engines[full].new_sequence()
+        rates: dict[str, list[float]] = {name: [] for name in engines}
+        for _ in range(self.options.rounds):
+            for name, engine in engines.items():
+                rates[name].append(decode_rate(engine, bases[name], rest[: 4 if name == "palu" else DECODED]))
+        for name, own in rates.items():
+            against = f"to {full} {ratios_of(own, rates[full])}; to depth 0 {ratios_of(own, rates['depth 0'])}"
+            print(f"{name}: decode {statistics.median(own):.1f} tokens/s; {against}")
+
+    def peer_speed(self) -> None:
+        """llama.cpp's packed caches are slower than its f16, so its best is f16 with or without flash attention."""
+        file, text = (
+            self.peer.quantize(open_source(self.options.original).folder, "Q4_0"),
+            self._text(self.depth + DECODED),
+        )
+        engines = {name: self._engine(name) for name in ("f16", "q4")}
+        bases = {name: Subject(engine).read(text[: self.depth], self.depth) for name, engine in engines.items()}
+        rates: dict[str, list[float]] = {name: [] for name in (*engines, "0", "1")}
+        for _ in range(self.options.peer_rounds):
+            for name, engine in engines.items():
+                rates[name].append(
+                    statistics.fmean(decode_rate(engine, bases[name], text[self.depth :]) for _ in range(3))
+                )
+            for attention in "01":
+                rates[attention].append(self.peer.speed(file, ("-fa", attention, "-d", str(self.depth)), 0, DECODED, 2))
+        best = max("01", key=lambda attention: statistics.median(rates[attention]))
+        print(f"llama.cpp -fa {best}: {statistics.median(rates[best]):.1f} tokens/s")
+        for name in engines:
+            print(f"taut {name}: {statistics.median(rates[name]):.1f} tokens/s; {ratios_of(rates[name], rates[best])}")
+
+    def peer_loss(self) -> None:
+        """Each side's 4-bit cache against its own f16 one, on the second half of one chunk."""
+        text, found = self._text(self.depth)[:-1], []
+        for engine in map(self._engine, ("f16", "q4")):
+            found.append(log_softmax(engine.forward(Feed(engine.new_sequence(), text, len(text) // 2)), engine))
+        print(f"taut q4: {mean_kl(found[1], found[0])}", flush=True)
+        file = self.peer.quantize(open_source(self.options.original).folder, "Q4_0")
+        print(f"llama.cpp q4_0: added KL {self.peer.cache_loss(file, self.options.text, self.depth, 'q4_0'):.4f}")
+
+    def needles(self) -> None:
+        haystack = hide_needles(Prompts(self.source), self._text(self.depth), self.options.needles)
+        for name in self.options.caches:
+            found = needles_found(Subject(self._engine(name)), haystack, lambda _: None)
+            print(f"{name}: {found} of {self.options.needles} needles", flush=True)
+
+    def rest(self) -> None:
+        text, engine = self._text(self.depth + SCORED), self._engine("f16")
+        rest = open_rest(self.source, engine, CacheSettings(store="memory"))
+        assert rest
+        speed, live, restored = time_rest(engine, rest.codec, text[: self.depth])
+        loss = mean_kl(*(self._scored(engine, sequence, text[self.depth :]) for sequence in (restored, live)))
+        print(f"KVTC: {speed.live_bytes / speed.parked_bytes:.2f} x smaller, {loss}")
+        print(
+            f"prefill {speed.prefill_seconds:.1f} s, park {speed.park_seconds:.1f}, restore {speed.restore_seconds:.2f}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("parts", nargs="+", choices=["caches", "needles", "rest", "peer_speed", "peer_loss"])
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--caches", nargs="+", default=["f16", "q8", "q4", "qjl"], help="the first is the baseline")
+    add_peer_options(parser)
+    for name, default in {"depth": 4096, "needles": 10, "threads": 2, "rounds": 5, "peer-rounds": 3}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    benchmark = Benchmark(options)
+    for part in options.parts:
+        getattr(benchmark, part)()
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()
