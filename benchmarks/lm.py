@@ -16,15 +16,20 @@ import numpy as np
 from peer import FOUR_BIT_TYPES, LlamaCpp, output_of, ratios_of
 from scipy.stats import entropy
 
+from taut.fit.rotated import Rotated
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression.budget import Budget
 from taut.lm.compression.compressor import Compressor
+from taut.lm.compression.fitting import fit_model
+from taut.lm.compression.packaging import write_weights
 from taut.lm.engine import Engine
 from taut.lm.evaluation import compare, read_chunks
-from taut.lm.source import open_source
+from taut.lm.source import open_source, packed_weights
 from taut.lm.speed import measure_speed
+from taut.lm.weights import Weights
 from taut.store.folder import folder_bytes
-from taut.store.staging import staged_folder
+from taut.store.staging import staged_file, staged_folder
+from taut.store.tensor_file import TensorFile
 
 TAUT = Path(sys.executable).with_name("taut")
 PEER_FLAGS = [("-fa", attention, "--repack", repack) for attention in "10" for repack in "10"]
@@ -117,22 +122,36 @@ class Benchmark:
             size = f"{folder_bytes(folder) / 1e6:.1f} MB, {folder_bytes(folder) / original:.2%}"
             print(f"{name}: {size}, made in {seconds:.0f} s, first token after {first:.1f} s, same file back: {same}")
 
+    def _width(self, bits: int) -> Weights:
+        """Every matrix at one width. The fit is the quickest, since speed does not depend on the codes."""
+        source, cpu = open_source(self.original), choose_cpu(self.options.threads)
+        methods = dict.fromkeys(source.plan.linears(), Rotated(bits, scale_tries=1))
+        if not (path := self.work / f"{bits} bits.safetensors").exists():
+            with tempfile.TemporaryDirectory(dir=self.work) as parts, staged_file(path) as staging:
+                write_weights(
+                    source,
+                    fit_model(source, methods, [], Path(parts), cpu, lambda _: None).packed,
+                    staging,
+                    whole=False,
+                )
+        return packed_weights(TensorFile(path))
+
     def recipe_speed(self) -> None:
-        """The original, and what the parts before this one have made, in turns."""
+        """The original, what the parts before this one have made, and --widths, in turns."""
         made = [self.work / "lossless", self.work / "file", *sorted(self.work.glob("size of *"), key=folder_bytes)]
-        sources = [open_source(folder) for folder in [self.original, *made] if folder.exists()]
-        engines = [Engine(source.plan, source.weights, choose_cpu(self.options.threads)) for source in sources]
+        models = {folder.name: open_source(folder).weights for folder in [self.original, *made] if folder.exists()}
+        models |= {f"{bits} bits": self._width(bits) for bits in self.options.widths}
+        plan = open_source(self.original).plan
+        engines = [Engine(plan, weights, choose_cpu(self.options.threads)) for weights in models.values()]
         rounds = [
             [measure_speed(engine, 512, 64, repetitions=1) for engine in engines] for _ in range(self.options.rounds)
         ]
-        for source, speeds in zip(sources, zip(*rounds, strict=True), strict=True):
+        for name, speeds in zip(models, zip(*rounds, strict=True), strict=True):
             for test in TESTS:
                 rates, dense = (
                     [getattr(s, f"{test}_tokens_per_s") for s in side] for side in (speeds, [r[0] for r in rounds])
                 )
-                print(
-                    f"{source.folder.name} {test}: {statistics.median(rates):.1f} tokens/s; {ratios_of(rates, dense)}"
-                )
+                print(f"{name} {test}: {statistics.median(rates):.1f} tokens/s; {ratios_of(rates, dense)}")
 
     def speed(self) -> None:
         """Tries every type and flag of the peer once, then alternates its two best with taut."""
@@ -185,6 +204,7 @@ def main() -> None:
     parser.add_argument("--llama-programs", type=Path, required=True)
     parser.add_argument("--parts", nargs="+", choices=[*parts, "budgets", "lossless", "recipe_speed"], default=parts)
     parser.add_argument("--calibrations", nargs="+", choices=FOLDERS, default=list(FOLDERS))
+    parser.add_argument("--widths", type=int, nargs="*", default=[], help="for recipe_speed, in bits")
     parser.add_argument("--types", nargs="+", default=FOUR_BIT_TYPES)
     for name, default in {"chunks": 16, "imatrix-chunks": 32, "threads": 2, "rounds": 5, "repetitions": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)

@@ -172,6 +172,14 @@ def test_retention_frees_pages_and_ignores_how_tokens_arrive(prepared, kv, polic
     assert engine.pool.used_bytes == 0
 
 
+@pytest.mark.parametrize("kv", ["f16", "q8", "q4"])
+@pytest.mark.parametrize("budget", [200, 500, 900])
+def test_a_digest_is_never_larger_than_the_pages_it_replaces(prepared, kv, budget):
+    engine = engine_of(prepared, kv, budget)
+    sequence, _ = reply_logits(engine, 1000, [1000])
+    assert sequence.digest.tokens >= budget // 2 and sequence.nbytes < engine.layout.bytes_for(1000)
+
+
 def test_rocketkv_splits_its_budget_as_the_paper_does():
     assert split_budget(32768, 256, 128) == (1618, Selection(3, 60, 42))
 

@@ -166,6 +166,23 @@ def test_speculation_changes_no_reply(prepared, original, draft, kv):
         assert len(fast.gate.passes) == len(plain.gate.passes) - fast.metric("accepted_tokens_total")
 
 
+def test_crossing_into_long_rope_stays_in_chunks(tmp_path):
+    rope = {"type": "longrope", "short_factor": [1.0] * 9, "long_factor": [3.0] * 9}
+    settings = {"max_position_embeddings": 1024, "original_max_position_embeddings": 600, "rope_scaling": rope}
+    folder = tiny.save(tiny.build("phi3", **settings), tmp_path)
+    with running(folder) as server:
+        for length in (590, 640, 580):
+            expected = taut.load(folder).generate(tiny.PROSE[:length], max_tokens=30)
+            assert text(server.complete(tiny.PROSE[:length], max_tokens=30)) == expected
+        assert max(map(sum, server.gate.passes)) == 256 and sum(map(sum, server.gate.passes)) > 590 + 601 + 580
+
+
+def test_a_request_evicts_only_what_it_needs_room_for(prepared):
+    with running(prepared, cache_memory="300kB") as server:
+        found = [server.complete(letter * 120, max_tokens=1) for letter in "aba"]
+        assert found[2].usage.prompt_tokens_details.cached_tokens == 119
+
+
 def test_one_failure_spares_the_rest_of_the_batch(original, copy, caplog):
     (poisoned,) = taut.load(original).encode("!")
 
@@ -252,7 +269,13 @@ CALL = '{"name": "f", "arguments": {"a": "</tool_call>"}}'
         ('<|python_tag|>{"name": "f", "parameters": {"a": "</tool_call>"}}', "", 1),
         *(
             (other, other, 0)
-            for other in ["a <tool b ", '{"name": "g", "arguments": {}}', f"x <tool_call>{CALL[:-3]}", "[1] y"]
+            for other in [
+                "a <tool b ",
+                '{"name": "g", "arguments": {}}',
+                f"x <tool_call>{CALL[:-3]}",
+                "[1] y",
+                '{"name": "f", "arguments": {"a": 1e999}}',
+            ]
         ),
     ],
 )

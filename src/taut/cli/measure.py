@@ -91,6 +91,11 @@ def evaluate(
     source = open_source(folder)
     other = source if reference is None else open_source(reference)
     scored = evaluation.read_chunks(source, other, path, chunks, context)
+    if settings.budget and settings.budget >= len(scored[0]) - 1:
+        note(
+            f"Warning: Chunks of {len(scored[0]):,} tokens fit in the budget of {settings.budget:,}, so nothing is "
+            "evicted. Give a longer --context."
+        )
     haystack = None if needles is None else hide_needles(Prompts(source), scored[0], needles)
     engine, baseline = open_engine(source, cpu, settings), Engine(other.plan, other.weights, cpu)
     codec = _codec(source, engine, settings)

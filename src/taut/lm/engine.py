@@ -59,14 +59,8 @@ class Executor:
             row, written = row + rows, written + wanted
 
     def _admit(self, feed: Feed) -> Feed:
-        sequence, long_after = feed.sequence, self.layout.long_after
-        length = max(len(sequence.tokens) + len(feed.tokens), sequence.prompt_length or 0)
-        long_context = long_after is not None and length > long_after
-        if long_context != sequence.long_context:  # Every cached key was turned by the other set of frequencies.
-            feed = Feed(sequence, sequence.tokens + feed.tokens, feed.wanted)
-            sequence.truncate(0)
-            sequence.long_context = long_context
-        return feed
+        tokens = feed.sequence.tokens + feed.tokens if self.layout.long_after else feed.tokens
+        return Feed(feed.sequence, tokens, feed.wanted) if feed.sequence.start_over_for(len(feed.tokens)) else feed
 
     def _next_turn(self, sequence: Sequence) -> int | None:
         return self.retention.next_turn(sequence, len(sequence.tokens)) if self.retention else None

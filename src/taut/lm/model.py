@@ -94,7 +94,8 @@ class Model:
         with self._engine.pool.lock:
             sequence, restoring = self._prefixes.begin(prompt)
             self._prefixes.idle.clear()
-            run_through(restoring)
+            if restoring:
+                run_through(restoring)
         tokens = prompt[len(sequence.tokens) :]
         for _ in range(count):
             tokens = [sampler.choose(self._engine.forward(Feed(sequence, tokens))[0], sequence.tokens)]

@@ -16,15 +16,25 @@ class Selection:
     chosen_groups: int
 
 
+def _index_stride(capacity: int, group: int) -> int:
+    return round_up(-(-capacity // group), LINE_BYTES)
+
+
+def table_bytes(head_size: int, capacity: int, bits: int, group: int) -> int:
+    padded = round_up(head_size, 32)
+    return 16 * padded + 2 * head_size * _index_stride(capacity, group) + capacity * (8 + padded * bits // 4)
+
+
 class Digest:
     """The same number of tokens for each table. Each channel is centred and scaled as its first tokens were."""
 
     def __init__(self, tables: int, head_size: int, capacity: int, bits: int, selection: Selection) -> None:
         self.tokens, self.capacity, self.bits, self.selection = 0, capacity, bits, selection
         self._size, self._padded = head_size, round_up(head_size, 32)
-        self._stride = round_up(-(-capacity // selection.group), LINE_BYTES)
+        self._stride = _index_stride(capacity, selection.group)
         self._rows_start = 16 * self._padded + 2 * head_size * self._stride
-        self.data = np.zeros((tables, self._rows_start + capacity * (8 + self._padded * bits // 4)), np.uint8)
+        self.data = np.zeros((tables, table_bytes(head_size, capacity, bits, selection.group)), np.uint8)
+        self.nbytes = 0  # Of the tables that are in use. The others are never touched, and take no memory.
 
     @property
     def facts(self) -> np.ndarray:
@@ -58,6 +68,7 @@ class Digest:
         """[table][token][dimension], as the tokens from `start` on. The caller counts them afterwards."""
         channels, (scales, packed) = self.channels(tables), self._rows(tables, start, start + keys.shape[1])
         top = (1 << self.bits - 1) - 1
+        self.nbytes += 0 if start else self.data[tables].nbytes
         for side, numbers in enumerate((keys, values)):
             if not start:
                 spread = numbers.std(axis=1)

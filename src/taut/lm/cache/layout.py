@@ -75,6 +75,10 @@ class Layout:
             keys = LINE_BYTES + PAGE_SLOTS * (4 + (2 * padded + round_up(padded, 32)) // 8)
         return PAGE_SLOTS * (2 * key_width + 2 * padded + 8), keys + values
 
+    def is_long(self, length: int) -> bool:
+        """Whether LongRoPE turns a sequence of this length by its long frequencies."""
+        return self.long_after is not None and length > self.long_after
+
     def bytes_for(self, tokens: int) -> int:
         """Of a sequence from which nothing is evicted."""
         pages = -(-tokens // PAGE_SLOTS)

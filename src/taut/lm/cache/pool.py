@@ -51,7 +51,7 @@ class PagePool:
     def used_bytes(self) -> int:
         with self.lock:
             self._collect()
-            return self._used + sum(digest.data.nbytes for digest in self.digests)
+            return self._used + sum(digest.nbytes for digest in self.digests)
 
     def bytes_of(self, pages: np.ndarray) -> int:
         return int(self._sizes[pages].sum())

@@ -1,18 +1,20 @@
 """RocketKV (Behnam et al., 2025): evict for good by the last queries' attention, then read a few tokens a step."""
 
+import bisect
 import math
 
 import numpy as np
 from scipy.ndimage import maximum_filter1d
 
 from taut.kernels.cpu import PAGE_SLOTS
-from taut.lm.cache.digest import Digest, Selection
+from taut.lm.cache.digest import Digest, Selection, table_bytes
 from taut.lm.cache.layout import VALUE_BITS, round_up
 from taut.lm.cache.retention import Retention, attention_shares, each_table, global_layers
 from taut.lm.cache.sequence import Sequence
 
 _WINDOW = 32
 _POOLING = 63
+_MOST_SHARE = 0.8  # Of the full cache's bytes, that a digest with its index may take.
 
 
 def split_budget(length: int, budget: int, head_size: int) -> tuple[int, Selection]:
@@ -31,6 +33,10 @@ def survivors(shares: np.ndarray, count: int) -> np.ndarray:
     votes = shares[..., :-window].sum(axis=(0, 1))
     ranked = np.lexsort((votes, maximum_filter1d(votes, _POOLING)))
     return np.append(np.sort(ranked[window - count :]), len(votes) + np.arange(window))
+
+
+def _capacity(count: int) -> int:
+    return count + round_up(count // 8 + 1, PAGE_SLOTS)
 
 
 class RocketKV(Retention):
@@ -54,9 +60,12 @@ class RocketKV(Retention):
     def _evict(self, sequence: Sequence, queries: np.ndarray, fresh: np.ndarray, head_size: int) -> None:
         old, layout = sequence.digest, sequence.layout
         count, selection = split_budget(len(sequence.tokens), self.budget, head_size)
-        count = min(count, len(fresh) + (old.tokens if old else 0))
-        capacity = count + round_up(count // 8 + 1, PAGE_SLOTS)
-        digest = Digest(layout.tables, head_size, capacity, VALUE_BITS[layout.encoding], selection)
+        bits, room = VALUE_BITS[layout.encoding], _MOST_SHARE * layout.bytes_for(len(sequence.tokens)) / layout.tables
+        fitting = bisect.bisect(
+            range(1, count + 1), room, key=lambda n: table_bytes(head_size, _capacity(n), bits, selection.group)
+        )
+        count = min(max(fitting, self.budget // 2), len(fresh) + (old.tokens if old else 0))
+        digest = Digest(layout.tables, head_size, _capacity(count), bits, selection)
         for layer, table, own in each_table(sequence, queries):
             keys, values = (side[:, 0] for side in sequence.read(layer, table, fresh))
             if old:

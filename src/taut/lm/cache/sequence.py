@@ -46,6 +46,7 @@ class Sequence:
         self.tokens: list[int] = []
         self.pages = np.zeros((layout.tables, 2, 0), np.int32)  # [table][open, sealed][page]
         self.long_context = False  # Whether the cached keys were turned by LongRoPE's long frequencies.
+        self.known_length = 0  # That it will reach, if its tokens come in chunks.
         self.coded: list[Chunk] = []  # Kept so that no token is coded twice, which would add to its error.
         # Retention starts where the prompt ends. It last acted at the length `thinned`.
         self.prompt_length: int | None = None
@@ -66,7 +67,7 @@ class Sequence:
 
     @property
     def nbytes(self) -> int:
-        return self.pool.bytes_of(self.pages) + (self.digest.data.nbytes if self.digest else 0)
+        return self.pool.bytes_of(self.pages) + (self.digest.nbytes if self.digest else 0)
 
     def _needed(self, rows: slice, start: np.ndarray, count: int) -> np.ndarray:
         """Which pages must exist, for `count` more tokens after `start` slots."""
@@ -151,6 +152,14 @@ class Sequence:
         del self.tokens[length:]
         self.coded = [chunk for chunk in self.coded if chunk.stop <= length]
         self.queries.clear()
+
+    def start_over_for(self, count: int) -> bool:
+        """Empties the sequence if `count` more tokens change the frequencies by which LongRoPE turns every key."""
+        long_context = self.layout.is_long(max(len(self.tokens) + count, self.prompt_length or 0, self.known_length))
+        if changes := long_context != self.long_context:
+            self.truncate(0)
+            self.long_context = long_context
+        return changes
 
     def fork(self) -> "Sequence":
         """Another sequence with the same tokens. The two share their pages until one writes to them."""

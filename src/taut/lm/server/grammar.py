@@ -1,5 +1,6 @@
 """Holding a reply to a JSON schema or to a tool call, with llguidance."""
 
+import copy
 import json
 import threading
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,11 @@ class Constraint:
     def __init__(self, matcher: LLMatcher, vocabulary: int, end_tokens: frozenset[int], param: str) -> None:
         self._matcher, self._vocabulary, self._param = matcher, vocabulary, param
         self._end_tokens = [token for token in end_tokens if token < vocabulary]
+
+    def copy(self) -> "Constraint":
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def allowed(self) -> np.ndarray:
         bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")

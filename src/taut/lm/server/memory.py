@@ -36,11 +36,13 @@ class Memory:
     def claim(self, length: int, sequence: Sequence | None = None) -> int:
         """The most that a reply needs to reach `length` tokens, if it shares nothing."""
         layout, *others = (engine.layout for engine in self._engines)
-        if sequence and sequence.thinned and length <= len(sequence.tokens) + PAGE_SLOTS:
-            own = sequence.nbytes + 2 * layout.bytes_for(PAGE_SLOTS)
-        else:  # A batch's pages are open and sealed at once.
-            pages = min(length, BATCH_ROWS + PAGE_SLOTS) // PAGE_SLOTS * layout.seals
-            own = layout.bytes_for(length) + pages * layout.bytes_for(PAGE_SLOTS)
+        page, retention = layout.bytes_for(PAGE_SLOTS), self._engines[0].retention
+        # A batch's pages are open and sealed at once.
+        own = layout.bytes_for(length) + min(length, BATCH_ROWS + PAGE_SLOTS) // PAGE_SLOTS * layout.seals * page
+        if retention and length > (retention.budget or 0):
+            own += 2 * page  # Even the smallest digest has room to grow, and an index.
+            if sequence and sequence.thinned and length <= len(sequence.tokens) + PAGE_SLOTS:
+                own = min(own, sequence.nbytes + 2 * page)
         return own + sum(other.bytes_for(length + PAGE_SLOTS) for other in others)
 
     def make_room(self, growth: Callable[[], int]) -> None:

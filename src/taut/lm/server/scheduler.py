@@ -86,20 +86,25 @@ class Scheduler:
         self._thread.join()
 
     def _serve(self) -> None:
-        while self._wait_for_work():
-            try:
-                self._step()
-            except Exception as problem:  # The replies in this pass are lost, and the server goes on.
-                error = self._failure(problem)
-                self._prefixes.idle.clear()
-                for stream in self._running:
-                    stream.generation.fail(error)
-                    stream.sequence = None
-            self._retire()
-        for stream in (*self._running, *self._waiting):
-            stream.generation.fail(shutting_down())
+        try:
+            while self._wait_for_work():
+                try:
+                    self._step()
+                except BaseException as problem:  # The replies in this pass are lost, and the server goes on.
+                    self._fail_all(self._failure(problem))
+                self._retire()
+        finally:
+            self.drain(0)
+            for stream in (*self._running, *self._waiting):
+                stream.generation.fail(shutting_down())
         self._retire()
         self.memory.close()
+
+    def _fail_all(self, error: ApiError) -> None:
+        self._prefixes.idle.clear()
+        for stream in self._running:
+            stream.generation.fail(error)
+            stream.sequence = None
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -109,7 +114,7 @@ class Scheduler:
                 bool(self._running or self._waiting) and time.monotonic() < self._deadline
             )
 
-    def _failure(self, problem: Exception) -> ApiError:
+    def _failure(self, problem: BaseException) -> ApiError:
         if isinstance(problem, ApiError):
             return problem.with_traceback(None)  # Which would hold on to pages.
         if isinstance(problem, MemoryError):
@@ -140,6 +145,10 @@ class Scheduler:
         self._retire()
         self._admit()
         start = time.perf_counter()
+        for stream in self._running:
+            if stream.sequence and stream.has_started and not stream.restoring:
+                stream.sequence.known_length = len(stream.generation.tokens)
+                stream.sequence.start_over_for(0)  # Now, so that it is read again in chunks.
         writing = [
             stream for stream in self._running if stream.has_started and stream.unread == 1 and not stream.restoring
         ]
@@ -153,7 +162,7 @@ class Scheduler:
         for stream, feed in feeds.items():
             try:
                 self._deliver(stream, feed, logits[row : (row := row + feed.wanted)])
-            except Exception as problem:
+            except BaseException as problem:  # A panic in a Rust library is no Exception.
                 stream.generation.fail(self._failure(problem))
         self.metrics.step.observe(time.perf_counter() - start)
 

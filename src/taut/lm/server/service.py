@@ -159,6 +159,9 @@ class Service:
             if request.ignore_eos and not grammar
             else self._prompts.end_tokens(chat=is_chat or bool(grammar))
         )
+        constraint = (
+            self.vocabulary.constraint(grammar, "tools" if must_call else "response_format") if grammar else None
+        )
         if logprobs is not None:
             self.vocabulary.load()
         room, bias, generations = self.context - len(tokens), self._bias(request), []
@@ -178,9 +181,7 @@ class Service:
                 room if most is None else min(most, room),
                 Sampler(sampling),
                 ReplyText(ends, detokenizer, StopStrings(request.stop)),
-                constraint=self.vocabulary.constraint(grammar, "tools" if must_call else "response_format")
-                if grammar
-                else None,
+                constraint=constraint and constraint.copy(),
                 top_logprobs=logprobs,
                 scores_prompt=isinstance(request, CompletionRequest) and request.echo and logprobs is not None,
                 bias=bias,

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import Any
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 # Mistral's and Llama's markers are special tokens, which usually leave no text.
@@ -12,14 +12,10 @@ _BETWEEN = re.compile(rf"(?:\s|;|{_OPEN}|{_CLOSE}|\[TOOL_CALLS\]|<\|python_tag\|
 _BARE_STARTS = ("{", "[", "<|python_tag|>")
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
 def parse_calls(text: str, names: Collection[str]) -> list[dict[str, Any]]:
     """None unless all of the text is calls of these functions."""
     found: list[object] = []
-    decoder, at = json.JSONDecoder(parse_constant=_refuse), 0
+    decoder, at = json.JSONDecoder(), 0
     while (gap := _BETWEEN.match(text, at)) and gap.end() < len(text):
         try:
             value, at = decoder.raw_decode(text, gap.end())
@@ -32,7 +28,10 @@ def parse_calls(text: str, names: Collection[str]) -> list[dict[str, Any]]:
             case {"name": str(name), "arguments": dict(given)} | {"name": str(name), "parameters": dict(given)} if (
                 name in names
             ):
-                function = {"name": name, "arguments": json.dumps(given, ensure_ascii=False)}
+                try:
+                    function = {"name": name, "arguments": json.dumps(given, ensure_ascii=False, allow_nan=False)}
+                except ValueError:
+                    return []
                 # Mistral's templates insist on nine letters and digits when the call comes back.
                 calls.append({"id": secrets.token_hex(5)[:9], "type": "function", "function": function})
             case _:
