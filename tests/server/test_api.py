@@ -177,6 +177,17 @@ def test_output_follows_a_schema(server):
     assert server.chat(response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
 
 
+def test_a_schema_that_would_overflow_the_stack_is_refused(server):
+    def chain(length):
+        links = {f"d{n}": {"type": "object", "properties": {"a": {"$ref": f"#/$defs/d{n + 1}"}}} for n in range(length)}
+        schema = {"$defs": links | {f"d{length}": {"type": "integer"}}, "$ref": "#/$defs/d0"}
+        return server.chat(response_format={"type": "json_schema", "json_schema": {"name": "chain", "schema": schema}})
+
+    with pytest.raises(openai.BadRequestError, match="too deep"):
+        chain(5000)
+    assert chain(50).choices[0].message.content.startswith("{")
+
+
 def test_tool_calls_go_there_and_back(server):
     named = {"type": "function", "function": {"name": "weather"}}
     choice = server.chat(tools=TOOLS, tool_choice=named, max_tokens=99).choices[0]

@@ -1,6 +1,5 @@
 """The routes, and who may use them."""
 
-import asyncio
 import hmac
 import ipaddress
 import time
@@ -9,6 +8,7 @@ from urllib.parse import urlsplit
 
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -70,7 +70,7 @@ def create_app(service: Service) -> ASGIApp:
         _check_caller(request, service.settings.api_key)
 
     async def reply(request: Request, read: Callable[[bytes], Job]) -> Response:
-        return Replying(service, await asyncio.to_thread(read, await _read_body(request)))
+        return Replying(service, await run_in_threadpool(read, await _read_body(request)))
 
     def card() -> Json:
         return {

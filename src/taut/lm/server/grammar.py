@@ -1,7 +1,11 @@
 """Holding a reply to a JSON schema or to a tool call, with llguidance."""
 
 import copy
+import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +18,36 @@ from taut.lm.tokenizer import Tokenizer
 
 # Free white space lets a small model pad its reply for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+_TRIAL_SECONDS = 10
+_MOST_REMEMBERED = 10_000
+# With a fraction of the server's stack, and a limit on its memory.
+_TRIAL = """
+import contextlib, resource, sys, threading
+from llguidance import LLMatcher
+for kind, most in [(resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, 1 << 30)]:
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(kind, (most, most))
+threading.stack_size(1 << 20)
+threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.read()]).start()
+"""
+
+
+def _compiles_safely(grammar: str) -> bool:
+    """Tried in another process, since a long chain of references overflows llguidance's stack, which ends one."""
+    paths = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    try:
+        trial = subprocess.run(
+            [sys.executable, "-SP", "-c", _TRIAL],
+            input=grammar.encode(),
+            capture_output=True,
+            timeout=_TRIAL_SECONDS,
+            env=paths,
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return trial.returncode == 0
 
 
 def _reason(matcher: LLMatcher) -> str:
@@ -57,6 +91,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
         self._tokenizer, self._size, self._end_tokens = tokenizer, size, end_tokens
         self._lock = threading.Lock()
+        self._tried: set[bytes] = set()
         self._guide: LLTokenizer | str | None = None  # Or why there is none.
 
     def load(self) -> LLTokenizer | str:
@@ -78,6 +113,12 @@ class Vocabulary:
     def constraint(self, grammar: str, param: str) -> Constraint:
         if isinstance(guide := self.load(), str):
             raise ApiError(f"This model's tokenizer cannot be held to a schema: {guide}. Leave out {param}.", param)
+        if (digest := hashlib.sha256(grammar.encode()).digest()) not in self._tried:
+            if not _compiles_safely(grammar):
+                raise ApiError(f"The schema in {param} is too deep or too large to compile. Simplify it.", param)
+            if len(self._tried) >= _MOST_REMEMBERED:
+                self._tried.clear()
+            self._tried.add(digest)
         matcher = LLMatcher(guide, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
             raise ApiError(f"The schema in {param} cannot be used: {_reason(matcher)}. Correct it.", param)
