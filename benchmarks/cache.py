@@ -1,15 +1,18 @@
 """What each option of the KV cache costs and gains, beside llama.cpp. See docs/benchmarks.md."""
 
 import argparse
+import copy
 import statistics
 import sys
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from peer import LlamaCpp, add_peer_options, ratios_of
 
-from taut.kernels.cpu import choose_cpu
+from taut.kernels.cpu import PAGE_SLOTS, choose_cpu
 from taut.lm.cache.sequence import Sequence
 from taut.lm.cache.settings import CacheSettings, open_engine, open_rest
 from taut.lm.engine import Engine, Feed
@@ -43,6 +46,18 @@ def mean_kl(found: np.ndarray, expected: np.ndarray) -> str:
     return f"added KL {kl.mean():.4f} +/- {kl.std() / np.sqrt(len(kl)):.4f}"
 
 
+@dataclass(frozen=True)
+class Resumed(Subject):
+    base: Sequence | None = None  # Has read the start of every prompt.
+
+    def read(self, tokens: list[int], prompt_length: int) -> Sequence:
+        assert self.base
+        sequence = self.base.fork()
+        sequence.prompt_length = prompt_length
+        self.engine.forward(Feed(sequence, tokens[len(sequence.tokens) :], 0))
+        return sequence
+
+
 class Benchmark:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.source, self.cpu = options, open_source(options.folder), choose_cpu(options.threads)
@@ -58,20 +73,40 @@ class Benchmark:
     def _scored(self, engine: Engine, base: Sequence, tokens: list[int]) -> np.ndarray:
         return log_softmax(engine.forward(Feed(base.fork(), tokens, len(tokens))), engine)
 
+    def _subjects(self, prompt: list[int]) -> Iterator[tuple[str, Resumed]]:
+        """Caches with the same encoding read the prompt only once, up to where retention looks."""
+        firsts: dict[str, Resumed] = {}
+        for name in self.options.caches:
+            own, encoding = self._engine(name), settings_of(name).encoding
+            if encoding not in firsts:
+                start, base = time.perf_counter(), own.new_sequence()
+                own.forward(Feed(base, prompt[:-PAGE_SLOTS], 0))
+                print(f"{encoding}: prefill {len(base.tokens) / (time.perf_counter() - start):.0f} tokens/s")
+                firsts[encoding] = Resumed(own, None, base)
+            engine = copy.copy(firsts[encoding].engine)
+            engine.retention = own.retention
+            yield name, replace(firsts[encoding], engine=engine)
+
     def caches(self) -> None:
         """Each cache reads the same prompt, is scored on what follows, and then they take turns at decoding."""
-        text = self._text(min(self.depth + SCORED, self.source.plan.context))
-        prompt, rest = text[: self.depth], text[self.depth :]
-        engines = {name: self._engine(name) for name in self.options.caches}
-        bases, scores, full = dict[str, Sequence](), dict[str, np.ndarray](), next(iter(engines))
-        for name, engine in engines.items():
-            start = time.perf_counter()
-            base = bases[name] = Subject(engine).read(prompt, len(prompt))
-            rate, scores[name] = len(prompt) / (time.perf_counter() - start), self._scored(engine, base, rest)
+        text, count = self._text(min(self.depth + SCORED, self.source.plan.context)), self.options.needles
+        haystack = hide_needles(Prompts(self.source), text[: self.depth], count) if count else None
+        prompt, rest = haystack.tokens if haystack else text[: self.depth], text[self.depth :]
+        engines, bases, scores = dict[str, Engine](), dict[str, Sequence](), dict[str, np.ndarray]()
+        full = self.options.caches[0]
+        for name, subject in self._subjects(prompt):
+            start, engines[name] = time.perf_counter(), subject.engine
+            base = bases[name] = subject.read(prompt, len(prompt))
+            seconds, scores[name] = time.perf_counter() - start, self._scored(subject.engine, base, rest)
             if not base.thinned:
                 base.reserve(1)
-            size = f"{base.nbytes / 1e6:.1f} MB, {base.nbytes / bases[full].nbytes:.1%}"
-            print(f"{name}: {size}, {mean_kl(scores[name], scores[full])}, prefill {rate:.0f} tokens/s", flush=True)
+            facts = [
+                f"{base.nbytes / 1e6:.1f} MB, {base.nbytes / bases[full].nbytes:.1%}",
+                mean_kl(scores[name], scores[full]),
+            ]
+            facts += [f"evicting took {seconds:.1f} s"] if base.thinned else []
+            facts += [f"{needles_found(subject, haystack, lambda _: None)} of {count} needles"] if haystack else []
+            print(f"{name} at {len(prompt)}: {', '.join(facts)}", flush=True)
         engines["depth 0"], bases["depth 0"] = engines[full], engines[full].new_sequence()
         rates: dict[str, list[float]] = {name: [] for name in engines}
         for _ in range(self.options.rounds):
@@ -111,12 +146,6 @@ class Benchmark:
         file = self.peer.quantize(open_source(self.options.original).folder, "Q4_0")
         print(f"llama.cpp q4_0: added KL {self.peer.cache_loss(file, self.options.text, self.depth, 'q4_0'):.4f}")
 
-    def needles(self) -> None:
-        haystack = hide_needles(Prompts(self.source), self._text(self.depth), self.options.needles)
-        for name in self.options.caches:
-            found = needles_found(Subject(self._engine(name)), haystack, lambda _: None)
-            print(f"{name}: {found} of {self.options.needles} needles", flush=True)
-
     def rest(self) -> None:
         text, engine = self._text(self.depth + SCORED), self._engine("f16")
         rest = open_rest(self.source, engine, CacheSettings(store="memory"))
@@ -132,11 +161,11 @@ class Benchmark:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("parts", nargs="+", choices=["caches", "needles", "rest", "peer_speed", "peer_loss"])
+    parser.add_argument("parts", nargs="+", choices=["caches", "rest", "peer_speed", "peer_loss"])
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--caches", nargs="+", default=["f16", "q8", "q4", "qjl"], help="the first is the baseline")
     add_peer_options(parser)
-    for name, default in {"depth": 4096, "needles": 10, "threads": 2, "rounds": 5, "peer-rounds": 3}.items():
+    for name, default in {"depth": 4096, "needles": 0, "threads": 2, "rounds": 5, "peer-rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     benchmark = Benchmark(options)
