@@ -139,7 +139,8 @@ class Benchmark:
     def recipe_speed(self) -> None:
         """The original, what the parts before this one have made, and --widths, in turns."""
         made = [self.work / "lossless", self.work / "file", *sorted(self.work.glob("size of *"), key=folder_bytes)]
-        models = {folder.name: open_source(folder).weights for folder in [self.original, *made] if folder.exists()}
+        models = {"original": open_source(self.original).weights}
+        models |= {folder.name: open_source(folder).weights for folder in made if folder.exists()}
         models |= {f"{bits} bits": self._width(bits) for bits in self.options.widths}
         plan = open_source(self.original).plan
         engines = [Engine(plan, weights, choose_cpu(self.options.threads)) for weights in models.values()]
