@@ -1,7 +1,7 @@
 // RocketKV's second stage: guess each small group's best score from a few channels, and attend to the best groups.
 // Bytes:  see Digest in contract.h. A row is the fp32 scales of a key and a value, then their codes:
 //         number = offset + step * scale * code. With 4 bits, byte i holds channel i below channel i + padded / 2.
-// Speed:  bound by memory, in scattered reads, so rows are fetched well before their turn.
+// Speed:  bound by memory, in scattered reads, so rows are fetched a block before their turn.
 // Twin:   taut.lm.cache.reference.
 #pragma once
 
@@ -10,22 +10,25 @@
 
 namespace taut {
 
-constexpr int kRowsAhead = 24;
+constexpr int kChannelsAtOnce = 4;
 
+// Of the channels from `at`, and of those padded / 2 further on.
 template <int kBits>
-TAUT_INLINE Floats digest_codes(const uint8_t* codes, int padded, int at) {
-    if constexpr (kBits == 16) return to_floats(load_i16(codes + 2 * at));
-    if constexpr (kBits == 8) return to_floats(Ints(load_u8(codes + at)) - 128);
-    return to_floats(Ints(2 * at < padded ? load_u8(codes + at) & 15 : load_u8(codes + at - padded / 2) >> 4) - 8);
+TAUT_INLINE std::array<Floats, 2> code_pair(const uint8_t* codes, int padded, int at) {
+    if constexpr (kBits == 16)
+        return {to_floats(load_i16(codes + 2 * at)), to_floats(load_i16(codes + 2 * at + padded))};
+    const Ints bytes = Ints(load_u8(codes + at));
+    if constexpr (kBits == 8) return {to_floats(bytes - 128), to_floats(Ints(load_u8(codes + at + padded / 2)) - 128)};
+    return {to_floats((bytes & 15) - 8), to_floats((bytes >> 4) - 8)};
 }
 
 // The `stepped` queries' guesses for each group, through a softmax and summed. `spare` is as long as `guesses`.
-inline void guess_groups(const Attention& job, const float* stepped, size_t stride, int groups, float* guesses,
-                         float* spare) {
+__attribute__((noinline)) inline void guess_groups(const Attention& job, const float* stepped, size_t stride,
+                                                   int groups, float* guesses, float* spare) {
     const Digest& digest = job.digest;
     const int size = job.head_size, heads = job.queries_per_token;
     const uint8_t* index = digest.data + 16 * Digest::padded(size);
-    alignas(64) float strengths[kMaxHeadSize], sums[kMaxHeadSize], factors[kMaxHeadSize];
+    alignas(64) float strengths[kMaxHeadSize], sums[kMaxHeadSize], factors[kMaxHeadSize + kChannelsAtOnce];
     for (int at = 0; at < Digest::padded(size); at += kLanes) {
         Floats strength{}, sum{};
         for (int head = 0; head < heads; ++head) {
@@ -34,7 +37,7 @@ inline void guess_groups(const Attention& job, const float* stepped, size_t stri
         }
         store(strengths + at, strength), store(sums + at, sum);
     }
-    const uint8_t* bounds[kMaxHeadSize];
+    const uint8_t* bounds[kMaxHeadSize + kChannelsAtOnce];
     int channels[kMaxHeadSize], count = 0;
     for (int channel = 0; channel < size && count < digest.channels; ++channel) {
         Ints stronger{};
@@ -42,21 +45,40 @@ inline void guess_groups(const Attention& job, const float* stepped, size_t stri
             stronger -= load<Floats>(strengths + at) > strengths[channel];
         if (sum_lanes(stronger)[0] >= digest.channels) continue;
         bounds[count] = index + (2 * channel + (sums[channel] <= 0)) * digest.index_stride();
-        for (int line = 0; line < 3; ++line) prefetch_to_l2(bounds[count] + line * kLineBytes);
         channels[count++] = channel;
     }
 
+    // Each channel's run is fetched from start to end: many runs side by side would miss a DRAM row with every line.
     const int padded = round_up(groups, kLineBytes);
+    int fetched_channel = 0, fetched_bytes = 0;
+    auto fetch = [&](int lines) {
+        for (; lines > 0 && fetched_channel < count; --lines) {
+            prefetch_to_l2(bounds[fetched_channel] + fetched_bytes);
+            if ((fetched_bytes += kLineBytes) == padded) fetched_bytes = 0, ++fetched_channel;
+        }
+    };
+    fetch((kChannelsAtOnce + 1) * padded / kLineBytes);
+    std::fill_n(bounds + count, kChannelsAtOnce, count ? bounds[count - 1] : index);
+    std::fill_n(factors + count, kChannelsAtOnce, 0.0f);
     for (int head = 0; head < heads; ++head) {
         float* scores = heads > 1 ? spare : guesses;
         for (int i = 0; i < count; ++i) factors[i] = stepped[head * stride + channels[i]] / kIndexSteps;
-        for (int first = 0; first < padded; first += kBlockFloats) {
-            Floats block[1][kBlockVectors] = {};
-            accumulate(block, factors, 0, count, [&](int i, int v) {
-                if (v == 0) prefetch_to_l2(bounds[i] + first + 3 * kLineBytes);
-                return to_floats(Ints(load_u8(bounds[i] + first + v * kLanes)));
-            });
-            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) store(scores + first + v * kLanes, block[0][v]);
+        std::fill_n(scores, padded, 0.0f);
+        for (int first = 0; first < count; first += kChannelsAtOnce) {
+            const uint8_t* runs[kChannelsAtOnce];
+            Floats own[kChannelsAtOnce];
+            TAUT_UNROLL for (int i = 0; i < kChannelsAtOnce; ++i) runs[i] = bounds[first + i],
+                                                                  own[i] = splat(factors[first + i]);
+            for (int line = 0; line < padded; line += kLineBytes) {
+                fetch(kChannelsAtOnce);
+                TAUT_UNROLL for (int v = 0; v < kPageVectors; ++v) {
+                    const int at = line + v * kLanes;
+                    Floats sum = load<Floats>(scores + at);
+                    TAUT_UNROLL for (int i = 0; i < kChannelsAtOnce; ++i) sum =
+                        fma(own[i], to_floats(Ints(load_u8(runs[i] + at))), sum);
+                    store(scores + at, sum);
+                }
+            }
         }
         if (heads == 1) return;  // A softmax keeps the order.
         std::fill(scores + groups, scores + padded, -FLT_MAX);
@@ -74,7 +96,7 @@ inline void guess_groups(const Attention& job, const float* stepped, size_t stri
 }
 
 // Lists the `wanted` largest guesses in their own order, the earliest among equals, by bisecting for a threshold.
-inline int choose_groups(float* guesses, int groups, int wanted, int32_t* chosen) {
+__attribute__((noinline)) inline int choose_groups(float* guesses, int groups, int wanted, int32_t* chosen) {
     const int padded = round_up(groups, kLanes);
     Ints* ranks = reinterpret_cast<Ints*>(guesses);
     Ints least = Ints{} + INT32_MAX, most = Ints{} + INT32_MIN;
@@ -116,40 +138,58 @@ __attribute__((noinline)) void attend_rows(const Attention& job, const float* st
     const int padded = Digest::padded(job.head_size);
     const size_t row_bytes = job.digest.row_bytes(job.head_size), value_start = 8 + padded * kBits / 8;
     const uint8_t* rows = job.digest.data + job.digest.rows_start(job.head_size);
-    auto fetch = [&](int at) {
-        const uint8_t* row = rows + tokens[std::min(at, count - 1)] * row_bytes;
-        for (size_t byte = 0; byte < row_bytes; byte += kLineBytes) prefetch_to_l2(row + byte);
-        prefetch_to_l2(row + row_bytes - 1);
+    // Half a row of the next block is fetched with each key and each value, which keeps memory busy throughout.
+    const size_t half = row_bytes / 2;
+    auto fetch = [&](int at, size_t start) __attribute__((always_inline)) {  // GCC drops a call that only prefetches.
+        const uint8_t* part = rows + tokens[std::min(at, count - 1)] * row_bytes + start;
+        for (size_t byte = 0; byte < half + (start ? kLineBytes - 1 : 0); byte += kLineBytes)
+            prefetch_to_l2(part + std::min(byte, half - 1));
     };
-    for (int at = 0; at < kRowsAhead; ++at) fetch(at);
-    for (int first = 0; first < count; first += kLanes)
+    for (int at = 0; at < kPageSlots; ++at) fetch(at, 0), fetch(at, half);
+    for (int first = 0; first < count; first += kPageSlots)
         for (int head = 0; head < job.queries_per_token; ++head) {
-            const int slots = std::min(kLanes, count - first);
+            const int slots = std::min(kPageSlots, count - first), vectors = ceil_div(slots, kLanes);
+            const bool fetches = head == 0 && first + kPageSlots < count;
             const float* query = stepped + head * stride;
-            const uint8_t* listed[kLanes];
-            Floats products[kLanes];
-            for (int slot = 0; slot < kLanes; ++slot) {
-                if (head == 0) fetch(first + slot + kRowsAhead);
-                const uint8_t* row = listed[slot] = rows + tokens[first + std::min(slot, slots - 1)] * row_bytes;
-                Floats sum{};
-                for (int at = 0; at < padded; at += kLanes)
-                    sum = fma(digest_codes<kBits>(row + 8, padded, at), load<Floats>(query + at), sum);
-                products[slot] = sum * load<float>(row);
+            const uint8_t* listed[kPageSlots];
+            alignas(64) PageWeights weights;
+            for (int start = 0; start < slots; start += kLanes) {
+                Floats products[kLanes];
+                for (int slot = start; slot < start + kLanes; ++slot) {
+                    if (fetches) fetch(first + kPageSlots + slot / 2, slot % 2 * half);
+                    const uint8_t* row = listed[slot] = rows + tokens[first + std::min(slot, slots - 1)] * row_bytes;
+                    Floats low{}, high{};
+                    for (int at = 0; 2 * at < padded; at += kLanes) {
+                        const auto [first_half, second_half] = code_pair<kBits>(row + 8, padded, at);
+                        low = fma(first_half, load<Floats>(query + at), low);
+                        high = fma(second_half, load<Floats>(query + padded / 2 + at), high);
+                    }
+                    products[slot - start] = (low + high) * load<float>(row);
+                }
+                store(weights + start, sum_each(products) + query[padded]);
             }
-            alignas(64) float weights[kLanes];
-            store(weights, sum_each(products) + query[padded]);
-            const float decay = soften(weights, {0, slots}, 1, sums, first_row + head);
-            for (int slot = 0; slot < slots; ++slot) weights[slot] *= load<float>(listed[slot] + 4);
-            for_vector_blocks(padded / kLanes, [&](int vector, auto vectors) {
-                constexpr int kCount = vectors;
-                float* place = sums.mix(first_row + head) + vector * kLanes;
-                Floats mix[1][kCount];
-                TAUT_UNROLL for (int v = 0; v < kCount; ++v) mix[0][v] = load<Floats>(place + v * kLanes) * decay;
-                accumulate(mix, weights, 0, slots, [&](int slot, int v) {
-                    return digest_codes<kBits>(listed[slot] + value_start, padded, (vector + v) * kLanes);
+            const float decay = soften(weights, {0, slots}, vectors, sums, first_row + head);
+            for (int at = 0; 2 * at < padded; at += 2 * kLanes)
+                with_constant<2>(std::min(2, (padded / 2 - at) / kLanes), [&](auto pairs) {
+                    constexpr int kPairs = pairs;
+                    auto place = [&](int pair, int side) {
+                        return sums.mix(first_row + head) + at + pair * kLanes + side * padded / 2;
+                    };
+                    Floats mix[kPairs][2];
+                    TAUT_UNROLL for (int i = 0; i < 2 * kPairs; ++i) mix[i / 2][i % 2] =
+                        load<Floats>(place(i / 2, i % 2)) * decay;
+                    for (int slot = 0; slot < slots; ++slot) {
+                        if (fetches && at == 0) fetch(first + 3 * kPageSlots / 2 + slot / 2, slot % 2 * half);
+                        const Floats weight = splat(weights[slot] * load<float>(listed[slot] + 4));
+                        TAUT_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+                            const auto [low, high] =
+                                code_pair<kBits>(listed[slot] + value_start, padded, at + pair * kLanes);
+                            mix[pair][0] = fma(low, weight, mix[pair][0]),
+                            mix[pair][1] = fma(high, weight, mix[pair][1]);
+                        }
+                    }
+                    TAUT_UNROLL for (int i = 0; i < 2 * kPairs; ++i) store(place(i / 2, i % 2), mix[i / 2][i % 2]);
                 });
-                TAUT_UNROLL for (int v = 0; v < kCount; ++v) store(place + v * kLanes, mix[0][v]);
-            });
         }
 }
 
