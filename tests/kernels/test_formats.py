@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from packed import KINDS, TABLES, bf16, masked_codes
 from steps import Steps, on_the_input_grid, product
 from tiny import random_grouped, relative_error, weights_of
 
 from taut.fit.conversion import float_grid
+from taut.formats.composite import Composite
+from taut.formats.dense import DenseMatrix
 from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
 from taut.formats.levels import LevelMatrix, pack_parameters
 from taut.formats.lossless import LosslessMatrix
@@ -24,11 +26,19 @@ from taut.lm.plan import Linear
 from taut.store.dtypes import BF16, widen
 
 
+def magnitudes(matrix):
+    if isinstance(matrix, Composite):
+        return replace(matrix, parts=tuple(map(magnitudes, matrix.parts)))
+    return DenseMatrix.of(np.abs(matrix.decode()))
+
+
 def assert_product(found, x, matrix, bias=0):
     """A weight may be the small difference of larger terms, so each counts as its row's largest, or a typical one."""
     x, weights = x.astype(np.float64), matrix.decode().astype(np.float64)
     sizes = np.maximum(np.abs(weights).max(axis=1), weights.std())
     bound = 1e-6 * (np.abs(x).sum(axis=1, keepdims=True) * sizes + np.abs(bias) + 1)
+    if isinstance(matrix, Composite):  # Its stages round to fp32 terms that cancel only later.
+        bound += 2**-24 * np.abs(x) @ magnitudes(matrix).decode().T
     assert (np.abs(found - (x @ weights.T + bias)) <= bound).all()
 
 
@@ -44,7 +54,10 @@ def test_a_product_equals_the_decoded_matrix_for_any_number_of_rows(cpu, kind):
         assert np.array_equal(steps.native(x[:rows]), whole[:rows]), "a row depends on the rows beside it"
 
 
-@given(st.sampled_from(list(KINDS)), st.integers(1, 90), st.integers(1, 300), st.integers(1, 8))
+@example(kind="composite", outputs=7, inputs=1, rows=1)
+@given(
+    kind=st.sampled_from(list(KINDS)), outputs=st.integers(1, 90), inputs=st.integers(1, 300), rows=st.integers(1, 8)
+)
 def test_any_layout_in_any_shape(cpu, kind, outputs, inputs, rows):
     random = np.random.default_rng(0)
     matrix, x = KINDS[kind](random, outputs, inputs), on_the_input_grid(random, rows, inputs)
