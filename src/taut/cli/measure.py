@@ -12,6 +12,7 @@ from taut.cli.output import note, print_json, print_rows, progress_display
 from taut.errors import InputError
 from taut.kernels.cpu import choose_cpu
 from taut.lm import evaluation
+from taut.lm.cache.layout import SIDES
 from taut.lm.cache.settings import IN_MEMORY, CacheSettings, open_engine, open_rest, read_settings
 from taut.lm.compression.report import report_from, report_rows
 from taut.lm.description import describe
@@ -206,6 +207,6 @@ def analyze(
     print(f"Effective rank, as a share of {found.width:,} directions. Shorter bars compress better.\n")
     print(f"layer  {'keys':<37}values")
     for number, layer in enumerate(found.layers):
-        shares = (layer[side]["effective_rank"] for side in analysis.SIDES)
+        shares = (layer[side]["effective_rank"] for side in SIDES)
         print(f"{number:>5}  " + "".join(f"{share:.2f} {'#' * round(30 * share):<32}" for share in shares).rstrip())
     note(f"\nThe charts are in {output}." if page else "\nAdd -o page.html for charts of the spectra.")

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from taut.errors import InputError, check_integer
 from taut.kernels.cpu import Cpu
+from taut.lm.cache.layout import SIDES
 from taut.lm.compression import calibration
 from taut.lm.compression.texts import OWN_TEXT
 from taut.lm.engine import Engine
@@ -22,7 +23,6 @@ from taut.lm.spectra import Moment, attention_steps, keys_and_values
 from taut.lm.tokenizer import has_tokenizer
 from taut.store.page import html_image, html_page, html_table
 
-SIDES = ("keys", "values")
 ENERGY = 0.99
 
 

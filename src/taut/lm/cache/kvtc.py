@@ -13,7 +13,7 @@ from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
 from taut.formats.tiles import pack_codes
 from taut.formats.transform import padded
 from taut.kernels.cpu import Cpu
-from taut.lm.cache.layout import Layer, angles_of
+from taut.lm.cache.layout import SIDES, Layer, angles_of
 from taut.lm.cache.prepared import Prepared
 from taut.lm.cache.sequence import Chunk, Sequence
 from taut.lm.engine import Engine, Executor, Feed
@@ -22,7 +22,6 @@ from taut.lm.source import Source
 from taut.lm.weights import Weights
 from taut.store.checkpoint import Checkpoint
 
-SIDES = ("keys", "values")
 FIRST_EXACT, LAST_EXACT = 4, 128
 CHUNK_TOKENS = 256
 _GRID = Grid(8, 128)

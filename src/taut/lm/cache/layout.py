@@ -13,6 +13,7 @@ from taut.lm.plan import Angles, Attend, Step
 from taut.lm.rope import Rope
 
 LINE_BYTES = 64
+SIDES = ("keys", "values")
 # As native code numbers them, with the bits of a sealed value. Latents are kept as f16 keeps whole heads.
 VALUE_BITS = {"f16": 16, "q8": 8, "q4": 4, "qjl": 2}
 

@@ -21,7 +21,7 @@ from taut.lm.compression.packaging import carried_bytes
 from taut.lm.compression.sensitivity import output_errors, run_steps
 from taut.lm.compression.texts import HELD_OUT_CHUNKS, Progress, Text
 from taut.lm.engine import Engine
-from taut.lm.evaluation import CHUNK_TOKENS, log_probabilities, read_chunks, score
+from taut.lm.evaluation import CHUNK_TOKENS, log_probabilities, read_chunks, score, scored_count
 from taut.lm.plan import Embed, Project
 from taut.lm.recipes.catalogue import RECIPES
 from taut.lm.recipes.file import find_recipe
@@ -87,7 +87,7 @@ def compare_recipes(
             compressor.source_name,
             compressor.texts.fitting.origin,
             trials.scored.origin,
-            sum(len(chunk) - len(chunk) // 2 - 1 for chunk in trials.scored.chunks),
+            sum(map(scored_count, trials.scored.chunks)),
             cpu.threads,
             cpu.tier,
             trials.timed(points, folders, progress),

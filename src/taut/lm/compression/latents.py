@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import softmax
 
 from taut.kernels.cpu import Cpu
-from taut.lm.cache.layout import round_up
+from taut.lm.cache.layout import SIDES, round_up
 from taut.lm.compression.calibration import spread
 from taut.lm.compression.gradients import columns_of, walk_back
 from taut.lm.compression.sensitivity import run_steps
@@ -83,6 +83,6 @@ def fit_latents(
         bases = np.zeros((groups, width, rank), np.float16)
         for group in range(groups):
             bases[group, :, :width] = np.linalg.eigh(moments[number, side, group].gram)[1][:, ::-1][:, :rank]
-        tensors[f"{number}.{('keys', 'values')[side]}"] = bases
+        tensors[f"{number}.{SIDES[side]}"] = bases
     advance(1.0)
     return tensors

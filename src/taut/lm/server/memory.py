@@ -2,11 +2,11 @@
 
 import bisect
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 
 from taut.errors import InputError
 from taut.kernels.cpu import PAGE_SLOTS
-from taut.lm.cache.prefixes import Idle, Prefixes, run_through
+from taut.lm.cache.prefixes import Idle, Prefixes, Steps, run_through
 from taut.lm.cache.sequence import Sequence
 from taut.lm.engine import BATCH_ROWS, Engine
 
@@ -21,7 +21,7 @@ class Memory:
     ) -> None:
         self._engines = [engine, *([draft] if draft else [])]
         self._prefixes, self.limit, self._idle_seconds = prefixes, limit, idle_seconds
-        self._parking: tuple[Idle, Generator[None, None, None]] | None = None
+        self._parking: tuple[Idle, Steps] | None = None
         self.longest = bisect.bisect(range(1, engine.plan.context + 1), limit, key=self.claim)
         if self.longest < (least := min(PAGE_SLOTS, engine.plan.context)):
             raise InputError(

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +13,7 @@ from taut.errors import TautError
 from taut.kernels.cpu import PAGE_SLOTS
 from taut.lm.cache import sequence as cache
 from taut.lm.cache.kvtc import CHUNK_TOKENS
-from taut.lm.cache.prefixes import Prefixes, Rest
+from taut.lm.cache.prefixes import Prefixes, Rest, Steps
 from taut.lm.engine import BATCH_ROWS, Engine, Feed
 from taut.lm.server.drafts import Drafter
 from taut.lm.server.errors import ApiError, shutting_down
@@ -33,7 +33,7 @@ class _Stream:
     generation: Generation
     arrived: float = field(default_factory=time.monotonic)
     sequence: cache.Sequence | None = None
-    restoring: Generator[None, None, None] | None = None
+    restoring: Steps | None = None
     drafter: Drafter | None = None
     has_started: bool = False
 
