@@ -38,7 +38,7 @@ endif()
 taut_tier(portable portable.h)
 
 add_library(taut_core STATIC
-  csrc/linear/checked.cpp csrc/lm/cache.cpp csrc/lm/executor.cpp csrc/lm/program.cpp
+  csrc/linear/checked.cpp csrc/lm/cache.cpp csrc/lm/executor.cpp csrc/lm/experts.cpp csrc/lm/program.cpp
   csrc/potential/neighbours.cpp csrc/potential/operator.cpp csrc/potential/system.cpp csrc/potential/training.cpp
   csrc/runtime/jobs.cpp csrc/runtime/program.cpp csrc/runtime/thread_pool.cpp csrc/runtime/tiers.cpp)
 taut_target(taut_core)

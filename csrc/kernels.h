@@ -12,7 +12,8 @@ constexpr int kUnitInputs = 32;    // Inputs in the smallest run of codes that f
 constexpr int kPanelOutputs = 64;  // Outputs expanded together when many rows share them.
 constexpr int kStreamRows = 4;     // Up to this many rows, weights go from memory straight to registers.
 constexpr int kMaxGroup = 256;
-constexpr int kHalfUnit = 16;  // The smallest group of a format that is widened to floats.
+constexpr int kHalfUnit = 16;     // The smallest group of a format that is widened to floats.
+constexpr int kCoarseGroups = 8;  // Stepped scales that share a coarse one.
 constexpr int kLevelBytes = 512;
 constexpr int kLosslessLines = 11;
 constexpr int kRunPadding = 576;  // A unit's worth of values, and a line.
@@ -22,7 +23,7 @@ constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; 
 constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
 
 enum class Storage : int32_t { grouped, paired, masked_codes, bf16, f16, f32, levels, lossless, masked_bf16, listed };
-enum class Scaling : int32_t { f16, f32, e8m0, e4m3, nested, cubic };
+enum class Scaling : int32_t { f16, f32, e8m0, e4m3, nested, cubic, stepped };
 enum class Activation : int32_t { silu, gelu, gelu_tanh, relu, tanh };
 
 // Which loops serve a storage: those of linear/grouped.h, dense.h, widened.h or listed.h.
@@ -36,7 +37,7 @@ constexpr Family family_of(Storage storage) {
 
 // Of one group of a tile.
 constexpr int scaling_bytes(Scaling scaling) {
-    constexpr int kBytes[] = {32, 64, 16, 16, 20, 128};
+    constexpr int kBytes[] = {32, 64, 16, 16, 20, 128, 16};
     return kBytes[int(scaling)];
 }
 
@@ -50,6 +51,8 @@ struct Matrix {
     int bits, group;
     Scaling scaling;
     const uint8_t* scales;
+    const uint8_t* zeros;  // Optional, for integer codes.
+    const uint16_t *coarse_scales, *coarse_offsets;
     const uint8_t* levels;  // kLevelBytes: two tables of bytes, or 16 floats.
     const uint8_t* runs;    // What has not: each tile's run begins at its entry of `starts`.
     const uint64_t* starts;
@@ -105,8 +108,13 @@ struct Rounding {
     int level_count;
     const float* factors;  // Scales to try, as multiples of a group's largest weight.
     int factor_count;
-    uint8_t* codes;  // [output][input]
-    float* scales;   // [output][group], each exact in fp16.
+    bool plain;  // Scales are positive, and exact in BF16 too.
+    // Optional, as [output][group]: a scale or an offset is up to `most_steps` of these. With offsets, the levels start
+    // at zero and a factor is a pair: the shares of a group's lowest and highest weight at which they end.
+    const float *scale_steps, *offset_steps;
+    int most_steps;
+    uint8_t* codes;           // [output][input]
+    float *scales, *offsets;  // [output][group]. Without steps, a scale is exact in fp16.
 };
 
 constexpr size_t rounding_scratch_floats(int inputs) { return size_t(inputs + 3 * kMaxGroup) * kPanelOutputs; }
@@ -147,7 +155,8 @@ struct Kernels {
     void (*couple)(const Coupling&, const float* input, float* output);
     void (*normalize)(const Norm&, const float* input, float* output);
     void (*activate)(Activation, float limit, const float* input, const float* gated, float* output, int size);
-    void (*add)(const float* left, const float* right, float* output, int size);
+    // output = left + factor * right
+    void (*add)(const float* left, const float* right, float factor, float* output, int size);
     // `scratch` holds Attention::scratch_floats.
     void (*remember)(const Attention&, float* scratch);
     void (*attend)(const Attention&, const Share*, float* scratch);

@@ -7,6 +7,7 @@ import numpy as np
 from tiny import random_grouped
 
 from taut.fit.conversion import float_grid
+from taut.formats.affine import ShiftedMatrix, SteppedMatrix
 from taut.formats.composite import Blocks, Chain, Coupling, Gather
 from taut.formats.dense import DenseMatrix
 from taut.formats.grouped import Grid, GroupedMatrix, pack_pairs, pack_scales
@@ -38,6 +39,23 @@ def paired(random, outputs, inputs, bits):
 def power_scaled(random, outputs, inputs):
     matrix = random_grouped(random, outputs, inputs, 4, 32)
     return replace(matrix, scales=random.choice([0, 120, 127, 130], matrix.scales.shape).astype(np.uint8))
+
+
+def shifted(random, outputs, inputs, bits):
+    matrix = random_grouped(random, outputs, inputs, bits, 64)
+    return ShiftedMatrix(**vars(matrix), zeros=random.integers(1 << bits, size=matrix.scales.shape, dtype=np.uint8))
+
+
+def stepped(random, outputs, inputs, bits):
+    """Its rows are whole multiples of 256. At 6 bits it has no offsets."""
+    matrix, offsets = random_grouped(random, outputs, inputs, bits, 32), slice(None if bits < 6 else 0)
+    steps = random.integers(-128, 128, matrix.scales.shape, dtype=np.int8)
+    return SteppedMatrix(
+        **vars(matrix) | {"scales": steps},
+        coarse_scales=matrix.scales[:, ::8] / 64,
+        zeros=random.integers(256, size=steps.shape, dtype=np.uint8)[:, offsets],
+        coarse_offsets=matrix.scales[:, 1::8][:, offsets] / 8,
+    )
 
 
 def masked_codes(random, outputs, inputs, bits):
@@ -99,6 +117,7 @@ TABLES = {  # Those whose rows can be looked up.
     "1 bit": partial(random_grouped, bits=1),
     "e8m0": power_scaled,
     **{f"{bits}-bit pairs": partial(paired, bits=bits) for bits in (2, 3, 4)},
+    **{f"shifted {bits}": partial(shifted, bits=bits) for bits in (4, 8)},
     **{f"masked {bits}": partial(masked_codes, bits=bits) for bits in (4, 8)},
     **{f"{b} bits {s}": partial(levels, bits=b, scaling=s, group=g) for b, s, g in _LEVELS},
     "masked bf16": lambda random, *shape: MaskedFloats.of(bf16(random, *shape), mask(random, *shape)),

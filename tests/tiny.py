@@ -30,6 +30,7 @@ TOOLS_TEMPLATE = (
     "{% endif %}[{{ message.role }}]{{ message.content }}{% for call in message.tool_calls or [] %}"
     "{{ call.function | tojson }}{% endfor %}<end>\n{% endfor %}[assistant]"
 )
+MIXTURES = ["mixtral", "qwen3_moe", "granitemoe"]
 TOKENS = np.random.default_rng(0).integers(3, 259, size=400).tolist()
 PROSE = "".join(f"Line {number} tells how {number * 37 % 101} ferries crossed at dawn.\n" for number in range(60))
 
@@ -42,6 +43,16 @@ def build(model_type="llama", **settings):
         sizes = {"hidden_size": 72, "intermediate_size": 172, "num_hidden_layers": 2, "num_attention_heads": 4}
         sizes["max_position_embeddings"] = 160
         sizes |= {"hidden_size": 96} if model_type == "gpt_neox" else {"num_key_value_heads": 2}
+    if model_type in MIXTURES:
+        sizes |= {"num_local_experts": 6, "num_experts_per_tok": 2}
+        sizes |= {"moe_intermediate_size": 44, "norm_topk_prob": True} if model_type == "qwen3_moe" else {}
+    if model_type.startswith("granite"):
+        sizes |= {
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.1,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 2.0,
+        }
     ids = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(model_type, **(sizes | ids | settings))
     torch.manual_seed(0)

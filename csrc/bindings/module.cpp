@@ -1,5 +1,6 @@
 // taut.kernels._native: the only code that sees Python.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
@@ -58,18 +59,23 @@ class Loans {
     std::deque<Py_buffer> buffers_;
 };
 
+template <class Float>
+using Floats = nb::ndarray<Float, nb::c_contig, nb::device::cpu>;
+
 struct Device {
     const Kernels& kernels;
     ThreadPool pool;
-    Device(const std::string& folder, const std::string& tier, int threads)
-        : kernels(load_tier(folder, tier)), pool(threads) {}
+    Memory working;  // Of whichever program is mapping rows.
+    Device(const std::string& folder, const std::string& tier, int threads, uintptr_t team)
+        : kernels(load_tier(folder, tier)), pool(threads, reinterpret_cast<ThreadPool::Team>(team)) {}
 };
 
 struct BoundProgram {
     Loans loans;
     std::unique_ptr<Program> program;
+    Memory& working;
     BoundProgram(Device& device, nb::list records)
-        : program(make_program(device.kernels, device.pool, loans.read_all(records))) {}
+        : program(make_program(device.kernels, device.pool, loans.read_all(records))), working(device.working) {}
 };
 
 }  // namespace
@@ -82,7 +88,7 @@ NB_MODULE(_native, module) {
     module.def("supported_tiers", supported_tiers);
 
     nb::class_<Device>(module, "Device")
-        .def(nb::init<const std::string&, const std::string&, int>())
+        .def(nb::init<const std::string&, const std::string&, int, uintptr_t>())
         .def("run_job",
              [](Device& device, nb::handle job) {
                  Loans loans;
@@ -104,6 +110,14 @@ NB_MODULE(_native, module) {
 
     nb::class_<BoundProgram>(module, "Program")
         .def(nb::init<Device&, nb::list>(), nb::keep_alive<1, 2>())
+        .def(
+            "map",
+            [](BoundProgram& bound, Floats<const float> input, Floats<float> output, Floats<const float> bias) {
+                Unlocked unlocked;
+                bound.program->map({input.data(), input.size()}, {output.data(), output.size()},
+                                   {bias.data(), bias.is_valid() ? bias.size() : 0}, bound.working);
+            },
+            nb::arg().noconvert(), nb::arg().noconvert(), nb::arg().noconvert().none())
         .def("run", [](BoundProgram& bound, nb::handle batch) {
             Loans loans;
             Record record = loans.read(batch);

@@ -24,7 +24,7 @@ void read_runs(const Record& record, Matrix& matrix, size_t planes) {
 void read_scales(const Record& record, Matrix& matrix, int step, int most_group) {
     matrix.group = record.integer("group", step, most_group);
     if (matrix.group % step) record.fail("group", "is out of range");
-    matrix.scaling = Scaling(record.integer("scaling", 0, int(Scaling::cubic)));
+    matrix.scaling = Scaling(record.integer("scaling", 0, int(Scaling::stepped)));
     const size_t groups = ceil_div(round_up(matrix.inputs, kUnitInputs), matrix.group);
     matrix.scales = record.array<uint8_t>("scales", tiles_of(matrix) * groups * scaling_bytes(matrix.scaling));
 }
@@ -36,8 +36,16 @@ void read_integer_codes(const Record& record, Matrix& matrix, Transform& transfo
     read_units(record, matrix, masked ? 1 : matrix.bits);
     if (masked) read_runs(record, matrix, 1);
     read_scales(record, matrix, kUnitInputs, kMaxGroup);
-    require(matrix.scaling == Scaling::f16 || matrix.scaling == Scaling::e8m0,
-            "integer codes have fp16 or E8M0 scales");
+    const size_t groups = tiles_of(matrix) * kTileOutputs * ceil_div(matrix.inputs, matrix.group);
+    matrix.zeros = record.optional_array<uint8_t>("zeros", groups);
+    if (matrix.scaling == Scaling::stepped) {
+        require(matrix.inputs % (kCoarseGroups * matrix.group) == 0, "stepped scales need whole coarse groups");
+        matrix.coarse_scales = record.array<uint16_t>("coarse_scales", groups / kCoarseGroups);
+        if (matrix.zeros) matrix.coarse_offsets = record.array<uint16_t>("coarse_offsets", groups / kCoarseGroups);
+    } else {
+        require(matrix.scaling == Scaling::f16 || matrix.scaling == Scaling::e8m0,
+                "integer codes have fp16, E8M0 or stepped scales");
+    }
     transform.input_bits = record.integer("input_bits", 2, 8);
     transform.wide_groups = record.integer("wide_groups", 0);
     transform.channel_scales = record.optional_array<float>("channel_scales", matrix.inputs);
@@ -87,6 +95,7 @@ CheckedMatrix::CheckedMatrix(const Record& record) {
             break;
         case Storage::levels:
             read_scales(record, matrix, kHalfUnit, kMaxExtent);
+            require(matrix.scaling != Scaling::stepped, "only integer codes have stepped scales");
             matrix.bits = record.integer("bits", 2, matrix.scaling == Scaling::cubic ? 4 : 8);
             read_units(record, matrix, matrix.bits);
             break;

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "linear/byte_readers.h"
+#include "linear/group_scales.h"
 #include "linear/transform.h"
 
 namespace taut {
@@ -19,19 +20,6 @@ struct GroupedShape {
           groups(ceil_div(matrix.inputs, matrix.group)),
           group_units(matrix.group / kUnitInputs) {}
     int units_in(int group) const { return std::min(group_units, units - group * group_units); }
-};
-
-// The group scales of kLanes outputs, from number `at` on.
-struct GroupScales {
-    const uint8_t* data;
-    bool halves;
-    explicit GroupScales(const Matrix& matrix) : data(matrix.scales), halves(matrix.scaling == Scaling::f16) {}
-    const uint8_t* address(size_t at) const { return data + (at << halves); }
-    TAUT_INLINE Floats operator()(size_t at) const {
-        if (halves) [[likely]]
-            return load_f16(data + 2 * at);
-        return load_e8m0(data + at);
-    }
 };
 
 TAUT_INLINE Words splat_quad(const uint8_t* inputs) { return load<uint32_t>(inputs) + Words{}; }
@@ -234,6 +222,7 @@ inline void multiply_grouped(const Matrix& matrix, const Operand& x, int first, 
         with_constant<Reader::kMostRows>(
             x.rows, [&](auto rows) { stream_grouped<Reader, rows>(matrix, x, first, last, output); });
     });
+    if (matrix.zeros) subtract_offsets(matrix, x, first, last, output);
 }
 
 // One row of the matrix as it was before the input transform: an embedding.
@@ -247,12 +236,13 @@ inline void look_up_grouped(const Matrix& matrix, const Transform& transform, in
         auto place = reader.start(tile);
         Words weights[kUnitQuads][kPanelVectors];
         for (int unit = 0; unit < shape.units; ++unit) {
-            const size_t group = tile * shape.groups + unit / shape.group_units;
-            const float scale = GroupScales(matrix)(group * kTileOutputs + v * kLanes)[lane] * matrix.scale;
+            const size_t at = (tile * shape.groups + unit / shape.group_units) * kTileOutputs + v * kLanes;
+            const float scale = GroupScales(matrix)(at)[lane] * matrix.scale;
+            const float offset = matrix.zeros ? group_offsets(matrix, at)[lane] * matrix.scale : 0;
             decode_tile(reader, matrix.data + (tile * shape.units + unit) * Reader::kUnitBytes, place, 1, weights[0]);
             for (int k = 0; k < kUnitInputs; ++k)
                 scratch[unit * kUnitInputs + k] =
-                    int8_t((weights[k / 4][v][lane] >> k % 4 * 8) - Reader::kZero) * scale;
+                    int8_t((weights[k / 4][v][lane] >> k % 4 * 8) - Reader::kZero) * scale - offset;
         }
     });
     const float* channel_scales = transform.channel_scales;

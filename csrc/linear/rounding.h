@@ -1,7 +1,7 @@
 // Chooses codes with error feedback: each weight is rounded after the errors of the earlier ones have moved it.
 // Every candidate scale of a group is run through that whole loop, and the one with the least loss is kept.
 // Speed:  outputs are independent, so they fill the lanes; arrays here are [visit][kPanelOutputs].
-// Twin:   taut.fit.reference.round_columns.
+// Twin:   taut.fit.reference.search_codes.
 #pragma once
 
 #include "linear/blocks.h"
@@ -25,14 +25,16 @@ class PanelRounder {
             size_ = std::min(job_.group, job_.inputs - group * job_.group);
             gather();
             if (job_.feedback) absorb_earlier_errors();
-            float scales[kPanelOutputs];
-            for (int lane = 0; lane < kPanelOutputs; lane += kBlockFloats) round_block(lane, scales + lane);
-            scatter(group, scales);
+            for (int lane = 0; lane < kPanelOutputs; lane += kBlockFloats) round_block(lane, group);
+            scatter();
         }
     }
 
    private:
     using Block = Floats[kBlockVectors];
+    struct Choice {
+        Block scales, offsets;  // A weight is scale * level - offset.
+    };
 
     void gather() {
         for (int output = 0; output < kPanelOutputs; ++output) {
@@ -42,11 +44,9 @@ class PanelRounder {
         std::copy_n(originals_, size_ * kPanelOutputs, targets_);
     }
 
-    void scatter(int group, const float* scales) {
+    void scatter() {
         for (int output = 0; output < outputs_; ++output) {
-            size_t row = first_ + output;
-            job_.scales[row * ceil_div(job_.inputs, job_.group) + group] = scales[output];
-            uint8_t* codes = job_.codes + row * job_.inputs;
+            uint8_t* codes = job_.codes + size_t(first_ + output) * job_.inputs;
             for (int j = 0; j < size_; ++j) codes[job_.order[start_ + j]] = uint8_t(codes_[j * kPanelOutputs + output]);
         }
     }
@@ -87,7 +87,7 @@ class PanelRounder {
     template <bool kCode>
     TAUT_INLINE Floats nearest(Floats value) const {
         const float* levels = job_.levels;
-        if (job_.level_count > 16) {
+        if (levels[job_.level_count - 1] - levels[0] == job_.level_count - 1) {
             Floats level = round_nearest(min(max(value, splat(levels[0])), splat(levels[job_.level_count - 1])));
             return kCode ? level - levels[0] : level;
         }
@@ -98,42 +98,76 @@ class PanelRounder {
     }
 
     template <bool kKeepCodes>
-    TAUT_INLINE void round_with(int lane, const Block& scales, Block& losses) {
+    TAUT_INLINE void round_with(int lane, const Choice& choice, Block& losses) {
         Block inverses;
         TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-            inverses[v] = scales[v] == 0 ? Floats{} : 1 / scales[v];
+            inverses[v] = choice.scales[v] == 0 ? Floats{} : 1 / choice.scales[v];
             losses[v] = Floats{};
         }
         sweep(lane, [&](int j, int v, Floats target) {
-            Floats scaled = target * inverses[v], value = nearest<false>(scaled) * scales[v], miss = target - value;
+            const Floats scaled = (target + choice.offsets[v]) * inverses[v];
+            const Floats value = nearest<false>(scaled) * choice.scales[v] - choice.offsets[v], miss = target - value;
             losses[v] = fma(miss * miss, splat(job_.importance[start_ + j]), losses[v]);
             if (kKeepCodes) store(codes_ + j * kPanelOutputs + lane + v * kLanes, nearest<true>(scaled));
             return value;
         });
     }
 
-    void round_block(int lane, float* chosen) {
-        Block peaks = {}, best = {}, least, losses;
+    size_t place_of(int lane, int group) const {
+        return size_t(first_ + std::min(lane, outputs_ - 1)) * ceil_div(job_.inputs, job_.group) + group;
+    }
+
+    Floats in_steps(Floats value, Floats step, int least) const {
+        return round_nearest(min(max(step == 0 ? Floats{} : value / step, splat(least)), splat(job_.most_steps))) *
+               step;
+    }
+
+    Floats as_stored(Floats scale) const {
+        if (job_.plain) scale = Floats((Words(abs(scale)) + 0x8000u) & 0xffff0000u);
+        const Floats most = splat(job_.plain ? 65280 : 65504);
+        uint16_t halves[kLanes];
+        store_f16(halves, min(max(scale, -most), most));
+        return load_f16(halves);
+    }
+
+    void round_block(int lane, int group) {
+        Block lows = {}, highs = {}, least, losses;
         sweep(lane, [&](int, int v, Floats target) {
-            peaks[v] = abs(target) > abs(peaks[v]) ? target : peaks[v];
+            lows[v] = min(target, lows[v]), highs[v] = max(target, highs[v]);
             return target;
         });
+        Choice steps{}, best{}, tried{};
+        for (int at = 0; job_.scale_steps && at < kBlockFloats; ++at) {
+            const size_t place = place_of(lane + at, group);
+            steps.scales[at / kLanes][at % kLanes] = job_.scale_steps[place];
+            if (job_.offset_steps) steps.offsets[at / kLanes][at % kLanes] = job_.offset_steps[place];
+        }
         for (Floats& loss : least) loss = splat(__builtin_inff());
         for (int candidate = 0; candidate < job_.factor_count; ++candidate) {
-            Block scales;
             for (int v = 0; v < kBlockVectors; ++v) {
-                uint16_t halves[kLanes];
-                store_f16(halves, min(max(peaks[v] * job_.factors[candidate], splat(-65504)), splat(65504)));
-                scales[v] = load_f16(halves);
+                if (job_.offset_steps) {
+                    const float* shares = job_.factors + 2 * candidate;
+                    tried.offsets[v] = in_steps(-lows[v] * shares[0], steps.offsets[v], 0);
+                    const Floats scale = (highs[v] * shares[1] + tried.offsets[v]) / job_.levels[job_.level_count - 1];
+                    tried.scales[v] = in_steps(scale, steps.scales[v], 0);
+                    continue;
+                }
+                const Floats scale = (-lows[v] > highs[v] ? lows[v] : highs[v]) * job_.factors[candidate];
+                tried.scales[v] =
+                    job_.scale_steps ? in_steps(scale, steps.scales[v], -job_.most_steps) : as_stored(scale);
             }
-            round_with<false>(lane, scales, losses);
+            round_with<false>(lane, tried, losses);
             for (int v = 0; v < kBlockVectors; ++v) {
-                best[v] = losses[v] < least[v] ? scales[v] : best[v];
+                best.scales[v] = losses[v] < least[v] ? tried.scales[v] : best.scales[v];
+                best.offsets[v] = losses[v] < least[v] ? tried.offsets[v] : best.offsets[v];
                 least[v] = min(losses[v], least[v]);
             }
         }
         round_with<true>(lane, best, losses);
-        std::memcpy(chosen, best, sizeof best);
+        for (int at = 0; at < kBlockFloats && lane + at < outputs_; ++at) {
+            job_.scales[place_of(lane + at, group)] = best.scales[at / kLanes][at % kLanes];
+            job_.offsets[place_of(lane + at, group)] = best.offsets[at / kLanes][at % kLanes];
+        }
     }
 
     const Rounding job_;

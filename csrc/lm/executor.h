@@ -9,6 +9,7 @@
 
 #include "linear/checked.h"
 #include "lm/cache.h"
+#include "lm/experts.h"
 #include "runtime/memory.h"
 #include "runtime/program.h"
 
@@ -17,10 +18,19 @@ namespace taut {
 class Executor final : public Program {
    public:
     // The records' arrays must outlive the executor. taut.kernels.program says what each kind of record holds.
-    Executor(const Kernels& kernels, ThreadPool& pool, const std::vector<Record>& program);
+    Executor(const Kernels& kernels, ThreadPool& pool, std::span<const Record> program);
     Executor(const Executor&) = delete;
 
     void run(const Record& batch) override;
+    void map(std::span<const float> input, std::span<float> output, std::span<const float> bias,
+             Memory& working) override;
+
+    // For a program that maps each row of its first buffer to a row of its second, and needs nothing else.
+    void check_maps() const;
+    int inputs() const { return buffers_[0].width; }
+    int outputs() const { return buffers_[1].width; }
+    size_t working_bytes(int rows, int threads) { return lay_out_memory(nullptr, rows, threads, 0); }
+    void map_rows(ThreadPool::Region&, const Memory& working, const float* input, float* output, int rows);
 
    private:
     struct Buffer {
@@ -54,6 +64,7 @@ class Executor final : public Program {
     void add_couple(const Record&);
     void add_project(const Record&);
     void add_attend(const Record&);
+    void add_experts(const Record&);
     void add_select(const Record&);
     void add_phase(Phase);
     void close_row_phase();
@@ -61,7 +72,9 @@ class Executor final : public Program {
     const CheckedMatrix& weights(const Record&, size_t index) const;
 
     void read_batch(const Record&);
-    void lay_out_memory(const Record&, size_t attention_floats);
+    // Returns the bytes that it takes.
+    size_t lay_out_memory(uint8_t* start, size_t rows, size_t threads, size_t attention_floats);
+    void run_phases(ThreadPool::Region&);
     void multiply(ThreadPool::Region&, const std::vector<Target>&);
 
     Rows rows_of(View v, int first = 0) const {
@@ -83,13 +96,15 @@ class Executor final : public Program {
     std::vector<CheckedMatrix> weights_;
     std::vector<RowStep> open_row_steps_;
     std::vector<Phase> phases_;
-    bool selected_ = false;
+    std::vector<std::unique_ptr<Executor>> parts_;  // Those that no step has claimed yet.
+    bool selected_ = false, needs_batch_ = false;
     int token_limit_ = INT32_MAX, position_limit_ = INT32_MAX;
     int widest_input_ = 0;
     Slot operand_row_{};  // The room that the widest step needs.
 
     Memory working_;
     Cache cache_;
+    ExpertMemory expert_memory_;
 
     // The call in progress.
     int rows_ = 0;

@@ -6,7 +6,7 @@
 
 namespace taut {
 
-Executor::Executor(const Kernels& kernels, ThreadPool& pool, const std::vector<Record>& program)
+Executor::Executor(const Kernels& kernels, ThreadPool& pool, std::span<const Record> program)
     : kernels_(kernels), pool_(pool), cache_(kernels, pool.threads()) {
     static const std::map<std::string, void (Executor::*)(const Record&)> adders = {
         {"matrix", &Executor::add_matrix},     {"embed", &Executor::add_embed},
@@ -14,9 +14,16 @@ Executor::Executor(const Kernels& kernels, ThreadPool& pool, const std::vector<R
         {"activate", &Executor::add_activate}, {"add", &Executor::add_add},
         {"project", &Executor::add_project},   {"attend", &Executor::add_attend},
         {"select", &Executor::add_select},     {"gather", &Executor::add_gather},
-        {"couple", &Executor::add_couple}};
-    for (const Record& record : program) {
-        if (record.kind == "buffer") {
+        {"couple", &Executor::add_couple},     {"experts", &Executor::add_experts}};
+    for (size_t index = 0; index < program.size(); ++index) {
+        const Record& record = program[index];
+        for (const char* kind : {"embed", "angles", "attend", "select", "experts"}) needs_batch_ |= record.kind == kind;
+        if (record.kind == "part") {
+            const auto own = program.subspan(index + 1, record.integer("records", 1, int(program.size() - index - 1)));
+            require(std::ranges::count(own, "part", &Record::kind) == 0, "a part has no parts");
+            parts_.emplace_back(std::make_unique<Executor>(kernels, pool, own))->check_maps();
+            index += own.size();
+        } else if (record.kind == "buffer") {
             buffers_.push_back({record.integer("width"), record.flag("external"), record.flag("per_worker")});
             require(!buffers_.back().external || !buffers_.back().per_worker, "an external buffer holds every row");
         } else {
@@ -107,8 +114,9 @@ void Executor::add_activate(const Record& record) {
 
 void Executor::add_add(const Record& record) {
     const View left = view(record, 0), right = view(record, 1, left.width), output = view(record, 2, left.width);
+    const float factor = float(record.number("factor"));
     open_row_steps_.push_back([=, this](int row, int worker) {
-        kernels_.add(at(left, row, worker), at(right, row, worker), at(output, row, worker), left.width);
+        kernels_.add(at(left, row, worker), at(right, row, worker), factor, at(output, row, worker), left.width);
     });
 }
 
@@ -174,6 +182,14 @@ void Executor::add_attend(const Record& record) {
     });
 }
 
+void Executor::add_experts(const Record& record) {
+    const auto experts = std::make_shared<Experts>(kernels_, record, std::exchange(parts_, {}));
+    const View input = view(record, 0, experts->width()), output = view(record, 1, input.width);
+    add_phase([=, this](ThreadPool::Region& region) {
+        experts->run(region, expert_memory_, rows_of(input), rows_of(output), rows_);
+    });
+}
+
 // From here on only the wanted rows are computed.
 void Executor::add_select(const Record& record) {
     require(!selected_, "rows are selected once");
@@ -196,7 +212,7 @@ void Executor::add_phase(Phase phase) {
 void Executor::close_row_phase() {
     if (open_row_steps_.empty()) return;
     phases_.push_back([steps = std::exchange(open_row_steps_, {}), this](ThreadPool::Region& region) {
-        const int each = std::min(32, ceil_div(rows_, pool_.threads()));
+        const int each = std::min(32, ceil_div(rows_, region.threads()));
         region.run(ceil_div(rows_, each), [&](int task, int worker) {
             for (int row = task * each; row < std::min(rows_, (task + 1) * each); ++row)
                 for (const RowStep& step : steps) step(row, worker);

@@ -63,9 +63,10 @@ inline void activate(Activation kind, float limit, const float* input, const flo
     }
 }
 
-inline void add(const float* left, const float* right, float* output, int size) {
+inline void add(const float* left, const float* right, float factor, float* output, int size) {
     for (int at = 0; at < size; at += kLanes)
-        store_some(output + at, load_some(left + at, size - at) + load_some(right + at, size - at), size - at);
+        store_some(output + at, fma(load_some(right + at, size - at), splat(factor), load_some(left + at, size - at)),
+                   size - at);
 }
 
 }  // namespace taut

@@ -44,9 +44,14 @@ void round_matrix(const Kernels& kernels, ThreadPool& pool, const Record& record
     auto levels = record.array<float>("levels"), factors = record.array<float>("factors");
     require(levels.size() >= 2 && levels.size() <= 256, "rounding needs 2 to 256 levels");
     job.levels = levels.data(), job.level_count = int(levels.size());
-    job.factors = factors.data(), job.factor_count = int(factors.size());
+    const size_t groups = outputs * ceil_div(job.inputs, job.group);
+    job.plain = record.flag("plain"), job.most_steps = record.integer("most_steps", 0);
+    job.scale_steps = record.optional_array<float>("scale_steps", groups);
+    job.offset_steps = record.optional_array<float>("offset_steps", groups);
+    require(job.scale_steps || !job.offset_steps, "offsets need stepped scales");
+    job.factors = factors.data(), job.factor_count = int(factors.size()) / (job.offset_steps ? 2 : 1);
     job.codes = record.array<uint8_t>("codes", outputs * inputs);
-    job.scales = record.array<float>("scales", outputs * ceil_div(job.inputs, job.group));
+    job.scales = record.array<float>("scales", groups), job.offsets = record.array<float>("offsets", groups);
     check_order(job);
 
     const size_t each = rounding_scratch_floats(job.inputs);
@@ -106,7 +111,7 @@ void second_moment(const Kernels& kernels, ThreadPool& pool, const Record& recor
             const Rows product{totals + kPanel, size_t(columns) + 16};
             kernels.multiply(matrix, x, 0, ceil_div(end, kTileOutputs), product, totals);
             for (int row = begin; row < end; ++row)
-                kernels.add(moment[row], product[row - begin], moment[row], row + 1);
+                kernels.add(moment[row], product[row - begin], 1, moment[row], row + 1);
         });
     }
     region.run(ceil_div(columns, 16), [&](int task, int) {

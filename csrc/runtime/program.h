@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "kernels.h"
+#include "runtime/memory.h"
 #include "runtime/record.h"
 #include "runtime/thread_pool.h"
 
@@ -14,6 +15,11 @@ class Program {
     virtual ~Program() = default;
     // One call at a time.
     virtual void run(const Record& batch) = 0;
+    // Any number of rows through a program that only maps rows; the bias may be empty. Programs of one pool may share
+    // `working`.
+    virtual void map(std::span<const float>, std::span<float>, std::span<const float> /*bias*/, Memory& /*working*/) {
+        require(false, "this program needs a batch");
+    }
 };
 
 // A potential or a language model's plan. The records' arrays must outlive it.

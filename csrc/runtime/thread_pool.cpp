@@ -99,7 +99,7 @@ struct ThreadPool::Crew {
     }
 };
 
-ThreadPool::ThreadPool(int threads) : threads_(threads), owner_(getpid()) {
+ThreadPool::ThreadPool(int threads, Team team) : threads_(threads), team_(team), owner_(getpid()) {
     if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
 }
 
@@ -115,23 +115,32 @@ ThreadPool::Crew& ThreadPool::crew() {
     }
     if (!crew_) {
         auto crew = std::make_unique<Crew>();
-        for (int worker = 1; worker < threads_; ++worker) crew->workers.emplace_back(&Crew::serve, crew.get(), worker);
+        for (int worker = 1; worker < threads_ && !team_; ++worker)
+            crew->workers.emplace_back(&Crew::serve, crew.get(), worker);
         crew_ = std::move(crew);
     }
     return *crew_;
 }
 
-ThreadPool::Region::Region(ThreadPool& pool) : crew_(pool.crew()), lock_(crew_.in_use) {}
+ThreadPool::Region::Region(ThreadPool& pool)
+    : crew_(&pool.crew()), threads_(pool.threads_), team_(pool.team_), lock_(crew_->in_use) {}
 
 void ThreadPool::Region::share(int tasks, const void* body, void (*call)(const void*, int, int)) {
-    crew_.body = body;
-    crew_.call = call;
-    crew_.unfinished.store(tasks - 1, std::memory_order_relaxed);
-    crew_.tickets = uint64_t(tasks) << 32 | 1;
-    crew_.wake();
+    if (team_) {
+        std::atomic<int> next_task{0}, next_worker{0};
+        auto work = [&] {
+            for (int worker = next_worker++, task; (task = next_task++) < tasks;) call(body, task, worker);
+        };
+        return team_([](void* given) { (*static_cast<decltype(work)*>(given))(); }, &work, threads_, 0);
+    }
+    crew_->body = body;
+    crew_->call = call;
+    crew_->unfinished.store(tasks - 1, std::memory_order_relaxed);
+    crew_->tickets = uint64_t(tasks) << 32 | 1;
+    crew_->wake();
     call(body, 0, 0);
-    crew_.take_tasks(0);
-    crew_.wait([&] { return crew_.unfinished == 0; });
+    crew_->take_tasks(0);
+    crew_->wait([&] { return crew_->unfinished == 0; });
 }
 
 }  // namespace taut

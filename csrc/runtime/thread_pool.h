@@ -12,7 +12,11 @@ class ThreadPool {
     struct Crew;
 
    public:
-    explicit ThreadPool(int threads);
+    // GOMP_parallel of an OpenMP runtime that the process already has.
+    using Team = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+
+    // Given a team, the pool starts no threads: two sets of spinning workers would fight over the cores.
+    explicit ThreadPool(int threads, Team team = nullptr);
     ~ThreadPool();
     int threads() const { return threads_; }
 
@@ -20,24 +24,31 @@ class ThreadPool {
     class Region {
        public:
         explicit Region(ThreadPool& pool);
+        // For work within a task: it runs everything on the calling thread, as worker 0.
+        Region() = default;
+        int threads() const { return threads_; }
 
         // Calls body(task, worker) for every task and returns when all are done. `body` must not throw.
         template <class Body>
         void run(int tasks, const Body& body) {
-            if (tasks == 1) return body(0, 0);
-            if (tasks > 1)
+            if (tasks <= 1 || threads_ == 1)
+                for (int task = 0; task < tasks; ++task) body(task, 0);
+            else
                 share(tasks, &body, [](const void* b, int t, int w) { (*static_cast<const Body*>(b))(t, w); });
         }
 
        private:
         void share(int tasks, const void* body, void (*call)(const void*, int, int));
-        Crew& crew_;
-        std::lock_guard<std::mutex> lock_;
+        Crew* crew_ = nullptr;
+        int threads_ = 1;
+        Team team_ = nullptr;
+        std::unique_lock<std::mutex> lock_;
     };
 
    private:
     Crew& crew();
     const int threads_;
+    const Team team_;
     std::unique_ptr<Crew> crew_;
     pid_t owner_;
 };

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from taut.errors import InputError, ModelError, OutputError, TautError, TautWarning
 
 if TYPE_CHECKING:
+    from taut.compression import compress
     from taut.fit.product import FactoredProduct, factored_product
-    from taut.lm.compression.driver import compress
-    from taut.lm.compression.report import Report
+    from taut.lm.compression.report import ModuleReport, Report
     from taut.lm.model import Model, load
     from taut.lm.reply import Reply
 
@@ -17,6 +17,7 @@ __all__ = [
     "InputError",
     "Model",
     "ModelError",
+    "ModuleReport",
     "OutputError",
     "Reply",
     "Report",
@@ -31,7 +32,8 @@ __all__ = [
 _HOMES = {
     "FactoredProduct": "taut.fit.product",
     "factored_product": "taut.fit.product",
-    "compress": "taut.lm.compression.driver",
+    "compress": "taut.compression",
+    "ModuleReport": "taut.lm.compression.report",
     "Report": "taut.lm.compression.report",
     "Model": "taut.lm.model",
     "load": "taut.lm.model",

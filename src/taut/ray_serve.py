@@ -9,15 +9,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from taut.errors import InputError, TautError, check_integer
+from taut.errors import InputError, check_integer
+from taut.extras import require_extra
 from taut.lm.server.app import create_app
 from taut.lm.server.service import Service
 from taut.lm.server.settings import GRACE_SECONDS, ServerSettings
 
-try:
-    from ray import serve
-except ImportError:
-    raise TautError("Ray Serve is not installed. Add it with: pip install 'taut[ray]'") from None
+require_extra("ray", "taut.ray_serve", "ray")
+
+from ray import serve
 
 __all__ = ["build"]
 

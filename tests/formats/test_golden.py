@@ -4,17 +4,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import xxhash
 
 import taut
+import taut.nn
 from taut.formats.stored import LAYOUTS, describe_matrices
 from taut.formats.tiles import unpack_codes
-from taut.lm.export import export_checkpoint
+from taut.lm.exchange.driver import export_model
 from taut.lm.source import open_source
 from taut.store.folder import FORMAT_VERSION
 
 GOLDEN = Path(__file__).parents[1] / "golden"
-VERSION_2 = ["folder-v2", "folder-v2-lossless", "folder-v2-sliced"]
+LATER = ["folder-v2", "folder-v2-lossless", "folder-v2-sliced", "folder-v3", "folder-v3-shifted"]
 
 
 def assert_logits(folder, expected):
@@ -31,12 +33,12 @@ def test_version_1_opens_whole(tmp_path):
     codes = b"".join(unpack_codes(packed[name].codes).tobytes() for name in sorted(packed))
     assert xxhash.xxh3_64_hexdigest(codes) == "5403924589f7552c"
     assert_logits(GOLDEN / "folder-v1", np.load(GOLDEN / "folder-v1.logits.npy"))
-    export_checkpoint(GOLDEN / "folder-v1", tmp_path, lambda _: None)
+    export_model(GOLDEN / "folder-v1", tmp_path, lambda _: None)
     assert_logits(tmp_path, np.load(GOLDEN / "folder-v1.logits.npy"))
 
 
-@pytest.mark.parametrize("name", VERSION_2)
-def test_version_2_opens_whole(name):
+@pytest.mark.parametrize("name", LATER)
+def test_later_versions_open_whole(name):
     """Beside the logits, each matrix's product with one vector is stored."""
     expected, packed = dict(np.load(GOLDEN / f"{name}.npz")), open_source(GOLDEN / name).weights.packed
     assert_logits(GOLDEN / name, expected.pop("logits"))
@@ -45,12 +47,18 @@ def test_version_2_opens_whole(name):
         np.testing.assert_allclose(matrix.decode() @ np.cos(np.arange(matrix.inputs)), expected[key], atol=1e-5)
 
 
+def test_a_module_opens_whole():
+    layers = torch.nn.Sequential(torch.nn.Linear(20, 40), torch.nn.LayerNorm(40), torch.nn.Linear(40, 9))
+    found = taut.nn.load(GOLDEN / "module-v3", layers)(torch.arange(20.0).cos()).detach().numpy()
+    assert np.linalg.norm(found - np.load(GOLDEN / "module-v3.npy")) < 0.03 * np.linalg.norm(found)
+
+
 def test_a_lossless_folder_still_exports_its_source(tmp_path):
-    export_checkpoint(GOLDEN / "folder-v2-lossless", tmp_path, lambda _: None)
+    export_model(GOLDEN / "folder-v2-lossless", tmp_path, lambda _: None)
     assert xxhash.xxh3_64_hexdigest((tmp_path / "model.safetensors").read_bytes()) == "8a69cf76543acc4c"
 
 
 def test_every_version_and_layout_has_a_golden_file():
     assert (GOLDEN / f"folder-v{FORMAT_VERSION}").is_dir()
-    described = "".join(str(describe_matrices(open_source(GOLDEN / name).weights.packed)[1]) for name in VERSION_2)
+    described = "".join(str(describe_matrices(open_source(GOLDEN / name).weights.packed)[1]) for name in LATER)
     assert [layout for layout in LAYOUTS if f'"layout":"{layout}"' not in described] == []

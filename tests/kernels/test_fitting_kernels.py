@@ -4,27 +4,39 @@ import pytest
 from taut.fit import reference
 from taut.fit.feedback import error_feedback, no_feedback
 from taut.fit.rotated import GAUSSIAN_LEVELS
-from taut.fit.rounding import round_columns, scale_factors
+from taut.fit.rounding import ScaleSearch, scale_factors, search_codes
 from taut.fit.statistics import row_factors, second_moment
 from taut.fit.transforms import transform_moment
 from taut.formats.grouped import Grid
 from taut.formats.transform import Transform
 
 
-@pytest.mark.parametrize("bits", range(2, 9))
+def search_for(kind, random):
+    if isinstance(kind, int):
+        grid = Grid(kind, 64, GAUSSIAN_LEVELS.get(kind, ()))
+        return ScaleSearch(grid.levels, 64, scale_factors(grid, 4))
+    levels, steps = np.arange(16, dtype=np.float32), random.choice([0.125, 0.25, 0.375], (70, 3)).astype(np.float32)
+    if kind == "offsets":
+        return ScaleSearch(levels, 64, np.array([[1, 1], [0.9, 1], [0.8, 0.9]]), False, steps, 8 * steps, 63)
+    return ScaleSearch(
+        levels - 8, 64, np.array([-0.125, 0.13, -0.11]), kind == "plain", None if kind == "plain" else steps, None, 63
+    )
+
+
+@pytest.mark.parametrize("kind", [*range(2, 9), "plain", "steps", "offsets"])
 @pytest.mark.parametrize("calibrated", [False, True])
-def test_rounding_matches_the_twin(cpu, bits, calibrated):
-    random = np.random.default_rng(bits)
+def test_rounding_matches_the_twin(cpu, kind, calibrated):
+    random = np.random.default_rng(kind if isinstance(kind, int) else 0)
     weights = random.normal(0, 30, (70, 160)).astype(np.float32)
     inputs = random.normal(size=(400, 160)) @ (np.eye(160) + 0.1 * random.normal(size=(160, 160)))
     moment = (inputs.T @ inputs).astype(np.float32)
-    feedback = error_feedback(moment, 64, 0.01, "w") if calibrated else no_feedback(160)
-    grid = Grid(bits, 64, GAUSSIAN_LEVELS.get(bits, ()))
-    factors = scale_factors(grid, 4)
-    codes, scales = round_columns(weights, grid, feedback, factors, cpu)
-    twin_codes, twin_scales = reference.round_columns(weights, grid, feedback, factors)
+    feedback, search = (
+        error_feedback(moment, 64, 0.01, "w") if calibrated else no_feedback(160),
+        search_for(kind, random),
+    )
+    found, twin = search_codes(weights, search, feedback, cpu), reference.search_codes(weights, search, feedback)
     # One near tie, decided otherwise in float64, changes the rest of its row.
-    same_rows = (codes == twin_codes).all(axis=1) & (scales == twin_scales).all(axis=1)
+    same_rows = np.all([(ours == theirs).all(axis=1) for ours, theirs in zip(found, twin, strict=True)], axis=0)
     assert same_rows.mean() > 0.9
     assert same_rows[64:].any(), "the short last panel"
 

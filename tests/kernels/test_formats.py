@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from packed import KINDS, TABLES, bf16, masked_codes
+from packed import KINDS, TABLES, bf16, masked_codes, stepped
 from steps import Steps, on_the_input_grid, product
 from tiny import random_grouped, relative_error, weights_of
 
@@ -52,6 +52,18 @@ def test_a_product_equals_the_decoded_matrix_for_any_number_of_rows(cpu, kind):
     assert_product(matrix.multiply(x), x, matrix)
     for rows in (1, 2, 4, 5, 7, 16):
         assert np.array_equal(steps.native(x[:rows]), whole[:rows]), "a row depends on the rows beside it"
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6])
+def test_stepped_scales_in_a_product_and_a_look_up(cpu, bits):
+    random = np.random.default_rng(0)
+    matrix, x = stepped(random, 75, 768, bits), on_the_input_grid(random, 19, 768)
+    steps = product(cpu, matrix)
+    assert_product(whole := steps.native(x), x, matrix)
+    assert_product(matrix.multiply(x), x, matrix)
+    assert all(np.array_equal(steps.native(x[:rows]), whole[:rows]) for rows in (1, 3, 5))
+    table = Steps(cpu, weights_of(packed={"w": matrix}), [], lambda plan: plan.embed(Linear("w", "embedding", 75, 768)))
+    assert relative_error(table.native(tokens=[74, 0, 17]), matrix.decode()[[74, 0, 17]]) < 1e-6
 
 
 @example(kind="composite", outputs=7, inputs=1, rows=1)

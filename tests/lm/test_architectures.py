@@ -19,6 +19,7 @@ MODELS = {
     "mistral, no window": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
+    "granite": ("granite", {"tie_word_embeddings": True}),
     "gemma3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 48}),
     "gemma3, capped": ("gemma3_text", GEMMA | {"final_logit_softcapping": 2.0}),
     "phi3": ("phi3", {"sliding_window": 70, "hidden_size": 96, "partial_rotary_factor": 0.75}),

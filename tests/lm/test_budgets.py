@@ -39,6 +39,8 @@ def widths(folder):
         ("qwen3", {"head_dim": 16}),
         ("phi3", {"sliding_window": 9}),
         ("gpt2", {}),
+        ("granitemoe", {}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
         ("gpt_neox", {}),
         ("gemma3_text", {"head_dim": 16, "final_logit_softcapping": 2.0}),
     ],
@@ -50,8 +52,9 @@ def test_the_backward_pass_is_autograd(tmp_path, model_type, settings):
     draw = torch.randn(30, tiny.VOCABULARY)
     (model(torch.tensor([TOKENS[:30]])).logits[0] * draw).sum().backward()
     buffers = run_steps(source.plan.steps, source.weights, TOKENS[:30], {}, choose_cpu())
-    *_, (step, (gradient,)) = walk_back(source.plan, source.weights, buffers, draw.numpy())
+    *_, (step, (gradient,), _) = walk_back(source.plan, source.weights, buffers, draw.numpy(), choose_cpu())
     assert isinstance(step, Embed)
+    gradient *= getattr(model.config, "embedding_multiplier", 1)  # Which comes after the hook.
     assert np.linalg.norm(gradient - embedded[0].grad[0].numpy()) < 0.01 * np.linalg.norm(gradient)
 
 

@@ -17,7 +17,7 @@ import taut
 from taut.fit.exact import Lossless
 from taut.formats.dense import DenseMatrix
 from taut.formats.lossless import ArchivedMatrix, LosslessMatrix, split_fields
-from taut.lm.export import export_checkpoint
+from taut.lm.exchange.driver import export_model
 from taut.store.dtypes import BF16, same_bits, to_bf16
 
 BOTH = ["lossless", "lossless-archive"]
@@ -97,14 +97,14 @@ def test_tensors_of_every_kind_come_back_and_a_tied_one_is_stored_once(tmp_path,
     tiny.edit_tensors(folder, mix)
     report = taut.compress(folder, tmp_path / "out", recipe=recipe)
     assert report.folder_bytes - plain.folder_bytes < 270 * 72
-    export_checkpoint(tmp_path / "out", tmp_path / "back", lambda _: None)
+    export_model(tmp_path / "out", tmp_path / "back", lambda _: None)
     assert (tmp_path / "back/model.safetensors").read_bytes() == (folder / "model.safetensors").read_bytes()
 
 
 def test_shards_come_back_as_one_file(tmp_path):
     model = tiny.build().to(torch.bfloat16)
     taut.compress(tiny.save(model, tmp_path / "model", max_shard_size="50KB"), tmp_path / "out", recipe="lossless")
-    export_checkpoint(tmp_path / "out", tmp_path / "back", lambda _: None)
+    export_model(tmp_path / "out", tmp_path / "back", lambda _: None)
     found = safetensors.torch.load_file(tmp_path / "back/model.safetensors")
     assert found.keys() == model.state_dict().keys()
     assert all(torch.equal(found[name], tensor) for name, tensor in model.state_dict().items())
@@ -117,4 +117,4 @@ def test_export_says_when_it_rounds_and_replaces_nothing(original, compressed, t
         (original, "new", "ordinary checkpoint"),
     ]:
         with pytest.raises(taut.TautError, match=complaint):
-            export_checkpoint(model, tmp_path / name, pytest.fail)
+            export_model(model, tmp_path / name, pytest.fail)

@@ -20,7 +20,7 @@ from taut.kernels.cpu import choose_cpu
 from taut.lm.compression import sensitivity
 from taut.lm.compression.rewrites import Slice, SortChannels
 from taut.lm.engine import Engine, Feed
-from taut.lm.export import export_checkpoint
+from taut.lm.exchange.driver import export_model
 from taut.lm.plan import Project
 from taut.lm.recipes.catalogue import RECIPES
 from taut.lm.recipes.file import find_recipe
@@ -52,6 +52,7 @@ def typical_error(found, expected):
     return np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
+@pytest.mark.filterwarnings("ignore:The rows of some matrices:taut.TautWarning")
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_stored_model_runs_as_its_twin_and_its_export_do(biased, text, tmp_path, name):
     report = taut.compress(biased, tmp_path / "out", recipe=name, calibration=text)
@@ -66,11 +67,11 @@ def test_a_stored_model_runs_as_its_twin_and_its_export_do(biased, text, tmp_pat
         assert all(typical_error(buffers[y.buffer], twin[y.buffer].numpy()) < 1e-5 for y in step.outputs)
     if name == "slicegpt":
         with pytest.raises(taut.OutputError, match="skip connection"):
-            export_checkpoint(tmp_path / "out", tmp_path / "hf", lambda _: None)
+            export_model(tmp_path / "out", tmp_path / "hf", lambda _: None)
         return
     input_bits = min(getattr(leaf, "input_bits", 8) for m in source.weights.packed.values() for leaf in m.leaves())
     with pytest.warns(taut.TautWarning, match="rounds its inputs") if input_bits < 8 else contextlib.nullcontext():
-        export_checkpoint(tmp_path / "out", tmp_path / "hf", lambda _: None)
+        export_model(tmp_path / "out", tmp_path / "hf", lambda _: None)
     # An ordinary checkpoint does not round its inputs, which costs this much at each width.
     assert typical_error(found, reference_logits(tmp_path / "hf", TOKENS[:60])) < 12 / 2**input_bits
 

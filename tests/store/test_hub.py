@@ -17,7 +17,7 @@ def publish(monkeypatch, tmp_path):
         snapshot = tmp_path / "snapshot"
         snapshot.mkdir()
 
-        def download(name, revision, allow_patterns):
+        def download(name, revision, allow_patterns, cache_dir):
             assert name == "someone/model"
             for path in repository.iterdir():
                 if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):

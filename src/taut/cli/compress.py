@@ -10,7 +10,7 @@ import typer
 import taut
 from taut.cli.options import Json, Threads
 from taut.cli.output import note, print_json, print_rows, printable, progress_display
-from taut.lm.compression.report import report_data, report_rows
+from taut.lm.compression.report import ModuleReport, report_data, report_rows
 
 Original = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub.")]
 OutputFolder = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
@@ -22,20 +22,33 @@ Calibration = Annotated[
 
 class Target(StrEnum):
     hf = "hf"
+    gguf = "gguf"
+    compressed_tensors = "compressed-tensors"
 
 
 def compress(
     model: Original,
     output: OutputFolder,
     recipe: Annotated[
-        str | None, typer.Option(metavar="NAME", help="One that `taut recipes` lists, or a .toml file.  [default: q4]")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="One that `taut recipes` lists, or a .toml file.  [default: q4, or q8 outside the engine]",
+        ),
     ] = None,
     size: Annotated[
         str | None, typer.Option("--size", metavar="SIZE", help="The most that the folder may take, like 92MB or 4GiB.")
     ] = None,
     bits: Annotated[float | None, typer.Option(help="The same, as bits for each weight.")] = None,
     max_kl: Annotated[float | None, typer.Option(help="The most KL divergence, in nats, on held-out text.")] = None,
-    calibration: Calibration = None,
+    calibration: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Plain text, or JSON Lines with a text field; for a model that reads them, a folder of images or WAV "
+            "files.  [default: a language model's own text]",
+        ),
+    ] = None,
     kv: Annotated[
         list[str] | None,
         typer.Option(metavar="METHOD", help="Also prepare the cache method palu or kvtc. May be repeated."),
@@ -44,7 +57,7 @@ def compress(
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Compress a language model, and report what that cost. The same command resumes an interrupted run."""
+    """Compress a model, and report what that cost. The same command resumes a language model's interrupted run."""
     with progress_display() as progress:
         report = taut.compress(
             model,
@@ -62,6 +75,8 @@ def compress(
     if as_json:
         return print_json(report_data(report))
     print_rows(report_rows(report))
+    if isinstance(report, ModuleReport):
+        return note(f"\nUse it in Python: import taut.nn; model = taut.nn.load({output!r})")
     note(f'\nTry it: taut run {shlex.quote(output)} "Your prompt"')
 
 
@@ -134,14 +149,21 @@ def compare(
 
 def export(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A taut folder.")],
-    to: Annotated[Target, typer.Option(case_sensitive=False, help="hf is a checkpoint that transformers reads.")],
-    output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="A new or empty folder.")],
+    to: Annotated[
+        Target,
+        typer.Option(
+            case_sensitive=False,
+            help="hf is for transformers, gguf for llama.cpp and Ollama, and compressed-tensors for vLLM.",
+        ),
+    ],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT", help="A new or empty folder; for gguf, a file.")
+    ],
+    force: Annotated[bool, typer.Option("--force", help="Replace the GGUF file.")] = False,
 ) -> None:
     """Write a compressed model in another tool's format."""
-    from taut.lm.export import export_checkpoint
+    from taut.lm.exchange.driver import export_model
 
     with progress_display() as progress:
-        written = export_checkpoint(folder, output, partial(progress, "Exporting"))
-    rounded = f"The weights are the compressed ones, decoded and rounded to {' and '.join(written.dtypes)}."
-    size = f"Wrote {written.weights_bytes / 1e6:,.1f} MB of weights to {output}."
-    note(f"{size} {'Every tensor is the original one, bit for bit.' if written.exact else rounded}")
+        written = export_model(folder, output, partial(progress, "Exporting"), to.value, force=force)
+    note(f"Wrote {written.size / 1e6:,.1f} MB to {output}. {written.fidelity}")

@@ -12,7 +12,7 @@ from taut.cli import compress, generate, measure, potential, serve
 from taut.cli.output import printable
 from taut.errors import TautError, TautWarning
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(compress.compress)
 app.command()(compress.recipes)
 app.command()(compress.compare)

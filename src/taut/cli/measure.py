@@ -12,6 +12,7 @@ from taut.cli.output import note, print_json, print_rows, progress_display
 from taut.errors import InputError
 from taut.kernels.cpu import choose_cpu
 from taut.lm import evaluation
+from taut.lm.architectures import ForeignModelError
 from taut.lm.cache.layout import SIDES
 from taut.lm.cache.settings import IN_MEMORY, CacheSettings, open_engine, open_rest, read_settings
 from taut.lm.compression.report import report_from, report_rows
@@ -33,21 +34,43 @@ def _codec(source: Source, engine: Engine, settings: CacheSettings) -> "Codec | 
     return rest.codec if rest else None
 
 
-def info(folder: Folder, as_json: Json = False) -> None:
-    """Check a model's files, and show what it is and what compressing it cost."""
-    facts = describe(open_source(folder))
-    if as_json:
-        return print_json(facts)
-    formats, methods = facts["weights_by_format"], " and ".join(facts["cache_prepared_for"])
+def _language_model_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    methods = " and ".join(facts["cache_prepared_for"])
     prepared = methods and f"; prepared for {methods}"
-    rows = [
+    experts = [("Experts", f"{facts['experts']} in a layer, of which a token takes {facts['experts_per_token']}")]
+    return [
         ("Architecture", f"{facts['architecture']}, {facts['layers']} layers, {facts['weights']:,} weights"),
+        *(experts if facts["experts"] else []),
         ("Vocabulary", f"{facts['vocabulary']:,} tokens"),
         ("Context", f"{facts['context_length']:,} tokens"),
         ("KV cache", f"{facts['cache_bytes_per_token']:,} bytes a token in f16{prepared}"),
         ("Chat template", "yes" if facts["chat_template"] else "no"),
-        ("Matrices", ", ".join(f"{count / sum(formats.values()):.0%} {name}" for name, count in formats.items())),
     ]
+
+
+def info(folder: Folder, as_json: Json = False) -> None:
+    """Check a model's files, and show what it is and what compressing it cost."""
+    try:
+        facts = describe(open_source(folder))
+    except ForeignModelError:
+        from taut.lm.exchange.modules import describe_module, open_module
+
+        if not (module := open_module(folder)):
+            raise
+        facts = describe_module(module)
+    if as_json:
+        return print_json(facts)
+    formats = facts["weights_by_format"]
+    if "packed_layers" in facts:
+        rows = [("PyTorch module", f"{facts['packed_layers']} packed layers, {facts['weights']:,} weights")]
+    else:
+        rows = _language_model_rows(facts)
+    rows.append(
+        (
+            "Matrices",
+            ", ".join(f"{count / max(1, sum(formats.values())):.0%} {name}" for name, count in formats.items()),
+        )
+    )
     size = ("Size", f"{facts['folder_bytes'] / 1e6:,.1f} MB, {facts['bits_per_weight']:.2f} bits per weight")
     report = report_from(facts["report"] or {})
     print_rows(rows + (report_rows(report) if report else [size]))

@@ -17,6 +17,9 @@ class Lossless(Method):
 
     archive: bool = False
 
+    def __str__(self) -> str:
+        return "their original bits"
+
     @property
     def allows_look_up(self) -> bool:
         return True

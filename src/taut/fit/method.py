@@ -12,7 +12,7 @@ from taut.fit.statistics import column_energy, row_factors, second_moment
 from taut.formats.matrix import Matrix
 from taut.kernels.cpu import Cpu
 
-_TOKEN_CAP = 3.0
+TOKEN_CAP = 3.0
 _FEW_TOKENS_DAMPING = 0.7
 _Shared = TypeVar("_Shared")
 
@@ -44,7 +44,7 @@ class Site:
         """X^T X, up to a factor. Without calibration, every channel is taken to be alike."""
         if self.inputs is None:
             return np.eye(self.readers[0].shape[1], dtype=np.float32)
-        return second_moment(self.inputs, row_factors(self.inputs, _TOKEN_CAP), self.cpu)
+        return second_moment(self.inputs, row_factors(self.inputs, TOKEN_CAP), self.cpu)
 
     @cached_property
     def input_sizes(self) -> np.ndarray:
@@ -82,6 +82,10 @@ class Method(ABC):
     def rough_bits(self) -> float:
         """A weight's share of the result, for checking the free space beforehand."""
         return float(getattr(self, "bits", 11))
+
+    def for_inputs(self, inputs: int) -> "Method":
+        """What stands in for it where its blocks do not fit a row of this length."""
+        return self
 
     def require(self, setting: str, allowed: Sequence[object]) -> None:
         if getattr(self, setting) not in allowed:

@@ -3,42 +3,61 @@
 import numpy as np
 
 from taut.fit.feedback import Feedback
-from taut.formats.grouped import Grid
+from taut.fit.rounding import Rounded, ScaleSearch
 
 
-def round_columns(
-    weights: np.ndarray, grid: Grid, feedback: Feedback, factors: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback) -> Rounded:
     outputs, inputs = weights.shape
     visited = weights[:, feedback.order].astype(np.float64)
     mixing = np.zeros((inputs, inputs)) if feedback.weights is None else feedback.weights
     errors = np.zeros_like(visited)
-    codes = np.zeros((outputs, inputs), np.uint8)
-    scales = np.zeros((outputs, -(-inputs // grid.group)), np.float32)
+    found = Rounded(np.zeros(weights.shape, np.uint8), *np.zeros((2, outputs, -(-inputs // search.group)), np.float32))
 
-    def sweep(visits: np.ndarray, scale: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Rounds the group at `scale`, or not at all; returns its targets and each row's loss."""
+    def sweep(visits: np.ndarray, choice: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """Rounds the group at these scales and offsets, or not at all; returns its targets and each row's loss."""
         targets, loss = [], np.zeros(outputs)
         for visit in visits:
             value = target = visited[:, visit] + errors[:, :visit] @ mixing[visit, :visit]
-            if scale is not None:
-                code = np.abs(target[:, None] - scale[:, None] * grid.levels).argmin(axis=1)
-                codes[:, feedback.order[visit]], value = code, scale * grid.levels[code]
+            if choice is not None:
+                values = choice[0][:, None] * search.levels - choice[1][:, None]
+                code = found.codes[:, feedback.order[visit]] = np.abs(target[:, None] - values).argmin(axis=1)
+                value = values[rows, code]
             errors[:, visit] = visited[:, visit] - value
             loss += feedback.importance[visit] * (target - value) ** 2
             targets.append(target)
         return np.stack(targets, axis=1), loss
 
-    groups, rows = feedback.order // grid.group, np.arange(outputs)
+    groups, rows = feedback.order // search.group, np.arange(outputs)
     for group in dict.fromkeys(groups.tolist()):
         visits = np.flatnonzero(groups == group)
-        targets, _ = sweep(visits, None)
-        peaks = targets[rows, np.abs(targets).argmax(axis=1)]
-        candidates = np.clip(np.outer(factors, peaks), -65504, 65504).astype(np.float16).astype(np.float64)
-        best = np.argmin([sweep(visits, candidate)[1] for candidate in candidates], axis=0)
-        scales[:, group] = candidates[best, rows]
-        sweep(visits, candidates[best, rows])
-    return codes, scales
+        choices = _choices(sweep(visits, None)[0], search, group)
+        best = choices[np.argmin([sweep(visits, choice)[1] for choice in choices], axis=0), :, rows].T
+        found.scales[:, group], found.offsets[:, group] = best
+        sweep(visits, best)
+    return found
+
+
+def _choices(targets: np.ndarray, search: ScaleSearch, group: int) -> np.ndarray:
+    """[candidate][scale, offset][output]"""
+    lows, highs, most = targets.min(axis=1, initial=0), targets.max(axis=1, initial=0), search.most_steps
+
+    def in_steps(values: np.ndarray, steps: np.ndarray, least: int) -> np.ndarray:
+        step = steps[:, group]
+        return np.asarray(np.rint(np.clip(values / np.where(step, step, np.inf), least, most)) * step)
+
+    if search.scale_steps is not None and search.offset_steps is not None:
+        offsets = in_steps(np.outer(search.factors[:, 0], -lows), search.offset_steps, 0)
+        scales = (np.outer(search.factors[:, 1], highs) + offsets) / search.levels[-1]
+        return np.stack([in_steps(scales, search.scale_steps, 0), offsets], axis=1)
+    scales = np.outer(search.factors, np.where(-lows > highs, lows, highs))
+    if search.scale_steps is not None:
+        scales = in_steps(scales, search.scale_steps, -most)
+    elif search.plain:
+        rounded = (np.abs(scales).astype(np.float32).view(np.uint32) + 0x8000 & 0xFFFF0000).view(np.float32)
+        scales = np.minimum(rounded, 65280).astype(np.float16)
+    else:
+        scales = np.clip(scales, -65504, 65504).astype(np.float16)
+    return np.stack([scales, np.zeros(scales.shape)], axis=1)
 
 
 def second_moment(inputs: np.ndarray, factors: np.ndarray) -> np.ndarray:

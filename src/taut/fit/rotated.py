@@ -22,7 +22,7 @@ GAUSSIAN_LEVELS = {
 GROUPS = range(UNIT_INPUTS, MAX_GROUP + 1, UNIT_INPUTS)
 BLOCKS = [1 << power for power in range(5, 13)]
 DAMPING = 0.03
-_LOOKED_UP_DAMPING = 0.5  # A tied head is also an embedding, whose lookups want plain closeness.
+LOOKED_UP_DAMPING = 0.5  # A tied head is also an embedding, whose lookups want plain closeness.
 
 
 @dataclass(frozen=True)
@@ -74,5 +74,5 @@ class Rotated(Method):
             return balancing_transform(energy, None, self.block), no_feedback(padded(len(energy)))
         transform = balancing_transform(energy, site.moment.diagonal(), self.block)
         moment = transform_moment(site.moment, transform, site.cpu)
-        damping = site.damping(_LOOKED_UP_DAMPING if site.looked_up else DAMPING, len(moment))
+        damping = site.damping(LOOKED_UP_DAMPING if site.looked_up else DAMPING, len(moment))
         return transform, error_feedback(moment, self.group, damping, site.name)

@@ -1,6 +1,8 @@
 """Rounding a matrix to grouped codes, with a search for each group's scale."""
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,25 +27,46 @@ def scale_factors(grid: Grid, candidates: int) -> np.ndarray:
     return floats(shares / np.resize(grid.levels[[0, -1]], candidates))
 
 
+@dataclass(frozen=True)
+class ScaleSearch:
+    """Which scales are tried for each group of weights. `Rounding` in csrc/kernels.h says what the fields mean."""
+
+    levels: np.ndarray
+    group: int
+    factors: np.ndarray
+    plain: bool = False
+    scale_steps: np.ndarray | None = None
+    offset_steps: np.ndarray | None = None
+    most_steps: int = 0
+
+
+class Rounded(NamedTuple):
+    """weight = scale x level[code] - offset"""
+
+    codes: np.ndarray  # [output][input]
+    scales: np.ndarray  # [output][group], as the offsets are.
+    offsets: np.ndarray
+
+
+def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback, cpu: Cpu) -> Rounded:
+    """Twin: taut.fit.reference.search_codes."""
+    outputs, inputs = weights.shape
+    found = Rounded(np.empty(weights.shape, np.uint8), *np.empty((2, outputs, -(-inputs // search.group)), np.float32))
+    given = {"weights": weights, "importance": feedback.importance, "feedback": feedback.weights}
+    given |= {name: getattr(search, name) for name in ("levels", "factors", "scale_steps", "offset_steps")}
+    arrays = {name: floats(array) for name, array in given.items() if array is not None}
+    arrays["order"] = np.ascontiguousarray(feedback.order, np.int32)
+    numbers = {"outputs": float(outputs), "inputs": inputs, "group": search.group}
+    numbers |= {"plain": int(search.plain), "most_steps": search.most_steps}
+    cpu.run_job(Record("rounding", numbers, arrays, found._asdict()))
+    return found
+
+
 def round_columns(
     weights: np.ndarray, grid: Grid, feedback: Feedback, factors: np.ndarray, cpu: Cpu
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Codes as [output][input] and scales as [output][group]. Twin: taut.fit.reference.round_columns."""
-    outputs, inputs = weights.shape
-    codes = np.empty((outputs, inputs), np.uint8)
-    scales = np.empty((outputs, -(-inputs // grid.group)), np.float32)
-    arrays = {
-        "weights": floats(weights),
-        "order": np.ascontiguousarray(feedback.order, np.int32),
-        "importance": floats(feedback.importance),
-        "levels": grid.levels,
-        "factors": floats(factors),
-    }
-    if feedback.weights is not None:
-        arrays["feedback"] = floats(feedback.weights)
-    numbers = {"outputs": float(outputs), "inputs": inputs, "group": grid.group}
-    cpu.run_job(Record("rounding", numbers, arrays, {"codes": codes, "scales": scales}))
-    return codes, scales
+    """The codes, and fp16 scales of either sign."""
+    return search_codes(weights, ScaleSearch(grid.levels, grid.group, factors), feedback, cpu)[:2]
 
 
 def matrix_scale(typical_group_scale: float) -> float:

@@ -16,7 +16,7 @@ def balancing_transform(weight_energy: np.ndarray, input_energy: np.ndarray | No
     """
     if input_energy is None:
         input_energy = np.ones_like(weight_energy)
-    scales = (_relative(weight_energy) / _relative(input_energy)) ** 0.25
+    scales = (relative_energy(weight_energy) / relative_energy(input_energy)) ** 0.25
     return Transform(widen(to_bf16(scales * random_signs(len(scales)))), block)
 
 
@@ -24,7 +24,7 @@ def random_signs(count: int) -> np.ndarray:
     return np.random.default_rng(0).choice([-1.0, 1.0], count).astype(np.float32)
 
 
-def _relative(energy: np.ndarray) -> np.ndarray:
+def relative_energy(energy: np.ndarray) -> np.ndarray:
     """A channel that calibration found silent may speak later, so none counts as much quieter than the rest."""
     energy = energy.astype(np.float64)
     typical = np.median(energy) or energy.mean() or 1.0

@@ -75,7 +75,7 @@ class GroupedMatrix(Matrix):
     def check(self) -> None:
         codes, scales = self.grid.shapes(self.outputs, self.inputs)
         self.check_codes(codes)
-        self.expect("scales", np.uint8 if self.scales.dtype == np.uint8 else np.float16, *scales)
+        self.check_scales(scales)
         if self.transform and self.transform.channel_scales.shape != (self.inputs,):
             raise ValueError(f"no {self.inputs} channel scales")
         if not (2 <= self.input_bits <= 8 and 0 <= self.wide_groups <= scales[1]):
@@ -84,6 +84,18 @@ class GroupedMatrix(Matrix):
     def check_codes(self, shape: tuple[int, ...]) -> None:
         self.expect("codes", np.uint8, *shape)
 
+    def check_scales(self, shape: tuple[int, ...]) -> None:
+        self.expect("scales", np.uint8 if self.scaling == "e8m0" else np.float16, *shape)
+
+    @property
+    def scaling(self) -> str:
+        return "e8m0" if self.scales.dtype == np.uint8 else "f16"
+
+    @property
+    def counts_from_zero(self) -> bool:
+        """With offsets, a code beyond 4 bits is its own level."""
+        return False
+
     @property
     def label(self) -> str:
         inputs = f" with {self.input_bits}-bit inputs" if self.input_bits < 8 else ""
@@ -91,17 +103,33 @@ class GroupedMatrix(Matrix):
 
     def levels(self, tiles: slice = ALL_TILES) -> np.ndarray:
         """[padded output][padded input]."""
+        if self.counts_from_zero and not self.grid.table:
+            return from_quads(from_planes(self.codes[tiles])).astype(np.float32)
         if not self.grid.paired:
             return np.asarray(self.grid.levels[from_quads(from_planes(self.codes[tiles]))])
         codes = from_quads(from_planes(self.codes[tiles], 4))
         halves = [table[codes].reshape(len(codes), -1, 4) for table in self.grid.levels.reshape(2, -1)]
         return np.concatenate(halves, axis=2).reshape(len(codes), -1)
 
+    def group_scales(self, tiles: slice) -> np.ndarray:
+        """float32 [padded output][group], before the matrix's own scale."""
+        scales = untiled(self.scales[tiles])
+        return powers_of_two(scales) if self.scaling == "e8m0" else scales.astype(np.float32)
+
+    def group_offsets(self, tiles: slice) -> np.ndarray | None:
+        """Likewise, what is taken from each weight of a group."""
+        return None
+
     def _folded(self, tiles: slice) -> np.ndarray:
         """P, as float32 [padded output][padded input]."""
-        levels, scales = self.levels(tiles), untiled(self.scales[tiles])
-        scales = powers_of_two(scales) if scales.dtype == np.uint8 else scales.astype(np.float32)
-        levels *= np.repeat(scales * np.float32(self.scale), self.grid.group, axis=1)[:, : levels.shape[1]]
+        levels = self.levels(tiles)
+
+        def spread(numbers: np.ndarray) -> np.ndarray:
+            return np.repeat(numbers * np.float32(self.scale), self.grid.group, axis=1)[:, : levels.shape[1]]
+
+        levels *= spread(self.group_scales(tiles))
+        if (offsets := self.group_offsets(tiles)) is not None:
+            levels -= spread(offsets)
         return levels
 
     def decode(self) -> np.ndarray:

@@ -4,6 +4,8 @@ from statistics import NormalDist
 
 import numpy as np
 
+IQ4_NL_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
 
 def small_float_levels(exponent_bits: int, mantissa_bits: int) -> np.ndarray:
     """Sign in the top bit, the usual bias, subnormals, and every code finite."""

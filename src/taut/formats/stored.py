@@ -14,6 +14,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 import numpy as np
 
 from taut.errors import ModelError
+from taut.formats.affine import ShiftedMatrix, SteppedMatrix
 from taut.formats.composite import Blocks, Chain, Coupling, Gather, RowMap
 from taut.formats.dense import DenseMatrix
 from taut.formats.grouped import Grid, GroupedMatrix
@@ -31,6 +32,8 @@ SHARED_KEY = "taut.shared"
 LAYOUTS: dict[str, type[Matrix]] = {
     "dense": DenseMatrix,
     "grouped-16x32": GroupedMatrix,
+    "shifted-16x32": ShiftedMatrix,
+    "stepped-16x32": SteppedMatrix,
     "levels-16x32": LevelMatrix,
     "masked-codes-16x32": MaskedCodes,
     "masked-bf16-16x32": MaskedFloats,

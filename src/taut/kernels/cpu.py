@@ -19,17 +19,22 @@ supported_tiers = _native.supported_tiers
 
 
 class Cpu:
-    def __init__(self, tier: str, threads: int) -> None:
+    def __init__(self, tier: str, threads: int, team: int = 0) -> None:
+        """`team` is the address of a GOMP_parallel, whose threads then do the work."""
         self.tier = tier
         self.threads = threads
         try:
-            self._device = _native.Device(str(Path(_native.__file__).parent), tier, threads)
+            self._device = _native.Device(str(Path(_native.__file__).parent), tier, threads, team)
         except RuntimeError as problem:
             raise TautError(f"Cannot load the {tier} kernels: {problem}. Install taut again.") from None
 
     def compile(self, records: list[Record]) -> Callable[[Record], None]:
         """A function that runs the program on a batch, for one caller at a time."""
         return _native.Program(self._device, records).run
+
+    def compile_map(self, records: list[Record]) -> Callable[[np.ndarray, np.ndarray, np.ndarray | None], None]:
+        """For a program that only maps rows: a function of float32 rows, their results and a bias, for any thread."""
+        return _native.Program(self._device, records).map
 
     def run_job(self, job: Record) -> None:
         self._device.run_job(job)
@@ -46,7 +51,7 @@ class Cpu:
 _shared_cpu = functools.cache(Cpu)
 
 
-def choose_cpu(threads: int | None = None) -> Cpu:
+def choose_cpu(threads: int | None = None, team: int = 0) -> Cpu:
     """Uses the fastest tier, unless the environment variable TAUT_KERNELS names another."""
     if threads is not None:
         check_integer("threads", threads, 1, MAX_THREADS)
@@ -54,4 +59,4 @@ def choose_cpu(threads: int | None = None) -> Cpu:
     tier = os.environ.get("TAUT_KERNELS") or tiers[0]
     if tier not in tiers:
         raise InputError(f"TAUT_KERNELS is {tier!r}, but this CPU runs {', '.join(tiers)}. Name one, or unset it.")
-    return _shared_cpu(tier, int(threads or default_threads()))
+    return _shared_cpu(tier, int(threads or default_threads()), team)

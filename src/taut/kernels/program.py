@@ -9,12 +9,14 @@ A program is a list of them. Buffers and matrices are numbered in the order of t
     angles     output                                  factor; frequencies, long_frequencies
     normalize  input, output                           size, centered, epsilon; weight, [bias]
     activate   input, [gated], output                  function, limit
-    add        left, right, output
+    add        left, right, output                     factor, of the right side
     gather     input, output                           none; sources
     couple     input, output                           rank; factors
     project    an input for each matrix, then outputs
     attend     queries, keys, values, [angles], output heads, kv_heads, head_size, head_stride, window, scale,
                                                        and the pages' shape from taut.lm.cache.layout
+    part                                               records: that many follow, a program that maps rows
+    experts    input, output                           chosen, normalized; takes the parts before it: a router, experts
     select     whatever later steps read
 
 taut.lm.engine builds the `batch` record that runs such a program. A potential is a program of its own kind, which
@@ -26,6 +28,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from taut.formats.affine import ShiftedMatrix, SteppedMatrix
 from taut.formats.dense import DenseMatrix
 from taut.formats.grouped import MAX_TABLE_BITS, GroupedMatrix
 from taut.formats.levels import SCALING_BYTES, LevelMatrix
@@ -82,7 +85,7 @@ def matrix_record(matrix: Matrix, bias: np.ndarray | None = None) -> Record:
 
 def _native_form(matrix: Matrix) -> tuple[str, dict[str, float], dict[str, np.ndarray], Sequence[np.ndarray]]:
     """The storage, numbers, arrays and level tables that csrc/linear/checked.cpp reads."""
-    scalings = list(SCALING_BYTES)
+    scalings = [*SCALING_BYTES, "stepped"]
     match matrix:
         case DenseMatrix(values=values):
             values = floats(values) if values.dtype == np.float64 else values
@@ -90,8 +93,10 @@ def _native_form(matrix: Matrix) -> tuple[str, dict[str, float], dict[str, np.nd
         case GroupedMatrix(grid=grid):
             numbers = {"bits": grid.bits, "group": grid.group, "scale": matrix.scale}
             numbers |= {"input_bits": matrix.input_bits, "wide_groups": matrix.wide_groups}
-            numbers["scaling"] = scalings.index("e8m0" if matrix.scales.dtype == np.uint8 else "f16")
+            numbers["scaling"] = scalings.index(matrix.scaling)
             arrays = {"codes": matrix.codes, "scales": matrix.scales}
+            if isinstance(matrix, ShiftedMatrix | SteppedMatrix):
+                arrays |= matrix.extra_arrays()
             tables: list[np.ndarray] = np.split(np.array(grid.table, np.int8), 1 + grid.paired)
             if matrix.transform:
                 numbers["block"], arrays["channel_scales"] = (

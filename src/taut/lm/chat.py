@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -45,13 +46,15 @@ class ChatTemplate:
         helpers = {"raise_exception": _reject, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
         self._template = environment.from_string(text, helpers | special_tokens | {"documents": None})
 
-    def render(self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+    def render(
+        self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None, *, prompting: bool = True
+    ) -> str:
         """The text up to where the assistant's reply begins. It holds its own special tokens."""
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise InputError(f"messages is {messages!r:.80}; give a list like [{{'role': 'user', 'content': 'Hi'}}].")
         plain = [_plain_message(message) for message in messages]
         try:
-            return self._template.render(messages=plain, tools=tools, add_generation_prompt=True)
+            return self._template.render(messages=plain, tools=tools, add_generation_prompt=prompting)
         except Exception as problem:  # A template is a program, and can fail in any way.
             reason = str(problem).rstrip(".") or type(problem).__name__
             raise InputError(f"The model's chat template rejects these messages: {reason}. Change them.") from None
@@ -67,7 +70,8 @@ def _plain_message(message: object) -> dict[str, Any]:
     raise InputError(f"A message is {message!r:.80}; give each one a 'role' and a 'content' of text.")
 
 
-def read_chat_template(tokenizer: Tokenizer) -> ChatTemplate | None:
+def read_template_text(tokenizer: Tokenizer) -> tuple[Path, str] | None:
+    """With the file that holds it."""
     path = tokenizer.folder / "chat_template.jinja"
     if path.exists():
         text: object = read_text(path, ModelError)
@@ -80,6 +84,13 @@ def read_chat_template(tokenizer: Tokenizer) -> ChatTemplate | None:
             return None
     if not isinstance(text, str) or not text.strip():
         raise ModelError(f"{path} holds no text where the chat template belongs. {FETCH_AGAIN}")
+    return path, text
+
+
+def read_chat_template(tokenizer: Tokenizer) -> ChatTemplate | None:
+    if not (found := read_template_text(tokenizer)):
+        return None
+    path, text = found
     try:
         return ChatTemplate(text, tokenizer.special_tokens)
     except (jinja2.TemplateError, RecursionError) as problem:

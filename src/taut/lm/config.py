@@ -67,9 +67,9 @@ class Config:
             raise self.refuse(key, "an object")
         return Config(values, self.path)
 
-    def token_ids(self, key: str) -> list[int]:
+    def integers(self, key: str) -> list[int]:
         value = self._get(key, [])
         ids = value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in ids):
-            raise self.refuse(key, "a token id or a list of them")
+            raise self.refuse(key, "a whole number or a list of them")
         return ids

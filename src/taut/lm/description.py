@@ -23,6 +23,8 @@ def describe(source: Source) -> dict[str, Any]:
     return {
         "architecture": source.config.values["model_type"],
         "layers": sum(isinstance(step, Attend) for step in plan.steps),
+        "experts": max((len(step.experts) for step in plan.mixtures), default=0),
+        "experts_per_token": max((step.chosen for step in plan.mixtures), default=0),
         "weights": plan.weight_count(),
         "vocabulary": plan.vocabulary,
         "context_length": plan.context,

@@ -59,8 +59,8 @@ class Executor:
             row, written = row + rows, written + wanted
 
     def _admit(self, feed: Feed) -> Feed:
-        tokens = feed.sequence.tokens + feed.tokens if self.layout.long_after else feed.tokens
-        return Feed(feed.sequence, tokens, feed.wanted) if feed.sequence.start_over_for(len(feed.tokens)) else feed
+        forgotten = feed.sequence.start_over_for(len(feed.tokens))
+        return Feed(feed.sequence, forgotten + feed.tokens, feed.wanted) if forgotten else feed
 
     def _next_turn(self, sequence: Sequence) -> int | None:
         return self.retention.next_turn(sequence, len(sequence.tokens)) if self.retention else None

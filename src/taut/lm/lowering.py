@@ -12,7 +12,7 @@ from taut.formats.matrix import Matrix
 from taut.kernels.program import Record, floats, matrix_record
 from taut.lm.cache.layout import Layout
 from taut.lm.expansion import Expansion, Products, Remap
-from taut.lm.plan import Activate, Add, Angles, Attend, Embed, Function, Normalize, Step, Value
+from taut.lm.plan import Activate, Add, Angles, Attend, Embed, Experts, Function, Linear, Normalize, Plan, Step, Value
 from taut.lm.weights import Weights
 
 
@@ -56,8 +56,20 @@ def lower(
             layer = next(layers)
             record.numbers |= layer.numbers
             record.arrays |= layer.arrays
+        elif isinstance(step, Experts):
+            for part in (product_plan(step.router), *step.experts):
+                own = lower_mapping(part, weights, threads)
+                records += [Record("part", {"records": len(own)}), *own]
         records.append(record)
     return records
+
+
+def product_plan(linear: Linear) -> Plan:
+    return Plan.mapping(linear.inputs, lambda plan, x: plan.linear(x, linear))
+
+
+def lower_mapping(plan: Plan, weights: Weights, threads: int) -> list[Record]:
+    return lower(plan.steps, weights, [plan.buffers[0], plan.result], threads)
 
 
 def _assign_buffers(steps: Sequence[Step], external: Sequence[Value]) -> tuple[list[Record], dict[int, int]]:
@@ -72,9 +84,9 @@ def _assign_buffers(steps: Sequence[Step], external: Sequence[Value]) -> tuple[l
     widths = {buffer: width for width, buffer in written}
 
     def stays_in_phase(start: int, end: int) -> bool:
-        # A projection reads its input in the row phase before it; attention and selection read after theirs.
-        crossed = any(isinstance(step, Products | Attend | Select) for step in steps[start:end])
-        return not crossed and not isinstance(steps[end], Attend | Select) and end > start
+        # A projection reads its input in the row phase before it; the other phases read theirs later.
+        crossed = any(isinstance(step, Products | Attend | Experts | Select) for step in steps[start:end])
+        return not crossed and not isinstance(steps[end], Attend | Experts | Select) and end > start
 
     def release(values: Sequence[Value], index: int) -> None:
         for value in values:
@@ -107,7 +119,7 @@ def _step_record(step: Step, weights: Weights) -> Record:
             usual, long = np.array([rope.frequencies, rope.long_frequencies or rope.frequencies], np.float32)
             return Record("angles", {"factor": rope.factor}, {"frequencies": usual, "long_frequencies": long})
         case Normalize():
-            arrays = {"weight": weights.vector(f"{step.name}.weight", step.size) + np.float32(step.weight_offset)}
+            arrays = {"weight": weights.gain(step)}
             if step.centered:
                 arrays["bias"] = weights.vector(f"{step.name}.bias", step.size)
             numbers = {"size": step.size, "centered": int(step.centered), "epsilon": step.epsilon}
@@ -122,4 +134,8 @@ def _step_record(step: Step, weights: Weights) -> Record:
             numbers = {"heads": heads.queries, "kv_heads": heads.kv}
             numbers |= {"head_stride": step.head_stride, "window": step.window or 0, "scale": step.scale}
             return Record("attend", numbers)
-    return Record({Add: "add", Products: "project", Select: "select"}[type(step)])
+        case Add():
+            return Record("add", {"factor": step.factor})
+        case Experts():
+            return Record("experts", {"chosen": step.chosen, "normalized": int(step.normalized)})
+    return Record({Products: "project", Select: "select"}[type(step)])

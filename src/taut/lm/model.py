@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Sequence
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
@@ -64,6 +64,9 @@ class Model:
         Options: `max_tokens` (512), `temperature` (0 takes the likeliest token), `top_k`, `top_p`, `min_p`,
         `repetition_penalty`, `seed`, and `stop`, strings at which the text is cut.
         """
+        return self._reply(self.encode(prompt), dict(options), plain=isinstance(prompt, str))
+
+    def _reply(self, tokens: list[int], options: dict[str, Any], *, plain: bool) -> Reply:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise InputError(
                 f"There is no option {min(unknown)}; the options are {', '.join(Options.__annotations__)}."
@@ -71,8 +74,8 @@ class Model:
         max_tokens = options.pop("max_tokens", DEFAULT_MAX_TOKENS)
         check_integer("max_tokens", max_tokens, 0)
         stops = StopStrings(options.pop("stop", None))
-        sampler = Sampler(Sampling(**options))  # type: ignore[misc]
-        tokens, plain = self._prompts.with_room(self.encode(prompt), self.context_length), isinstance(prompt, str)
+        sampler = Sampler(Sampling(**options))
+        tokens = self._prompts.with_room(tokens, self.context_length)
         detokenizer = Detokenizer(self._prompts.tokenizer, tokens if plain else [])
         new_tokens = self._continue(tokens, min(max_tokens, self.context_length - len(tokens)), sampler)
         return Reply(text_pieces(new_tokens, ReplyText(self._prompts.end_tokens(chat=not plain), detokenizer, stops)))

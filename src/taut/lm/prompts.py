@@ -39,7 +39,7 @@ class Prompts:
 
     def with_room(self, tokens: list[int], context: int) -> list[int]:
         """The tokens, or a BOS in place of none, if they leave room for a reply."""
-        tokens = tokens or self._source.config.token_ids("bos_token_id")[:1]
+        tokens = tokens or self._source.config.integers("bos_token_id")[:1]
         if not tokens or not 0 <= tokens[0] < self._source.plan.vocabulary:
             raise InputError("The prompt is empty, and the model has no token to start from. Give it some text.")
         if len(tokens) >= context:

@@ -1,7 +1,7 @@
 """Rotary position frequencies, under every spelling and scaling that checkpoints use."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,6 +15,9 @@ class Rope:
     # LongRoPE changes every position's angles once the sequence is longer than `long_after`.
     long_frequencies: tuple[float, ...] | None = None
     long_after: int | None = None
+    # For exporting: the unscaled frequencies' base, and the stretch and trained length of YaRN with its usual settings.
+    base: float = field(default=0.0, compare=False)
+    yarn: tuple[float, int] | None = field(default=None, compare=False)
 
 
 def rope_settings(config: Config) -> Config:
@@ -32,6 +35,10 @@ def read_rope(settings: Config, head_size: int, context: int) -> Rope:
     if rotary % 2 or not 0 < rotary <= head_size:
         raise settings.refuse("partial_rotary_factor", f"a share of the head size, {head_size}, that is even")
     base = settings.number("rope_theta", 10000.0, above=1)
+    return replace(_scaled(settings, base, rotary, context), base=base)
+
+
+def _scaled(settings: Config, base: float, rotary: int, context: int) -> Rope:
     plain = base ** -(np.arange(0, rotary, 2) / rotary)
     trained = settings.integer("original_max_position_embeddings", context, least=2)
 
@@ -76,4 +83,10 @@ def _yarn(settings: Config, plain: np.ndarray, base: float, trained: int, stretc
     factor = gain(1)
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
         factor = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
-    return Rope(_blend(plain, stretch, kept), settings.number("attention_factor", factor))
+    usual = (settings.number("beta_fast", 32), settings.number("beta_slow", 1), settings.flag("truncate", True)) == (
+        32,
+        1,
+        True,
+    )
+    factor = settings.number("attention_factor", factor)
+    return Rope(_blend(plain, stretch, kept), factor, yarn=(stretch, trained) if usual and stretch > 1 else None)

@@ -37,6 +37,8 @@ class Stream:
 
 
 def check_sliceable(plan: Plan, name: str) -> None:
+    if plan.mixtures:
+        raise ModelError(f"{name} is a mixture of experts, which taut does not slice. Choose another recipe.")
     normalized = {step.outputs[0].buffer for step in plan.steps if isinstance(step, Normalize)}
     if any(value.buffer in normalized for step in plan.steps if isinstance(step, Add) for value in step.inputs):
         raise ModelError(

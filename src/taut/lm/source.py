@@ -6,20 +6,22 @@ from pathlib import Path
 
 from taut.errors import ModelError
 from taut.formats.stored import read_matrices, read_metadata
-from taut.lm.architectures import find_architecture
+from taut.lm.architectures import ForeignModelError, find_architecture
 from taut.lm.config import Config
+from taut.lm.exchange.quantized import quantized_with, read_quantized
 from taut.lm.plan import Plan
 from taut.lm.slicing import check_sliceable, sliced_plan
 from taut.lm.weights import Weights
 from taut.store.checkpoint import Checkpoint, open_checkpoint
-from taut.store.folder import POTENTIAL, Manifest, is_taut_folder, open_weights, read_manifest
+from taut.store.folder import MODULE, POTENTIAL, Manifest, is_taut_folder, open_weights, read_manifest
 from taut.store.hub import as_path, locate
+from taut.store.marking import CONFIG
 from taut.store.tensor_file import TensorFile
 from taut.store.text import read_object
 
-# Carried into a compressed folder byte for byte. The sealed ones get a checksum. The others are settings that an owner
-# may well edit, and being JSON they show a cut without one.
-SEALED_FILES = ("config.json", "tokenizer.json", "chat_template.jinja")
+# Carried into a compressed folder as they are, but for a mark in the config. The sealed ones get a checksum. The others
+# are settings that an owner may well edit, and being JSON they show a cut without one.
+SEALED_FILES = (CONFIG, "tokenizer.json", "chat_template.jinja")
 EDITABLE_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt")
 CACHE_FILES = {"palu": "palu.safetensors", "kvtc": "kvtc.safetensors"}  # Optional, and sealed too.
@@ -38,28 +40,31 @@ class Source:
     end_tokens: frozenset[int]
     manifest: Manifest | None  # None for an uncompressed model.
     sliced_width: int | None = None
+    quantized_with: str | None = None  # Another tool's method.
 
     @property
     def is_local(self) -> bool:
         return as_path("The model", self.name) == self.folder
 
 
-def _refuse_potential(folder: Path) -> None:
+def _refuse_other_kinds(folder: Path) -> None:
+    if (folder / MODULE).exists():
+        raise ForeignModelError(
+            f"{folder} holds a PyTorch module, which taut's engine does not run. "
+            "Load it in Python: `import taut.nn`, then transformers' `from_pretrained` or `taut.nn.load`.",
+            "a PyTorch module",
+        )
     if (folder / POTENTIAL).exists():
         raise ModelError(f"{folder} holds an interatomic potential, not a language model. See `taut potential --help`.")
 
 
 def read_config(folder: Path) -> Config:
     """Refuses what taut cannot run."""
-    _refuse_potential(folder)
-    config = Config(read_object(folder / "config.json"), folder / "config.json")
+    _refuse_other_kinds(folder)
+    config = Config(read_object(folder / CONFIG), folder / CONFIG)
     find_architecture(config)
-    if quantization := config.section("quantization_config").values:
-        method = quantization.get("quant_method", "an unnamed method")
-        raise ModelError(
-            f"{config.path} says that the model is already quantized, with {method}, which taut does not read. "
-            "Use the original BF16, fp16 or fp32 weights."
-        )
+    if not is_taut_folder(folder):
+        quantized_with(config)
     return config
 
 
@@ -76,18 +81,23 @@ def _sliced_width(file: TensorFile, plan: Plan, name: str) -> int | None:
 
 def open_source(model: str | os.PathLike[str]) -> Source:
     folder = locate(
-        model, (*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values(), POTENTIAL), vet=read_config
+        model,
+        (*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values(), POTENTIAL, MODULE),
+        vet=read_config,
     )
-    _refuse_potential(folder)
+    _refuse_other_kinds(folder)
     manifest = read_manifest(folder) if is_taut_folder(folder) else None
     packed = packed_weights(open_weights(folder, manifest)) if manifest else None
     config = read_config(folder)
+    method = None if packed else quantized_with(config)
     weights = packed or Weights(open_checkpoint(folder))
+    if method:
+        weights.packed = read_quantized(weights.checkpoint, config, method)
     plan = find_architecture(config)(config, weights)
     width = _sliced_width(packed.checkpoint.files[0], plan, os.fspath(model)) if packed else None
     plan = sliced_plan(plan, width) if width else plan
     weights.check(plan)
     settings = {name: Config(read_object(folder / name, optional=True), folder / name) for name in EDITABLE_FILES}
     generation = settings["generation_config.json"]
-    end_tokens = frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id"))
-    return Source(os.fspath(model), folder, config, plan, weights, end_tokens, manifest, width)
+    end_tokens = frozenset(config.integers("eos_token_id") + generation.integers("eos_token_id"))
+    return Source(os.fspath(model), folder, config, plan, weights, end_tokens, manifest, width, method)

@@ -17,7 +17,7 @@ from taut.lm.cache.prefixes import run_through
 from taut.lm.cache.sequence import Sequence
 from taut.lm.engine import BATCH_ROWS, Engine, Feed
 from taut.lm.lowering import Select, with_selection
-from taut.lm.plan import Project
+from taut.lm.plan import Experts, Linear, Project, Step
 
 if TYPE_CHECKING:
     from taut.lm.cache.kvtc import Codec
@@ -135,17 +135,25 @@ def time_rest(engine: Engine, codec: "Codec", tokens: list[int]) -> tuple[RestSp
     return RestSpeed(len(tokens), engine.layout.bytes_for(len(tokens)), parked.nbytes, *seconds), live, restored
 
 
+def _products(step: Step) -> list[tuple[Linear, float]]:
+    """Each matrix, with the share of tokens that read it."""
+    if isinstance(step, Experts):
+        share = step.chosen / len(step.experts)
+        return [(step.router, 1.0), *((w, share) for expert in step.experts for w in expert.linears().values())]
+    return [(linear, 1.0) for linear in step.linears] if isinstance(step, Project) else []
+
+
 def measure_limits(engine: Engine, speed: Speed) -> Limits:
-    rows, token_bytes, work = speed.prompt, 0.0, [0, 0]  # Multiply-adds in fp32, and in int8.
+    rows, token_bytes, work = speed.prompt, 0.0, [0.0, 0.0]  # Multiply-adds in fp32, and in int8.
     for step in with_selection(engine.plan.steps):
         if isinstance(step, Select):
             rows = 1
-        elif isinstance(step, Project):
-            for matrix in map(engine.weights.matrix, step.linears):
-                token_bytes += matrix.nbytes
-                for leaf in matrix.leaves():
-                    if not isinstance(leaf, RowMap | ListedMatrix):
-                        work[isinstance(leaf, GroupedMatrix)] += rows * leaf.outputs * leaf.inputs
+        for linear, share in _products(step):
+            matrix = engine.weights.matrix(linear)
+            token_bytes += share * matrix.nbytes
+            for leaf in matrix.leaves():
+                if not isinstance(leaf, RowMap | ListedMatrix):
+                    work[isinstance(leaf, GroupedMatrix)] += share * rows * leaf.outputs * leaf.inputs
     multiply_adds, integer = sum(work), work[True] >= work[False]
     token_bytes += speed.cache_bytes_read + speed.generate / 2 * engine.layout.bytes_for(PAGE_SLOTS) / PAGE_SLOTS
 

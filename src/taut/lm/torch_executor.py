@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from taut.lm.plan import Activate, Add, Angles, Attend, Embed, Linear, Normalize, Project, Step, Value
+from taut.lm.plan import Activate, Add, Angles, Attend, Embed, Experts, Linear, Normalize, Project, Step, Value
 from taut.lm.weights import Weights
 
 _FUNCTIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
@@ -46,7 +46,7 @@ def _run_step(step: Step, inputs: list[torch.Tensor], weights: Weights, tokens: 
             return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.factor
         case Normalize():
             x = inputs[0].reshape(len(tokens), -1, step.size)
-            weight = torch.tensor(weights.vector(f"{step.name}.weight", step.size)) + step.weight_offset
+            weight = torch.tensor(weights.gain(step))
             if not step.centered:
                 return functional.rms_norm(x, [step.size], weight, step.epsilon).flatten(1)
             bias = torch.tensor(weights.vector(f"{step.name}.bias", step.size))
@@ -55,7 +55,9 @@ def _run_step(step: Step, inputs: list[torch.Tensor], weights: Weights, tokens: 
             active = _FUNCTIONS[step.function](inputs[0], step.limit)
             return active * inputs[1] if len(inputs) > 1 else active
         case Add():
-            return inputs[0] + inputs[1]
+            return inputs[0] + step.factor * inputs[1]
+        case Experts():
+            return _mix(step, inputs[0], weights)
         case Attend():
             return _attend(step, inputs, positions)
     raise TypeError(f"no twin for {step}")
@@ -65,6 +67,18 @@ def _multiply(x: torch.Tensor, linear: Linear, weights: Weights) -> torch.Tensor
     matrix, bias = weights.matrix(linear), weights.bias(linear)
     product = torch.tensor(matrix.multiply(x.numpy()))
     return product if bias is None else product + torch.tensor(bias)
+
+
+def _mix(step: Experts, x: torch.Tensor, weights: Weights) -> torch.Tensor:
+    shares, chosen = _multiply(x, step.router, weights).softmax(dim=1).topk(step.chosen)
+    shares = shares / shares.sum(dim=1, keepdim=True) if step.normalized else shares
+    mixed = torch.zeros_like(x)
+    for number, expert in enumerate(step.experts):
+        rows, ranks = torch.where(chosen == number)
+        if len(rows):
+            buffers = run_steps(expert.steps, weights, [0] * len(rows), {expert.buffers[0]: x[rows].numpy()})
+            mixed[rows] += shares[rows, ranks, None] * buffers[expert.result.buffer]
+    return mixed
 
 
 def _attend(step: Attend, inputs: list[torch.Tensor], positions: torch.Tensor) -> torch.Tensor:

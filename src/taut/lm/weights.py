@@ -5,7 +5,7 @@ import numpy as np
 from taut.errors import ModelError
 from taut.formats.dense import DenseMatrix
 from taut.formats.matrix import Matrix
-from taut.lm.plan import Linear, Plan
+from taut.lm.plan import Linear, Normalize, Plan
 from taut.store.checkpoint import Checkpoint
 from taut.store.dtypes import FLOATS, same_bits, widen
 from taut.store.text import FETCH_AGAIN
@@ -25,6 +25,9 @@ class Weights:
 
     def has_matrix(self, name: str) -> bool:
         return name in self.packed or self._find(f"{name}.weight") is not None
+
+    def has_stack(self, tensor: str) -> bool:
+        return f"{tensor.removesuffix('.weight')}.0" in self.packed or self._find(tensor) is not None
 
     def same_matrix(self, first: str, second: str) -> bool:
         left, right = self._find(f"{first}.weight"), self._find(f"{second}.weight")
@@ -54,9 +57,11 @@ class Weights:
 
     def dense(self, linear: Linear) -> np.ndarray:
         """[output][input], without a copy."""
+        if stack := linear.stack:
+            return np.asarray(self.tensor(stack.tensor, stack.count, linear.outputs, linear.inputs)[stack.index])
         if linear.transposed:
-            return self.tensor(f"{linear.name}.weight", linear.inputs, linear.outputs).T
-        return self.tensor(f"{linear.name}.weight", linear.outputs, linear.inputs)
+            return self.tensor(linear.tensor, linear.inputs, linear.outputs).T
+        return self.tensor(linear.tensor, linear.outputs, linear.inputs)
 
     def matrix(self, linear: Linear) -> Matrix:
         if packed := self.packed.get(linear.name):
@@ -67,6 +72,11 @@ class Weights:
     def vector(self, name: str, size: int) -> np.ndarray:
         return widen(self.tensor(name, size))
 
+    def gain(self, norm: Normalize) -> np.ndarray:
+        """What the normalized row is multiplied by."""
+        gain = self.vector(f"{norm.name}.weight", norm.size) + np.float32(norm.weight_offset)
+        return np.asarray(gain * np.float32(norm.factor))
+
     def bias(self, linear: Linear) -> np.ndarray | None:
         return self.vector(f"{linear.name}.bias", linear.outputs) if linear.bias else None
 
@@ -74,5 +84,5 @@ class Weights:
         """Raises unless everything that the plan names is here, in the right shape."""
         for linear in plan.linears().values():
             self.matrix(linear)
-        for name, size in plan.vectors():
-            self.tensor(name, size)
+        for name, shape in plan.plain_tensors():
+            self.tensor(name, *shape)

@@ -9,7 +9,8 @@ from typing import Any
 
 from ase import Atoms
 
-from taut.errors import InputError, TautError
+from taut.errors import InputError
+from taut.extras import require_extra
 from taut.kernels.cpu import choose_cpu
 from taut.potential.calculator import Calculator
 from taut.potential.source import open_potential
@@ -22,8 +23,7 @@ Name = str | os.PathLike[str]
 
 
 def _prepare(output: Name, force: bool) -> Path:
-    if importlib.util.find_spec("torch") is None:
-        raise TautError("Training needs PyTorch, which is not installed. Run `pip install 'taut[torch]'`.")
+    require_extra("torch", "Training", "torch")
     folder = as_path("The output", output).absolute()
     if os.environ.get("RANK", "0") == "0":
         check_destination(folder, force=force)

@@ -77,7 +77,7 @@ def _read_pickled(path: Path) -> dict[str, np.ndarray]:
     if not torch_is_safe:
         raise ModelError(
             f"{path} is a PyTorch pickle, and reading it safely needs torch 2.6 or later. "
-            "Run `pip install 'torch>=2.6'`, or use the model's safetensors files."
+            "Run `pip install -U 'taut[torch]'`, or use the model's safetensors files."
         )
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))

@@ -12,12 +12,13 @@ from taut.store.checkpoint import ENTRY_FILES
 from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, read_object
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "taut.json"
 # Not model.safetensors: a loader that does not know the format must find no weights, rather than wrong ones.
 WEIGHTS = "weights.safetensors"
 CARD = "README.md"
 POTENTIAL = "potential.json"  # Only the folder of an interatomic potential has it.
+MODULE = "module.json"  # Only the folder of a PyTorch module has it.
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise ModelError(
                 f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade taut."
             )
-        case {"format": "taut", "version": 1 | 2 as version, "files": dict(files), "about": dict(about)}:
+        case {"format": "taut", "version": 1 | 2 | 3 as version, "files": dict(files), "about": dict(about)}:
             plain = all(name == Path(name).name and isinstance(entry, dict) for name, entry in files.items())
             if plain and files.get(WEIGHTS):
                 return Manifest(files, about, version)
@@ -88,4 +89,4 @@ def open_weights(folder: Path, manifest: Manifest) -> TensorFile:
 
 
 def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
+    return sum(path.stat().st_size for path in [*folder.iterdir(), *folder.glob("[0-9]_*/*")] if path.is_file())

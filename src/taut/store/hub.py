@@ -49,10 +49,12 @@ def locate(model: str | os.PathLike[str], small_files: Sequence[str], vet: Calla
     return folder
 
 
-def download(name: str, files: list[str], revision: str | None = None) -> Path:
+def download(name: str, files: list[str], revision: str | None = None, cache: Path | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
-    return Path(_ask_hub(name, lambda: snapshot_download(name, revision=revision, allow_patterns=files)))
+    return Path(
+        _ask_hub(name, lambda: snapshot_download(name, revision=revision, allow_patterns=files, cache_dir=cache))
+    )
 
 
 def list_files(name: str) -> list[str]:

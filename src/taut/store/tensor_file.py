@@ -20,26 +20,30 @@ MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 class TensorFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, data: memoryview | None = None) -> None:
+        """Given `data`, the path only names it."""
         self.path = path
         try:
-            with path.open("rb") as file:
-                start = file.read(64)
-                refuse_lfs_pointer(path, start)
-                if len(start) < 10:
-                    raise self._damaged(f"it has only {len(start)} bytes")
-                self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self.data: Any = self._map() if data is None else data
         except OSError as problem:
             raise ModelError(f"Cannot read {path}: {problem.strerror}. {FETCH_AGAIN}") from None
         self._advise("MADV_HUGEPAGE")
 
-        header_bytes = int.from_bytes(start[:8], "little")
+        header_bytes = int.from_bytes(self.data[:8], "little")
         if header_bytes > min(MAX_HEADER_BYTES, len(self.data) - 8):
             raise self._damaged(f"it has {len(self.data):,} bytes but claims a header of {header_bytes:,}")
-        header = parse_object(self.data[8 : 8 + header_bytes], f"The header of {path}")
+        header = parse_object(bytes(self.data[8 : 8 + header_bytes]), f"The header of {path}")
         metadata = header.pop("__metadata__", None)
         self.metadata: dict[str, Any] = metadata if isinstance(metadata, dict) else {}
         self.tensors = self._map_tensors(header, 8 + header_bytes)
+
+    def _map(self) -> mmap.mmap:
+        with self.path.open("rb") as file:
+            start = file.read(64)
+            refuse_lfs_pointer(self.path, start)
+            if len(start) < 10:
+                raise self._damaged(f"it has only {len(start)} bytes")
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def _map_tensors(self, header: dict[str, Any], start: int) -> dict[str, np.ndarray]:
         entries = sorted((self._read_entry(name, entry) for name, entry in header.items()), key=lambda e: e[:2])
@@ -118,10 +122,19 @@ def file_bytes(tensors: Tensors, metadata: Mapping[str, str]) -> int:
     return len(header) + sum(tensor.nbytes for tensor in order)
 
 
+def tensors_as_bytes(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> np.ndarray:
+    header, order = _lay_out(tensors, metadata, aligned=True)
+    return np.concatenate([np.frombuffer(header, np.uint8), *map(_bytes_of, order)])
+
+
+def _bytes_of(tensor: np.ndarray | Deferred) -> np.ndarray:
+    return raw_bytes(tensor.make() if isinstance(tensor, Deferred) else tensor)
+
+
 def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str], *, aligned: bool = True) -> None:
     """One tensor at a time, each at a multiple of 64 bytes if `aligned`."""
     header, order = _lay_out(tensors, metadata, aligned)
     with path.open("wb") as file:
         file.write(header)
         for tensor in order:
-            file.write(raw_bytes(tensor.make() if isinstance(tensor, Deferred) else tensor).data)
+            file.write(_bytes_of(tensor).data)

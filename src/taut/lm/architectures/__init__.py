@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from taut.errors import ModelError
-from taut.lm.architectures import gemma3, gpt2, gpt_neox, llama, phi3
+from taut.lm.architectures import gemma3, gpt2, gpt_neox, granite, llama, phi3
 from taut.lm.config import Config
 from taut.lm.plan import Plan
 from taut.lm.weights import Weights
@@ -14,22 +14,38 @@ ARCHITECTURES: dict[str, Architecture] = {
     "gemma3_text": gemma3.gemma3,
     "gpt2": gpt2.gpt2,
     "gpt_neox": gpt_neox.gpt_neox,
+    "granite": granite.granite,
+    "granitemoe": granite.granite_moe,
     "llama": llama.llama,
     "mistral": llama.mistral,
+    "mixtral": llama.mixtral,
     "phi3": phi3.phi3,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "qwen3_moe": llama.qwen3_moe,
 }
+
+
+class ForeignModelError(ModelError):
+    """The engine does not run this kind of model, though PyTorch may."""
+
+    def __init__(self, message: str, kind: str = "") -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 def find_architecture(config: Config) -> Architecture:
     name = config.values.get("model_type")
     if not isinstance(name, str) or name not in ARCHITECTURES:
-        raise ModelError(
-            f"{config.path} describes the architecture {name!r}, which taut does not run. "
-            f"Use a model of one of these types: {', '.join(ARCHITECTURES)}."
+        raise ForeignModelError(
+            f"{config.path} describes the architecture {name!r}, which taut's engine does not run. Use a model of one "
+            f"of these types: {', '.join(ARCHITECTURES)}. `taut compress` packs others for use in transformers.",
+            f"of the type {name!r:.60}",
         )
     classes = config.values.get("architectures")
     if isinstance(classes, list) and classes and not str(classes[0]).endswith(("CausalLM", "Model")):
-        raise ModelError(f"{config.path} describes a {classes[0]}, which writes no text. Use a causal language model.")
+        raise ForeignModelError(
+            f"{config.path} describes a {classes[0]}, which writes no text. Use a causal language model.",
+            f"a {classes[0]!s:.80}",
+        )
     return ARCHITECTURES[name]

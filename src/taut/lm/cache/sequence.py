@@ -153,13 +153,17 @@ class Sequence:
         self.coded = [chunk for chunk in self.coded if chunk.stop <= length]
         self.queries.clear()
 
-    def start_over_for(self, count: int) -> bool:
-        """Empties the sequence if `count` more tokens change the frequencies by which LongRoPE turns every key."""
+    def start_over_for(self, count: int) -> list[int]:
+        """Empties the sequence if `count` more tokens change the frequencies by which LongRoPE turns every key.
+
+        Returns the tokens that must then be read again.
+        """
         long_context = self.layout.is_long(max(len(self.tokens) + count, self.prompt_length or 0, self.known_length))
-        if changes := long_context != self.long_context:
-            self.truncate(0)
-            self.long_context = long_context
-        return changes
+        if long_context == self.long_context:
+            return []
+        forgotten, self.long_context = [*self.tokens], long_context
+        self.truncate(0)
+        return forgotten
 
     def fork(self) -> "Sequence":
         """Another sequence with the same tokens. The two share their pages until one writes to them."""

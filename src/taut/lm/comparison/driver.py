@@ -15,14 +15,15 @@ from taut.errors import InputError
 from taut.kernels.cpu import choose_cpu
 from taut.lm.comparison.page import comparison_page
 from taut.lm.comparison.results import Comparison, Point
+from taut.lm.compression.activations import run_steps
 from taut.lm.compression.budget import Budget
 from taut.lm.compression.compressor import Choice, Compressor
 from taut.lm.compression.packaging import carried_bytes
-from taut.lm.compression.sensitivity import output_errors, run_steps
+from taut.lm.compression.sensitivity import output_errors
 from taut.lm.compression.texts import HELD_OUT_CHUNKS, Progress, Text
 from taut.lm.engine import Engine
 from taut.lm.evaluation import CHUNK_TOKENS, log_probabilities, read_chunks, score, scored_count
-from taut.lm.plan import Embed, Project
+from taut.lm.plan import Embed, Experts, Project
 from taut.lm.recipes.catalogue import RECIPES
 from taut.lm.recipes.file import find_recipe
 from taut.lm.sizes import parse_size
@@ -57,7 +58,7 @@ def compare_recipes(
     choices = _read_choices(recipes)
     check_file_destination(destination, force=force)
     file = None if calibration is None else as_path("The calibration file", calibration)
-    compressor = Compressor(model, file, cpu, progress)
+    compressor = Compressor(open_source(model), file, cpu, progress)
     scored = None
     if text is not None:
         path = as_path("--text", text)
@@ -159,11 +160,11 @@ class _Trials:
         text, values = self.scored.chunks[0][:_ERROR_TOKENS], self._original_values
         layers: list[dict[str, float]] = [{}]
         for step in self._source.plan.steps:
-            if not isinstance(step, Project | Embed):
+            if not isinstance(step, Project | Embed | Experts):
                 continue
             if isinstance(step, Project) and step.linears[0].role in ("query", "qkv", "head"):
                 layers.append({})
-            errors = output_errors(self._source, step, model.weights, text, values, self._cpu)
+            errors = output_errors(step, model.weights, text, values, self._cpu)
             for (name, error), output in zip(errors.items(), step.outputs, strict=True):
                 sizes = np.linalg.norm(values[output.buffer].astype(np.float64), axis=1)
                 ratio = float(np.median(np.linalg.norm(error.astype(np.float64), axis=1) / np.maximum(sizes, 1e-30)))

@@ -1,11 +1,23 @@
 """The values that calibration text gives at one point of a plan, which moves from the input toward the logits."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from taut.kernels.cpu import Cpu
 from taut.lm.engine import Executor, Feed
-from taut.lm.plan import Plan, Value
+from taut.lm.plan import Plan, Step, Value
 from taut.lm.weights import Weights
+
+
+def run_steps(
+    steps: Sequence[Step], weights: Weights, text: list[int], given: Mapping[Value, np.ndarray], cpu: Cpu
+) -> dict[int, np.ndarray]:
+    """Every buffer that the steps write, by number."""
+    written = {value: np.empty((len(text), value.width), np.float32) for step in steps for value in step.outputs}
+    executor = Executor(steps, weights, cpu, [*given], [*written])
+    executor.run([Feed(executor.new_sequence(), text, len(text))], [*given.values()], [*written.values()])
+    return {value.buffer: rows for value, rows in written.items()}
 
 
 class Activations:
@@ -13,6 +25,13 @@ class Activations:
         self._plan, self._texts, self._cpu = plan, texts, cpu
         self._reached = 0
         self._values: dict[Value, np.ndarray] = {}
+
+    @classmethod
+    def of_rows(cls, plan: Plan, rows: np.ndarray, cpu: Cpu) -> "Activations":
+        """For a plan that maps rows."""
+        activations = cls(plan, [[0] * len(rows)], cpu)
+        activations._values[plan.buffers[0]] = rows
+        return activations
 
     def advance(self, index: int, weights: Weights) -> None:
         """Runs on to just before step `index`, on the real kernels."""

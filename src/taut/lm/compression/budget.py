@@ -10,7 +10,6 @@ import numpy as np
 from taut.errors import InputError, check_number
 from taut.fit.allocation import Frontier
 from taut.fit.feedback import no_feedback
-from taut.fit.method import Method
 from taut.fit.rotated import Rotated
 from taut.fit.rounding import round_columns, scale_factors
 from taut.formats.grouped import GroupedMatrix
@@ -64,13 +63,18 @@ class Allocator:
 
     def __init__(self, source: Source, label_bytes: int) -> None:
         self._source, self._label_bytes = source, label_bytes
-        self._linears = source.plan.linears()
+        self._linears, self._families = source.plan.linears(), source.plan.families()
         self._transforms = {name: _blank_transform(linear) for name, linear in self._linears.items()}
-        for step in source.plan.steps:
+        for step in source.plan.all_steps():
             if isinstance(step, Project):
                 shared = _blank_transform(step.linears[0])
                 self._transforms |= {linear.name: shared for linear in step.linears}
-        self._sizes = np.array([[self._blank(name, option).nbytes for option in OPTIONS] for name in self._linears])
+        self._sizes = np.array(
+            [
+                [len(family) * self._blank(family[0].name, option).nbytes for option in OPTIONS]
+                for family in self._families
+            ]
+        )
 
     def _blank(self, name: str, option: Rotated) -> Matrix:
         linear = self._linears[name]
@@ -80,14 +84,14 @@ class Allocator:
         return GroupedMatrix(linear.outputs, linear.inputs, option.grid, longest_scale, *blanks, self._transforms[name])
 
     def _bytes_with(self, options: list[int]) -> int:
-        blanks = {name: self._blank(name, OPTIONS[option]) for name, option in zip(self._linears, options, strict=True)}
+        blanks = {name: self._blank(name, method) for name, method in self.methods(options).items()}
         return self.folder_bytes(blanks, whole=False)
 
     def folder_bytes(self, matrices: Mapping[str, Matrix], *, whole: bool) -> int:
         return weights_bytes(self._source, matrices, whole=whole) + carried_bytes(self._source) + self._label_bytes
 
     def check(self, budget: Budget) -> None:
-        limit, least = budget.limit_bytes(self._source), self._bytes_with([0] * len(self._linears))
+        limit, least = budget.limit_bytes(self._source), self._bytes_with([0] * len(self._families))
         if limit is not None and limit < least:
             bits = math.ceil(800 * least / self._source.plan.weight_count()) / 100
             raise InputError(
@@ -99,17 +103,19 @@ class Allocator:
     def frontier(self, losses: Mapping[str, float], cpu: Cpu) -> Frontier:
         """`losses` are those of PROBE. A matrix's loss follows its squared error from one width to another."""
         errors = np.array([_normal_error(option, cpu) for option in OPTIONS]) / _normal_error(PROBE, cpu)
-        return Frontier(self._sizes, np.outer([losses[name] for name in self._linears], errors))
+        return Frontier(
+            self._sizes, np.outer([sum(losses[w.name] for w in family) for family in self._families], errors)
+        )
 
-    def within_size(self, frontier: Frontier, limit: int) -> dict[str, Method]:
-        room = limit - self._bytes_with([0] * len(self._linears)) + frontier.least_size
+    def within_size(self, frontier: Frontier, limit: int) -> dict[str, Rotated]:
+        room = limit - self._bytes_with([0] * len(self._families)) + frontier.least_size
         # The header grows a little with the widths.
         while (excess := self._bytes_with(options := frontier.within_size(room)) - limit) > 0:
             room -= excess
         return self.methods(options)
 
-    def methods(self, options: list[int]) -> dict[str, Method]:
-        return {name: OPTIONS[option] for name, option in zip(self._linears, options, strict=True)}
+    def methods(self, options: list[int]) -> dict[str, Rotated]:
+        return {w.name: OPTIONS[option] for family, option in zip(self._families, options, strict=True) for w in family}
 
 
 def search_kl(frontier: Frontier, most: float, measure: Callable[[int, list[int]], float]) -> list[int] | None:

@@ -5,6 +5,7 @@ import xxhash
 
 from taut.errors import ModelError
 from taut.fit.statistics import slabs
+from taut.formats.stored import describe_matrices
 from taut.lm.export import original_tensors
 from taut.lm.source import Source
 from taut.lm.weights import Weights
@@ -13,9 +14,12 @@ from taut.store.tensor_file import Deferred
 
 
 def check_finite(source: Source) -> None:
-    tensors = {f"{name}.weight": source.weights.dense(linear) for name, linear in source.plan.linears().items()}
-    tensors |= {name: source.weights.tensor(name, size)[None] for name, size in source.plan.vectors()}
-    for name, tensor in tensors.items():
+    linears = [linear for name, linear in source.plan.linears().items() if name not in source.weights.packed]
+    tensors = [(linear.tensor, source.weights.dense(linear)) for linear in linears]
+    tensors += [
+        (name, np.atleast_2d(source.weights.tensor(name, *shape))) for name, shape in source.plan.plain_tensors()
+    ]
+    for name, tensor in tensors:
         if not all(np.isfinite(slab).all() for _, slab in slabs(tensor)):
             raise ModelError(
                 f"The tensor {name} of {source.name} holds NaN or infinity, and only finite weights can be rounded or "
@@ -43,13 +47,24 @@ def check_compressible(source: Source) -> None:
         raise ModelError(f"{source.name} has a context of {source.plan.context} tokens; calibration needs at least 4.")
 
 
+def check_same_codes(original: Source, weights: Weights) -> None:
+    """For the matrices that came quantized."""
+    for name, matrix in original.weights.packed.items():
+        if name in weights.packed:
+            (before, facts), (after, found) = (describe_matrices({name: m}) for m in (matrix, weights.packed[name]))
+            if facts != found or not all(same_bits(before[key], after[key]) for key in before):
+                raise _misread(name)
+
+
+def _misread(name: str) -> ModelError:
+    return ModelError(f"{name} did not read back as it was written. Check the disk and the memory, and try again.")
+
+
 def check_same_bits(original: Source, weights: Weights) -> None:
     """An exact recipe is not scored on text: every tensor of the written file is compared instead."""
     found = original_tensors(original.plan, weights)
     for name, tensor in original.weights.checkpoint.tensors.items():
         if not same_bits(kept.make() if isinstance(kept := found[name], Deferred) else kept, tensor):
-            raise ModelError(
-                f"{name} did not read back as it was written. Check the disk and the memory, and try again."
-            )
+            raise _misread(name)
         original.weights.checkpoint.release()
         weights.checkpoint.release()

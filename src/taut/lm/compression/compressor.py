@@ -8,12 +8,13 @@ from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 
+from taut.errors import ModelError
 from taut.fit.method import Method
 from taut.kernels.cpu import Cpu
 from taut.lm.cache.prepared import write_prepared
 from taut.lm.compression.budget import Allocator, Budget, search_kl
 from taut.lm.compression.calibration import read_documents
-from taut.lm.compression.checks import check_compressible, check_finite, check_same_bits, checksum_of
+from taut.lm.compression.checks import check_compressible, check_finite, check_same_bits, check_same_codes, checksum_of
 from taut.lm.compression.components import fit_components
 from taut.lm.compression.fitting import fit_model
 from taut.lm.compression.latents import fit_latents
@@ -24,8 +25,8 @@ from taut.lm.compression.texts import DRAFT, Progress, Text, Texts
 from taut.lm.engine import Engine
 from taut.lm.evaluation import Quality, compare
 from taut.lm.recipes.catalogue import RECIPES
-from taut.lm.recipes.recipe import Recipe
-from taut.lm.source import CACHE_FILES, Source, open_source, packed_weights
+from taut.lm.recipes.recipe import Recipe, warn_of_stand_ins
+from taut.lm.source import CACHE_FILES, Source, packed_weights
 from taut.lm.speed import measure_speed
 from taut.lm.weights import Weights
 from taut.store.dtypes import BF16
@@ -49,9 +50,9 @@ class _Fit:
 
 
 class Compressor:
-    def __init__(self, model: str | os.PathLike[str], calibration: Path | None, cpu: Cpu, progress: Progress) -> None:
+    def __init__(self, source: Source, calibration: Path | None, cpu: Cpu, progress: Progress) -> None:
         documents = read_documents(calibration) if calibration else None
-        self.source, self.cpu, self.progress = open_source(model), cpu, progress
+        self.source, self.cpu, self.progress = source, cpu, progress
         check_compressible(self.source)
         self._known_finite = False
         self._cache_files: list[Path] = []
@@ -68,6 +69,13 @@ class Compressor:
     def check(self, choice: Choice) -> int:
         """Raises now whatever would stop the work later. Returns roughly the bytes of disk that it needs."""
         plan, original_bytes = self.source.plan, self.source_bytes()
+        if method := self.source.quantized_with:
+            if choice is not RECIPES["lossless"]:
+                raise ModelError(
+                    f"{self.source.name} is already quantized, with {method}, and rounding it again would add to its "
+                    "error. Give `taut compress` no recipe or budget, to repack it as it is, or give it the original."
+                )
+            return 2 * original_bytes
         if isinstance(choice, Budget):
             self._allocator.check(choice)
             result = min(choice.limit_bytes(self.source) or plan.weight_count(), original_bytes)
@@ -106,7 +114,9 @@ class Compressor:
         """Fills the empty `folder`. What is finished on the way is kept in `work`, and found there again."""
         (folder / WEIGHTS).touch()  # If this run is killed, the next one clears away a folder that is not empty.
         fit = self._fit_budget(choice, work) if isinstance(choice, Budget) else self._fit_recipe(choice, work)
-        write_weights(fit.source, fit.weights.packed, folder / WEIGHTS, whole=fit.exact)
+        write_weights(
+            fit.source, fit.weights.packed, folder / WEIGHTS, whole=fit.exact and not self.source.quantized_with
+        )
         fit.weights.checkpoint.release()
         for path in self._cache_files:
             shutil.copyfile(path, folder / path.name)
@@ -119,8 +129,10 @@ class Compressor:
 
     def source_bytes(self) -> int:
         plan, weights = self.source.plan, self.source.weights
+        if self.source.quantized_with:
+            return sum(tensor.nbytes for tensor in weights.checkpoint.tensors.values())
         matrices = sum(weights.dense(linear).nbytes for linear in plan.linears().values())
-        return matrices + sum(weights.tensor(name, size).nbytes for name, size in plan.vectors())
+        return matrices + sum(weights.tensor(name, *shape).nbytes for name, shape in plan.plain_tensors())
 
     @cached_property
     def _allocator(self) -> Allocator:
@@ -131,6 +143,9 @@ class Compressor:
 
     def _fit_recipe(self, recipe: Recipe, work: Path) -> _Fit:
         source = self.source
+        plan = recipe.rewrite.plan(source) if recipe.rewrite else source.plan
+        methods = recipe.assign(plan)
+        warn_of_stand_ins(methods, plan.linears())
         if recipe.rewrite:
             self.texts.complete(fitting=True, work=work, cpu=self.cpu, progress=self.progress)
             source = recipe.rewrite.apply(
@@ -138,7 +153,7 @@ class Compressor:
             )
         # A rewrite that is done again may come out otherwise, as when an eigenvector changes its sign.
         key = key_of(recipe, recipe.rewrite and checksum_of(source))
-        return self._fit(source, recipe.assign(source.plan), work / key, "Compressing")
+        return self._fit(source, methods, work / key, "Compressing")
 
     def _fit(self, source: Source, methods: Mapping[str, Method], folder: Path, stage: str) -> _Fit:
         rewritten, needs_inputs = source is not self.source, any(method.needs_inputs for method in methods.values())
@@ -194,7 +209,7 @@ class Compressor:
         weights = packed_weights(TensorFile(folder / WEIGHTS))
         advance(0.0)
         if fit.exact:
-            check_same_bits(original, weights)
+            (check_same_codes if original.quantized_with else check_same_bits)(original, weights)
         engine = Engine(plan, weights, self.cpu)
         quality = None if fit.exact else self._quality(engine, lambda share: advance(0.8 * share))
         speed = measure_speed(engine, min(512, plan.context), min(64, plan.context), repetitions=2)
@@ -202,7 +217,7 @@ class Compressor:
         fitting = self.texts.fitting if fit.calibrated else Text("", [])
         return Report(
             source=self.source_name,
-            recipe=name,
+            recipe=f"{original.quantized_with}, repacked" if original.quantized_with else name,
             weights=original.plan.weight_count(),
             source_bytes=self.source_bytes(),
             folder_bytes=0,

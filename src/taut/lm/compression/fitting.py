@@ -1,20 +1,28 @@
 """Walks a plan from input to logits, fitting each matrix to the inputs that the compressed model will give it."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from taut.errors import ModelError
+import numpy as np
+
+from taut.errors import ModelError, TautWarning
 from taut.fit.method import Method, Site
+from taut.formats.matrix import Matrix
 from taut.formats.stored import describe_matrices, read_matrices
 from taut.kernels.cpu import Cpu
 from taut.lm.compression.activations import Activations
-from taut.lm.plan import Embed, Linear, Project
+from taut.lm.compression.routing import route
+from taut.lm.plan import Embed, Experts, Linear, Project, Step
 from taut.lm.source import Source
 from taut.lm.weights import Weights
 from taut.store.checkpoint import Checkpoint
 from taut.store.staging import staged_file
 from taut.store.tensor_file import TensorFile, write_tensors
+
+_LEAST_TOKENS_A_CHANNEL = 2  # With fewer, error feedback fits the noise of an expert's second moment.
 
 
 def fit_model(
@@ -25,29 +33,24 @@ def fit_model(
     cpu: Cpu,
     advance: Callable[[float], None],
 ) -> Weights:
-    """Each step's matrices go to a file in `folder` and are mapped from there. "
-    "A file that is there is not made again."""
+    """Each step's matrices go to a file in `folder` and are mapped from there. One that is there is not made again."""
     plan, original = source.plan, source.weights
     fitted = Weights(Checkpoint(original.checkpoint.entry, original.checkpoint.tensors, [*original.checkpoint.files]))
-    looked_up = {step.table.name for step in plan.steps if isinstance(step, Embed)}
+    fitter = _Fitter(original, fitted, methods, {s.table.name for s in plan.steps if isinstance(s, Embed)}, cpu)
     # A tied embedding waits for its turn as the head, and is read uncompressed until then.
-    turns: list[tuple[int, Sequence[Linear], Project | None]] = [
+    turns: list[tuple[int, Sequence[Linear], Project | Experts | None]] = [
         (0, [table], None) for table in plan.linears().values() if table.role in ("embedding", "position")
     ]
-    turns += [(index, step.linears, step) for index, step in enumerate(plan.steps) if isinstance(step, Project)]
-    work = [_work(linears, sum(map(len, texts)) if step else 0) for _, linears, step in turns]
+    turns += [(at, _linears(step), step) for at, step in enumerate(plan.steps) if isinstance(step, Project | Experts)]
+    work = [_work(step or Project((), (), tuple(own)), sum(map(len, texts)) if step else 0) for _, own, step in turns]
     activations = Activations(plan, texts, cpu)
 
-    def fit(path: Path, index: int, linears: Sequence[Linear], step: Project | None) -> None:
+    def fit(path: Path, index: int, linears: Sequence[Linear], step: Project | Experts | None) -> None:
         inputs = None
         if step and texts and any(methods[linear.name].needs_inputs for linear in linears):
             activations.advance(index, fitted)
             inputs = activations[step.inputs[0]]
-        readers = {linear.name: original.dense(linear) for linear in linears}
-        site = Site(
-            linears[0].name, [*readers.values()], inputs, cpu, linears[0].name in looked_up, linears[0].sections
-        )
-        matrices = {name: methods[name].fit(weights, site) for name, weights in readers.items()}
+        matrices = fitter.experts(step, inputs) if isinstance(step, Experts) else fitter.readers(linears, inputs)
         with staged_file(path) as staging:
             write_tensors(staging, *describe_matrices(matrices))
 
@@ -69,11 +72,62 @@ def fit_model(
             read_matrices(TensorFile(paths[number]))  # Raises, with the reason.
         fitted.checkpoint.release()
         advance(sum(work[: number + 1]) / sum(work))
+    if fitter.unreached:
+        warnings.warn(
+            f"The calibration text never reached {fitter.unreached:,} of the experts, so they were fitted to their "
+            "weights alone. More varied text may help.",
+            TautWarning,
+            stacklevel=2,
+        )
     return fitted
 
 
-def _work(linears: Sequence[Linear], tokens: int) -> float:
+@dataclass
+class _Fitter:
+    original: Weights
+    fitted: Weights
+    methods: Mapping[str, Method]
+    looked_up: set[str]
+    cpu: Cpu
+    unreached: int = 0
+
+    def readers(self, linears: Sequence[Linear], inputs: np.ndarray | None) -> dict[str, Matrix]:
+        """Of one input. What came packed stays as it is."""
+        matrices = {w.name: self.original.packed[w.name] for w in linears if w.name in self.original.packed}
+        readers, first = {w.name: self.original.dense(w) for w in linears if w.name not in matrices}, linears[0]
+        site = Site(first.name, [*readers.values()], inputs, self.cpu, first.name in self.looked_up, first.sections)
+        return matrices | {name: self.methods[name].fit(weights, site) for name, weights in readers.items()}
+
+    def experts(self, step: Experts, inputs: np.ndarray | None) -> dict[str, Matrix]:
+        """A token counts by its expert's share of the output, since that scales the error."""
+        routing = None if inputs is None else route(step, self.original, inputs)
+        matrices: dict[str, Matrix] = {}
+        for number, expert in enumerate(step.experts):
+            activations, shares = None, np.empty(0)
+            if routing and inputs is not None:
+                least = _LEAST_TOKENS_A_CHANNEL * max(linear.inputs for linear in expert.linears().values())
+                rows = routing.tokens_for(number, least)
+                shares = routing.shares[rows, number, None]
+                activations = Activations.of_rows(expert, inputs[rows], self.cpu) if len(rows) else None
+                self.unreached += not len(rows)
+            for index, own in enumerate(expert.steps):
+                if isinstance(own, Project):
+                    if activations:
+                        activations.advance(index, Weights(self.fitted.checkpoint, matrices))
+                    matrices |= self.readers(own.linears, activations[own.inputs[0]] * shares if activations else None)
+        return matrices
+
+
+def _linears(step: Project | Experts) -> Sequence[Linear]:
+    return step.linears if isinstance(step, Project) else [w for e in step.experts for w in e.linears().values()]
+
+
+def _work(step: Step, tokens: float) -> float:
     """Roughly the time that a step takes, in fp32 multiply-adds."""
-    inputs, outputs = linears[0].inputs, sum(linear.outputs for linear in linears)
-    forward = 0 if linears[0].role == "head" else outputs * tokens / 4
+    if isinstance(step, Experts):
+        return sum(_work(own, tokens * step.chosen / len(step.experts)) for e in step.experts for own in e.steps)
+    if not isinstance(step, Project):
+        return 0
+    inputs, outputs = step.linears[0].inputs, sum(linear.outputs for linear in step.linears)
+    forward = 0 if step.linears[0].role == "head" else outputs * tokens / 4
     return inputs * (2000 * outputs + (inputs * (tokens + outputs + inputs / 3) / 2 + forward if tokens else 0))

@@ -1,12 +1,16 @@
 """The backward pass of a plan on one text, for activations only. Twin: autograd through taut.lm.torch_executor."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, ndtr, softmax
 
 from taut.fit.statistics import slabs
-from taut.lm.plan import Activate, Add, Angles, Attend, Normalize, Plan, Project, Step, Value
+from taut.kernels.cpu import Cpu
+from taut.lm.compression.activations import run_steps
+from taut.lm.compression.routing import route
+from taut.lm.plan import Activate, Add, Angles, Attend, Experts, Normalize, Plan, Project, Step, Value
 from taut.lm.weights import Weights
 
 
@@ -14,21 +18,49 @@ def columns_of(buffers: dict[int, np.ndarray], value: Value) -> np.ndarray:
     return buffers[value.buffer][:, value.offset : value.offset + value.width]
 
 
+class Visit(NamedTuple):
+    step: Step
+    gradients: list[np.ndarray]  # Of its outputs.
+    buffers: dict[int, np.ndarray]  # Of the forward pass of its plan, which may be an expert's.
+
+
 def walk_back(
-    plan: Plan, weights: Weights, buffers: dict[int, np.ndarray], logit_gradients: np.ndarray
-) -> Iterator[tuple[Step, list[np.ndarray]]]:
-    """Each step, last first, with the gradients of its outputs. `buffers` holds every value of the forward pass."""
-    gradients = {plan.steps[-1].outputs[0].buffer: logit_gradients}
+    plan: Plan, weights: Weights, buffers: dict[int, np.ndarray], result_gradients: np.ndarray, cpu: Cpu
+) -> Generator[Visit, None, dict[int, np.ndarray]]:
+    """Each step, last first. Returns the gradients of the buffers that no step writes."""
+    gradients = {plan.result.buffer: result_gradients}
     for step in reversed(plan.steps):
         if isinstance(step, Angles):
             continue
-        given = [gradients.pop(value.buffer) for value in step.outputs]
-        yield step, given
-        passed = _pass_back(step, weights, [columns_of(buffers, value) for value in step.inputs], given)
+        given, inputs = [gradients.pop(y.buffer) for y in step.outputs], [columns_of(buffers, x) for x in step.inputs]
+        yield Visit(step, given, buffers)
+        if isinstance(step, Experts):
+            passed = [(yield from _through_experts(step, weights, inputs[0], given[0], cpu))]
+        else:
+            passed = _pass_back(step, weights, inputs, given)
         for value, gradient in zip(step.inputs, passed, strict=False):  # Angles get none.
             if value.buffer not in gradients:
                 gradients[value.buffer] = np.zeros_like(buffers[value.buffer])
             columns_of(gradients, value)[:] += gradient
+    return gradients
+
+
+def _through_experts(
+    step: Experts, weights: Weights, x: np.ndarray, given: np.ndarray, cpu: Cpu
+) -> Generator[Visit, None, np.ndarray]:
+    routing = route(step, weights, x)
+    total, score_gradients = np.zeros_like(x), np.zeros_like(routing.shares)
+    for number, expert in enumerate(step.experts):
+        if len(rows := np.flatnonzero(routing.chosen[:, number])):
+            buffers = {0: x[rows]} | run_steps(
+                expert.steps, weights, [0] * len(rows), {expert.buffers[0]: x[rows]}, cpu
+            )
+            gradient = given[rows] * routing.shares[rows, number, None]
+            score_gradients[rows, number] = np.einsum("to,to->t", gradient, buffers[expert.result.buffer])
+            total[rows] += (yield from walk_back(expert, weights, buffers, gradient, cpu))[0]
+    in_softmax = routing.shares * routing.chosen if step.normalized else routing.shares
+    score_gradients -= in_softmax * score_gradients.sum(axis=1, keepdims=True)
+    return np.asarray(total + score_gradients @ weights.matrix(step.router).decode())
 
 
 def _pass_back(step: Step, weights: Weights, inputs: list[np.ndarray], given: list[np.ndarray]) -> list[np.ndarray]:
@@ -40,13 +72,12 @@ def _pass_back(step: Step, weights: Weights, inputs: list[np.ndarray], given: li
                     total += gradient[:, rows] @ slab
             return [total]
         case Normalize():
-            gain = weights.vector(f"{step.name}.weight", step.size) + np.float32(step.weight_offset)
-            return [_through_norm(step, inputs[0], given[0], gain)]
+            return [_through_norm(step, inputs[0], given[0], weights.gain(step))]
         case Activate():
             value, slope = _value_and_slope(step, inputs[0])
             return [given[0] * slope * inputs[1], given[0] * value] if len(inputs) > 1 else [given[0] * slope]
         case Add():
-            return given * 2
+            return [given[0], given[0] * np.float32(step.factor)]
         case Attend():
             return _through_attention(step, inputs, given[0])
     return []

@@ -11,9 +11,9 @@ from scipy.special import softmax
 
 from taut.kernels.cpu import Cpu
 from taut.lm.cache.layout import SIDES, round_up
+from taut.lm.compression.activations import run_steps
 from taut.lm.compression.calibration import spread
 from taut.lm.compression.gradients import columns_of, walk_back
-from taut.lm.compression.sensitivity import run_steps
 from taut.lm.plan import Project
 from taut.lm.source import Source
 from taut.lm.spectra import Moment, attention_steps, head_columns, keys_and_values
@@ -41,7 +41,9 @@ def fisher_scores(source: Source, texts: Sequence[list[int]], cpu: Cpu) -> np.nd
         slopes = softmax(buffers[plan.steps[-1].outputs[0].buffer], axis=1)
         slopes[np.arange(len(text) - 1), text[1:]] -= 1
         slopes[-1] = 0
-        for step, gradients in walk_back(plan, source.weights, buffers, slopes):
+        for step, gradients, own in walk_back(plan, source.weights, buffers, slopes, cpu):
+            if own is not buffers:
+                continue
             for value, gradient in zip(step.outputs, gradients, strict=True):
                 for number, side in readers.get(value.buffer, []):
                     of_weights = gradient[:, head_columns(layers[number], side)].T @ columns_of(buffers, step.inputs[0])

@@ -1,20 +1,23 @@
 """Putting fitted matrices, the model's other files and the report into a folder."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
 from taut.formats.matrix import Matrix
 from taut.formats.stored import compact_json, describe_matrices
-from taut.lm.compression.report import Report, model_card, report_data
+from taut.lm.compression.report import ModuleReport, Report, model_card, report_data
 from taut.lm.source import CACHE_FILES, EDITABLE_FILES, LICENCE_FILES, ORIGINS_KEY, SEALED_FILES, SLICED_KEY, Source
 from taut.store.dtypes import same_bits
 from taut.store.folder import CARD, FORMAT_VERSION, WEIGHTS, Manifest, describe_files, folder_bytes, write_manifest
+from taut.store.marking import CONFIG, marked_config
 from taut.store.tensor_file import file_bytes, write_tensors
 
+_Report = TypeVar("_Report", Report, ModuleReport)
 _LABEL_BYTES = 3000  # The card and the manifest, without the names that the user gave.
 _NAME_GROWTH = 40  # Bytes for each character of such a name: escaped, and in several places.
 
@@ -24,12 +27,12 @@ def _contents(
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     packed, metadata = describe_matrices(matrices)
     weights, originals = source.weights, source.weights.checkpoint.tensors
-    tensors = {name: weights.tensor(name, size) for name, size in source.plan.vectors()} | packed
+    tensors = {name: weights.tensor(name, *shape) for name, shape in source.plan.plain_tensors()} | packed
     if source.sliced_width:
         metadata[SLICED_KEY] = compact_json({"width": source.sliced_width})
     if whole:
-        places = {weights.stored_name(name): name for name, _ in source.plan.vectors()}
-        places |= {weights.stored_name(f"{name}.weight"): name for name in matrices}
+        places = {weights.stored_name(name): name for name, _ in source.plan.plain_tensors()}
+        places |= {weights.stored_name(linear.tensor): name for name, linear in source.plan.linears().items()}
         tied = {name: originals[name] for name, place in places.items() if place in matrices}
         for name, tensor in originals.items():
             if name not in places:
@@ -50,8 +53,8 @@ def weights_bytes(source: Source, matrices: Mapping[str, Matrix], *, whole: bool
 
 
 def carried_bytes(source: Source) -> int:
-    carried = [source.folder / name for name in (*LICENCE_FILES, *SEALED_FILES, *EDITABLE_FILES)]
-    return sum(path.stat().st_size for path in carried if path.is_file())
+    carried = [source.folder / name for name in (*LICENCE_FILES, *SEALED_FILES, *EDITABLE_FILES) if name != CONFIG]
+    return len(marked_config(source.folder / CONFIG)) + sum(path.stat().st_size for path in carried if path.is_file())
 
 
 def most_label_bytes(*names: str) -> int:
@@ -61,6 +64,7 @@ def most_label_bytes(*names: str) -> int:
 def carry_files(source: Path, folder: Path, names: tuple[str, ...]) -> list[str]:
     present = [name for name in names if (source / name).is_file()]
     for name in present:
+        (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source / name, folder / name)
     return present
 
@@ -70,13 +74,19 @@ def complete_folder(source: Source, report: Report, folder: Path) -> Report:
     _, sealed, editable = (
         carry_files(source.folder, folder, names) for names in (LICENCE_FILES, SEALED_FILES, EDITABLE_FILES)
     )
+    (folder / CONFIG).write_bytes(marked_config(source.folder / CONFIG))
     prepared = [name for name in CACHE_FILES.values() if (folder / name).exists()]
-    files = describe_files(folder, [WEIGHTS, *prepared, *sealed], editable)
+    return label_folder(folder, describe_files(folder, [WEIGHTS, *prepared, *sealed], editable), report, model_card)
+
+
+def label_folder(
+    folder: Path, files: dict[str, dict[str, Any]], report: _Report, card_of: Callable[[_Report], str]
+) -> _Report:
     # The card and the manifest state the size of the folder that holds them, so they are rewritten until it fits.
     size = folder_bytes(folder)
     while True:
         report = replace(report, folder_bytes=size, bits_per_weight=8 * size / report.weights)
-        (folder / CARD).write_text(model_card(report), encoding="utf-8")
+        (folder / CARD).write_text(card_of(report), encoding="utf-8")
         write_manifest(folder, Manifest(files, report_data(report), FORMAT_VERSION))
         if (written := folder_bytes(folder)) <= size:
             with (folder / CARD).open("a") as card:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
+from taut.errors import ModelError
 from taut.fit.method import Site
 from taut.fit.statistics import slabs
 from taut.kernels.cpu import Cpu
@@ -16,7 +18,7 @@ from taut.lm.weights import Weights
 from taut.store.dtypes import to_bf16, widen
 
 
-def _with_tensors(source: Source, changed: dict[str, np.ndarray]) -> Source:
+def with_tensors(source: Source, changed: dict[str, np.ndarray]) -> Source:
     checkpoint = source.weights.checkpoint
     return replace(source, weights=Weights(replace(checkpoint, tensors=checkpoint.tensors | changed)))
 
@@ -28,7 +30,13 @@ class SortChannels:
     A channel's importance is its share of the Wanda scores, summed over the matrices that write and read it.
     """
 
+    is_optional: ClassVar[bool] = False
+
     def plan(self, source: Source) -> Plan:
+        if source.plan.mixtures:
+            raise ModelError(
+                f"{source.name} is a mixture of experts, whose channels taut does not sort. Choose another recipe."
+            )
         return source.plan
 
     def apply(self, source: Source, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]) -> Source:
@@ -57,13 +65,14 @@ class SortChannels:
                     changed[f"{linear.name}.bias"] = weights.tensor(f"{linear.name}.bias", linear.outputs)[rows]
             advance(index / len(plan.steps))
         advance(1.0)
-        return _with_tensors(source, changed)
+        return with_tensors(source, changed)
 
 
 @dataclass(frozen=True)
 class Slice:
     """SliceGPT: at each norm, the stream is turned to its principal components and the weakest are dropped."""
 
+    is_optional: ClassVar[bool] = False
     sparsity: float = 0.2
 
     def __post_init__(self) -> None:
@@ -123,7 +132,7 @@ class Slice:
             if sixteen_bits:
                 changed |= {name: to_bf16(m) for name, m in changed.items() if m.ndim == 2 and m.itemsize > 2}
         advance(1.0)
-        return replace(_with_tensors(source, changed), plan=self.plan(source), sliced_width=self._width(plan))
+        return replace(with_tensors(source, changed), plan=self.plan(source), sliced_width=self._width(plan))
 
 
 def _fold_norm(

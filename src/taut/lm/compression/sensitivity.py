@@ -8,7 +8,7 @@ which takes most of the noise out of the estimate.
 
 import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -18,12 +18,12 @@ from scipy.special import softmax
 from taut.errors import ModelError
 from taut.fit.rotated import Rotated
 from taut.kernels.cpu import Cpu
+from taut.lm.compression.activations import run_steps
 from taut.lm.compression.calibration import spread
 from taut.lm.compression.fitting import fit_model
 from taut.lm.compression.gradients import columns_of, walk_back
 from taut.lm.compression.texts import Progress
-from taut.lm.engine import Executor, Feed
-from taut.lm.plan import Embed, Project, Step, Value
+from taut.lm.plan import Embed, Experts, Project, Value
 from taut.lm.source import Source
 from taut.lm.weights import Weights
 
@@ -47,26 +47,16 @@ def probe_losses(
     return losses
 
 
-def run_steps(
-    steps: Sequence[Step], weights: Weights, text: list[int], given: dict[Value, np.ndarray], cpu: Cpu
-) -> dict[int, np.ndarray]:
-    """Every buffer that the steps write, by number."""
-    written = {value: np.empty((len(text), value.width), np.float32) for step in steps for value in step.outputs}
-    executor = Executor(steps, weights, cpu, [*given], [*written])
-    executor.run([Feed(executor.new_sequence(), text, len(text))], [*given.values()], [*written.values()])
-    return {value.buffer: rows for value, rows in written.items()}
-
-
 def output_errors(
-    source: Source, step: Project | Embed, rounded: Weights, text: list[int], buffers: dict[int, np.ndarray], cpu: Cpu
+    step: Project | Embed | Experts, rounded: Weights, text: list[int], buffers: dict[int, np.ndarray], cpu: Cpu
 ) -> dict[str, np.ndarray]:
-    """What each of the step's matrices gets wrong when it is given the original's inputs."""
-    given = {source.plan.buffers[value.buffer]: buffers[value.buffer] for value in step.inputs}
-    found = run_steps([step], rounded, text, given, cpu)
-    linears = step.linears if isinstance(step, Project) else [step.table]
+    """What each of the step's matrices, or its experts together, get wrong when given the original's inputs."""
+    given = {Value(value.buffer, buffers[value.buffer].shape[1]): buffers[value.buffer] for value in step.inputs}
+    found = run_steps([step], rounded, text[: len(buffers[step.outputs[0].buffer])], given, cpu)
+    named = step.linears if isinstance(step, Project) else [step.table if isinstance(step, Embed) else step]
     return {
-        linear.name: found[value.buffer] - columns_of(buffers, value)
-        for linear, value in zip(linears, step.outputs, strict=True)
+        part.name: found[value.buffer] - columns_of(buffers, value)
+        for part, value in zip(named, step.outputs, strict=True)
     }
 
 
@@ -82,12 +72,12 @@ def measure_losses(
         chances = softmax(buffers[plan.steps[-1].outputs[0].buffer], axis=1)
         draw = np.sqrt(chances) * (2 * random.integers(2, size=chances.shape, dtype=np.int8) - 1)
         draw -= chances * draw.sum(axis=1, keepdims=True)
-        for step, gradients in walk_back(plan, source.weights, buffers, draw):
+        for step, gradients, own in walk_back(plan, source.weights, buffers, draw, cpu):
             if isinstance(step, Project | Embed):
-                errors = output_errors(source, step, rounded, text, buffers, cpu)
+                errors = output_errors(step, rounded, text, own, cpu)
                 for (name, error), gradient in zip(errors.items(), gradients, strict=True):
                     losses[name] += float(np.square(np.einsum("to,to->o", gradient, error), dtype=np.float64).sum())
                 rounded.checkpoint.release()
-        del buffers
+        del buffers, own
         advance(number / len(texts))
     return {name: loss / (2 * sum(map(len, texts))) for name, loss in losses.items()}

@@ -4,13 +4,17 @@ from taut.fit.conversion import Absmax, Microscaled, NormalFloat, Nvfp4, Posit, 
 from taut.fit.cubic import Cubic
 from taut.fit.exact import Lossless
 from taut.fit.factoring import Blast, LowRank, Monarch
+from taut.fit.foreign import CurvedBlocks, PlainBlocks, PlainGroups, SteppedBlocks
 from taut.fit.higgs import Higgs
+from taut.fit.method import Method
 from taut.fit.narrow_inputs import NarrowInputs, OutlierBlocks
 from taut.fit.pruning import Hybrid, Pruned
 from taut.fit.rotated import Rotated
 from taut.fit.slim import Slim
 from taut.fit.spqr import Spqr
+from taut.lm.compression.balancing import Balance
 from taut.lm.compression.rewrites import Slice, SortChannels
+from taut.lm.plan import Role
 from taut.lm.recipes.recipe import TABLES, Recipe
 
 DEFAULT_RECIPE = "q4"
@@ -25,6 +29,16 @@ def _rotated(bits: int, use_when: str, *, head: int, embedding: int) -> Recipe:
 
 def _exact(name: str, use_when: str, method: Lossless, source: str) -> Recipe:
     return Recipe(name, use_when, method, source, dict.fromkeys(TABLES, method))
+
+
+def _gguf(kind: str, use_when: str, method: Method, head: Method, spare_bits: float = 0.0) -> Recipe:
+    tables: dict[Role, Method] = {"head": head, "embedding": method, "position": Lossless()}
+    return Recipe(f"gguf-{kind}", use_when, method, "GPTQ, on llama.cpp's grids", tables, spare_bits, rewrite=Balance())
+
+
+def _for_vllm(bits: int, use_when: str) -> Recipe:
+    source, tables = "GPTQ, on compressed-tensors' grid", dict.fromkeys(TABLES, Lossless())
+    return Recipe(f"w{bits}a16", use_when, PlainGroups(bits), source, tables, rewrite=Balance())
 
 
 FAMILIES = {
@@ -45,6 +59,20 @@ FAMILIES = {
             Lossless(archive=True),
             "DFloat11, with DEFLATE's Huffman codes",
         ),
+    ],
+    "To export to llama.cpp, Ollama or vLLM": [
+        # llama.cpp's Q4_K_M spends 0.27 bits a weight or more on wider matrices, depending on the model's shape.
+        _gguf("q4_k", "GGUF, the size of Q4_K_M: the one to choose.", SteppedBlocks(4), SteppedBlocks(6), 0.27),
+        _gguf("q4_0", "GGUF, for llama.cpp's fastest kernels.", PlainBlocks(4), SteppedBlocks(6)),
+        _gguf("iq4_nl", "GGUF, the size of Q4_0 with less loss.", CurvedBlocks(), SteppedBlocks(6)),
+        _gguf(
+            "q8_0",
+            "GGUF, with a loss that is hard to measure.",
+            PlainBlocks(8, scale_tries=4),
+            PlainBlocks(8, scale_tries=4),
+        ),
+        _for_vllm(4, "compressed-tensors, with 4-bit integers."),
+        _for_vllm(8, "compressed-tensors, with 8-bit integers."),
     ],
     "No calibration, or a number format that other hardware has": [
         Recipe("higgs", "4 bits with no calibration at all.", Higgs(), "HIGGS, on pairs of weights"),

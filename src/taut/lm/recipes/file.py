@@ -68,7 +68,7 @@ def _read_rule(settings: dict[str, Any], base: Recipe) -> Rule:
     if not settings:
         raise ValueError("nothing is said about these layers; expected a recipe or a setting")
     recipe = _built_in(settings.pop("recipe")) if "recipe" in settings else None
-    if recipe and recipe.rewrite and recipe.name != base.name:
+    if recipe and recipe.rewrite and not recipe.rewrite.is_optional and recipe.name != base.name:
         raise ValueError(f"{recipe.name} changes the whole model; expected it only as the recipe at the top")
     return Rule(layers, recipe, settings)
 

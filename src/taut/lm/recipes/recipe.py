@@ -1,16 +1,19 @@
 """A recipe says which method each matrix of a model gets."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
-from taut.errors import InputError
+from taut.errors import InputError, TautWarning
 from taut.fit.allocation import allocate_bits
+from taut.fit.foreign import SteppedBlocks
 from taut.fit.method import Method
 from taut.fit.rotated import Rotated
 from taut.kernels.cpu import Cpu
-from taut.lm.plan import Embed, Plan, Role
+from taut.lm.plan import Embed, Linear, Plan, Role
 from taut.lm.recipes.settings import check_settings, settings_of, with_settings
 from taut.lm.source import Source
 
@@ -32,6 +35,8 @@ _LOSS_SHARES: dict[Role, float] = {
 
 class Rewrite(Protocol):
     """A change to the whole model, made before its matrices are fitted."""
+
+    is_optional: ClassVar[bool]  # It only helps the recipe's methods, which also work without it.
 
     def plan(self, source: Source) -> Plan:
         """What the plan will be. Raises if this model cannot be rewritten."""
@@ -70,10 +75,15 @@ class Recipe:
         return settings_of(self.method, *blocks, *filter(None, [self.rewrite]))
 
     def assign(self, plan: Plan) -> dict[str, Method]:
-        linears = plan.linears()
+        return self.assign_families(
+            plan.families(), [step.table.name for step in plan.steps if isinstance(step, Embed)]
+        )
+
+    def assign_families(self, families: Sequence[Sequence[Linear]], looked_up: Collection[str]) -> dict[str, Method]:
+        linears = {linear.name: linear for family in families for linear in family}
         methods = {name: self.method_for(linear.role) for name, linear in linears.items()}
-        if self.spare_bits and isinstance(self.method, Rotated):
-            methods |= _spend_spare_bits(plan, self.method, self.spare_bits)
+        if self.spare_bits and isinstance(self.method, Rotated | SteppedBlocks):
+            methods |= _spend_spare_bits(families, self.method, self.spare_bits)
         for rule in self.rules:
             matched = [name for name in linears if fnmatchcase(name, rule.layers.removesuffix(".weight"))]
             if not matched:
@@ -90,21 +100,33 @@ class Recipe:
                         f"The rule for {rule.layers!r} in {self.name} does not suit {name}: {problem}. "
                         "Correct the rule."
                     ) from None
-        for step in plan.steps:
-            if isinstance(step, Embed) and not methods[step.table.name].allows_look_up:
+        for name in looked_up:
+            if not methods[name].allows_look_up:
                 raise InputError(
-                    f"{self.name} gives the embedding {step.table.name} a format whose rows cannot be looked up. "
+                    f"{self.name} gives the embedding {name} a format whose rows cannot be looked up. "
                     "Add a last rule that gives it a plain number format, such as q8."
                 )
         return methods
 
 
-def _spend_spare_bits(plan: Plan, method: Rotated, spare: float) -> dict[str, Method]:
+def warn_of_stand_ins(methods: Mapping[str, Method], linears: Mapping[str, Linear]) -> None:
+    pairs = ((method, method.for_inputs(linears[name].inputs)) for name, method in methods.items())
+    if counts := Counter(f"{other} in place of {method}" for method, other in pairs if other != method):
+        listed = "; ".join(f"{count} get {change}" for change, count in counts.items())
+        warnings.warn(
+            f"The rows of some matrices are not whole blocks of their format: {listed}.", TautWarning, stacklevel=3
+        )
+
+
+def _spend_spare_bits(
+    families: Sequence[Sequence[Linear]], method: Rotated | SteppedBlocks, spare: float
+) -> dict[str, Method]:
+    members = {family[0].name: family for family in families if method.for_inputs(family[0].inputs) == method}
     sizes, losses = {}, {}
     for role, share in _LOSS_SHARES.items():
-        layers = [linear for linear in plan.linears().values() if linear.role == role]
-        for index, linear in enumerate(layers):
-            sizes[linear.name] = linear.outputs * linear.inputs
-            losses[linear.name] = share * (1 + index / len(layers))  # A bit buys more in late layers.
+        layers = [family for family in members.values() if family[0].role == role]
+        for index, (first, *others) in enumerate(layers):
+            sizes[first.name] = (1 + len(others)) * first.outputs * first.inputs
+            losses[first.name] = share * (1 + index / len(layers))  # A bit buys more in late layers.
     widths = allocate_bits(sizes, losses, method.bits, method.bits + spare, method.widths[-1])
-    return {name: replace(method, bits=bits) for name, bits in widths.items()}
+    return {linear.name: replace(method, bits=bits) for name, bits in widths.items() for linear in members[name]}

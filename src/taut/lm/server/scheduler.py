@@ -204,15 +204,11 @@ class Scheduler:
         for stream in short + long:
             if (rows := room if stream in long else room - spare) <= 0 or not stream.sequence:
                 continue
-            sequence, generation = stream.sequence, stream.generation
             if not stream.has_started and stream not in is_fresh:
-                sequence = self._begin(stream)  # More may be cached by now.
-            if not stream.has_started or stream.restoring:
-                stream.has_started = True
-                if self._restores(stream):
-                    continue
-                if not generation.generated:
-                    generation.cached_tokens = len(sequence.tokens)
+                self._begin(stream)  # More may be cached by now.
+            if not self._is_ready(stream):
+                continue
+            sequence, generation = stream.sequence, stream.generation
             tokens = generation.tokens[len(sequence.tokens) :][:rows]
             feeds[stream] = Feed(
                 sequence, tokens, len(tokens) if generation.unscored else int(len(tokens) == stream.unread)
@@ -220,13 +216,19 @@ class Scheduler:
             room -= len(tokens)
         return feeds
 
-    def _restores(self, stream: _Stream) -> bool:
-        """One chunk, if any is left."""
+    def _is_ready(self, stream: _Stream) -> bool:
+        """Starts it, and restores one chunk of what was parked. It is ready once none is left."""
+        if stream.has_started and not stream.restoring:
+            return True
+        stream.has_started = True
         if stream.restoring:
             self.memory.make_room(lambda: self.memory.claim(2 * CHUNK_TOKENS))
-            if next(stream.restoring, True):
-                stream.restoring = None
-        return stream.restoring is not None
+            if not next(stream.restoring, True):
+                return False
+            stream.restoring = None
+        if stream.sequence and not stream.generation.generated:
+            stream.generation.cached_tokens = len(stream.sequence.tokens)
+        return True
 
     def _next_token(self, stream: _Stream, most_guesses: int) -> Feed:
         generation, sequence, engine = stream.generation, stream.sequence, self._engine

@@ -1,0 +1,113 @@
+"""Channel scales for formats that have no place for them: each is folded into whatever makes the channel."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from taut.fit.method import TOKEN_CAP
+from taut.fit.statistics import column_energy, row_factors
+from taut.fit.transforms import relative_energy
+from taut.kernels.cpu import Cpu
+from taut.lm.compression.activations import Activations
+from taut.lm.compression.calibration import spread
+from taut.lm.compression.rewrites import with_tensors
+from taut.lm.plan import Activate, Attend, Linear, Normalize, Plan, Project, Step, Value
+from taut.lm.source import Source
+from taut.store.dtypes import narrow, widen
+
+_CHUNKS = 4  # Enough for the size of each channel.
+_MOST_DOUBLINGS = 5
+_Owner = Linear | tuple[str, int]  # A matrix, or a vector with its length.
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """Channel i of an input is proportional to row `rows[i]` of each of these tensors."""
+
+    rows: np.ndarray
+    owners: Sequence[_Owner]
+
+
+@dataclass(frozen=True)
+class Balance:
+    """Loud input channels are made quieter and their weights larger, as in SmoothQuant and AWQ.
+
+    Unlike there, the strength is fixed and every scale is a power of two, so the model's function stays exactly as it
+    is. Left alone are the head, the experts, and the readers of a norm that adds one to its weights.
+    """
+
+    is_optional: ClassVar[bool] = True
+    balance: float = 0.25
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.balance <= 0.5:
+            raise ValueError(f"balance is {self.balance!r}; expected a number from 0 to 0.5")
+
+    def plan(self, source: Source) -> Plan:
+        return source.plan
+
+    def apply(self, source: Source, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]) -> Source:
+        plan, weights = source.plan, source.weights
+        activations, makers = (
+            Activations(plan, spread(texts, _CHUNKS), cpu),
+            {y.buffer: s for s in plan.steps for y in s.outputs},
+        )
+        readers = Counter(buffer for step in plan.steps for buffer in {x.buffer for x in step.inputs})
+        row_scales: dict[_Owner, np.ndarray] = {}
+        column_scales: dict[Linear, np.ndarray] = {}
+        for index, step in enumerate(plan.steps):
+            if not isinstance(step, Project) or step.linears[0].role == "head" or readers[step.inputs[0].buffer] > 1:
+                continue
+            advance(index / len(plan.steps))
+            if origin := _origin(step.inputs[0], makers):
+                activations.advance(index, weights)
+                energy = np.sum([column_energy(weights.dense(linear)) for linear in step.linears], axis=0)
+                scales = self._scales(activations[step.inputs[0]], energy, origin.rows)
+                column_scales |= dict.fromkeys(step.linears, scales)
+                for owner in origin.owners:
+                    size = owner.outputs if isinstance(owner, Linear) else owner[1]
+                    row_scales.setdefault(owner, np.ones(size, np.float32))[origin.rows] = 1 / scales
+        changed = {}
+        for owner in row_scales.keys() | column_scales.keys():
+            if isinstance(owner, Linear):
+                stored = weights.dense(owner)
+                matrix = (
+                    widen(stored)
+                    * column_scales.get(owner, 1)
+                    * np.reshape(row_scales.get(owner, 1), (-1, 1)).astype(np.float32)
+                )
+                changed[owner.tensor] = narrow(matrix.T if owner.transposed else matrix, stored.dtype)
+                weights.checkpoint.release()
+            else:
+                changed[owner[0]] = narrow(weights.vector(*owner) * row_scales[owner], weights.tensor(*owner).dtype)
+        advance(1.0)
+        return with_tensors(source, dict(sorted(changed.items())))
+
+    def _scales(self, inputs: np.ndarray, weight_energy: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Channels that come from the same row share a scale."""
+        input_energy = column_energy(np.nan_to_num(inputs) * row_factors(inputs, TOKEN_CAP)[:, None])
+        loudness, size = (relative_energy(np.bincount(rows, energy)[rows]) for energy in (input_energy, weight_energy))
+        doublings = np.rint(self.balance * np.log2(loudness / size))
+        return np.asarray(np.exp2(np.clip(doublings, -_MOST_DOUBLINGS, _MOST_DOUBLINGS)), np.float32)
+
+
+def _origin(x: Value, makers: dict[int, Step]) -> _Origin | None:
+    channels = np.arange(x.width)
+    match maker := makers[x.buffer]:
+        case Normalize(weight_offset=0) if maker.size == x.width:
+            return _Origin(
+                channels, [(f"{maker.name}.{part}", x.width) for part in ("weight", "bias")[: 1 + maker.centered]]
+            )
+        case Activate(inputs=(_, made)):
+            pass
+        case Attend(heads=heads, inputs=(_, _, made, *_)):
+            channels = channels // heads.size // (heads.queries // heads.kv) * maker.head_stride + channels % heads.size
+        case _:
+            return None
+    if not isinstance(product := makers[made.buffer], Project):
+        return None
+    linear = product.linears[[y.buffer for y in product.outputs].index(made.buffer)]
+    return _Origin(made.offset + channels, [linear, *[(f"{linear.name}.bias", linear.outputs)] * linear.bias])

@@ -1,0 +1,31 @@
+"""Which experts the calibration tokens go to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import softmax
+
+from taut.lm.plan import Experts
+from taut.lm.weights import Weights
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Both are [token][expert]. An expert that is not chosen has the share that its score would earn."""
+
+    chosen: np.ndarray
+    shares: np.ndarray
+
+    def tokens_for(self, expert: int, least: int) -> np.ndarray:
+        """Its own. If it has some but fewer than `least`, those that it missed most narrowly make up the number."""
+        own = np.flatnonzero(self.chosen[:, expert])
+        if not 0 < len(own) < least:
+            return own
+        return np.sort(np.lexsort((-self.shares[:, expert], ~self.chosen[:, expert]))[:least])
+
+
+def route(step: Experts, weights: Weights, inputs: np.ndarray) -> Routing:
+    shares = softmax(np.nan_to_num(inputs @ weights.matrix(step.router).decode().T), axis=1)
+    chosen = np.zeros(shares.shape, bool)
+    np.put_along_axis(chosen, np.argsort(-shares, axis=1, kind="stable")[:, : step.chosen], True, axis=1)
+    return Routing(chosen, shares / (shares * chosen).sum(axis=1, keepdims=True) if step.normalized else shares)

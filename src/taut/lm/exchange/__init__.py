@@ -1,0 +1,1 @@
+"""Other tools' model files, in and out."""

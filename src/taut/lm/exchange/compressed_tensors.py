@@ -1,0 +1,119 @@
+"""A taut model as a compressed-tensors checkpoint, the format that vLLM serves, with the same codes and scales."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from taut.errors import OutputError
+from taut.formats.affine import ShiftedMatrix
+from taut.formats.grouped import ALL_TILES, Grid, GroupedMatrix
+from taut.formats.matrix import Matrix
+from taut.formats.tiles import unpack_codes, untiled
+from taut.lm.exchange.words import pack_words, word_count
+from taut.lm.export import Exported, model_dtype, original_of, original_tensors, write_checkpoint
+from taut.lm.plan import Linear
+from taut.lm.recipes.recipe import TABLES
+from taut.lm.source import Source
+from taut.store.dtypes import narrow, widen
+from taut.store.marking import QUANTIZATION_KEY
+from taut.store.tensor_file import Deferred
+
+_FORMAT = "pack-quantized"
+
+
+def _as_integers(matrix: Matrix) -> GroupedMatrix | None:
+    if type(matrix) not in (GroupedMatrix, ShiftedMatrix):
+        return None
+    assert isinstance(matrix, GroupedMatrix)
+    grid, shifted = matrix.grid, isinstance(matrix, ShiftedMatrix)
+    counted = tuple(range(len(grid.table))) if shifted else Grid.of_integers(grid.bits, grid.group).table
+    plain = not matrix.transform and matrix.input_bits == 8 and grid.table == counted and not grid.paired
+    if isinstance(matrix, ShiftedMatrix) and matrix.zeros.max() >> grid.bits:
+        return None
+    return matrix if plain and grid.bits in (4, 8) and matrix.inputs % grid.group == 0 else None
+
+
+def _packed_tensors(name: str, matrix: GroupedMatrix, dtype: np.dtype[Any]) -> dict[str, np.ndarray | Deferred] | None:
+    """None unless the model's own type holds the scales, since they are loaded in that type."""
+    outputs, bits = matrix.outputs, matrix.grid.bits
+    scales = matrix.group_scales(ALL_TILES)[:outputs] * np.float32(matrix.scale)
+    with np.errstate(over="ignore"):
+        stored = narrow(scales, dtype)
+    if not np.array_equal(widen(stored), scales):
+        return None
+    shape = outputs, word_count(matrix.inputs, bits)
+    tensors: dict[str, np.ndarray | Deferred] = {
+        f"{name}.weight_packed": Deferred(
+            np.dtype(np.int32), shape, lambda: pack_words(unpack_codes(matrix.codes)[:outputs], bits)
+        ),
+        f"{name}.weight_scale": stored,
+        f"{name}.weight_shape": np.array([outputs, matrix.inputs], np.int64),
+    }
+    if isinstance(matrix, ShiftedMatrix):
+        tensors[f"{name}.weight_zero_point"] = pack_words(untiled(matrix.zeros)[:outputs].T, bits).T
+    return tensors
+
+
+def export_compressed_tensors(source: Source, output: Path, advance: Callable[[float], None]) -> Exported:
+    plan, weights = source.plan, source.weights
+    tensors, dtype = original_tensors(plan, weights), model_dtype(plan, weights)
+    schemes: dict[tuple[int, int, bool], list[str]] = {}
+    # The head has this name in memory, whether it is tied or has another on disk.
+    ignored = ["lm_head", *(step.router.name for step in plan.mixtures)]
+
+    def refuse(linear: Linear, problem: str, advice: str) -> OutputError:
+        return OutputError(f"Cannot export {source.name} to compressed-tensors: {linear.name} {problem}. {advice}")
+
+    for name, linear in plan.linears().items():
+        if (matrix := weights.matrix(linear)).exact_dtype is not None:
+            ignored += [name] * (linear.role not in TABLES)
+            continue
+        if linear.transposed or linear.stack:
+            raise refuse(
+                linear,
+                "is no Linear layer in transformers, and that format packs only those",
+                "Export it with --to gguf or --to hf.",
+            )
+        integers = None if linear.role in TABLES else _as_integers(matrix)
+        if not integers or not (packed := _packed_tensors(name, integers, dtype)):
+            raise refuse(
+                linear,
+                f"has {matrix.label} of a kind that the format does not hold exactly, and rounding it again "
+                "would lose accuracy",
+                f"Compress the original instead: taut compress {original_of(source)} --recipe w4a16 -o DIR",
+            )
+        del tensors[linear.tensor]
+        tensors |= packed
+        schemes.setdefault((integers.grid.bits, integers.grid.group, not integers.counts_from_zero), []).append(name)
+    if not schemes:
+        raise OutputError(
+            f"Cannot export {source.name} to compressed-tensors: it has no integer matrices. Use --to hf."
+        )
+    groups = {
+        f"group_{number}": {
+            "targets": names if len(schemes) > 1 else ["Linear"],
+            "format": _FORMAT,
+            "weights": {
+                "num_bits": bits,
+                "type": "int",
+                "symmetric": symmetric,
+                "strategy": "group",
+                "group_size": group,
+            },
+        }
+        for number, ((bits, group, symmetric), names) in enumerate(schemes.items())
+    }
+    settings = {"quant_method": "compressed-tensors", "format": _FORMAT, "quantization_status": "compressed"}
+    config = source.config.values | {QUANTIZATION_KEY: settings | {"config_groups": groups, "ignore": ignored}}
+    size = write_checkpoint(
+        source.folder,
+        tensors,
+        json.dumps(config, indent=2).encode() + b"\n",
+        output,
+        advance,
+        weights.checkpoint.release,
+    )
+    return Exported(size, "No weight was rounded again.")

@@ -1,0 +1,129 @@
+"""tokenizer.json as GGUF's keys. llama.cpp has its own code for each way to split text, and ours must match one."""
+
+import json
+import re
+import warnings
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from taut.errors import OutputError, TautWarning
+from taut.lm.chat import read_template_text
+from taut.lm.prompts import Prompts
+from taut.lm.source import Source
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_OPENER, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS = rf"{_CONTRACTIONS}|{_OPENER}\p{{L}}+|DIGITS| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_CASED = (
+    rf"{_OPENER}{_UPPER}*{_LOWER}+END|{_OPENER}{_UPPER}+{_LOWER}*END|DIGITS| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+# The steps of a pre-tokenizer, and whether a word that is a token skips the merges, to llama.cpp's name for both.
+_SPLITTINGS: dict[tuple[tuple[str, ...], bool], str] = {
+    (("words",), False): "gpt-2",
+    (("digits", "words"), False): "smollm",
+    ((_WORDS.replace("DIGITS", r"\p{N}"), "bytes"), False): "qwen2",
+    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
+    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), False): "dbrx",
+    ((_CASED.replace("DIGITS", r"\p{N}").replace("END", ""), "bytes"), True): "tekken",
+    ((_CASED.replace("DIGITS", r"\p{N}{1,3}").replace("END", f"{_CONTRACTIONS}?"), "bytes"), False): "gpt-4o",
+}
+
+
+def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    return [] if not part else [step for inner in part[key] for step in _steps(inner, key)] if key in part else [part]
+
+
+def _name_of(step: dict[str, Any]) -> str:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return "words" if step.get("use_regex", True) else "bytes"
+        case {"type": "Digits", "individual_digits": True}:
+            return "digits"
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
+            return pattern
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
+            return pattern
+    return str(step.get("type"))
+
+
+def add_tokenizer(writer: GGUFWriter, source: Source) -> None:
+    prompts = Prompts(source)
+    tokenizer, size = prompts.tokenizer, source.plan.vocabulary
+    described = json.loads(tokenizer.as_json())
+    model, splitting = described["model"], _steps(described["pre_tokenizer"], "pretokenizers")
+    normalizing = _steps(described["normalizer"], "normalizers")
+
+    def refuse(found: str) -> OutputError:
+        return OutputError(
+            f"Cannot export {source.name} to GGUF: its tokenizer has {found}, for which taut knows no equal in "
+            "llama.cpp. Export it with --to hf, and convert that with llama.cpp's own script."
+        )
+
+    if model["type"] != "BPE":
+        raise refuse(f"a {model['type']} model")
+    by_pieces = bool(model.get("byte_fallback"))
+    if others := {step["type"] for step in normalizing} - ({"Prepend", "Replace"} if by_pieces else {"NFC"}):
+        raise refuse(f"the normalizer {min(others)}")
+    tokens, types = [f"[PAD{number}]" for number in range(size)], [TokenType.UNUSED] * size
+    for text, number in model["vocab"].items():
+        if number < size:
+            is_byte = by_pieces and re.fullmatch("<0x[0-9A-F]{2}>", text)
+            tokens[number], types[number] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for added in (added for added in described["added_tokens"] if added["id"] < size):
+        text, special = added["content"], added["special"]
+        tokens[added["id"]] = text.replace(_SPACE, " ") if by_pieces and not special else text
+        types[added["id"]] = TokenType.CONTROL if special else TokenType.USER_DEFINED
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+
+    if by_pieces:
+        if others := {step["type"] for step in splitting} - {"Metaspace", "Split"}:
+            raise refuse(f"the pre-tokenizer {min(others)}")
+        # llama.cpp joins the neighbours that give the best piece, so a piece scores by its earliest merge.
+        ranks = {"".join(pair): rank for rank, pair in reversed([*enumerate(merges)])}
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
+        prepends = (
+            s["type"] == "Prepend" or s.get("prepend_scheme", "never") != "never" for s in normalizing + splitting
+        )
+        writer.add_add_space_prefix(any(prepends))
+    else:
+        names = tuple(map(_name_of, splitting))
+        if not (name := _SPLITTINGS.get((names, bool(model.get("ignore_merges"))))):
+            raise refuse(f"the pre-tokenizer {', '.join(names):.200}")
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(name)
+        # The list cannot be empty, and these two never meet within a word.
+        writer.add_token_merges([" ".join(pair) for pair in merges] or ["a ."])
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    _add_special_tokens(writer, source, prompts)
+    if template := read_template_text(tokenizer):
+        writer.add_chat_template(template[1])
+
+
+def _add_special_tokens(writer: GGUFWriter, source: Source, prompts: Prompts) -> None:
+    tokenizer, size = prompts.tokenizer, source.plan.vocabulary
+    ids = {role: tokenizer.token_id(role) for role in ("bos", "eos", "unk", "pad")}
+    first = [*tokenizer.opening, ids["bos"], *source.config.integers("bos_token_id")]
+    ends = [
+        *dict.fromkeys(
+            end for end in [ids["eos"], *sorted(prompts.end_tokens(chat=True))] if end is not None and 0 <= end < size
+        )
+    ]
+    if len(ends) > 3:
+        problem = (
+            f"{source.name} has {len(ends)} end tokens, and GGUF names three, so llama.cpp may not stop at {ends[3:]}."
+        )
+        warnings.warn(f"{problem} Give those to it as stop strings.", TautWarning, stacklevel=3)
+    adders = [writer.add_bos_token_id, writer.add_unk_token_id, writer.add_pad_token_id]
+    adders += [writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id]
+    numbers = [next((number for number in first if number is not None), None), ids["unk"], ids["pad"], *ends]
+    for add, number in zip(adders, numbers, strict=False):
+        if number is not None and 0 <= number < size:
+            add(number)
+    writer.add_add_bos_token(bool(tokenizer.opening))
+    writer.add_add_eos_token(len(tokenizer.encode("", add_special_tokens=True)) > len(tokenizer.opening))

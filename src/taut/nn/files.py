@@ -1,0 +1,151 @@
+"""Saving a module with packed layers, and loading it again."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from taut.errors import InputError, ModelError, OutputError
+from taut.extras import require_extra
+from taut.formats.stored import describe_matrices
+from taut.lm.exchange.modules import StoredModule, open_module
+from taut.nn.kernel import Kernel
+from taut.nn.layers import Packed, can_pack, check_fit, pack, untie
+from taut.nn.tensors import as_array, as_tensor
+from taut.store.dtypes import DTYPES
+from taut.store.folder import FORMAT_VERSION, MODULE, WEIGHTS, Manifest, describe_files, write_manifest
+from taut.store.hub import as_path
+from taut.store.marking import CONFIG, marked_config
+from taut.store.module_folder import Contents
+from taut.store.staging import staged_folder
+from taut.store.tensor_file import write_tensors
+
+
+def plain_state(module: nn.Module) -> dict[str, Any]:
+    """The state dict without the packed weights, which it would otherwise copy."""
+    packed = [layer for layer in module.modules() if isinstance(layer, Packed)]
+    try:
+        for layer in packed:
+            layer.lists_weight = False
+        return dict(module.state_dict(keep_vars=True))
+    finally:
+        for layer in packed:
+            del layer.lists_weight
+
+
+def write_module(module: nn.Module, folder: Path) -> list[str]:
+    """Returns the files that need a checksum."""
+    layers = {name: layer for name, layer in module.named_modules(remove_duplicate=False) if isinstance(layer, Packed)}
+    if not layers:
+        raise InputError(f"This {type(module).__name__} has no packed layer. Give it to taut.nn.compress first.")
+    if any(getattr(layer, "has_its_own_folder", False) for layer in module.modules()):
+        raise OutputError(
+            "This model's experts were loaded packed, and are not saved again. Copy the folder that they came from."
+        )
+    names: dict[object, str] = {}
+    matrices = {name: names.setdefault(layer.kernel, name) for name, layer in layers.items()}
+    tensors, metadata = describe_matrices(
+        {name: layers[name].kernel.matrix for name in dict.fromkeys(matrices.values())}
+    )
+    holders = {}
+    for name, tensor in plain_state(module).items():
+        if (holder := names.setdefault(id(tensor), name)) == name:
+            if name in tensors or (array := _storable(tensor)) is None:
+                raise OutputError(
+                    f"Cannot save {name}: it is {tensor!r:.60}, and a folder holds only real tensors. Remove it."
+                )
+            tensors[name] = array
+        holders[name] = holder
+    write_tensors(folder / WEIGHTS, tensors, metadata)
+    Contents(
+        matrices, [name for name, layer in layers.items() if getattr(layer, "was_transposed", False)], holders
+    ).write(folder)
+    if (folder / CONFIG).exists():
+        (folder / CONFIG).write_bytes(marked_config(folder / CONFIG))
+    return [name for name in (WEIGHTS, MODULE, CONFIG) if (folder / name).exists()]
+
+
+def _storable(tensor: Any) -> np.ndarray | None:
+    try:
+        array = as_array(tensor)
+    except (TypeError, AttributeError, RuntimeError):
+        return None
+    return array if array.dtype in DTYPES.values() and array.ndim <= 8 else None
+
+
+def save(module: nn.Module, path: str | os.PathLike[str], *, force: bool = False) -> None:
+    """Writes a folder with the module's whole state, and transformers' config. `force` replaces a taut model."""
+    if not isinstance(module, nn.Module):
+        raise InputError(f"The module is a {type(module).__name__}; give a torch.nn.Module, and then the folder.")
+    with staged_folder(as_path("The output", path), force=force, needed_bytes=0) as folder:
+        if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
+            from taut.nn.pretrained import write_configs
+
+            write_configs(module, folder)
+        sealed = write_module(module, folder)
+        editable = sorted({file.name for file in folder.iterdir()} - {*sealed})
+        write_manifest(folder, Manifest(describe_files(folder, sealed, editable), {}, FORMAT_VERSION))
+
+
+def load(path: str | os.PathLike[str], module: nn.Module | None = None) -> Any:
+    """Fills `module`, built like the saved one but not compressed, and returns it. It may be on the meta device.
+
+    Without a module, transformers builds one, from a folder of any release.
+    """
+    if module is None:
+        require_extra("transformers", "Loading without a module", "transformers")
+        from taut.nn.pretrained import load_pretrained
+
+        return load_pretrained(path)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"The module is a {type(module).__name__}; give the folder, and then a torch.nn.Module.")
+    if not (stored := open_module(path)):
+        raise ModelError(
+            f"{path} has no {MODULE}, so taut.nn.save did not write it. Leave out the module to load a language model."
+        )
+    _fill(module, stored)
+    return module
+
+
+def _fill(module: nn.Module, stored: StoredModule) -> None:
+    """Checks everything before it changes anything."""
+    contents, layers = stored.contents, dict(module.named_modules(remove_duplicate=False))
+    packable = {name for name, layer in layers.items() if can_pack(layer) or isinstance(layer, Packed)}
+    kernels = {name: Kernel(matrix) for name, matrix in stored.weights.packed.items()}
+    wanted = plain_state(module)
+    for name in contents.layers:
+        wanted.pop(f"{name}.weight".removeprefix("."), None)
+    tensors = {held: as_tensor(stored.weights.checkpoint.tensors[held]) for held in {*contents.tensors.values()}}
+    differences = (contents.layers.keys() - packable) | (wanted.keys() ^ contents.tensors.keys())
+    differences |= {name for name, layer in layers.items() if isinstance(layer, Packed)} - contents.layers.keys()
+    differences |= {
+        name
+        for name, held in contents.tensors.items()
+        if getattr(wanted.get(name), "shape", None) != tensors[held].shape
+    }
+    if differences:
+        raise ModelError(
+            f"{stored.folder} and this {type(module).__name__} differ in {len(differences)} places, such as "
+            f"{min(differences)!r}. Build the module as it was when it was saved."
+        )
+    for name, matrix in contents.layers.items():
+        check_fit(name, layers[name], kernels[matrix])
+    if unfilled := [name for name, buffer in module.named_buffers() if buffer.is_meta and name not in wanted]:
+        raise InputError(
+            f"The buffer {unfilled[0]} is on the meta device, and no state dict holds it. Build the module on the CPU."
+        )
+    for name, matrix in contents.layers.items():
+        pack(layers[name], kernels[matrix])
+    untie(module, [layers[name] for name in contents.layers])
+    with torch.no_grad():
+        for name, held in contents.tensors.items():
+            if (target := wanted[name]).is_meta:
+                value = tensors[held].to(target.dtype)
+                torch.utils.swap_tensors(
+                    target, nn.Parameter(value, target.requires_grad) if isinstance(target, nn.Parameter) else value
+                )
+            else:
+                target.copy_(tensors[held])

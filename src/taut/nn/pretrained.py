@@ -1,0 +1,88 @@
+"""Opening a transformers model by the class that its config names. No code from the model's files is run."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from taut.errors import ModelError, TautError
+from taut.store.folder import is_taut_folder
+from taut.store.hub import locate
+from taut.store.marking import CONFIG, METHOD, QUANTIZATION_KEY
+from taut.store.module_folder import CARRIED_PATTERNS
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' notices and bars, which would run through our own."""
+    logging: Any = transformers.logging
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def explaining(what: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (TautError, MemoryError):
+        raise
+    except Exception as problem:  # transformers raises every kind.
+        detail = (str(problem).strip().splitlines() or [type(problem).__name__])[0].rstrip(".")
+        raise ModelError(f"{what} ({detail:.300}). {advice}") from None
+
+
+def read_config(folder: Path) -> Any:
+    with explaining(
+        f"Neither taut's engine nor transformers can read {folder / CONFIG}",
+        "Check the model, or upgrade transformers.",
+    ):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def open_model(folder: Path, config: Any, **options: Any) -> Any:
+    kind: Any = getattr(transformers, str((config.architectures or [""])[0]), None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        kind = transformers.AutoModel
+    load: Any = kind.from_pretrained
+    with explaining(f"transformers cannot load {folder}", "Check its files."):
+        model, facts = load(folder, config=config, trust_remote_code=False, output_loading_info=True, **options)
+    if missing := facts["missing_keys"]:
+        raise ModelError(
+            f"{folder} lacks {min(missing)}, which {type(model).__name__} calls for. Download or copy the model again."
+        )
+    return model
+
+
+def load_pretrained(path: str | os.PathLike[str]) -> Any:
+    def vet(folder: Path) -> None:
+        if not is_taut_folder(folder):
+            raise ModelError(f"{path} is not a taut folder. Load it with transformers, or compress it first.")
+        if not (folder / CONFIG).exists():
+            raise ModelError(
+                f"{path} has no {CONFIG} to build a model from. Give the module too: taut.nn.load(path, module)."
+            )
+
+    vet(folder := locate(path, CARRIED_PATTERNS, vet))
+    config = read_config(folder)
+    setattr(config, QUANTIZATION_KEY, {"quant_method": METHOD})  # Folders before version 3 do not say so themselves.
+    return open_model(folder, config)
+
+
+def write_configs(model: Any, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    vars(config).pop(QUANTIZATION_KEY, None)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)

@@ -1,0 +1,28 @@
+"""The line in a folder's config.json by which transformers knows to hand the weights to taut."""
+
+import json
+from pathlib import Path
+
+from taut.store.text import read_object
+
+CONFIG = "config.json"
+QUANTIZATION_KEY = "quantization_config"
+METHOD = "taut"
+_MARK = f'\n  "{QUANTIZATION_KEY}": {{"quant_method": "{METHOD}"}},'.encode()
+
+
+def marked_config(path: Path) -> bytes:
+    """The file's own bytes around the mark, unless that would not be plain JSON with one such key."""
+    values, data = read_object(path), path.read_bytes()
+    if QUANTIZATION_KEY in values or not data.lstrip().startswith(b"{") or b"\0" in data:
+        values.pop(QUANTIZATION_KEY, None)
+        data = json.dumps(values, indent=2).encode() + b"\n"
+    return data.replace(b"{", b"{" + _MARK, 1)
+
+
+def unmarked_config(path: Path) -> bytes:
+    values, data = read_object(path), path.read_bytes()
+    if _MARK in data or QUANTIZATION_KEY not in values:
+        return data.replace(_MARK, b"", 1)
+    del values[QUANTIZATION_KEY]  # Its owner has edited the file.
+    return json.dumps(values, indent=2).encode() + b"\n"

@@ -1,0 +1,43 @@
+"""The folder of a PyTorch module: its packed matrices, its other tensors, and which layer has what."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from taut.errors import ModelError
+from taut.store.folder import MODULE
+from taut.store.text import FETCH_AGAIN, read_object
+
+SUBFOLDERS = "[0-9]_*/*"  # sentence-transformers keeps its pooling there.
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "LICENSE*", "NOTICE*")
+CARRIED_PATTERNS = (*_SMALL_FILES, f"{SUBFOLDERS}.json", f"{SUBFOLDERS}.safetensors")
+
+
+def carried_files(folder: Path) -> tuple[str, ...]:
+    """What a tokenizer or a processor may need, and the terms. Never code."""
+    paths = {path for pattern in CARRIED_PATTERNS for path in folder.glob(pattern) if path.is_file()}
+    names = sorted(path.relative_to(folder).as_posix() for path in paths)
+    return tuple(name for name in names if name not in (MODULE, "taut.json") and not name.endswith(".index.json"))
+
+
+@dataclass(frozen=True)
+class Contents:
+    layers: dict[str, str]  # Each packed layer's matrix.
+    transposed: list[str]  # Layers whose checkpoint holds inputs by outputs.
+    tensors: dict[str, str]  # Each other entry of the state dict, and the tensor that holds it.
+
+    def write(self, folder: Path) -> None:
+        (folder / MODULE).write_text(json.dumps(vars(self), indent=1) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path, matrices: set[str], tensors: set[str]) -> "Contents":
+        match read_object(folder / MODULE):
+            case {"layers": dict(layers), "transposed": list(transposed), "tensors": dict(kept), **others} if (
+                not others
+            ):
+                listed = [(layers.values(), matrices), (kept.values(), tensors), (transposed, layers)]
+                if all(isinstance(name, str) and name in known for names, known in listed for name in names):
+                    return cls(layers, transposed, kept)
+        raise ModelError(
+            f"{folder / MODULE} is damaged: expected layers and tensors that the weights file has. {FETCH_AGAIN}"
+        )
