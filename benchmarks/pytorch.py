@@ -68,7 +68,7 @@ def encoders(options: argparse.Namespace) -> None:
         source = locate(name, CARRIED_PATTERNS, read_config)
         original, packed = open_model(source, read_config(source)), taut.nn.load(options.work / kind)
         samples = read_samples(original, source, data, 32)
-        found, expected = (torch.cat([main_output(model(**s)) for s in samples]) for model in (packed, original))
+        found, expected = (torch.cat([main_output(model, s) for s in samples]) for model in (packed, original))
         cosines, same = torch.cosine_similarity(found, expected), found.argmax(1) == expected.argmax(1)
         print(f"{name}: {report.folder_bytes:,} bytes from {report.source_bytes:,}; on {len(samples)} inputs, ", end="")
         print(f"cosine {cosines.mean():.5f} (least {cosines.min():.5f}), same largest output {same.float().mean():.1%}")

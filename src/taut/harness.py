@@ -137,8 +137,12 @@ class TautLM(TemplateLM):
             options["stop"] = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
             if (samples := options.pop("do_sample", None)) is not None:
                 options["temperature"] = options.get("temperature", 1.0) if samples else 0.0
+            if options.get("num_beams") == 1:
+                del options["num_beams"]
+            if options.get("top_k") == -1:  # vLLM's way to say none.
+                del options["top_k"]
             tokens = self.tok_encode(context)[options["max_tokens"] - self.max_length :]
-            answers.append("".join(self._model._reply(tokens, options, plain=True)))
+            answers.append("".join(self._model._reply(tokens, options, plain=True, chat=True)))
             self.cache_hook.add_partial("generate_until", request.args, answers[-1])
         return answers
 

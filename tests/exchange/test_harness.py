@@ -37,7 +37,7 @@ def test_it_answers_as_the_hf_type_does(original):
     )
     requests = [
         (tiny.PROSE[:300], {"until": ["\n"], "max_gen_toks": 5}),
-        ("abc", {"until": "e", "do_sample": False, "max_gen_toks": 9}),
+        ("abc", {"until": "e", "do_sample": False, "max_gen_toks": 9, "num_beams": 1}),
     ]
     assert ask(ours, "generate_until", *requests) == ask(theirs, "generate_until", *requests)
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]

@@ -42,12 +42,14 @@ def test_words(bits, count):
     assert np.array_equal(unpack_words(in_words(codes, bits), bits, count), codes)
 
 
-def quantized(folder, method, bits=4, group_size=64, sym=False, desc_act=False, **more):
+def quantized(
+    folder, method, bits=4, group_size=64, sym=False, desc_act=False, model=None, endings="_proj.weight", **more
+):
     """A checkpoint as AutoGPTQ or AutoAWQ lays it out, with any integers. Returns the weights that it stands for."""
     random, weights = np.random.default_rng(0), {}
 
     def change(tensors):
-        for name in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
+        for name in [name.removesuffix(".weight") for name in tensors if name.endswith(endings)]:
             outputs, inputs = tensors.pop(f"{name}.weight").shape
             groups = np.arange(inputs) // (inputs if group_size < 0 else group_size)
             groups, shape = random.permutation(groups) if desc_act else groups, (groups.max() + 1, outputs)
@@ -76,7 +78,7 @@ def quantized(folder, method, bits=4, group_size=64, sym=False, desc_act=False, 
                 }
             tensors |= {f"{name}.{key}": torch.tensor(array) for key, array in (stored | {"scales": scales}).items()}
 
-    tiny.edit_tensors(tiny.save(tiny.build(**SIZES).half(), folder), change)
+    tiny.edit_tensors(tiny.save(model or tiny.build(**SIZES).half(), folder), change)
     settings = {"quant_method": method, "bits": bits, "group_size": group_size, "sym": sym, "desc_act": desc_act}
     tiny.edit_json(folder / "config.json", quantization_config=settings | more)
     return weights
@@ -156,12 +158,13 @@ def library_model(folder):
         ("w8a16", {"intermediate_size": 96}),
         ("w4a16", {"intermediate_size": 172}),
         ("awq", {}),
+        ("awq", {"group_size": -1}),
     ],
 )
 def test_the_library_reads_an_export_and_it_comes_back_the_same(tmp_path, recipe, settings):
     (tmp_path / "text").write_text(tiny.PROSE)
     if recipe == "awq":
-        quantized(tmp_path / "model", "awq")
+        quantized(tmp_path / "model", "awq", **settings)
         taut.compress(tmp_path / "model", tmp_path / "out")
     else:
         tiny.save(tiny.build(**SIZES | settings).to(torch.bfloat16), tmp_path / "model")
@@ -174,6 +177,31 @@ def test_the_library_reads_an_export_and_it_comes_back_the_same(tmp_path, recipe
     assert all((tensor > 0).all() for name, tensor in tensors.items() if name.endswith("weight_scale"))
     found = taut.load(tmp_path / "ct").logits(TOKENS[:40])
     assert relative_error(found, model(torch.tensor([TOKENS[:40]])).logits[0].detach().float()) < 0.1
+
+
+def test_an_early_gptq_checkpoint_with_activation_order(tmp_path):
+    quantized(folder := tmp_path / "model", "gptq", desc_act=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64, "desc_act": True}))
+    expected = taut.load(folder).logits(TOKENS[:9])
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k != "quantization_config"}))
+    (tmp_path / "text").write_text(tiny.PROSE)
+    taut.compress(folder, tmp_path / "in", kv="palu", calibration=tmp_path / "text")
+    assert np.array_equal(taut.load(tmp_path / "in").logits(TOKENS[:9]), expected)
+    for to in ("gguf", "compressed-tensors"):
+        with pytest.raises(taut.OutputError, match="Export it with --to hf"):
+            export_model(tmp_path / "in", tmp_path / "out", lambda _: None, to)
+    with pytest.raises(taut.ModelError, match="is a gptq checkpoint"):
+        export_model(folder, tmp_path / "out", lambda _: None)
+
+
+def test_a_quantized_router_is_decoded(tmp_path):
+    model = tiny.build("mixtral", num_local_experts=8, **SIZES).half()
+    weights = quantized(tmp_path / "model", "gptq", model=model, endings=("_proj.weight", ".gate.weight"))
+    taut.compress(tmp_path / "model", tmp_path / "in")
+    source = open_source(tmp_path / "in")
+    router = source.plan.mixtures[0].router
+    assert np.array_equal(source.weights.dense(router), weights[router.name])
 
 
 def test_nothing_is_rounded_twice(compressed, tmp_path):

@@ -243,3 +243,14 @@ def test_it_borrows_torchs_threads_and_any_thread_may_call_it():
             assert all(torch.equal(found, alone) for found in pool.map(layer, [x] * 20))
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+def test_torchs_encoder_is_calibrated_with_a_padding_mask():
+    torch.manual_seed(0)
+    model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).eval()
+    sample = {"src": torch.randn(3, 9, 32), "src_key_padding_mask": torch.arange(9) >= torch.tensor([[9], [5], [7]])}
+    with torch.no_grad():
+        expected = model(**sample)[0]
+        found = taut.nn.compress(model, recipe="q6", calibration=[sample])(**sample)[0]
+    assert (found - expected).norm() < 0.03 * expected.norm()

@@ -139,9 +139,18 @@ def test_a_model_compressed_in_python_is_saved_for_from_pretrained(tmp_path):
     assert torch.equal(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")), logits(model))
     export_model(tmp_path / "out", tmp_path / "hf", lambda _: None)
     assert typical_error(tiny.reference_logits(tmp_path / "hf", TOKENS[:40]), logits(model)) < 0.05
-    model.save_pretrained(tmp_path / "wrong")
-    with pytest.raises(RuntimeError, match="mismatch"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "wrong")
+    with pytest.raises(taut.OutputError, match=r"Use taut\.nn\.save"):
+        model.save_pretrained(tmp_path / "wrong")
+
+
+def test_saving_over_the_source_loses_nothing(compressed, copy, tmp_path):
+    model = taut.nn.load(folder := copy(compressed))
+    with pytest.raises(taut.OutputError, match="the model came from there"):
+        taut.nn.save(model, folder, force=True)
+    taut.nn.save(model, tmp_path / "out")
+    taut.nn.save(taut.nn.load(tmp_path / "out"), tmp_path / "out", force=True)
+    assert (tmp_path / "out" / "tokenizer.json").read_bytes() == (compressed / "tokenizer.json").read_bytes()
+    assert torch.equal(logits(taut.nn.load(tmp_path / "out")), logits(model))
 
 
 @pytest.fixture(scope="module")
@@ -173,6 +182,24 @@ def test_the_command_packs_an_unknown_model_and_says_so(bert, tmp_path):
     assert (status, "import taut.nn" in said, "Traceback" in said) == (1, True, False)
     with pytest.raises(taut.ModelError, match="already compressed"):
         taut.compress(tmp_path / "out", tmp_path / "again")
+
+
+def test_a_config_that_names_another_head_than_the_weights_have(bert, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(bert, num_labels=1)
+    for name, kind, named in [
+        ("body", transformers.BertModel, "BertForMaskedLM"),
+        ("both", transformers.BertForPreTraining, "BertForMaskedLM"),
+        ("unknown", transformers.BertForSequenceClassification, "MyRanker"),
+        ("ranker", transformers.BertForSequenceClassification, "BertForSequenceClassification"),
+    ]:
+        tiny.edit_json(tiny.save(kind(config), tmp_path / name) / "config.json", architectures=[named])
+    assert taut.compress(tmp_path / "body", tmp_path / "out").model_class == "BertModel"
+    assert type(taut.nn.load(tmp_path / "out")) is transformers.BertModel
+    with pytest.warns(taut.TautWarning, match="does not use 4 of the stored tensors"):
+        taut.compress(tmp_path / "both", tmp_path / "out", force=True)
+    with pytest.raises(taut.ModelError, match=r"no place for classifier\.bias"):
+        taut.compress(tmp_path / "unknown", tmp_path / "out", force=True)
+    assert 0.9 < taut.compress(tmp_path / "ranker", tmp_path / "out", recipe="q2", force=True).cosine < 1 - 1e-7
 
 
 def test_images_and_sounds_calibrate_their_models(tmp_path):

@@ -37,6 +37,12 @@ def original_of(source: Source, *, quoted: bool = True) -> str:
     return shlex.quote(name) if quoted else name
 
 
+def advice_to_refit(source: Source, recipe: str) -> str:
+    if source.manifest and str(source.manifest.about.get("recipe")).endswith(", repacked"):
+        return f"Export it with --to hf, or compress the model that it was quantized from with --recipe {recipe}."
+    return f"Compress the original instead: taut compress {original_of(source)} --recipe {recipe} -o DIR"
+
+
 def model_dtype(plan: Plan, weights: Weights) -> np.dtype[Any]:
     """That of the norms, which is the type that the source had."""
     name, shape = next(plan.plain_tensors())

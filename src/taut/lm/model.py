@@ -64,9 +64,12 @@ class Model:
         Options: `max_tokens` (512), `temperature` (0 takes the likeliest token), `top_k`, `top_p`, `min_p`,
         `repetition_penalty`, `seed`, and `stop`, strings at which the text is cut.
         """
-        return self._reply(self.encode(prompt), dict(options), plain=isinstance(prompt, str))
+        return self._reply(
+            self.encode(prompt), dict(options), plain=isinstance(prompt, str), chat=not isinstance(prompt, str)
+        )
 
-    def _reply(self, tokens: list[int], options: dict[str, Any], *, plain: bool) -> Reply:
+    def _reply(self, tokens: list[int], options: dict[str, Any], *, plain: bool, chat: bool) -> Reply:
+        """A `plain` reply continues the prompt's text. A `chat` also ends at the tokenizer's end token."""
         if unknown := options.keys() - Options.__annotations__.keys():
             raise InputError(
                 f"There is no option {min(unknown)}; the options are {', '.join(Options.__annotations__)}."
@@ -78,7 +81,7 @@ class Model:
         tokens = self._prompts.with_room(tokens, self.context_length)
         detokenizer = Detokenizer(self._prompts.tokenizer, tokens if plain else [])
         new_tokens = self._continue(tokens, min(max_tokens, self.context_length - len(tokens)), sampler)
-        return Reply(text_pieces(new_tokens, ReplyText(self._prompts.end_tokens(chat=not plain), detokenizer, stops)))
+        return Reply(text_pieces(new_tokens, ReplyText(self._prompts.end_tokens(chat=chat), detokenizer, stops)))
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> str:
         """The text that follows `prompt`, with no chat template. Takes the options of `stream`."""

@@ -15,7 +15,7 @@ from taut.lm.weights import Weights
 from taut.store.checkpoint import Checkpoint, open_checkpoint
 from taut.store.folder import MODULE, POTENTIAL, Manifest, is_taut_folder, open_weights, read_manifest
 from taut.store.hub import as_path, locate
-from taut.store.marking import CONFIG
+from taut.store.marking import CONFIG, QUANTIZATION_KEY
 from taut.store.tensor_file import TensorFile
 from taut.store.text import read_object
 
@@ -28,6 +28,7 @@ CACHE_FILES = {"palu": "palu.safetensors", "kvtc": "kvtc.safetensors"}  # Option
 # Metadata of a weights file: where each tensor of the source went, and the width of a sliced residual stream.
 ORIGINS_KEY = "taut.origins"
 SLICED_KEY = "taut.sliced"
+_GPTQ_SETTINGS = "quantize_config.json"  # Early releases of AutoGPTQ left config.json as it was.
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def read_config(folder: Path) -> Config:
     config = Config(read_object(folder / CONFIG), folder / CONFIG)
     find_architecture(config)
     if not is_taut_folder(folder):
+        if not config.has(QUANTIZATION_KEY) and (settings := read_object(folder / _GPTQ_SETTINGS, optional=True)):
+            config = Config(config.values | {QUANTIZATION_KEY: {"quant_method": "gptq"} | settings}, config.path)
         quantized_with(config)
     return config
 
@@ -82,7 +85,7 @@ def _sliced_width(file: TensorFile, plan: Plan, name: str) -> int | None:
 def open_source(model: str | os.PathLike[str]) -> Source:
     folder = locate(
         model,
-        (*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values(), POTENTIAL, MODULE),
+        (*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values(), POTENTIAL, MODULE, _GPTQ_SETTINGS),
         vet=read_config,
     )
     _refuse_other_kinds(folder)
@@ -94,6 +97,8 @@ def open_source(model: str | os.PathLike[str]) -> Source:
     if method:
         weights.packed = read_quantized(weights.checkpoint, config, method)
     plan = find_architecture(config)(config, weights)
+    for router in (step.router for step in plan.mixtures if method and step.router.name in weights.packed):
+        weights.checkpoint.tensors[router.tensor] = weights.packed.pop(router.name).decode()
     width = _sliced_width(packed.checkpoint.files[0], plan, os.fspath(model)) if packed else None
     plan = sliced_plan(plan, width) if width else plan
     weights.check(plan)

@@ -1,5 +1,6 @@
 """`taut compress` for a transformers model that the engine does not run: pack its layers, store it, measure it."""
 
+import json
 import os
 import statistics
 import time
@@ -19,17 +20,19 @@ from taut.lm.recipes.recipe import Recipe
 from taut.nn.files import write_module
 from taut.nn.kernel import torch_cpu
 from taut.nn.layers import Packed
-from taut.nn.pretrained import explaining, load_pretrained, open_model, quietly, read_config
+from taut.nn.pretrained import explaining, load_pretrained, open_model, open_noting_extras, quietly, read_config
 from taut.nn.samples import Sample, random_samples, read_samples
 from taut.nn.swapping import check_recipe, pack_module
 from taut.store.folder import FORMAT_VERSION, Manifest, describe_files, is_taut_folder, write_manifest
 from taut.store.hub import as_path, locate
-from taut.store.marking import QUANTIZATION_KEY
+from taut.store.marking import CONFIG, QUANTIZATION_KEY
 from taut.store.module_folder import CARRIED_PATTERNS, carried_files
 from taut.store.staging import staged_folder
+from taut.store.text import read_object
 
 _RANDOM_SAMPLES = 4
 _SPEED_ROUNDS = 5
+_LEAST_WIDTH = 8  # The cosine of fewer numbers says little.
 
 
 def compress_module(
@@ -68,11 +71,16 @@ def _compress(
     progress: Progress,
 ) -> ModuleReport:
     source = locate(name, CARRIED_PATTERNS, _vet)
-    model = open_model(source, _vet(source))
+    model, extra = open_noting_extras(source, _vet(source))
+    if extra:
+        problem = f"{type(model).__name__} does not use {len(extra)} of the stored tensors, such as {extra[0]}."
+        warnings.warn(f"{problem} They are left out; keep the original if you need them.", TautWarning, stacklevel=2)
     weights, source_bytes = model.num_parameters(), sum(parameter.nbytes for parameter in model.parameters())
-    fitting, held_out = _samples(model, source, calibration)
+    fitting, held_out, held_out_kind = _samples(model, source, calibration)
     with staged_folder(output, force=force, needed_bytes=source_bytes // 2) as folder:
         carried = carry_files(source, folder, carried_files(source))
+        if (config := read_object(folder / CONFIG)).get("architectures") != [type(model).__name__]:
+            (folder / CONFIG).write_text(json.dumps(config | {"architectures": [type(model).__name__]}, indent=2))
         pack_module(model, recipe, fitting or None, partial(progress, "Packing for PyTorch"))
         kernels = {layer.kernel for layer in model.modules() if isinstance(layer, Packed)}
         packed_weights, kind = sum(kernel.outputs * kernel.inputs for kernel in kernels), type(model).__name__
@@ -94,7 +102,7 @@ def _compress(
             folder_bytes=0,
             bits_per_weight=0.0,
             calibration=f"{len(fitting)} inputs from {calibration.name}" if calibration else "",
-            held_out="" if not held_out else f"{len(held_out)} {'others' if len(fitting) > 3 else 'random inputs'}",
+            held_out=f"{len(held_out)} {held_out_kind}" if held_out else "",
             cosine=cosine,
             speedup=speedup,
             threads=torch.get_num_threads(),
@@ -103,8 +111,8 @@ def _compress(
         return label_folder(folder, files, report, module_card)
 
 
-def _samples(model: Any, source: Path, calibration: Path | None) -> tuple[list[Sample], list[Sample]]:
-    """To fit on, and to score on: a fifth of the data, or random inputs if there is too little."""
+def _samples(model: Any, source: Path, calibration: Path | None) -> tuple[list[Sample], list[Sample], str]:
+    """To fit on, and to score on with their kind: a fifth of the data, or random inputs if there is too little."""
     fitting: list[Sample] = []
     if calibration:
         with explaining(
@@ -112,22 +120,24 @@ def _samples(model: Any, source: Path, calibration: Path | None) -> tuple[list[S
         ):
             fitting = read_samples(model, source, calibration)
         if spare := len(fitting) // 5:
-            return fitting[:-spare], fitting[-spare:]
+            return fitting[:-spare], fitting[-spare:], "others"
     try:
         with explaining(
             f"taut cannot make up inputs for {type(model).__name__}", "Its agreement and speed were not measured."
         ):
-            main_output(model(**(samples := random_samples(model, _RANDOM_SAMPLES))[0]))
+            main_output(model, (samples := random_samples(model, _RANDOM_SAMPLES))[0])
     except ModelError as problem:
         warnings.warn(str(problem), TautWarning, stacklevel=2)
-        return fitting, []
-    return fitting, samples
+        return fitting, [], ""
+    return fitting, samples, "random inputs"
 
 
-def main_output(outputs: Any) -> torch.Tensor:
+def main_output(model: Any, sample: Sample) -> torch.Tensor:
     """The logits or the last hidden states, with a row for each position."""
-    first: torch.Tensor = outputs[0]
-    return (first.flatten(1) if first.ndim > 3 or first.shape[-1] < 8 else first.flatten(0, -2)).double()
+    first: torch.Tensor = model(**sample)[0]
+    if first.numel() < _LEAST_WIDTH:
+        first = model(**sample, output_hidden_states=True).hidden_states[-1]
+    return (first.flatten(1) if first.ndim > 3 or first.shape[-1] < _LEAST_WIDTH else first.flatten(0, -2)).double()
 
 
 def _measure(
@@ -137,7 +147,7 @@ def _measure(
     cosines = []
     for number, sample in enumerate(samples):
         advance(number / (len(samples) + 1))
-        cosines.append(torch.cosine_similarity(main_output(packed(**sample)), main_output(original(**sample))))
+        cosines.append(torch.cosine_similarity(main_output(packed, sample), main_output(original, sample)))
 
     def seconds(model: Any) -> float:
         start = time.perf_counter()

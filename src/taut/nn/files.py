@@ -11,15 +11,16 @@ from torch import nn
 from taut.errors import InputError, ModelError, OutputError
 from taut.extras import require_extra
 from taut.formats.stored import describe_matrices
+from taut.lm.compression.packaging import carry_files
 from taut.lm.exchange.modules import StoredModule, open_module
 from taut.nn.kernel import Kernel
-from taut.nn.layers import Packed, can_pack, check_fit, pack, untie
+from taut.nn.layers import Packed, can_pack, check_fit, guard_saving, is_pretrained, pack, untie
 from taut.nn.tensors import as_array, as_tensor
 from taut.store.dtypes import DTYPES
 from taut.store.folder import FORMAT_VERSION, MODULE, WEIGHTS, Manifest, describe_files, write_manifest
 from taut.store.hub import as_path
 from taut.store.marking import CONFIG, marked_config
-from taut.store.module_folder import Contents
+from taut.store.module_folder import Contents, carried_files
 from taut.store.staging import staged_folder
 from taut.store.tensor_file import write_tensors
 
@@ -76,17 +77,31 @@ def _storable(tensor: Any) -> np.ndarray | None:
     return array if array.dtype in DTYPES.values() and array.ndim <= 8 else None
 
 
+def _origin_of(module: nn.Module) -> Path | None:
+    """The folder that transformers loaded it from, which has its tokenizer."""
+    name = str(module.name_or_path) if is_pretrained(module) else ""
+    return Path(name) if name and (Path(name) / CONFIG).is_file() else None
+
+
 def save(module: nn.Module, path: str | os.PathLike[str], *, force: bool = False) -> None:
     """Writes a folder with the module's whole state, and transformers' config. `force` replaces a taut model."""
     if not isinstance(module, nn.Module):
         raise InputError(f"The module is a {type(module).__name__}; give a torch.nn.Module, and then the folder.")
-    with staged_folder(as_path("The output", path), force=force, needed_bytes=0) as folder:
-        if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
+    output, origin = as_path("The output", path), _origin_of(module)
+    if origin and origin.resolve() == output.resolve() and not (origin / MODULE).exists():
+        raise OutputError(
+            f"Cannot write {output}: the model came from there, and only PyTorch could run what would replace it. "
+            "Choose another folder."
+        )
+    with staged_folder(output, force=force, needed_bytes=0) as folder:
+        if origin:
+            carry_files(origin, folder, carried_files(origin))
+        if is_pretrained(module):
             from taut.nn.pretrained import write_configs
 
             write_configs(module, folder)
         sealed = write_module(module, folder)
-        editable = sorted({file.name for file in folder.iterdir()} - {*sealed})
+        editable = sorted({file.name for file in folder.iterdir() if file.is_file()} - {*sealed})
         write_manifest(folder, Manifest(describe_files(folder, sealed, editable), {}, FORMAT_VERSION))
 
 
@@ -140,6 +155,7 @@ def _fill(module: nn.Module, stored: StoredModule) -> None:
     for name, matrix in contents.layers.items():
         pack(layers[name], kernels[matrix])
     untie(module, [layers[name] for name in contents.layers])
+    guard_saving(module)
     with torch.no_grad():
         for name, held in contents.tensors.items():
             if (target := wanted[name]).is_meta:

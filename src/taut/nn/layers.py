@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree
 
-from taut.errors import InputError, ModelError, TautError
+from taut.errors import InputError, ModelError, OutputError, TautError
 from taut.formats.stored import describe_matrices, read_matrices
 from taut.nn.kernel import Kernel, embedding, linear
 from taut.store.tensor_file import TensorFile, tensors_as_bytes
@@ -191,3 +191,18 @@ def untie(model: nn.Module, layers: list[nn.Module]) -> None:
             kept = {target: source for target, source in ties.items() if not {target, source} & names}
             if kept != ties:
                 owner.all_tied_weights_keys = owner._tied_weights_keys = kept  # type: ignore[assignment]
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def guard_saving(model: nn.Module) -> None:
+    """transformers would write a checkpoint that nothing can load."""
+    for owner in filter(is_pretrained, model.modules()):
+        if any(isinstance(layer, Packed) for layer in owner.modules()):
+            vars(owner)["save_pretrained"] = _refuse_saving
+
+
+def _refuse_saving(*_: object, **__: object) -> None:
+    raise OutputError("This model has packed layers, which save_pretrained cannot store. Use taut.nn.save.")

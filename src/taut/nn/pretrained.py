@@ -51,17 +51,37 @@ def read_config(folder: Path) -> Any:
 
 
 def open_model(folder: Path, config: Any, **options: Any) -> Any:
-    kind: Any = getattr(transformers, str((config.architectures or [""])[0]), None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        kind = transformers.AutoModel
-    load: Any = kind.from_pretrained
-    with explaining(f"transformers cannot load {folder}", "Check its files."):
-        model, facts = load(folder, config=config, trust_remote_code=False, output_loading_info=True, **options)
-    if missing := facts["missing_keys"]:
+    return open_noting_extras(folder, config, **options)[0]
+
+
+def open_noting_extras(folder: Path, config: Any, **options: Any) -> tuple[Any, list[str]]:
+    """Also the stored tensors that the model has no place for."""
+
+    def load(kind: Any) -> tuple[Any, set[str], list[str]]:
+        with explaining(f"transformers cannot load {folder}", "Check its files."):
+            model, facts = kind.from_pretrained(
+                folder, config=config, trust_remote_code=False, output_loading_info=True, **options
+            )
+        return model, {*facts["missing_keys"]}, sorted(facts["unexpected_keys"])
+
+    named: Any = getattr(transformers, name := str((config.architectures or [""])[0]), None)
+    is_known = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    model, missing, extra = load(named if is_known else transformers.AutoModel)
+    if not is_known and extra:
+        raise ModelError(
+            f"{folder / CONFIG} names {name or 'no class'!r:.60}, which transformers does not have, and "
+            f"{type(model).__name__} has no place for {extra[0]}. Build the model yourself, and use taut.nn.compress."
+        )
+    if missing and model.base_model is not model:
+        # Sentence encoders are often saved without the head that their config still names.
+        body, *gaps = load(transformers.AutoModel)
+        if not any(gaps):
+            return body, []
+    if missing:
         raise ModelError(
             f"{folder} lacks {min(missing)}, which {type(model).__name__} calls for. Download or copy the model again."
         )
-    return model
+    return model, extra
 
 
 def load_pretrained(path: str | os.PathLike[str]) -> Any:

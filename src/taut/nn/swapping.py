@@ -18,7 +18,7 @@ from taut.lm.plan import Linear, Role
 from taut.lm.recipes.file import find_recipe
 from taut.lm.recipes.recipe import Recipe, warn_of_stand_ins
 from taut.nn.kernel import Kernel, torch_cpu
-from taut.nn.layers import can_pack, is_transposed, pack, shape_of, untie
+from taut.nn.layers import can_pack, guard_saving, is_transposed, pack, shape_of, untie
 from taut.nn.tensors import as_array
 
 DEFAULT_RECIPE = "q8"
@@ -83,6 +83,7 @@ def pack_module(
                 _fit(target, methods[target.linear.name], inputs.pop(target, None))
                 advance((done := done + target.linear.outputs * target.linear.inputs) / total)
     untie(module, [layer for target in targets for layer in target.layers])
+    guard_saving(module)
 
 
 def _find_targets(module: nn.Module) -> list[_Target]:
@@ -144,13 +145,16 @@ def call(module: nn.Module, sample: Any) -> Any:
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """So that calibration moves no running statistics."""
+    """So that calibration moves no running statistics, and torch's encoders give their layers ordinary tensors."""
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
     modes = {layer: layer.training for layer in module.modules()}
     try:
         module.eval()
+        torch.backends.mha.set_fastpath_enabled(False)
         with torch.no_grad():
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
         for layer, training in modes.items():
             layer.training = training
 

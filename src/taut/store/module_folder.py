@@ -9,8 +9,8 @@ from taut.store.folder import MODULE
 from taut.store.text import FETCH_AGAIN, read_object
 
 SUBFOLDERS = "[0-9]_*/*"  # sentence-transformers keeps its pooling there.
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "LICENSE*", "NOTICE*")
-CARRIED_PATTERNS = (*_SMALL_FILES, f"{SUBFOLDERS}.json", f"{SUBFOLDERS}.safetensors")
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.jinja", "LICENSE*", "NOTICE*")
+CARRIED_PATTERNS = (*_SMALL_FILES, *(f"{SUBFOLDERS}.{ending}" for ending in ("json", "safetensors", "bin")))
 
 
 def carried_files(folder: Path) -> tuple[str, ...]:

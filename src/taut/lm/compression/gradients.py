@@ -68,7 +68,8 @@ def _pass_back(step: Step, weights: Weights, inputs: list[np.ndarray], given: li
         case Project():
             total = np.zeros_like(inputs[0])
             for linear, gradient in zip(step.linears, given, strict=True):
-                for rows, slab in slabs(weights.dense(linear)):
+                packed = weights.packed.get(linear.name)
+                for rows, slab in slabs(packed.decode() if packed else weights.dense(linear)):
                     total += gradient[:, rows] @ slab
             return [total]
         case Normalize():

@@ -1,6 +1,7 @@
 """A taut model as a compressed-tensors checkpoint, the format that vLLM serves, with the same codes and scales."""
 
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from taut.formats.grouped import ALL_TILES, Grid, GroupedMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.tiles import unpack_codes, untiled
 from taut.lm.exchange.words import pack_words, word_count
-from taut.lm.export import Exported, model_dtype, original_of, original_tensors, write_checkpoint
+from taut.lm.export import Exported, advice_to_refit, model_dtype, original_tensors, write_checkpoint
 from taut.lm.plan import Linear
 from taut.lm.recipes.recipe import TABLES
 from taut.lm.source import Source
@@ -33,13 +34,19 @@ def _as_integers(matrix: Matrix) -> GroupedMatrix | None:
     plain = not matrix.transform and matrix.input_bits == 8 and grid.table == counted and not grid.paired
     if isinstance(matrix, ShiftedMatrix) and matrix.zeros.max() >> grid.bits:
         return None
-    return matrix if plain and grid.bits in (4, 8) and matrix.inputs % grid.group == 0 else None
+    return matrix if plain and grid.bits in (4, 8) and matrix.inputs % _served_group(matrix) == 0 else None
+
+
+def _served_group(matrix: GroupedMatrix) -> int:
+    """vLLM takes groups of 32, 64 and 128, so a wider one repeats its scale."""
+    return math.gcd(matrix.grid.group, 128)
 
 
 def _packed_tensors(name: str, matrix: GroupedMatrix, dtype: np.dtype[Any]) -> dict[str, np.ndarray | Deferred] | None:
     """None unless the model's own type holds the scales, since they are loaded in that type."""
     outputs, bits = matrix.outputs, matrix.grid.bits
-    scales = matrix.group_scales(ALL_TILES)[:outputs] * np.float32(matrix.scale)
+    groups = np.arange(0, matrix.inputs, _served_group(matrix)) // matrix.grid.group
+    scales = matrix.group_scales(ALL_TILES)[:outputs, groups] * np.float32(matrix.scale)
     with np.errstate(over="ignore"):
         stored = narrow(scales, dtype)
     if not np.array_equal(widen(stored), scales):
@@ -53,7 +60,7 @@ def _packed_tensors(name: str, matrix: GroupedMatrix, dtype: np.dtype[Any]) -> d
         f"{name}.weight_shape": np.array([outputs, matrix.inputs], np.int64),
     }
     if isinstance(matrix, ShiftedMatrix):
-        tensors[f"{name}.weight_zero_point"] = pack_words(untiled(matrix.zeros)[:outputs].T, bits).T
+        tensors[f"{name}.weight_zero_point"] = pack_words(untiled(matrix.zeros)[:outputs, groups].T, bits).T
     return tensors
 
 
@@ -61,8 +68,8 @@ def export_compressed_tensors(source: Source, output: Path, advance: Callable[[f
     plan, weights = source.plan, source.weights
     tensors, dtype = original_tensors(plan, weights), model_dtype(plan, weights)
     schemes: dict[tuple[int, int, bool], list[str]] = {}
-    # The head has this name in memory, whether it is tied or has another on disk.
-    ignored = ["lm_head", *(step.router.name for step in plan.mixtures)]
+    # The head has one of these names in memory, whether it is tied or has another on disk.
+    ignored = ["lm_head", "embed_out", *(step.router.name for step in plan.mixtures)]
 
     def refuse(linear: Linear, problem: str, advice: str) -> OutputError:
         return OutputError(f"Cannot export {source.name} to compressed-tensors: {linear.name} {problem}. {advice}")
@@ -83,11 +90,13 @@ def export_compressed_tensors(source: Source, output: Path, advance: Callable[[f
                 linear,
                 f"has {matrix.label} of a kind that the format does not hold exactly, and rounding it again "
                 "would lose accuracy",
-                f"Compress the original instead: taut compress {original_of(source)} --recipe w4a16 -o DIR",
+                advice_to_refit(source, "w4a16"),
             )
         del tensors[linear.tensor]
         tensors |= packed
-        schemes.setdefault((integers.grid.bits, integers.grid.group, not integers.counts_from_zero), []).append(name)
+        schemes.setdefault((integers.grid.bits, _served_group(integers), not integers.counts_from_zero), []).append(
+            name
+        )
     if not schemes:
         raise OutputError(
             f"Cannot export {source.name} to compressed-tensors: it has no integer matrices. Use --to hf."

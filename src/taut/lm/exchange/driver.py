@@ -36,7 +36,8 @@ def export_model(
         return export_module(module, destination, advance)
     source = open_source(model)
     if not source.manifest:
-        raise ModelError(f"{source.name} is an ordinary checkpoint already. Give a folder that `taut compress` wrote.")
+        kind = f"a {source.quantized_with} checkpoint" if source.quantized_with else "an ordinary checkpoint already"
+        raise ModelError(f"{source.name} is {kind}. Give a folder that `taut compress` wrote.")
     if (
         destination.exists()
         and destination.resolve().parent == source.folder.resolve()

@@ -14,7 +14,7 @@ from taut.errors import OutputError
 from taut.lm.exchange.gguf_blocks import encode, kind_of
 from taut.lm.exchange.gguf_model import LLAMAS, Description
 from taut.lm.exchange.gguf_tokenizer import add_tokenizer
-from taut.lm.export import Exported, original_of
+from taut.lm.export import Exported, advice_to_refit, original_of
 from taut.lm.plan import Experts, Linear, Normalize
 from taut.lm.source import Source
 from taut.store.dtypes import raw_bytes
@@ -64,7 +64,9 @@ class _Tensors:
             yield from self._experts(step, f"blk.{layer}")
 
     def _name(self, name: str) -> str:
-        return str(self._names.get_name(name))
+        if (known := self._names.get_name(name)) is None:
+            raise self._description.refuse(f"the tensor {name}")
+        return known
 
     def _product(self, linear: Linear, name: str) -> Iterator[_Tensor]:
         rows, bias = self._row_order(linear), self._weights.bias(linear)
@@ -95,8 +97,8 @@ class _Tensors:
             if kind is None:
                 raise OutputError(
                     f"Cannot export {self._source.name} to GGUF: {linear.name} has {matrix.label} of a kind that no "
-                    "GGUF type holds exactly, and rounding it again would lose accuracy. Compress the original "
-                    f"instead: taut compress {original_of(self._source)} --recipe gguf-q4_k -o DIR"
+                    "GGUF type holds exactly, and rounding it again would lose accuracy. "
+                    + advice_to_refit(self._source, "gguf-q4_k")
                 )
             if kind != kinds[0]:
                 raise self._description.refuse(f"experts in different formats, such as {linear.name}")
@@ -123,12 +125,11 @@ class _Tensors:
 
 def export_gguf(source: Source, output: Path, advance: Callable[[float], None]) -> Exported:
     description = Description(source)
-    tensors = [*_Tensors(description)]
     writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[description.architecture])
-    writer.add_name(original_of(source, quoted=False))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    tensors += [_floats(*named) for named in description.write(writer).items()]
-    add_tokenizer(writer, source)
+    of_settings = [_floats(*named) for named in description.write(writer).items()]
+    tensors = [*_Tensors(description), *of_settings]
+    add_tokenizer(writer, source, original_of(source, quoted=False))
     matrices, weights = Counter[Kind](), Counter[Kind]()
     for tensor in tensors:
         size = int(np.prod(tensor.byte_shape))

@@ -49,7 +49,7 @@ def _name_of(step: dict[str, Any]) -> str:
     return str(step.get("type"))
 
 
-def add_tokenizer(writer: GGUFWriter, source: Source) -> None:
+def add_tokenizer(writer: GGUFWriter, source: Source, model_name: str) -> None:
     prompts = Prompts(source)
     tokenizer, size = prompts.tokenizer, source.plan.vocabulary
     described = json.loads(tokenizer.as_json())
@@ -100,9 +100,21 @@ def add_tokenizer(writer: GGUFWriter, source: Source) -> None:
         writer.add_token_merges([" ".join(pair) for pair in merges] or ["a ."])
     writer.add_token_list(tokens)
     writer.add_token_types(types)
+    _add_name(writer, source, model_name, described["added_tokens"])
     _add_special_tokens(writer, source, prompts)
     if template := read_template_text(tokenizer):
         writer.add_chat_template(template[1])
+
+
+def _add_name(writer: GGUFWriter, source: Source, name: str, added_tokens: list[dict[str, Any]]) -> None:
+    """GGUF cannot say that a token swallows the spaces beside it. llama.cpp assumes so if the name holds "phi3"."""
+    swallowing = [added["content"] for added in added_tokens if added["lstrip"] or added["rstrip"]]
+    if swallowing and source.config.values.get("model_type") == "phi3" and "<|end|>" in swallowing:
+        name += "" if re.search("phi-?3", name.lower()) else " (phi3)"
+    elif swallowing:
+        problem = f"The token {swallowing[0]!r:.40} swallows the spaces beside it, and in llama.cpp it will not."
+        warnings.warn(f"{problem} Leave those spaces out of your prompts.", TautWarning, stacklevel=3)
+    writer.add_name(name)
 
 
 def _add_special_tokens(writer: GGUFWriter, source: Source, prompts: Prompts) -> None:

@@ -82,5 +82,5 @@ def export_module(module: StoredModule, output: Path, advance: Callable[[float],
     config, carried = unmarked_config(module.folder / CONFIG), carried_files(module.folder)
     return Exported(
         write_checkpoint(module.folder, tensors, config, output, advance, weights.checkpoint.release, carried),
-        fidelity_of(tensors),
+        f"{fidelity_of(tensors)} They have the names of transformers 5, and earlier releases may not find them.",
     )
