@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo smoke test test-emulated lint format setup
+.PHONY: demo smoke test test-emulated test-triton interpret-triton compile-triton lint format setup
 
 demo: $(VENV)/built
 	$(BIN)/taut compress $(DEMO_MODEL) -o build/demo --force
@@ -26,6 +26,15 @@ test-emulated: setup
 	cmake --build build/x86_64 --target replay
 	cmake --build build/aarch64
 	$(BIN)/pytest --numprocesses 2 --emulate
+
+test-triton: setup
+	$(MAKE) --jobs 2 --output-sync interpret-triton compile-triton
+
+interpret-triton:
+	TRITON_INTERPRET=1 $(BIN)/pytest tests/gpu/test_kernels.py tests/gpu/test_models.py
+
+compile-triton:
+	$(BIN)/pytest tests/gpu/test_compiling.py $(TEST_OPTIONS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 from peer import LlamaCpp, add_peer_options, ratios_of
 
-from taut.kernels.cpu import PAGE_SLOTS, choose_cpu
+from taut.kernels.cpu import choose_cpu
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.cache.sequence import Sequence
 from taut.lm.cache.settings import CacheSettings, open_engine, open_rest
 from taut.lm.engine import Engine, Feed

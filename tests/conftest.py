@@ -16,6 +16,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run the tests that download real models")
     parser.addoption("--emulate", action="store_true", help="run the kernel tests on emulated CPUs instead")
+    parser.addoption("--every-configuration", action="store_true", help="compile every width in every group size")
     parser.addoption("--llama-cpp", metavar="DIR", help="also run GGUF files in the llama-perplexity that is there")
 
 

@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 from taut.kernels import _native
+from taut.kernels.arena import HostArena
 from taut.kernels.program import Record, serialize
 from taut.store.dtypes import raw_bytes
 
@@ -19,7 +20,7 @@ EMULATED = {
 
 
 class EmulatedCpu:
-    threads = 2
+    threads, is_gpu = 2, False
 
     def __init__(self, name):
         emulator, folder, expected = EMULATED[name]
@@ -41,6 +42,9 @@ class EmulatedCpu:
             self._send(batch)
 
         return run
+
+    def new_arena(self):
+        return HostArena()
 
     def run_job(self, job):
         self._send(job)

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
-from tiny import random_grouped
 
 from taut.fit.conversion import float_grid
+from taut.fit.rotated import GAUSSIAN_LEVELS
+from taut.fit.rounding import ScaleSearch, scale_factors
 from taut.formats.affine import ShiftedMatrix, SteppedMatrix
 from taut.formats.composite import Blocks, Chain, Coupling, Gather
 from taut.formats.dense import DenseMatrix
@@ -15,8 +17,25 @@ from taut.formats.levels import LevelMatrix, pack_nested, pack_parameters
 from taut.formats.lossless import ArchivedMatrix, LosslessMatrix
 from taut.formats.masked import ListedMatrix, MaskedCodes, MaskedFloats, pack_kept, pack_masks
 from taut.formats.tiles import pack_codes
-from taut.formats.transform import padded
+from taut.formats.transform import Transform, padded
+from taut.lm.weights import Weights
+from taut.store.checkpoint import Checkpoint
 from taut.store.dtypes import to_bf16, widen
+
+
+def random_grouped(random, outputs, inputs, bits, group=128, block=None):
+    """Any codes, with the extreme levels in the table."""
+    table = (-64, *random.integers(-64, 64, (1 << bits) - 2).tolist(), 63) if bits <= 4 else ()
+    codes = random.integers(1 << bits, size=(outputs, padded(inputs)), dtype=np.uint8)
+    scales = random.uniform(-2, 2, (outputs, -(-inputs // group)))
+    channel_scales = random.choice([-2, -0.75, 0.5, 1, 1.5], inputs).astype(np.float32)
+    transform = Transform(channel_scales, block) if block else None
+    grid = Grid(bits, group, table)
+    return GroupedMatrix(outputs, inputs, grid, 2.0**-8, pack_codes(codes, bits), pack_scales(scales), transform)
+
+
+def weights_of(tensors=None, packed=None):
+    return Weights(Checkpoint(Path("test"), tensors or {}), packed)
 
 
 def bf16(random, *shape):
@@ -125,3 +144,15 @@ TABLES = {  # Those whose rows can be looked up.
     "archived": lambda random, *shape: ArchivedMatrix.of(bf16(random, *shape)),
 }
 KINDS = TABLES | {"listed": listed, "composite": composite}
+
+
+def search_for(kind, random):
+    if isinstance(kind, int):
+        grid = Grid(kind, 64, GAUSSIAN_LEVELS.get(kind, ()))
+        return ScaleSearch(grid.levels, 64, scale_factors(grid, 4))
+    levels, steps = np.arange(16, dtype=np.float32), random.choice([0.125, 0.25, 0.375], (70, 3)).astype(np.float32)
+    if kind == "offsets":
+        return ScaleSearch(levels, 64, np.array([[1, 1], [0.9, 1], [0.8, 0.9]]), False, steps, 8 * steps, 63)
+    return ScaleSearch(
+        levels - 8, 64, np.array([-0.125, 0.13, -0.11]), kind == "plain", None if kind == "plain" else steps, None, 63
+    )

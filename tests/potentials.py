@@ -4,13 +4,15 @@ import dataclasses
 import functools
 from pathlib import Path
 
+import ase.io
 import numpy as np
 
 from taut.potential.architecture import Architecture
+from taut.potential.charge_state import state_of
 from taut.potential.evaluator import Evaluator
 from taut.potential.initial import initial_model
 from taut.potential.model import Model
-from taut.potential.source import write_potential
+from taut.potential.source import open_potential, write_potential
 from taut.potential.table import tabulate
 
 VECTORS = Path(__file__).with_name("vectors")
@@ -53,3 +55,21 @@ def assert_same(found, expected, tolerance=1e-5):
         scale = np.abs(expected.energies if name == "energy" else theirs).max()
         scale *= len(expected.energies) if name == "energy" else 1
         assert np.abs(ours - theirs).max() <= tolerance * max(scale, 0.1), name
+
+
+def check_vectors(name, evaluate, exact):
+    model = open_potential(VECTORS / name).model
+    evaluate = evaluate(model)
+    frames = ase.io.read((VECTORS / name).with_suffix(".extxyz"), ":")
+    assert len(frames) == 7
+    for atoms in frames:
+        found = evaluate(atoms, state_of(model.architecture, atoms))
+        energy, forces = atoms.info["energy_f64"], atoms.arrays["forces_f64"]
+        for_energy = (
+            max(1e-5 * abs(energy), 1e-4 * len(atoms)) if atoms.info["name"] == "close_pair" else 1e-5 * len(atoms)
+        )
+        for_forces = (1e-10 if exact else 1e-4) * max(1, np.abs(forces).max())
+        assert abs(found.energy - energy) <= (1e-10 if exact else for_energy)
+        assert np.abs(found.energies - atoms.arrays["energies_f64"]).max() < (1e-10 if exact else for_energy)
+        assert np.abs(found.forces - forces).max() < for_forces
+        assert np.abs(found.virial.ravel() - atoms.info["virial_f64"].ravel()).max() < for_forces * len(atoms)

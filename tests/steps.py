@@ -1,7 +1,7 @@
 """Runs a few plan steps on the kernels and on their twin."""
 
 import numpy as np
-from tiny import weights_of
+from packed import weights_of
 
 from taut.lm.cache.layout import Layout
 from taut.lm.engine import Executor, Feed

@@ -1,19 +1,12 @@
 """Two-layer transformers models with random weights, and what tests do with them."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import tokenizers
 import torch
 import transformers
-
-from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
-from taut.formats.tiles import pack_codes
-from taut.formats.transform import Transform, padded
-from taut.lm.weights import Weights
-from taut.store.checkpoint import Checkpoint
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -108,18 +101,3 @@ def relative_error(found, expected):
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
     assert found.shape == expected.shape
     return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
-
-
-def random_grouped(random, outputs, inputs, bits, group=128, block=None):
-    """Any codes, with the extreme levels in the table."""
-    table = (-64, *random.integers(-64, 64, (1 << bits) - 2).tolist(), 63) if bits <= 4 else ()
-    codes = random.integers(1 << bits, size=(outputs, padded(inputs)), dtype=np.uint8)
-    scales = random.uniform(-2, 2, (outputs, -(-inputs // group)))
-    channel_scales = random.choice([-2, -0.75, 0.5, 1, 1.5], inputs).astype(np.float32)
-    transform = Transform(channel_scales, block) if block else None
-    grid = Grid(bits, group, table)
-    return GroupedMatrix(outputs, inputs, grid, 2.0**-8, pack_codes(codes, bits), pack_scales(scales), transform)
-
-
-def weights_of(tensors=None, packed=None):
-    return Weights(Checkpoint(Path("test"), tensors or {}), packed)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from taut.errors import InputError, OutputError
 from taut.extras import require_extra
-from taut.kernels.cpu import choose_cpu
+from taut.kernels.choice import choose_device
 from taut.lm.architectures import ForeignModelError
 from taut.lm.compression.budget import read_budget
 from taut.lm.compression.compressor import Compressor
@@ -30,6 +30,7 @@ def compress(
     kv: str | Sequence[str] | None = None,
     force: bool = False,
     threads: int | None = None,
+    device: str = "cpu",
     progress: Progress | None = None,
 ) -> Report | ModuleReport:
     """Compresses `model`, a folder or a name on the Hugging Face Hub, into the folder `output`.
@@ -38,7 +39,8 @@ def compress(
     for each weight; and `max_kl`. `calibration` is a file of plain text or JSON Lines; without one the model writes its
     own text. `kv` prepares the cache methods that need calibration: "palu", "kvtc", or a list of both.
     `force` replaces a taut model in `output`. `progress` is called with a stage's name and the share of that
-    stage that is done. The same call resumes one that was killed or interrupted.
+    stage that is done. The same call resumes one that was killed or interrupted. `device`, "cpu" or "cuda", runs
+    the calibration and the fitting.
 
     A transformers model that the engine does not run gets packed layers instead, and a ModuleReport. Its
     `calibration` may also be a folder of images or of WAV files.
@@ -48,7 +50,7 @@ def compress(
         raise InputError(f"Both {given[0]} and {given[1]} are given, and each decides the formats. Give only one.")
     budget, named = read_budget(size, bits, max_kl), None if recipe is None else find_recipe(recipe)
     methods, progress = read_cache_methods(kv), progress or (lambda stage, share: None)
-    cpu, destination = choose_cpu(threads), as_path("The output", output)
+    chosen, destination = choose_device(device, threads), as_path("The output", output)
     if os.path.realpath(destination) == os.path.realpath(as_path("The model", model)):
         raise OutputError(f"The output {destination} is the model's own folder. Choose another one.")
     check_destination(destination, force=force)
@@ -71,9 +73,9 @@ def compress(
         )
     else:
         return compress_language_model(
-            Compressor(source, data, cpu, progress), budget or named, methods, destination, force
+            Compressor(source, data, chosen, progress), budget or named, methods, destination, force
         )
     from taut.nn.driver import compress_module
     from taut.nn.swapping import DEFAULT_RECIPE
 
-    return compress_module(model, destination, named or find_recipe(DEFAULT_RECIPE), data, force, cpu.threads, progress)
+    return compress_module(model, destination, named or find_recipe(DEFAULT_RECIPE), data, force, chosen, progress)

@@ -34,7 +34,10 @@ _LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens")
 
 @register_model("taut")
 class TautLM(TemplateLM):
-    """`pretrained` is a model as `taut.load` takes it, and `options` are that function's. The batch size is ignored."""
+    """`pretrained` is a model as `taut.load` takes it, and `options` are that function's.
+
+    The batch size is ignored. So is the device, since the harness names a GPU unasked.
+    """
 
     def __init__(
         self,
@@ -46,8 +49,8 @@ class TautLM(TemplateLM):
         **options: Any,
     ) -> None:
         super().__init__()
-        known = load.__kwdefaults__ or {}
-        if (unknown := options.keys() - known.keys()) or not pretrained:
+        known = [name for name in load.__kwdefaults__ or {} if name != "device"]
+        if (unknown := options.keys() - {*known}) or not pretrained:
             found = f"the unknown {min(unknown)}" if unknown else "no model"
             raise InputError(
                 f"model_args names {found}. Give pretrained=DIR, and any of max_length, {', '.join(known)}."

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import tiny
+import torch
 from commands import command, output
 
 import taut
@@ -95,3 +96,11 @@ def test_running_and_compressing_need_no_heavy_imports(original, compressed, tmp
         assert not {"torch", "transformers"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script, compressed, original, tmp_path / "out"], check=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_a_device_that_is_not_there_gives_one_clear_error(compressed):
+    status, _, said = command("run", compressed, "Hi", "--device", "cuda")
+    assert (status, said.count("\n"), "device cpu" in said) == (1, 1, True)
+    with pytest.raises(taut.InputError, match="give cpu, cuda"):
+        taut.load(compressed, device="tpu")

@@ -4,9 +4,8 @@ import json
 import numpy as np
 import pytest
 import safetensors
-from packed import KINDS
+from packed import KINDS, random_grouped
 from steps import product
-from tiny import random_grouped
 
 from taut.errors import ModelError
 from taut.formats.stored import MATRICES_KEY, SHARED_KEY, describe_matrices, read_matrices

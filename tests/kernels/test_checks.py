@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from packed import KINDS
-from tiny import random_grouped
+from packed import KINDS, random_grouped
 
 from taut.errors import InputError
 from taut.fit.feedback import no_feedback

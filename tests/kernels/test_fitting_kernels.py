@@ -1,26 +1,13 @@
 import numpy as np
 import pytest
+from packed import search_for
 
 from taut.fit import reference
 from taut.fit.feedback import error_feedback, no_feedback
-from taut.fit.rotated import GAUSSIAN_LEVELS
-from taut.fit.rounding import ScaleSearch, scale_factors, search_codes
+from taut.fit.rounding import search_codes
 from taut.fit.statistics import row_factors, second_moment
 from taut.fit.transforms import transform_moment
-from taut.formats.grouped import Grid
 from taut.formats.transform import Transform
-
-
-def search_for(kind, random):
-    if isinstance(kind, int):
-        grid = Grid(kind, 64, GAUSSIAN_LEVELS.get(kind, ()))
-        return ScaleSearch(grid.levels, 64, scale_factors(grid, 4))
-    levels, steps = np.arange(16, dtype=np.float32), random.choice([0.125, 0.25, 0.375], (70, 3)).astype(np.float32)
-    if kind == "offsets":
-        return ScaleSearch(levels, 64, np.array([[1, 1], [0.9, 1], [0.8, 0.9]]), False, steps, 8 * steps, 63)
-    return ScaleSearch(
-        levels - 8, 64, np.array([-0.125, 0.13, -0.11]), kind == "plain", None if kind == "plain" else steps, None, 63
-    )
 
 
 @pytest.mark.parametrize("kind", [*range(2, 9), "plain", "steps", "offsets"])

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from packed import KINDS, TABLES, bf16, masked_codes, stepped
+from packed import KINDS, TABLES, bf16, masked_codes, random_grouped, stepped, weights_of
 from steps import Steps, on_the_input_grid, product
-from tiny import random_grouped, relative_error, weights_of
+from tiny import relative_error
 
 from taut.fit.conversion import float_grid
 from taut.formats.composite import Composite

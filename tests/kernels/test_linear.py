@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from packed import random_grouped, weights_of
 from steps import Steps, on_the_input_grid, product
-from tiny import random_grouped, relative_error, weights_of
+from tiny import relative_error
 
 from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
 from taut.formats.tiles import pack_codes

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from packed import weights_of
 from steps import Steps
-from tiny import relative_error, weights_of
+from tiny import relative_error
 
 WIDTHS = [3, 64, 171]
 

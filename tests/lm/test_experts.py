@@ -5,9 +5,9 @@ import pytest
 import safetensors.torch
 import tiny
 import torch
-from packed import KINDS
+from packed import KINDS, random_grouped, weights_of
 from steps import Steps
-from tiny import MIXTURES, TOKENS, random_grouped, reference_logits, weights_of
+from tiny import MIXTURES, TOKENS, reference_logits
 
 import taut
 from taut.kernels.cpu import Cpu, choose_cpu

@@ -8,17 +8,15 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
-from potentials import ELEMENTS, VECTORS, assert_same, fused, random_model
+from potentials import ELEMENTS, assert_same, check_vectors, fused, random_model
 
 from taut.kernels.cpu import Cpu, choose_cpu
 from taut.potential.architecture import VARIANTS, Architecture
-from taut.potential.charge_state import state_of
 from taut.potential.evaluator import Result
 from taut.potential.initial import initial_model
 from taut.potential.operator import OperatorBuilder
 from taut.potential.reference import Reference, find_edges
 from taut.potential.samples import rattled_crystal
-from taut.potential.source import open_potential
 from taut.potential.table import interpolate, slope_error, tabulate
 from taut.potential.torch_model import TorchModel
 
@@ -61,24 +59,6 @@ def test_the_operator_matches_the_reference(cpu, name):
 def test_the_reference_matches_automatic_differentiation(name):
     model, atoms, state, expected = case(name)
     assert_same(by_torch(model, atoms, state), expected, 1e-11)
-
-
-def check_vectors(name, evaluate, exact):
-    model = open_potential(VECTORS / name).model
-    evaluate = evaluate(model)
-    frames = ase.io.read((VECTORS / name).with_suffix(".extxyz"), ":")
-    assert len(frames) == 7
-    for atoms in frames:
-        found = evaluate(atoms, state_of(model.architecture, atoms))
-        energy, forces = atoms.info["energy_f64"], atoms.arrays["forces_f64"]
-        for_energy = (
-            max(1e-5 * abs(energy), 1e-4 * len(atoms)) if atoms.info["name"] == "close_pair" else 1e-5 * len(atoms)
-        )
-        for_forces = (1e-10 if exact else 1e-4) * max(1, np.abs(forces).max())
-        assert found.energy == pytest.approx(energy, rel=0, abs=1e-10 if exact else for_energy)
-        assert np.abs(found.energies - atoms.arrays["energies_f64"]).max() < (1e-10 if exact else for_energy)
-        assert np.abs(found.forces - forces).max() < for_forces
-        assert np.abs(found.virial.ravel() - atoms.info["virial_f64"].ravel()).max() < for_forces * len(atoms)
 
 
 @pytest.mark.parametrize("name", ["nano.dp", "options.pt", "charge.pt"])

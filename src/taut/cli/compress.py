@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import taut
-from taut.cli.options import Json, Threads
+from taut.cli.options import Device, Json, Threads
 from taut.cli.output import note, print_json, print_rows, printable, progress_display
 from taut.lm.compression.report import ModuleReport, report_data, report_rows
 
@@ -55,6 +55,7 @@ def compress(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR.")] = False,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Compress a model, and report what that cost. The same command resumes a language model's interrupted run."""
@@ -70,6 +71,7 @@ def compress(
             calibration=calibration,
             force=force,
             threads=threads,
+            device=device,
             progress=progress,
         )
     if as_json:

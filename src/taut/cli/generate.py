@@ -49,13 +49,16 @@ def run(
     kv_policy: options.KvPolicy = None,
     kv_store: options.KvStore = None,
     threads: options.Threads = None,
+    device: options.Device = "cpu",
 ) -> None:
     """Answer one prompt, or continue it if the model has no chat template."""
     if raw and system is not None:
         raise InputError("--system needs the chat template, and --raw turns that off. Give only one of them.")
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-    model = taut.load(folder, threads=threads, kv=kv, kv_budget=kv_budget, kv_policy=kv_policy, kv_store=kv_store)
+    model = taut.load(
+        folder, threads=threads, device=device, kv=kv, kv_budget=kv_budget, kv_policy=kv_policy, kv_store=kv_store
+    )
     plain = raw or (system is None and not model.has_chat_template)
     request = prompt if plain else [*_opening(system), {"role": "user", "content": prompt}]
     sampling = Options(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop=stop)
@@ -78,9 +81,12 @@ def chat(
     kv_policy: options.KvPolicy = None,
     kv_store: options.KvStore = None,
     threads: options.Threads = None,
+    device: options.Device = "cpu",
 ) -> None:
     """Talk with a model. /clear forgets the conversation; /exit or Ctrl-D leaves; Ctrl-C stops a reply."""
-    model = taut.load(folder, threads=threads, kv=kv, kv_budget=kv_budget, kv_policy=kv_policy, kv_store=kv_store)
+    model = taut.load(
+        folder, threads=threads, device=device, kv=kv, kv_budget=kv_budget, kv_policy=kv_policy, kv_store=kv_store
+    )
     sampling = Options(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop=stop)
     sampling |= Options(max_tokens=max_tokens, repetition_penalty=repetition_penalty)
     messages = _opening(system)

@@ -10,6 +10,7 @@ from taut.cli import options
 from taut.cli.options import Folder, Json, Threads
 from taut.cli.output import note, print_json, print_rows, progress_display
 from taut.errors import InputError
+from taut.kernels.choice import choose_device
 from taut.kernels.cpu import choose_cpu
 from taut.lm import evaluation
 from taut.lm.architectures import ForeignModelError
@@ -100,13 +101,14 @@ def evaluate(
     kv_policy: options.KvPolicy = None,
     kv_store: options.KvStore = None,
     threads: Threads = None,
+    device: options.Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Measure how far a model's predictions are from a reference's, as llama-perplexity does, or what a cache costs."""
     from taut.lm.needles import hide_needles, needles_found
 
-    cpu, path, settings = (
-        choose_cpu(threads),
+    chosen, path, settings = (
+        choose_device(device, threads),
         as_path("--text", text),
         read_settings(kv, kv_budget, kv_policy, kv_store),
     )
@@ -121,7 +123,7 @@ def evaluate(
             "evicted. Give a longer --context."
         )
     haystack = None if needles is None else hide_needles(Prompts(source), scored[0], needles)
-    engine, baseline = open_engine(source, cpu, settings), Engine(other.plan, other.weights, cpu)
+    engine, baseline = open_engine(source, chosen, settings), Engine(other.plan, other.weights, chosen)
     codec = _codec(source, engine, settings)
     with progress_display() as progress:
         expected = partial(evaluation.log_probabilities, baseline)
@@ -165,11 +167,16 @@ def bench(
     kv_policy: options.KvPolicy = None,
     kv_store: options.KvStore = None,
     threads: Threads = None,
+    device: options.Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Measure prefill and decode speed, as llama-bench does, against the machine's limits."""
-    cpu, settings, source = choose_cpu(threads), read_settings(kv, kv_budget, kv_policy, kv_store), open_source(folder)
-    engine, room = open_engine(source, cpu, settings), max(1, source.plan.context - depth)
+    chosen, settings, source = (
+        choose_device(device, threads),
+        read_settings(kv, kv_budget, kv_policy, kv_store),
+        open_source(folder),
+    )
+    engine, room = open_engine(source, chosen, settings), max(1, source.plan.context - depth)
     codec = _codec(source, engine, settings)
     prompt, generate = min(512, room) if prompt is None else prompt, min(64, room) if generate is None else generate
     speed = measure_speed(engine, prompt, generate, depth, repetitions)

@@ -8,6 +8,7 @@ Folder = Annotated[
     str, typer.Argument(metavar="DIR", help="A taut folder, or an uncompressed model: a folder or a hub name.")
 ]
 Threads = Annotated[int | None, typer.Option(help="Threads to use.  [default: the cores that are available]")]
+Device = Annotated[str, typer.Option(metavar="cpu|cuda", help="Where to run; cuda:N names one of several GPUs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 MaxTokens = Annotated[int, typer.Option(help="The longest reply, in tokens.")]
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]

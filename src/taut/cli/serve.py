@@ -36,12 +36,13 @@ def serve(
     kv_policy: options.KvPolicy = None,
     kv_store: options.KvStore = None,
     threads: options.Threads = None,
+    device: options.Device = "cpu",
 ) -> None:
     """Put a model behind the OpenAI API. A request may have up to 4 MB."""
     from taut.lm.server import runner
 
     limits = max_streams, max_queue, cache_memory, idle_seconds
     settings = ServerSettings(
-        folder, name, api_key, *limits, draft, lookup, kv, kv_budget, kv_policy, kv_store, threads
+        folder, name, api_key, *limits, draft, lookup, kv, kv_budget, kv_policy, kv_store, threads, device
     )
     runner.serve(settings, host, port, note)

@@ -32,5 +32,5 @@ class Lossless(Method):
         raw = DenseMatrix.of(weights)
         if weights.dtype != BF16:
             return raw
-        packed = (ArchivedMatrix if self.archive else LosslessMatrix).of(weights, site.cpu.threads)
+        packed = (ArchivedMatrix if self.archive else LosslessMatrix).of(weights, site.device.threads)
         return packed if packed.nbytes < raw.nbytes else raw

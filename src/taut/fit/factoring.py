@@ -42,7 +42,7 @@ def truncate(weights: np.ndarray, weighted: np.ndarray, rank: int) -> tuple[np.n
 
 
 def store_factor(factor: np.ndarray, bits: int, site: Site) -> Matrix:
-    return Rotated(bits, scale_tries=2, calibrated=False).fit(factor, Site(site.name, [factor], None, site.cpu))
+    return Rotated(bits, scale_tries=2, calibrated=False).fit(factor, Site(site.name, [factor], None, site.device))
 
 
 def balanced(left: np.ndarray, right: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

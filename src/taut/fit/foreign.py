@@ -64,7 +64,9 @@ class Foreign(Method):
         return site.share((Foreign, group), lambda: error_feedback(site.moment, group, damping, site.name))
 
     def round(self, weights: np.ndarray, site: Site, search: ScaleSearch) -> Rounded:
-        found = [search_codes(slab, search, self.feedback(site, search.group), site.cpu) for _, slab in slabs(weights)]
+        found = [
+            search_codes(slab, search, self.feedback(site, search.group), site.device) for _, slab in slabs(weights)
+        ]
         return Rounded(*map(np.concatenate, zip(*found, strict=True)))
 
 
@@ -176,7 +178,7 @@ class SteppedBlocks(Foreign):
                 ScaleSearch(grid.levels, BLOCK, scale_factors(grid, self.scale_tries), most_steps=127),
             )
         found = search_codes(
-            slab, replace(search, scale_steps=_for_blocks(coarse)), self.feedback(site, BLOCK), site.cpu
+            slab, replace(search, scale_steps=_for_blocks(coarse)), self.feedback(site, BLOCK), site.device
         )
         steps = np.rint(divided(found.scales, _for_blocks(coarse))).astype(np.int8)
         zeros = np.rint(divided(found.offsets, _for_blocks(offsets))).astype(np.uint8)

@@ -73,7 +73,7 @@ class Higgs(Method):
         transform = site.share((Higgs, self.block), lambda: Transform(random_signs(inputs), self.block))
         scale, codes, scales = matrix_scale(largest_size(weights) / unit / 256), [], []
         for _, slab in slabs(weights):
-            mixed = transform_rows(slab / np.float32(scale), transform, site.cpu)
+            mixed = transform_rows(slab / np.float32(scale), transform, site.device)
             groups, counts = in_groups(mixed, self.group), np.bincount(np.arange(mixed.shape[1]) // self.group)
             steps = to_half(np.sqrt(np.square(groups).sum(axis=2) / counts) / unit)
             places = 2 * divided(groups, steps[..., None]).reshape(len(slab), -1)[:, : mixed.shape[1]] + _CELLS / 2

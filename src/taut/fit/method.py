@@ -10,7 +10,7 @@ import numpy as np
 
 from taut.fit.statistics import column_energy, row_factors, second_moment
 from taut.formats.matrix import Matrix
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 
 TOKEN_CAP = 3.0
 _FEW_TOKENS_DAMPING = 0.7
@@ -24,7 +24,7 @@ class Site:
     name: str
     readers: Sequence[np.ndarray]
     inputs: np.ndarray | None
-    cpu: Cpu
+    device: Device
     looked_up: bool = False  # The reader is also an embedding.
     sections: int = 1  # The reader is this many matrices, one above the other.
     _shared: dict[Hashable, Any] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Site:
         """X^T X, up to a factor. Without calibration, every channel is taken to be alike."""
         if self.inputs is None:
             return np.eye(self.readers[0].shape[1], dtype=np.float32)
-        return second_moment(self.inputs, row_factors(self.inputs, TOKEN_CAP), self.cpu)
+        return second_moment(self.inputs, row_factors(self.inputs, TOKEN_CAP), self.device)
 
     @cached_property
     def input_sizes(self) -> np.ndarray:

@@ -13,7 +13,7 @@ from taut.formats.composite import Chain, Gather
 from taut.formats.grouped import Grid
 from taut.formats.matrix import Matrix
 from taut.formats.transform import Transform, pad_square
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 
 # A group ends with three float operations for each output; they may take an eighth of the integer work's time.
 _INPUTS_FOR_EACH_RATIO = 24
@@ -25,8 +25,8 @@ def group_for_ratio(ratio: float) -> int:
 
 
 @functools.cache
-def measured_ratio(cpu: Cpu) -> float:
-    return cpu.arithmetic_peak(integer=True) / cpu.arithmetic_peak(integer=False)
+def measured_ratio(device: Device) -> float:
+    return device.arithmetic_peak(integer=True) / device.arithmetic_peak(integer=False)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class NarrowInputs(Method):
         return True
 
     def fit(self, weights: np.ndarray, site: Site) -> Matrix:
-        method = Rotated(self.bits, group_for_ratio(measured_ratio(site.cpu)))
+        method = Rotated(self.bits, group_for_ratio(measured_ratio(site.device)))
         return replace(method.fit(weights, site), input_bits=self.input_bits)
 
 
@@ -77,7 +77,7 @@ class OutlierBlocks(Method):
 
         grid, unchanged = Grid.of_integers(self.bits, self.group), Transform(np.ones(inputs, np.float32), 1)
         packed = quantize(
-            weights[:, order], grid, unchanged, site.share((OutlierBlocks, self.group), feedback), 16, site.cpu
+            weights[:, order], grid, unchanged, site.share((OutlierBlocks, self.group), feedback), 16, site.device
         )
         wide_groups = -(-int(np.count_nonzero(site.input_sizes > self.threshold)) // self.group)
         narrow = replace(packed, transform=None, input_bits=self.input_bits, wide_groups=wide_groups)

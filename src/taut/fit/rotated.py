@@ -66,13 +66,13 @@ class Rotated(Method):
     def fit(self, weights: np.ndarray, site: Site) -> GroupedMatrix:
         key = (Rotated, self.group, self.block, self.calibrated)
         transform, feedback = site.share(key, lambda: self._prepare(site))
-        return quantize(weights, self.grid, transform, feedback, self.scale_tries, site.cpu)
+        return quantize(weights, self.grid, transform, feedback, self.scale_tries, site.device)
 
     def _prepare(self, site: Site) -> tuple[Transform, Feedback]:
         energy = site.weight_energy
         if site.inputs is None or not self.calibrated:
             return balancing_transform(energy, None, self.block), no_feedback(padded(len(energy)))
         transform = balancing_transform(energy, site.moment.diagonal(), self.block)
-        moment = transform_moment(site.moment, transform, site.cpu)
+        moment = transform_moment(site.moment, transform, site.device)
         damping = site.damping(LOOKED_UP_DAMPING if site.looked_up else DAMPING, len(moment))
         return transform, error_feedback(moment, self.group, damping, site.name)

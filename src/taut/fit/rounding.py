@@ -12,7 +12,7 @@ from taut.fit.transforms import transform_rows
 from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
 from taut.formats.tiles import TILE_OUTPUTS, pack_codes
 from taut.formats.transform import Transform
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.kernels.program import Record, floats
 from taut.store.dtypes import widen
 
@@ -48,7 +48,7 @@ class Rounded(NamedTuple):
     offsets: np.ndarray
 
 
-def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback, cpu: Cpu) -> Rounded:
+def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback, device: Device) -> Rounded:
     """Twin: taut.fit.reference.search_codes."""
     outputs, inputs = weights.shape
     found = Rounded(np.empty(weights.shape, np.uint8), *np.empty((2, outputs, -(-inputs // search.group)), np.float32))
@@ -58,15 +58,15 @@ def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback, c
     arrays["order"] = np.ascontiguousarray(feedback.order, np.int32)
     numbers = {"outputs": float(outputs), "inputs": inputs, "group": search.group}
     numbers |= {"plain": int(search.plain), "most_steps": search.most_steps}
-    cpu.run_job(Record("rounding", numbers, arrays, found._asdict()))
+    device.run_job(Record("rounding", numbers, arrays, found._asdict()))
     return found
 
 
 def round_columns(
-    weights: np.ndarray, grid: Grid, feedback: Feedback, factors: np.ndarray, cpu: Cpu
+    weights: np.ndarray, grid: Grid, feedback: Feedback, factors: np.ndarray, device: Device
 ) -> tuple[np.ndarray, np.ndarray]:
     """The codes, and fp16 scales of either sign."""
-    return search_codes(weights, ScaleSearch(grid.levels, grid.group, factors), feedback, cpu)[:2]
+    return search_codes(weights, ScaleSearch(grid.levels, grid.group, factors), feedback, device)[:2]
 
 
 def matrix_scale(typical_group_scale: float) -> float:
@@ -81,7 +81,7 @@ def normalized(weights: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def quantize(
-    weights: np.ndarray, grid: Grid, transform: Transform, feedback: Feedback, tries: int, cpu: Cpu
+    weights: np.ndarray, grid: Grid, transform: Transform, feedback: Feedback, tries: int, device: Device
 ) -> GroupedMatrix:
     """`tries` is the number of scales tried for each group."""
     outputs, inputs = weights.shape
@@ -92,7 +92,7 @@ def quantize(
     factors = scale_factors(grid, tries)
     inverse = Transform(1 / (transform.channel_scales * np.float32(scale)), transform.block)
     for rows, slab in slabs(weights):
-        slab_codes, slab_scales = round_columns(transform_rows(slab, inverse, cpu), grid, feedback, factors, cpu)
+        slab_codes, slab_scales = round_columns(transform_rows(slab, inverse, device), grid, feedback, factors, device)
         tiles = slice(rows.start // TILE_OUTPUTS, rows.stop // TILE_OUTPUTS)
         codes[tiles], scales[tiles] = pack_codes(slab_codes, grid.bits), pack_scales(slab_scales)
     return GroupedMatrix(outputs, inputs, grid, scale, codes, scales, transform)

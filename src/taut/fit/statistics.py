@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.kernels.program import Record, floats
 from taut.store.dtypes import widen
 
@@ -47,7 +47,7 @@ def row_factors(inputs: np.ndarray, cap: float) -> np.ndarray:
     return factors
 
 
-def second_moment(inputs: np.ndarray, factors: np.ndarray, cpu: Cpu) -> np.ndarray:
+def second_moment(inputs: np.ndarray, factors: np.ndarray, device: Device) -> np.ndarray:
     """X^T X of the rows times their factors, rounded to int8 first, which adds far less noise than damping does.
 
     Twin: taut.fit.reference.second_moment.
@@ -55,5 +55,5 @@ def second_moment(inputs: np.ndarray, factors: np.ndarray, cpu: Cpu) -> np.ndarr
     rows, columns = inputs.shape
     moment = np.zeros((columns, columns), np.float32)
     arrays = {"values": floats(inputs), "factors": floats(factors)}
-    cpu.run_job(Record("moment", {"rows": rows, "columns": columns}, arrays, {"moment": moment}))
+    device.run_job(Record("moment", {"rows": rows, "columns": columns}, arrays, {"moment": moment}))
     return moment

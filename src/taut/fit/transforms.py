@@ -3,7 +3,7 @@
 import numpy as np
 
 from taut.formats.transform import Transform, padded
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.kernels.program import Record, floats
 from taut.store.dtypes import to_bf16, widen
 
@@ -31,20 +31,20 @@ def relative_energy(energy: np.ndarray) -> np.ndarray:
     return np.asarray(energy / typical + 0.01)
 
 
-def transform_rows(rows: np.ndarray, transform: Transform, cpu: Cpu) -> np.ndarray:
+def transform_rows(rows: np.ndarray, transform: Transform, device: Device) -> np.ndarray:
     """Twin: Transform.apply."""
     result = np.empty((len(rows), padded(rows.shape[1])), np.float32)
     numbers = {"rows": float(len(rows)), "columns": rows.shape[1], "block": transform.block}
     arrays = {"values": floats(rows), "channel_scales": floats(transform.channel_scales)}
-    cpu.run_job(Record("transform", numbers, arrays, {"transformed": result}))
+    device.run_job(Record("transform", numbers, arrays, {"transformed": result}))
     return result
 
 
-def transform_moment(moment: np.ndarray, transform: Transform, cpu: Cpu) -> np.ndarray:
+def transform_moment(moment: np.ndarray, transform: Transform, device: Device) -> np.ndarray:
     """The second moment of the transformed inputs."""
-    half = transform_rows(moment, transform, cpu)
+    half = transform_rows(moment, transform, device)
     turned = np.empty(half.shape[::-1], np.float32)
     for start in range(0, len(half), 32):  # In strips, which is several times as fast as one transposing copy.
         turned[:, start : start + 32] = half[start : start + 32].T
     del half
-    return transform_rows(turned, transform, cpu)
+    return transform_rows(turned, transform, device)

@@ -72,29 +72,33 @@ class LevelMatrix(Matrix):
     def label(self) -> str:
         return self.grid.name
 
-    def decode(self) -> np.ndarray:
-        levels = self.grid.table[unpack_codes(self.codes)]
-        group_of = np.arange(levels.shape[1]) // self.grid.group
+    def _field(self, start: int, end: int, dtype: object) -> np.ndarray:
+        return np.ascontiguousarray(self.scales[..., start:end]).view(dtype)  # type: ignore[call-overload,no-any-return]
 
-        def field(start: int, end: int, dtype: object) -> np.ndarray:
-            return np.ascontiguousarray(self.scales[..., start:end]).view(dtype)  # type: ignore[call-overload,no-any-return]
-
-        def spread(tiles: np.ndarray) -> np.ndarray:
-            return untiled(tiles.astype(np.float32))[:, group_of]
-
+    def scales_and_zeros(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """float32 [padded output][group]. weight = matrix scale x scale x (level - zero), unless it is cubic."""
         match self.grid.scaling:
-            case "f16" | "f32" as kind:
-                levels *= spread(field(0, 64, np.float16 if kind == "f16" else np.float32))
             case "e8m0":
-                levels *= spread(powers_of_two(self.scales))
+                scales = powers_of_two(self.scales)
             case "e4m3":
-                levels *= spread(small_float_levels(4, 3)[self.scales & 127])
+                scales = small_float_levels(4, 3)[self.scales & 127]
             case "nested":
-                low, high = field(0, 8, np.uint32)[..., None], field(8, 12, np.uint16)[..., None]
+                low, high = self._field(0, 8, np.uint32)[..., None], self._field(8, 12, np.uint16)[..., None]
                 codes = (low >> 2 * _LANES & 3 | (high >> _LANES & 1) << 2).astype(np.float32)
-                both = codes * widen(field(12, 16, BF16))[..., None] + widen(field(16, 20, BF16))[..., None]
-                levels = (levels - spread(both[:, :, 1])) * spread(both[:, :, 0])
-            case "cubic":
-                a, b, size = spread(field(64, 96, np.float16)), spread(field(96, 128, np.float16)), np.abs(levels)
-                levels *= spread(field(0, 64, np.float32)) * (a + size * (b + size * (1 - a - b)))
-        return np.asarray(levels[: self.outputs, : self.inputs] * np.float32(self.scale))
+                steps, bases = (widen(self._field(start, start + 4, BF16))[..., None] for start in (12, 16))
+                both = codes * steps + bases
+                return untiled(both[:, :, 0]), untiled(both[:, :, 1])
+            case kind:
+                scales = self._field(0, 64, np.float16 if kind == "f16" else np.float32)
+        return untiled(scales.astype(np.float32)), None
+
+    def decode(self) -> np.ndarray:
+        levels, (scales, zeros) = self.grid.table[unpack_codes(self.codes)], self.scales_and_zeros()
+        group_of = np.arange(levels.shape[1]) // self.grid.group
+        factors = scales[:, group_of]
+        if zeros is not None:
+            levels -= zeros[:, group_of]
+        if self.grid.scaling == "cubic":
+            a, b = (untiled(self._field(at, at + 32, np.float16).astype(np.float32))[:, group_of] for at in (64, 96))
+            factors *= a + np.abs(levels) * (b + np.abs(levels) * (1 - a - b))
+        return np.asarray((levels * factors)[: self.outputs, : self.inputs] * np.float32(self.scale))

@@ -51,6 +51,7 @@ class Record:
     results: dict[str, np.ndarray] = field(default_factory=dict)  # Contiguous; written in place.
     views: list[tuple[int, int, int]] = field(default_factory=list)  # Buffer, offset, width.
     matrices: list[int] = field(default_factory=list)
+    source: Matrix | None = None  # Of a matrix record, for a device that lays it out anew.
 
 
 def serialize(record: Record) -> bytes:
@@ -75,7 +76,7 @@ def matrix_record(matrix: Matrix, bias: np.ndarray | None = None) -> Record:
     levels = np.zeros((2, _LEVEL_BYTES // 2), np.uint8)
     for row, table in zip(levels, tables, strict=False):
         row[: table.nbytes] = raw_bytes(table)
-    record = Record("matrix", {"outputs": matrix.outputs, "inputs": matrix.inputs, "scale": 1} | numbers)
+    record = Record("matrix", {"outputs": matrix.outputs, "inputs": matrix.inputs, "scale": 1} | numbers, source=matrix)
     record.numbers["storage"] = _STORAGES.index(storage)
     record.arrays = {name: raw_bytes(array) for name, array in arrays.items()} | {"levels": raw_bytes(levels)}
     if bias is not None:

@@ -11,7 +11,7 @@ from scipy.stats import entropy
 from threadpoolctl import threadpool_limits
 
 from taut.errors import InputError, check_integer
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.cache.layout import SIDES
 from taut.lm.compression import calibration
 from taut.lm.compression.texts import OWN_TEXT
@@ -59,7 +59,7 @@ class Analysis:
 
 
 def analyze(
-    source: Source, text: Path | None, chunks: int, cpu: Cpu, progress: Callable[[str, float], None]
+    source: Source, text: Path | None, chunks: int, device: Device, progress: Callable[[str, float], None]
 ) -> Analysis:
     check_integer("chunks", chunks, 1)
     prompts, size = Prompts(source), min(CHUNK_TOKENS, source.plan.context)
@@ -73,11 +73,11 @@ def analyze(
         tokenizer = prompts.tokenizer if has_tokenizer(source.folder) else None
         starts = calibration.openings(chunks, source.plan.vocabulary, tokenizer, prompts.template)
         texts = calibration.write_texts(
-            Engine(source.plan, source.weights, cpu), starts, size, partial(progress, "Writing text")
+            Engine(source.plan, source.weights, device), starts, size, partial(progress, "Writing text")
         )
     moments = [[Moment(step.heads.kv * step.heads.size) for _ in SIDES] for step in attention_steps(source.plan)]
-    with threadpool_limits(cpu.threads):
-        for found in keys_and_values(source, texts, cpu, partial(progress, "Reading")):
+    with threadpool_limits(device.threads):
+        for found in keys_and_values(source, texts, device, partial(progress, "Reading")):
             for layer, side in np.ndindex(len(moments), len(SIDES)):
                 moments[layer][side].add(found[layer][side])
         spectra = np.array([[moment.singular_values() for moment in layer] for layer in moments])

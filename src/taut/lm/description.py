@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from taut.kernels.cpu import PAGE_SLOTS
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.cache.layout import Layout
 from taut.lm.cache.prepared import prepared_methods
 from taut.lm.chat import read_chat_template

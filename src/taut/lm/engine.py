@@ -1,4 +1,4 @@
-"""Feeds tokens to the native executor: ragged batches in, the wanted rows of logits out."""
+"""Feeds tokens to a device's executor: ragged batches in, the wanted rows of logits out."""
 
 from collections import abc
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from taut.errors import ModelError
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.kernels.program import Record, floats
 from taut.lm.cache.layout import Layout
 from taut.lm.cache.pool import PagePool
@@ -34,20 +34,21 @@ class Executor:
         self,
         steps: abc.Sequence[Step],
         weights: Weights,
-        cpu: Cpu,
+        device: Device,
         inputs: list[Value],
         outputs: list[Value],
         layout: Layout | None = None,
         retention: Retention | None = None,
     ) -> None:
-        self.cpu, self.pool, self.layout, self.retention = cpu, PagePool(), layout or Layout(steps), retention
+        self.device, self.pool = device, PagePool(device.new_arena())
+        self.layout, self.retention = layout or Layout(steps), retention
         try:
-            self._run = cpu.compile(lower(steps, weights, inputs + outputs, cpu.threads, self.layout))
+            self._run = device.compile(lower(steps, weights, inputs + outputs, device.threads, self.layout))
         except ValueError as problem:
             raise ModelError(f"{weights.checkpoint.entry} cannot be run: {problem}. Use another model.") from None
 
     def new_sequence(self) -> Sequence:
-        return Sequence(self.pool, self.layout, self.cpu)
+        return Sequence(self.pool, self.layout, self.device)
 
     def run(self, feeds: abc.Sequence[Feed], inputs: abc.Sequence[np.ndarray], outputs: list[np.ndarray]) -> None:
         """Appends each feed to its sequence. `inputs` have a row for each token, `outputs` for each wanted one."""
@@ -122,9 +123,16 @@ class Engine(Executor):
     """A whole model."""
 
     def __init__(
-        self, plan: Plan, weights: Weights, cpu: Cpu, layout: Layout | None = None, retention: Retention | None = None
+        self,
+        plan: Plan,
+        weights: Weights,
+        device: Device,
+        layout: Layout | None = None,
+        retention: Retention | None = None,
     ) -> None:
-        super().__init__(with_selection(plan.steps), weights, cpu, [], [plan.steps[-1].outputs[0]], layout, retention)
+        super().__init__(
+            with_selection(plan.steps), weights, device, [], [plan.steps[-1].outputs[0]], layout, retention
+        )
         self.plan = plan
         self.weights = weights
 

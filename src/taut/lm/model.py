@@ -7,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from taut.errors import InputError, check_integer
-from taut.kernels.cpu import choose_cpu
+from taut.kernels.choice import choose_device
 from taut.lm.cache.prefixes import Prefixes, Rest, run_through
 from taut.lm.cache.settings import open_engine, open_rest, read_settings
 from taut.lm.chat import Messages
@@ -119,6 +119,7 @@ def load(
     path: str | os.PathLike[str],
     *,
     threads: int | None = None,
+    device: str = "cpu",
     kv: str = "f16",
     kv_budget: int | None = None,
     kv_policy: str | None = None,
@@ -128,8 +129,9 @@ def load(
 
     `kv` encodes the cache: "f16", "q8", "q4", "qjl" or "palu". `kv_budget`, in tokens, turns on eviction by
     `kv_policy`: "rocketkv" or "fastgen". `kv_store`, a folder or "memory", keeps conversations coded for later.
+    `device` is "cpu", "cuda" or "cuda:N".
     """
-    cpu, settings = choose_cpu(threads), read_settings(kv, kv_budget, kv_policy, kv_store)
+    chosen, settings = choose_device(device, threads), read_settings(kv, kv_budget, kv_policy, kv_store)
     source = open_source(path)
-    engine = open_engine(source, cpu, settings)
+    engine = open_engine(source, chosen, settings)
     return Model(source, engine, open_rest(source, engine, settings))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from taut.errors import ModelError
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.engine import Executor, Feed
 from taut.lm.plan import Attend, Plan
 from taut.lm.source import Source
@@ -24,12 +24,12 @@ def head_columns(step: Attend, side: int) -> np.ndarray:
 
 
 def keys_and_values(
-    source: Source, texts: Sequence[list[int]], cpu: Cpu, advance: Callable[[float], None]
+    source: Source, texts: Sequence[list[int]], device: Device, advance: Callable[[float], None]
 ) -> Iterator[list[Sides]]:
     """For each text, those of every layer."""
     plan, layers = source.plan, attention_steps(source.plan)
     buffers = list(dict.fromkeys(plan.buffers[value.buffer] for step in layers for value in step.inputs[1:3]))
-    executor = Executor(plan.steps[: plan.steps.index(layers[-1]) + 1], source.weights, cpu, [], buffers)
+    executor = Executor(plan.steps[: plan.steps.index(layers[-1]) + 1], source.weights, device, [], buffers)
     advance(0.0)
     for number, text in enumerate(texts, 1):
         found = {value.buffer: np.empty((len(text), value.width), np.float32) for value in buffers}

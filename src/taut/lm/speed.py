@@ -12,7 +12,7 @@ from taut.errors import InputError, check_integer
 from taut.formats.composite import RowMap
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.masked import ListedMatrix
-from taut.kernels.cpu import PAGE_SLOTS
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.cache.prefixes import run_through
 from taut.lm.cache.sequence import Sequence
 from taut.lm.engine import BATCH_ROWS, Engine, Feed
@@ -99,7 +99,16 @@ def measure_speed(engine: Engine, prompt: int, generate: int, depth: int = 0, re
     means = [statistics.fmean(samples) if samples else None for samples in (prefills, decodes)]
     sizes = base.nbytes, _bytes_read(base)
     return Speed(
-        prompt, generate, depth, engine.cpu.threads, engine.cpu.tier, means[0], means[1], prefills, decodes, *sizes
+        prompt,
+        generate,
+        depth,
+        engine.device.threads,
+        engine.device.tier,
+        means[0],
+        means[1],
+        prefills,
+        decodes,
+        *sizes,
     )
 
 
@@ -159,8 +168,8 @@ def measure_limits(engine: Engine, speed: Speed) -> Limits:
 
     mapped = (np.frombuffer(file.data, np.uint8) for file in engine.weights.checkpoint.files)
     probe = next((data for data in mapped if len(data) >= _PROBE_BYTES), None)
-    bandwidth = engine.cpu.bandwidth(np.ones(_PROBE_BYTES, np.uint8) if probe is None else probe)
-    peak = engine.cpu.arithmetic_peak(integer=integer)
+    bandwidth = engine.device.bandwidth(np.ones(_PROBE_BYTES, np.uint8) if probe is None else probe)
+    peak = engine.device.arithmetic_peak(integer=integer)
     decode, prefill = speed.decode_tokens_per_s, speed.prefill_tokens_per_s
     return Limits(
         bandwidth,

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from taut.errors import ModelError, TautWarning
+from taut.kernels.device import Device
 from taut.lm.compression.packaging import carry_files, label_folder
 from taut.lm.compression.report import ModuleReport, module_card
 from taut.lm.compression.texts import Progress
@@ -41,15 +42,15 @@ def compress_module(
     recipe: Recipe,
     calibration: Path | None,
     force: bool,
-    threads: int,
+    device: Device,
     progress: Progress,
 ) -> ModuleReport:
     check_recipe(recipe)
     threads_before = torch.get_num_threads()
     try:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(device.threads)
         with quietly(), torch.no_grad():
-            return _compress(model, output, recipe, calibration, force, progress)
+            return _compress(model, output, recipe, calibration, force, device, progress)
     finally:
         torch.set_num_threads(threads_before)
 
@@ -68,6 +69,7 @@ def _compress(
     recipe: Recipe,
     calibration: Path | None,
     force: bool,
+    device: Device,
     progress: Progress,
 ) -> ModuleReport:
     source = locate(name, CARRIED_PATTERNS, _vet)
@@ -81,7 +83,9 @@ def _compress(
         carried = carry_files(source, folder, carried_files(source))
         if (config := read_object(folder / CONFIG)).get("architectures") != [type(model).__name__]:
             (folder / CONFIG).write_text(json.dumps(config | {"architectures": [type(model).__name__]}, indent=2))
-        pack_module(model, recipe, fitting or None, partial(progress, "Packing for PyTorch"))
+        pack_module(
+            model, recipe, fitting or None, partial(progress, "Packing for PyTorch"), device if device.is_gpu else None
+        )
         kernels = {layer.kernel for layer in model.modules() if isinstance(layer, Packed)}
         packed_weights, kind = sum(kernel.outputs * kernel.inputs for kernel in kernels), type(model).__name__
         sealed = write_module(model, folder)

@@ -17,6 +17,7 @@ from taut.formats.composite import Composite
 from taut.formats.lossless import ArchivedMatrix
 from taut.formats.masked import ListedMatrix
 from taut.formats.matrix import Matrix
+from taut.kernels.choice import choose_device
 from taut.kernels.cpu import Cpu, choose_cpu
 from taut.lm.engine import Executor, Feed
 from taut.lm.lowering import lower_mapping, product_plan
@@ -43,8 +44,13 @@ def torch_cpu() -> Cpu:
     return choose_cpu(torch.get_num_threads(), torch_team())
 
 
+def gpu_of(tensor: torch.Tensor) -> Any:
+    """None for a tensor that is not on one."""
+    return choose_device(tensor.device, torch.get_num_threads()) if tensor.is_cuda else None
+
+
 class Kernel:
-    """Immutable, so copies of a module share it. Any thread may call it."""
+    """Immutable, so copies of a module share it. Any thread may call it. A GPU gets it with its first input."""
 
     def __init__(self, matrix: Matrix) -> None:
         self.matrix = matrix.to_lossless(torch.get_num_threads()) if isinstance(matrix, ArchivedMatrix) else matrix
@@ -53,6 +59,7 @@ class Kernel:
         self._weights = Weights(Checkpoint(Path("PackedLinear")), {"weight": self.matrix})
         self._maps: dict[int, Callable[[np.ndarray, np.ndarray, np.ndarray | None], None]] = {}
         self._tables: dict[int, Executor] = {}
+        self._programs: dict[object, Any] = {}
         _kernels[self.handle] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,12 +72,23 @@ class Kernel:
     def allows_look_up(self) -> bool:
         return not isinstance(self.matrix, Composite | ListedMatrix)
 
+    def _program_on(self, gpu: Any) -> Any:
+        from taut.kernels.triton.executor import Program
+
+        if gpu.launcher not in self._programs:
+            records = lower_mapping(product_plan(self._linear), self._weights, gpu.threads)
+            self._programs[gpu.launcher] = Program(gpu.launcher, records)
+        return self._programs[gpu.launcher]
+
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if not (x.is_cpu and x.is_floating_point() and x.ndim and x.shape[-1] == self.inputs):
+        if not ((x.is_cpu or x.is_cuda) and x.is_floating_point() and x.ndim and x.shape[-1] == self.inputs):
             raise InputError(
-                f"A packed layer got {x.dtype} of shape {tuple(x.shape)} on {x.device}; expected floats on the CPU, "
-                f"with {self.inputs} in the last dimension. Check the input."
+                f"A packed layer got {x.dtype} of shape {tuple(x.shape)} on {x.device}; expected floats on the CPU "
+                f"or a GPU, with {self.inputs} in the last dimension. Check the input."
             )
+        if gpu := gpu_of(x):
+            rows = self._program_on(gpu).map(x.detach().reshape(-1, self.inputs).float().contiguous())
+            return (rows if bias is None else rows + bias.detach()).reshape(*x.shape[:-1], self.outputs).to(x.dtype)
         if (run := self._maps.get(threads := torch.get_num_threads())) is None:
             run = torch_cpu().compile_map(lower_mapping(product_plan(self._linear), self._weights, threads))
             self._maps[threads] = run
@@ -84,6 +102,10 @@ class Kernel:
         listed = ids.reshape(-1).tolist()
         if listed and not 0 <= min(listed) <= max(listed) < self.outputs:
             raise IndexError(f"A packed embedding of {self.outputs} rows got ids from {min(listed)} to {max(listed)}.")
+        if gpu := gpu_of(ids):
+            with gpu.launcher.working():
+                found: torch.Tensor = self._program_on(gpu).matrices[0].look_up(ids.int().reshape(-1).contiguous())
+            return found.reshape(*ids.shape, self.inputs).contiguous()
         if (table := self._tables.get(threads := torch.get_num_threads())) is None:
             (plan := Plan()).embed(self._linear)
             table = self._tables[threads] = Executor(plan.steps, self._weights, torch_cpu(), [], [plan.result])
@@ -91,17 +113,19 @@ class Kernel:
         table.run([Feed(table.new_sequence(), listed, len(listed))], [], [rows.numpy()])
         return rows.reshape(*ids.shape, self.inputs)
 
-    def decode(self) -> torch.Tensor:
-        return self.look_up(torch.arange(self.outputs)) if self.allows_look_up else torch.tensor(self.matrix.decode())
+    def decode(self, place: torch.device) -> torch.Tensor:
+        if self.allows_look_up:
+            return self.look_up(torch.arange(self.outputs, device=place))
+        return torch.tensor(self.matrix.decode(), device=place)
 
     def multiply_back(self, gradient: torch.Tensor) -> torch.Tensor:
         """gradient W. Rounding the inputs counts as the identity."""
         rows = gradient.reshape(-1, self.outputs).float()
         if not self.allows_look_up:
-            total = rows @ self.decode()
+            total = rows @ self.decode(rows.device)
         else:
             total, step = rows.new_zeros(len(rows), self.inputs), max(64, _SLAB_WEIGHTS // self.inputs)
-            for ids in torch.arange(self.outputs).split(step):
+            for ids in torch.arange(self.outputs, device=rows.device).split(step):
                 total.addmm_(rows[:, int(ids[0]) :][:, :step], self.look_up(ids))
         return total.reshape(*gradient.shape[:-1], self.inputs).to(gradient.dtype)
 

@@ -20,9 +20,9 @@ class PackedWeight(torch.Tensor):
     kernel: Kernel
 
     @staticmethod
-    def __new__(cls: Any, kernel: Kernel, dtype: torch.dtype) -> "PackedWeight":
+    def __new__(cls: Any, kernel: Kernel, like: torch.Tensor) -> "PackedWeight":
         weight: PackedWeight = torch.Tensor._make_wrapper_subclass(
-            cls, (kernel.outputs, kernel.inputs), dtype=dtype, device=torch.device("cpu")
+            cls, (kernel.outputs, kernel.inputs), dtype=like.dtype, device=like.device
         )
         weight.kernel = kernel
         return weight
@@ -42,14 +42,14 @@ class PackedWeight(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is torch.ops.aten.detach.default:
-            return cls(args[0].kernel, args[0].dtype)
+            return cls(args[0].kernel, args[0])
         given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | (kwargs or {})
         if any(
             a.alias_info and a.alias_info.is_write and isinstance(given.get(a.name), cls) for a in op._schema.arguments
         ):
             raise _read_only()
         args, kwargs = _pytree.tree_map_only(
-            cls, lambda weight: weight.kernel.decode().to(weight.dtype), (args, kwargs)
+            cls, lambda weight: weight.kernel.decode(weight.device).to(weight.dtype), (args, kwargs)
         )
         return op(*args, **kwargs or {})
 
@@ -64,12 +64,12 @@ class Packed(nn.Module):
     """In a state dict, `weight` is the packed bytes, which an ordinary layer refuses for their shape."""
 
     kernel: Kernel
-    like: torch.Tensor  # Empty; it follows the module's type.
+    like: torch.Tensor  # Empty; it follows the module's type and device.
     lists_weight = True
 
     @property
     def weight(self) -> torch.Tensor:
-        return PackedWeight(self.kernel, self.like.dtype)
+        return PackedWeight(self.kernel, self.like)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.kernel.matrix.label}"
@@ -172,11 +172,13 @@ def check_fit(name: str, layer: nn.Module, kernel: Kernel) -> None:
 
 def pack(layer: nn.Module, kernel: Kernel) -> None:
     if not isinstance(layer, Packed):
-        dtype, transposed = layer.weight.dtype, is_transposed(layer)
+        weight: Any = layer.weight
+        like = torch.empty(0, dtype=weight.dtype, device="cpu" if weight.is_meta else weight.device)
+        transposed = is_transposed(layer)
         del layer.weight
         own: type = type(layer)
         layer.__class__ = _embedding_class(own) if isinstance(layer, nn.Embedding) else PackedLinear
-        layer.register_buffer("like", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)  # type: ignore[arg-type]
+        layer.register_buffer("like", like, persistent=False)
         if isinstance(layer, PackedLinear):
             layer.out_features, layer.in_features, layer.was_transposed = kernel.outputs, kernel.inputs, transposed
     layer.kernel = kernel  # type: ignore[assignment]

@@ -45,7 +45,10 @@ class TautQuantizer(HfQuantizer):
                 "Run `pip install -U 'taut[transformers]'`."
             )
         if isinstance(device_map, dict) and any(str(device) != "cpu" for device in device_map.values()):
-            raise InputError(f"device_map is {device_map}, and a taut folder is loaded on the CPU. Leave it out.")
+            raise InputError(
+                f"device_map is {device_map}, and a taut folder is loaded on the CPU. "
+                "Leave it out, and then call model.to('cuda')."
+            )
 
     def update_device_map(self, device_map: Any) -> None:
         return None

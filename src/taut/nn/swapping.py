@@ -14,10 +14,11 @@ from torch import nn
 
 from taut.errors import InputError, ModelError
 from taut.fit.method import Method, Site
+from taut.kernels.device import Device
 from taut.lm.plan import Linear, Role
 from taut.lm.recipes.file import find_recipe
 from taut.lm.recipes.recipe import Recipe, warn_of_stand_ins
-from taut.nn.kernel import Kernel, torch_cpu
+from taut.nn.kernel import Kernel, gpu_of, torch_cpu
 from taut.nn.layers import can_pack, guard_saving, is_transposed, pack, shape_of, untie
 from taut.nn.tensors import as_array
 
@@ -65,8 +66,13 @@ def check_recipe(recipe: Recipe) -> None:
 
 
 def pack_module(
-    module: nn.Module, recipe: Recipe, calibration: Iterable[Any] | None, advance: Callable[[float], None]
+    module: nn.Module,
+    recipe: Recipe,
+    calibration: Iterable[Any] | None,
+    advance: Callable[[float], None],
+    gpu: Device | None = None,
 ) -> None:
+    """Without a `gpu`, each layer is fitted where its weights are."""
     check_recipe(recipe)
     targets, samples = _find_targets(module), _read_samples(calibration)
     linears = {target.linear.name: target.linear for target in targets}
@@ -80,7 +86,7 @@ def pack_module(
         for batch in _batches(_in_order_of_use(module, calibrated, samples), targets):
             inputs = _collect(module, [target for target in batch if target.rows], samples)
             for target in batch:
-                _fit(target, methods[target.linear.name], inputs.pop(target, None))
+                _fit(target, methods[target.linear.name], inputs.pop(target, None), gpu)
                 advance((done := done + target.linear.outputs * target.linear.inputs) / total)
     untie(module, [layer for target in targets for layer in target.layers])
     guard_saving(module)
@@ -105,9 +111,9 @@ def _find_targets(module: nn.Module) -> list[_Target]:
         if tables == len(layers) and shape_of(first)[0] < _LEAST_TABLE_ROWS:
             continue
         weight = first.get_parameter("weight")
-        if not weight.is_cpu:
+        if not (weight.is_cpu or weight.is_cuda):
             raise InputError(
-                f"{name or 'The layer'} is on {weight.device}; expected its weights on the CPU. Move it there."
+                f"{name or 'The layer'} is on {weight.device}; expected its weights on the CPU or a GPU. Move it."
             )
         if not weight.isfinite().all():
             raise ModelError(
@@ -228,17 +234,18 @@ def _collect(module: nn.Module, targets: Sequence[_Target], samples: list[Any]) 
 
     def keep(target: _Target, rows: torch.Tensor) -> None:
         chosen = torch.from_numpy(random.random(len(rows)) < target.kept_rows / target.rows)
-        found[target].append(rows[chosen].float().numpy())
+        found[target].append(rows[chosen].float().cpu().numpy())
 
     _watch(module, targets, samples, keep)
     return found
 
 
-def _fit(target: _Target, method: Method, parts: list[np.ndarray] | None) -> None:
-    weights = as_array(target.layers[0].get_parameter("weight"))
+def _fit(target: _Target, method: Method, parts: list[np.ndarray] | None, gpu: Device | None) -> None:
+    weights = as_array(weight := target.layers[0].get_parameter("weight"))
+    device = gpu or gpu_of(weight) or torch_cpu()
     # An exact format may keep this array, which must not follow later changes to the original's.
     weights = np.array(weights.T if is_transposed(target.layers[0]) else weights, order="C")
     inputs = np.concatenate(parts) if parts and any(map(len, parts)) else None
-    kernel = Kernel(method.fit(weights, Site(target.linear.name, [weights], inputs, torch_cpu(), target.is_looked_up)))
+    kernel = Kernel(method.fit(weights, Site(target.linear.name, [weights], inputs, device, target.is_looked_up)))
     for layer in target.layers:
         pack(layer, kernel)

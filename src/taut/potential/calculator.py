@@ -10,7 +10,7 @@ from ase.calculators import calculator as ase_calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from taut.errors import InputError
-from taut.kernels.cpu import choose_cpu
+from taut.kernels.choice import choose_device
 from taut.potential.charge_state import choose_state, state_of
 from taut.potential.evaluator import Evaluator
 from taut.potential.model import State
@@ -33,6 +33,7 @@ class Calculator(ase_calculator.Calculator):
     The default is the small built-in `starter`, which knows eight elements and is not universal.
 
     For a model with a charge state, `charge` and `multiplicity` override what `atoms.info` says.
+    `device` is "cpu", "cuda" or "cuda:N".
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # noqa: RUF012
@@ -44,15 +45,16 @@ class Calculator(ase_calculator.Calculator):
         charge: int | None = None,
         multiplicity: int | None = None,
         threads: int | None = None,
+        device: str = "cpu",
     ) -> None:
         super().__init__()
-        self._potential, self._threads = open_potential(model), threads
+        self._potential, self._threads, self._device = open_potential(model), threads, device
         self._evaluator = self._new_evaluator()
         self._state: State = None
         self.set(charge=charge, multiplicity=multiplicity)
 
     def _new_evaluator(self) -> Evaluator:
-        return Evaluator(self._potential.model, self._potential.table, choose_cpu(self._threads))
+        return Evaluator(self._potential.model, self._potential.table, choose_device(self._device, self._threads))
 
     def _get_name(self) -> str:
         return "taut"

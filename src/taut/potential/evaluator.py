@@ -1,22 +1,22 @@
-"""Energies, forces and virials from the native operator."""
+"""Energies, forces and virials from the fused operator."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from ase.data import atomic_numbers, chemical_symbols
 
 from taut.errors import InputError, TautWarning
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.kernels.program import Record
 from taut.potential.cell import SearchBasis
 from taut.potential.model import Model, State
-from taut.potential.operator import OperatorBuilder
+from taut.potential.operator import COINCIDENT, TOO_DENSE, OperatorBuilder
 from taut.potential.table import Table
 
 SKIN = 1.0  # Angstrom.
 _VIRIAL_PLACES = np.array([[1, 4, 5], [4, 2, 6], [5, 6, 3]])
-_COINCIDENT, _NOT_FINITE, _TOO_DENSE = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,25 @@ def check_elements(model: Model, symbols: list[str], describe: list[str]) -> Non
         warnings.warn(message, TautWarning, stacklevel=2)
 
 
+def _compiler(model: Model, table: Table, device: Device) -> Callable[[list[str], State], Callable[[Record], None]]:
+    """From the elements in use and a charge state to a function that runs a batch."""
+    if device.is_gpu:
+        from taut.potential.gpu_operator import GpuOperator
+
+        return GpuOperator(model, table, device).for_elements
+    builder = OperatorBuilder(model, table)
+    return lambda symbols, state: device.compile(builder.records(symbols, state))
+
+
 class Evaluator:
     """For one caller at a time. It keeps a neighbour list, and builds it again whenever that is needed."""
 
-    def __init__(self, model: Model, table: Table, cpu: Cpu, skin: float = SKIN, *, warns: bool = True) -> None:
+    def __init__(self, model: Model, table: Table, device: Device, skin: float = SKIN, *, warns: bool = True) -> None:
         """If it `warns`, it does so once, on a pair of atoms outside what the model was trained on."""
         self._warns = warns
-        self.model, self.cpu, self.skin = model, cpu, skin
+        self.model, self.device, self.skin = model, device, skin
         self.builds = 0  # Of the present operator's neighbour list.
-        self._builder = OperatorBuilder(model, table)
+        self._compile = _compiler(model, table, device)
         self._compiled_for: tuple[list[str], State] | None = None
         self._numbers, self._elements = np.zeros(0, int), np.zeros(0, np.int32)
         self._symbols: list[str] = []
@@ -101,7 +111,7 @@ class Evaluator:
             self._numbers, self._symbols = numbers.copy(), symbols
             self._elements = np.searchsorted(present, numbers).astype(np.int32)
         if self._compiled_for != (self._symbols, state):
-            self._run = self.cpu.compile(self._builder.records(self._symbols, state))
+            self._run = self._compile(self._symbols, state)
             self._compiled_for = self._symbols, state
 
 
@@ -124,13 +134,13 @@ def _novelty(model: Model, numbers: np.ndarray, pair: list[int], distance: float
 
 def _explain(fault: int, atom: int, other: int, numbers: np.ndarray, positions: np.ndarray) -> str:
     name, place = f"{atom} ({_symbol(numbers[atom])})", ", ".join(f"{x:.6g}" for x in positions[atom])
-    if fault == _COINCIDENT:
+    if fault == COINCIDENT:
         first, second = sorted((atom, other))
         return (
             f"Atoms {first} ({_symbol(numbers[first])}) and {second} ({_symbol(numbers[second])}) coincide near "
             f"({place}), counting periodic images. Remove one of them, or move them apart."
         )
-    if fault == _TOO_DENSE:
+    if fault == TOO_DENSE:
         return (
             f"Atom {name} has far more neighbours than any material gives, counting periodic images. "
             "Check that positions and cell are in Å."

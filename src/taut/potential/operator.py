@@ -10,6 +10,7 @@ from taut.potential.invariants import LINE, Invariants, compile_invariants
 from taut.potential.model import Layer, Model, State
 from taut.potential.table import Table
 
+COINCIDENT, NOT_FINITE, TOO_DENSE = 1, 2, 3  # The faults in a batch's status.
 _NETWORK_ROWS = 8
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ase import Atoms
 
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.potential.evaluator import Evaluator
 from taut.potential.model import Model, State
 from taut.potential.reference import find_edges
@@ -31,9 +31,9 @@ def neutral_state(model: Model) -> State:
     return model.architecture.default_state or (0, 1) if model.architecture.charge_state else None
 
 
-def forces_call(potential: Potential, cpu: Cpu, atoms: Atoms) -> Callable[[], object]:
+def forces_call(potential: Potential, device: Device, atoms: Atoms) -> Callable[[], object]:
     """Has been called once, so its neighbour list stands."""
-    evaluator = Evaluator(potential.model, potential.table, cpu, warns=False)
+    evaluator = Evaluator(potential.model, potential.table, device, warns=False)
     arguments = (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, neutral_state(potential.model))
     evaluator(*arguments)
     return lambda: evaluator(*arguments)
@@ -49,11 +49,11 @@ def seconds_for(call: Callable[[], object], at_least: float) -> float:
     return statistics.median(times)
 
 
-def measure_speed(potential: Potential, cpu: Cpu, count: int, seconds: float) -> Speed:
+def measure_speed(potential: Potential, device: Device, count: int, seconds: float) -> Speed:
     """Energy, forces and stress of one element on copper's lattice, rattled and held still."""
     architecture, symbols = potential.model.architecture, usual_elements(potential.model, 1)
     atoms, sample = rattled_crystal(symbols, count), rattled_crystal(symbols, 108)
     edges = len(find_edges(sample, architecture.cutoff)[0]) / len(sample)
-    step = seconds_for(forces_call(potential, cpu, atoms), seconds)
-    share = architecture.operations(edges) * len(atoms) / step / (2 * cpu.arithmetic_peak(integer=False))
-    return Speed(len(atoms), symbols[0], edges, cpu.threads, cpu.tier, len(atoms) / step, 86400e-6 / step, share)
+    step = seconds_for(forces_call(potential, device, atoms), seconds)
+    share = architecture.operations(edges) * len(atoms) / step / (2 * device.arithmetic_peak(integer=False))
+    return Speed(len(atoms), symbols[0], edges, device.threads, device.tier, len(atoms) / step, 86400e-6 / step, share)

@@ -11,7 +11,7 @@ from ase import Atoms
 
 from taut.errors import InputError
 from taut.extras import require_extra
-from taut.kernels.cpu import choose_cpu
+from taut.kernels.choice import choose_device
 from taut.potential.calculator import Calculator
 from taut.potential.source import open_potential
 from taut.potential.structures import choose_structure, read_frames
@@ -45,6 +45,7 @@ def train(
     rate: float | None = None,
     seed: int = 0,
     threads: int | None = None,
+    device: str = "cpu",
     force: bool = False,
     note: Callable[[str], None] = Watcher.note,
     progress: Callable[[float, str], None] = Watcher.progress,
@@ -57,7 +58,7 @@ def train(
     options = Options(variant=variant, minutes=minutes, steps=steps, batch=batch, rate=rate, seed=seed)
     if unknown := sorted((keys or {}).keys() - {"energy", "forces", "stress", "virial"}):
         raise InputError(f"keys has {unknown[0]!r}; expected energy, forces, stress or virial.")
-    folder = _prepare(output, force)
+    folder, chosen = _prepare(output, force), choose_device(device, threads)
     parent = None if start_from is None else open_potential(start_from)
     from taut.potential.training.files import FileSupply
 
@@ -65,7 +66,7 @@ def train(
     supply = FileSupply(paths, format, keys or {}, validation, seed)
     from taut.potential.training.job import run_job
 
-    return run_job(supply, folder, options, parent, force=force, threads=threads, watcher=Watcher(note, progress))
+    return run_job(supply, folder, options, parent, force=force, device=chosen, watcher=Watcher(note, progress))
 
 
 def distill(
@@ -82,6 +83,7 @@ def distill(
     rate: float | None = None,
     seed: int = 0,
     threads: int | None = None,
+    device: str = "cpu",
     force: bool = False,
     note: Callable[[str], None] = Watcher.note,
     progress: Callable[[float, str], None] = Watcher.progress,
@@ -91,7 +93,7 @@ def distill(
     `teacher` is an ASE calculator, a potential that taut opens, or "MODULE:NAME" of something that makes a calculator.
     """
     options = Options(variant=variant, minutes=minutes, steps=steps, batch=batch, rate=rate, seed=seed)
-    folder, frames = _prepare(output, force), list[Atoms]()
+    folder, chosen, frames = _prepare(output, force), choose_device(device, threads), list[Atoms]()
     for given in [structures] if isinstance(structures, str | os.PathLike | Atoms) else structures:
         if isinstance(given, Atoms):
             frames.append(given)
@@ -102,16 +104,16 @@ def distill(
     from taut.potential.training.exploration import TeacherSupply
     from taut.potential.training.job import run_job
 
-    supply = TeacherSupply(*_open_teacher(teacher, threads), frames, temperature, options, choose_cpu(threads))
-    return run_job(supply, folder, options, None, force=force, threads=threads, watcher=Watcher(note, progress))
+    supply = TeacherSupply(*_open_teacher(teacher, threads, device), frames, temperature, options, chosen)
+    return run_job(supply, folder, options, None, force=force, device=chosen, watcher=Watcher(note, progress))
 
 
-def _open_teacher(teacher: Any, threads: int | None) -> tuple[Any, str, str]:
+def _open_teacher(teacher: Any, threads: int | None, device: str) -> tuple[Any, str, str]:
     """The calculator, its name, and a key that tells it from others."""
     if not isinstance(teacher, str | os.PathLike):
         name = type(teacher).__name__
     elif (path := as_path("The teacher", teacher)).exists() or ":" not in os.fspath(teacher):
-        return Calculator(teacher, threads=threads), path.name, open_potential(teacher).fingerprint()
+        return Calculator(teacher, threads=threads, device=device), path.name, open_potential(teacher).fingerprint()
     else:
         name = os.fspath(teacher)
         module, _, attribute = name.partition(":")

@@ -88,7 +88,7 @@ class TorchModel(nn.Module):
             vectors = by_atom(shape[:, :, None] * channels[:, None, :count]) / norms[:, 1:, None]
             if degree <= 2:
                 vectors = vectors + vectors @ self[f"mixing.{degree}"]
-            rows, columns = torch.triu_indices(count, count)
+            rows, columns = torch.triu_indices(count, count, device=offsets.device)
             gram = (vectors.mT @ vectors)[:, rows, columns]
             entries.append(torch.where(rows == columns, gram, gram * math.sqrt(2)))
             probes[degree] = vectors @ self[f"probes.{degree}"] if f"probes.{degree}" in self else vectors

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from taut.cli.options import Json, Threads
+from taut.cli.options import Device, Json, Threads
 from taut.cli.output import note, print_json, print_rows, progress_display
 from taut.cli.potential.options import Format, Key, named_keys
 
@@ -60,6 +60,7 @@ def train(
     kind: Format = None,
     force: Force = False,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Train a potential on labelled structures. The same command resumes a run that was stopped."""
@@ -73,6 +74,7 @@ def train(
         "rate": rate,
         "seed": seed,
         "threads": threads,
+        "device": device,
     }
     with _watched() as watchers:
         summary = teaching.train(
@@ -111,6 +113,7 @@ def distill(
     kind: Format = None,
     force: Force = False,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Train a fast potential to imitate a slower model around some structures."""
@@ -123,6 +126,7 @@ def distill(
         "rate": rate,
         "seed": seed,
         "threads": threads,
+        "device": device,
     }
     with _watched() as watchers:
         summary = teaching.distill(

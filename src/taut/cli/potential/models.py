@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from taut.cli.options import Json, Threads
+from taut.cli.options import Device, Json, Threads
 from taut.cli.output import note, print_json, print_rows
 from taut.cli.potential.options import Charge, Format, Key, ModelName, Multiplicity, named_keys
 from taut.errors import check_integer, check_number
-from taut.kernels.cpu import choose_cpu
+from taut.kernels.choice import choose_device
 from taut.store.hub import as_path
 
 
@@ -59,6 +59,7 @@ def test(
     charge: Charge = None,
     multiplicity: Multiplicity = None,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Measure errors in energy, forces and stress on labelled structures."""
@@ -71,7 +72,7 @@ def test(
     if plot_file:
         parity.check_plot_file(plot_file, force=force)
     potential = open_potential(model)
-    evaluator = Evaluator(potential.model, potential.table, choose_cpu(threads), skin=0)
+    evaluator = Evaluator(potential.model, potential.table, choose_device(device, threads), skin=0)
     keys = named_keys(energy_key, forces_key, stress_key, virial_key)
     scores = score(evaluator, as_path("DATA", data), kind=kind, keys=keys, charge=charge, multiplicity=multiplicity)
     if plot_file:
@@ -99,6 +100,7 @@ def bench(
     atoms: Annotated[int, typer.Option(help="About this many.")] = 8000,
     seconds: Annotated[float, typer.Option(help="Measure for at least this long.")] = 2.0,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Time energy, forces and stress on a rattled fcc crystal of copper's density."""
@@ -107,7 +109,7 @@ def bench(
 
     check_integer("--atoms", atoms, 1, 100_000_000)
     check_number("--seconds", seconds, 0, 3600, "s")
-    speed = measure_speed(open_potential(model), choose_cpu(threads), atoms, seconds)
+    speed = measure_speed(open_potential(model), choose_device(device, threads), atoms, seconds)
     if as_json:
         return print_json(dataclasses.asdict(speed))
     print_rows(

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from taut.cli.options import Json, Threads
+from taut.cli.options import Device, Json, Threads
 from taut.cli.output import note, print_json, print_rows, progress_display
 from taut.cli.potential.options import Charge, Format, ModelName, Multiplicity, Structure
 from taut.errors import InputError, OutputError, TautError, check_integer
-from taut.kernels.cpu import choose_cpu
+from taut.kernels.choice import choose_device
 from taut.store.hub import as_path
 
 
@@ -27,6 +27,7 @@ def relax(
     charge: Charge = None,
     multiplicity: Multiplicity = None,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Move a structure to the nearest minimum of its energy."""
@@ -37,7 +38,7 @@ def relax(
     check_file_destination(file, force=force)
     atoms = structures.choose_structure(structure, kind)
     structures.check_writable(file, atoms)
-    atoms.calc = Calculator(model, charge=charge, multiplicity=multiplicity, threads=threads)
+    atoms.calc = Calculator(model, charge=charge, multiplicity=multiplicity, threads=threads, device=device)
     next_note = time.monotonic() + 2
 
     def watch(step: int, energy: float, largest: float) -> None:
@@ -91,6 +92,7 @@ def md(
     charge: Charge = None,
     multiplicity: Multiplicity = None,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Run molecular dynamics. The same command resumes a run that was stopped, and more --steps extend one."""
@@ -117,7 +119,7 @@ def md(
     potential = open_potential(model)
     run = Run(
         potential,
-        choose_cpu(threads),
+        choose_device(device, threads),
         atoms,
         state_of(potential.model.architecture, atoms, charge, multiplicity),
         settings,

@@ -1,6 +1,6 @@
 """Pieces that several architectures share."""
 
-from taut.kernels.cpu import MAX_HEAD_SIZE
+from taut.kernels.device import MAX_HEAD_SIZE
 from taut.lm.config import Config
 from taut.lm.plan import Function, Heads, Linear, Plan, Value
 from taut.lm.weights import Weights

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from taut.kernels.cpu import PAGE_SLOTS
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.cache.retention import Retention, attention_shares, each_table
 from taut.lm.cache.sequence import Profile, Sequence
 

@@ -12,7 +12,7 @@ from taut.fit.transform_coding import WIDTHS, Run
 from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
 from taut.formats.tiles import pack_codes
 from taut.formats.transform import padded
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.cache.layout import SIDES, Layer, angles_of
 from taut.lm.cache.prepared import Prepared
 from taut.lm.cache.sequence import Chunk, Sequence
@@ -45,7 +45,7 @@ class Parked:
 class _Product:
     """With a matrix of int8 values, on the kernels."""
 
-    def __init__(self, matrix: np.ndarray, prepared: Prepared, cpu: Cpu) -> None:
+    def __init__(self, matrix: np.ndarray, prepared: Prepared, device: Device) -> None:
         outputs, inputs = matrix.shape
         codes = np.full((outputs, padded(inputs)), 128, np.uint8)
         codes[:, :inputs] ^= matrix.view(np.uint8)
@@ -54,7 +54,7 @@ class _Product:
         weights = Weights(Checkpoint(prepared.file.path, {}), {"basis": packed})
         given, found = Value(0, inputs), Value(1, outputs)
         step = Project((given,), (found,), (Linear("basis", "up", outputs, inputs),))
-        self._executor, self._outputs = Executor([step], weights, cpu, [given], [found]), outputs
+        self._executor, self._outputs = Executor([step], weights, device, [given], [found]), outputs
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         found = np.empty((len(rows), self._outputs), np.float32)
@@ -65,8 +65,8 @@ class _Product:
 class Transform:
     """Of the keys, or of the values, of consecutive layers side by side."""
 
-    def __init__(self, prepared: Prepared, name: str, width: int, cpu: Cpu) -> None:
-        self._prepared, self._cpu = prepared, cpu
+    def __init__(self, prepared: Prepared, name: str, width: int, device: Device) -> None:
+        self._prepared, self._device = prepared, device
         self.runs = [Run(*run) for run in prepared.tensor(f"{name}.runs", np.int32, None, 2).tolist()]
         if not self.runs or any(run.size < 1 or run.bits not in WIDTHS[1:] for run in self.runs):
             raise prepared.damaged(f"{name}.runs")
@@ -79,11 +79,11 @@ class Transform:
 
     @cached_property
     def _forward(self) -> _Product:
-        return _Product(self._basis, self._prepared, self._cpu)
+        return _Product(self._basis, self._prepared, self._device)
 
     @cached_property
     def _backward(self) -> _Product:
-        return _Product(self._basis.T, self._prepared, self._cpu)
+        return _Product(self._basis.T, self._prepared, self._device)
 
     def coefficients(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(self._forward((rows - self._means) / self.spreads) * self._steps)
@@ -126,7 +126,7 @@ class Codec:
         for number, count in enumerate(counts):
             own = layers[sum(counts[:number]) :][:count]
             width = sum(layer.step.heads.kv * layer.step.heads.size for layer in own)
-            self.blocks.append((own, [Transform(prepared, f"{number}.{side}", width, engine.cpu) for side in SIDES]))
+            self.blocks.append((own, [Transform(prepared, f"{number}.{side}", width, engine.device) for side in SIDES]))
 
     def park(self, sequence: Sequence) -> Generator[None, None, Parked]:
         length = len(sequence.tokens)

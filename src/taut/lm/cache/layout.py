@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from taut.kernels.cpu import PAGE_SLOTS
+from taut.kernels.device import PAGE_SLOTS
 from taut.kernels.program import floats
 from taut.lm.plan import Angles, Attend, Step
 from taut.lm.rope import Rope

@@ -1,18 +1,17 @@
-"""The memory of the KV cache: one growing mapping, cut into pages that several sequences may share."""
+"""The memory of the KV cache: one growing arena, cut into pages that several sequences may share."""
 
-import contextlib
-import mmap
 import os
 import threading
 import weakref
 from collections import deque
+from typing import Any
 
 import numpy as np
 
+from taut.kernels.arena import Arena
 from taut.lm.cache.digest import Digest
-from taut.lm.cache.layout import LINE_BYTES, round_up
+from taut.lm.cache.layout import LINE_BYTES
 
-_GROWTH_BYTES = 1 << 21
 _MOST_BYTES = LINE_BYTES << 31  # What a page table can name.
 _MOST_SPARE_BYTES = 1 << 26  # Of free pages that stay resident while pages of another size are added.
 
@@ -20,7 +19,7 @@ _MOST_SPARE_BYTES = 1 << 26  # Of free pages that stay resident while pages of a
 class PagePool:
     """Page 0 stands for none. Hold `lock` for everything but `give_back`."""
 
-    def __init__(self) -> None:
+    def __init__(self, arena: Arena) -> None:
         self.lock = threading.RLock()
         self.lines = np.array([-1], np.int32)  # Where each page starts.
         self.digests: weakref.WeakSet[Digest] = weakref.WeakSet()
@@ -28,14 +27,14 @@ class PagePool:
         self._holders = np.zeros(1, np.int32)
         self._resident = np.zeros(1, bool)
         self._returned: deque[np.ndarray] = deque()
-        self._mapping: mmap.mmap | None = None
+        self._arena = arena
         self._end = self._used = 0
         _pools.add(self)
 
     @property
-    def memory(self) -> np.ndarray:
-        """Not to be kept, since the mapping moves as it grows."""
-        return np.frombuffer(self._mapping or bytearray(LINE_BYTES), np.uint8, self._end or LINE_BYTES)
+    def memory(self) -> Any:
+        """Not to be kept, since the arena moves as it grows."""
+        return self._arena.view(self._end)
 
     @property
     def size(self) -> int:
@@ -86,10 +85,9 @@ class PagePool:
         return np.asarray(self._holders[pages] > 1)
 
     def copy(self, pages: np.ndarray) -> np.ndarray:
-        copies, memory = self.take(self._sizes[pages]), self.memory
-        starts, ends = (LINE_BYTES * self.lines[side].astype(np.int64) for side in (pages, copies))
-        for source, target, size in zip(starts.tolist(), ends.tolist(), self._sizes[pages].tolist(), strict=True):
-            memory[target : target + size] = memory[source : source + size]
+        copies = self.take(self._sizes[pages])
+        sources, targets = (LINE_BYTES * self.lines[side].astype(np.int64) for side in (pages, copies))
+        self._arena.copy(sources, targets, self._sizes[pages])
         return copies
 
     def give_back(self, pages: np.ndarray) -> None:
@@ -108,21 +106,21 @@ class PagePool:
         with self.lock:
             self._collect()
             free = self._holders[1:] == 0
-            if not self._mapping or not (free & self._resident[1:]).any():
+            if not (free & self._resident[1:]).any():
                 return
             bounds = np.append(LINE_BYTES * self.lines[1:].astype(np.int64), self._end)
             for start, stop in (
                 bounds[np.flatnonzero(np.diff(free, prepend=False, append=False))].reshape(-1, 2).tolist()
             ):
-                start, stop = round_up(start, mmap.PAGESIZE), stop - stop % mmap.PAGESIZE
-                if start < stop:
-                    self._mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+                self._arena.release(start, stop)
             self._resident[1:] &= ~free
 
     def _add(self, count: int, size: int) -> np.ndarray:
         if self._sizes[self._resident].sum() - self._used > _MOST_SPARE_BYTES:
             self.trim()
-        self._grow(self._end + count * size)
+        if (needed := self._end + count * size) > _MOST_BYTES:
+            raise MemoryError
+        self._arena.grow(needed, self._end)
         starts = (self._end + size * np.arange(count)) // LINE_BYTES
         self._end += count * size
         self.lines = np.append(self.lines, starts.astype(np.int32))
@@ -130,24 +128,6 @@ class PagePool:
         self._holders = np.append(self._holders, np.zeros(count, np.int32))
         self._resident = np.append(self._resident, np.zeros(count, bool))
         return np.arange(len(self.lines) - count, len(self.lines))
-
-    def _grow(self, needed: int) -> None:
-        if self._mapping and needed <= len(self._mapping):
-            return
-        if needed > _MOST_BYTES:
-            raise MemoryError
-        size = round_up(needed + needed // 4, _GROWTH_BYTES)
-        with contextlib.suppress(BufferError, OSError, SystemError):  # Only Linux moves a mapping without a copy.
-            if self._mapping:
-                return self._mapping.resize(size)
-        try:
-            mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        except OSError:
-            raise MemoryError from None
-        with contextlib.suppress(AttributeError, OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        mapping[: self._end] = self.memory[: self._end].data
-        self._mapping = mapping
 
 
 _pools: "weakref.WeakSet[PagePool]" = weakref.WeakSet()

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from taut.kernels.cpu import PAGE_SLOTS
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.cache.digest import INDEX_STEPS, Digest
 from taut.lm.cache.layout import VALUE_BITS, round_up, sketch_matrix
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from taut.kernels.cpu import PAGE_SLOTS
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.cache.layout import Layer
 from taut.lm.cache.sequence import Sequence
 

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from scipy.ndimage import maximum_filter1d
 
-from taut.kernels.cpu import PAGE_SLOTS
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.cache.digest import Digest, Selection, table_bytes
 from taut.lm.cache.layout import VALUE_BITS, round_up
 from taut.lm.cache.retention import Retention, attention_shares, each_table, global_layers

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from taut.kernels.cpu import PAGE_SLOTS, Cpu
+from taut.kernels.device import PAGE_SLOTS, Device
 from taut.kernels.program import Record, floats
 from taut.lm.cache.digest import Digest
 from taut.lm.cache.layout import Layer, Layout, past_angles
@@ -41,8 +41,8 @@ class Profile:
 class Sequence:
     """The tokens that it has read, and a page table for each layer's each KV head. For one thread at a time."""
 
-    def __init__(self, pool: PagePool, layout: Layout, cpu: Cpu) -> None:
-        self.pool, self.layout, self._cpu = pool, layout, cpu
+    def __init__(self, pool: PagePool, layout: Layout, device: Device) -> None:
+        self.pool, self.layout, self._device = pool, layout, device
         self.tokens: list[int] = []
         self.pages = np.zeros((layout.tables, 2, 0), np.int32)  # [table][open, sealed][page]
         self.long_context = False  # Whether the cached keys were turned by LongRoPE's long frequencies.
@@ -171,7 +171,7 @@ class Sequence:
             pages, digest = self.pages.copy(), copy.deepcopy(self.digest)
             self.pool.share(pages)
             self._room = 0
-            other = Sequence(self.pool, self.layout, self._cpu)
+            other = Sequence(self.pool, self.layout, self._device)
             lists = {
                 name: copy.copy(getattr(self, name)) for name in ("tokens", "coded", "queries", "profiles", "_absent")
             }
@@ -198,7 +198,7 @@ class Sequence:
             given = layer.arrays | {"lines": lines, "slots": np.ascontiguousarray(slots, np.int32), "angles": angles}
             tokens, pages = {"keys": keys, "values": values}, {"pages": self.pool.memory}
             read, written = (tokens, pages) if kind == "write_pages" else (pages, tokens)
-            self._cpu.run_job(Record(kind, layer.numbers | sizes, given | read, written))
+            self._device.run_job(Record(kind, layer.numbers | sizes, given | read, written))
 
     def read(self, layer: Layer, rows: slice, slots: np.ndarray, angles: np.ndarray | None = None) -> list[np.ndarray]:
         """The keys and values in these slots of some of a layer's tables, as [slot][table][dimension]."""

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from taut.errors import InputError, check_integer
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.cache.layout import Layout
 from taut.lm.cache.prefixes import Rest
 from taut.lm.cache.prepared import read_bases
@@ -79,12 +79,17 @@ def _retention(source: Source, settings: CacheSettings) -> Retention | None:
     return None
 
 
-def open_engine(source: Source, cpu: Cpu, settings: CacheSettings) -> Engine:
+def open_engine(source: Source, device: Device, settings: CacheSettings) -> Engine:
+    if device.is_gpu and settings not in [CacheSettings(encoding) for encoding in _READABLE]:
+        raise InputError(
+            f"The cache is {settings}, and a GPU has kernels only for a whole cache in {', '.join(_READABLE)}. "
+            "Choose one of those, or run on the CPU."
+        )
     steps = source.plan.steps
     layout = (
         Layout(steps, bases=read_bases(source)) if settings.encoding == "palu" else Layout(steps, settings.encoding)
     )
-    return Engine(source.plan, source.weights, cpu, layout, _retention(source, settings))
+    return Engine(source.plan, source.weights, device, layout, _retention(source, settings))
 
 
 def open_rest(source: Source, engine: Engine, settings: CacheSettings) -> Rest | None:

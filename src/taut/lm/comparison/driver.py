@@ -116,7 +116,12 @@ class _Trials:
     """Whatever is finished is kept in `work`."""
 
     def __init__(self, compressor: Compressor, scored: Text, work: Path) -> None:
-        self._compressor, self._source, self._cpu, self._work = compressor, compressor.source, compressor.cpu, work
+        self._compressor, self._source, self._device, self._work = (
+            compressor,
+            compressor.source,
+            compressor.device,
+            work,
+        )
         self.scored = scored
 
     def original(self) -> Point:
@@ -137,7 +142,7 @@ class _Trials:
     def _score(self, choice: Choice, folder: Path) -> Point:
         model, size = open_source(folder), folder_bytes(folder)
         quality = score(
-            Engine(model.plan, model.weights, self._cpu), self._expected, self.scored.chunks, lambda _: None
+            Engine(model.plan, model.weights, self._device), self._expected, self.scored.chunks, lambda _: None
         )
         errors = self._layer_errors(model) if isinstance(choice, Budget) or not choice.rewrite else []
         bits = 8 * size / self._source.plan.weight_count()
@@ -147,13 +152,15 @@ class _Trials:
         saved = self._work / f"expected-{key_of(chunk)}.npy"
         if not saved.exists():
             with staged_file(saved) as staging:
-                np.save(staging, log_probabilities(Engine(self._source.plan, self._source.weights, self._cpu), chunk))
+                np.save(
+                    staging, log_probabilities(Engine(self._source.plan, self._source.weights, self._device), chunk)
+                )
         return np.asarray(np.load(saved))
 
     @cached_property
     def _original_values(self) -> dict[int, np.ndarray]:
         text = self.scored.chunks[0][:_ERROR_TOKENS]
-        return run_steps(self._source.plan.steps, self._source.weights, text, {}, self._cpu)
+        return run_steps(self._source.plan.steps, self._source.weights, text, {}, self._device)
 
     def _layer_errors(self, model: Source) -> list[dict[str, float]]:
         """The median over tokens, since a few of them are far larger than the rest."""
@@ -164,7 +171,7 @@ class _Trials:
                 continue
             if isinstance(step, Project) and step.linears[0].role in ("query", "qkv", "head"):
                 layers.append({})
-            errors = output_errors(step, model.weights, text, values, self._cpu)
+            errors = output_errors(step, model.weights, text, values, self._device)
             for (name, error), output in zip(errors.items(), step.outputs, strict=True):
                 sizes = np.linalg.norm(values[output.buffer].astype(np.float64), axis=1)
                 ratio = float(np.median(np.linalg.norm(error.astype(np.float64), axis=1) / np.maximum(sizes, 1e-30)))
@@ -178,7 +185,7 @@ class _Trials:
         for turn in range(turns):
             progress("Timing", turn / turns)
             model = open_source(folders[turn % len(folders)])
-            engine, context = Engine(model.plan, model.weights, self._cpu), model.plan.context
+            engine, context = Engine(model.plan, model.weights, self._device), model.plan.context
             speed = measure_speed(engine, min(512, context), min(64, context), repetitions=1)
             speeds[turn % len(folders)].append((speed.prefill_samples[0], speed.decode_samples[0]))
         progress("Timing", 1.0)

@@ -4,32 +4,32 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.engine import Executor, Feed
 from taut.lm.plan import Plan, Step, Value
 from taut.lm.weights import Weights
 
 
 def run_steps(
-    steps: Sequence[Step], weights: Weights, text: list[int], given: Mapping[Value, np.ndarray], cpu: Cpu
+    steps: Sequence[Step], weights: Weights, text: list[int], given: Mapping[Value, np.ndarray], device: Device
 ) -> dict[int, np.ndarray]:
     """Every buffer that the steps write, by number."""
     written = {value: np.empty((len(text), value.width), np.float32) for step in steps for value in step.outputs}
-    executor = Executor(steps, weights, cpu, [*given], [*written])
+    executor = Executor(steps, weights, device, [*given], [*written])
     executor.run([Feed(executor.new_sequence(), text, len(text))], [*given.values()], [*written.values()])
     return {value.buffer: rows for value, rows in written.items()}
 
 
 class Activations:
-    def __init__(self, plan: Plan, texts: list[list[int]], cpu: Cpu) -> None:
-        self._plan, self._texts, self._cpu = plan, texts, cpu
+    def __init__(self, plan: Plan, texts: list[list[int]], device: Device) -> None:
+        self._plan, self._texts, self._device = plan, texts, device
         self._reached = 0
         self._values: dict[Value, np.ndarray] = {}
 
     @classmethod
-    def of_rows(cls, plan: Plan, rows: np.ndarray, cpu: Cpu) -> "Activations":
+    def of_rows(cls, plan: Plan, rows: np.ndarray, device: Device) -> "Activations":
         """For a plan that maps rows."""
-        activations = cls(plan, [[0] * len(rows)], cpu)
+        activations = cls(plan, [[0] * len(rows)], device)
         activations._values[plan.buffers[0]] = rows
         return activations
 
@@ -40,7 +40,7 @@ class Activations:
         live = self._plan.live_before(index)
         tokens = sum(map(len, self._texts))
         new = {value: np.empty((tokens, value.width), np.float32) for value in live if value not in self._values}
-        executor = Executor(self._plan.steps[self._reached : index], weights, self._cpu, [*self._values], [*new])
+        executor = Executor(self._plan.steps[self._reached : index], weights, self._device, [*self._values], [*new])
         start = 0
         for text in self._texts:
             rows = slice(start, start := start + len(text))

@@ -10,7 +10,7 @@ import numpy as np
 from taut.fit.method import TOKEN_CAP
 from taut.fit.statistics import column_energy, row_factors
 from taut.fit.transforms import relative_energy
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
 from taut.lm.compression.calibration import spread
 from taut.lm.compression.rewrites import with_tensors
@@ -49,10 +49,10 @@ class Balance:
     def plan(self, source: Source) -> Plan:
         return source.plan
 
-    def apply(self, source: Source, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]) -> Source:
+    def apply(self, source: Source, texts: list[list[int]], device: Device, advance: Callable[[float], None]) -> Source:
         plan, weights = source.plan, source.weights
         activations, makers = (
-            Activations(plan, spread(texts, _CHUNKS), cpu),
+            Activations(plan, spread(texts, _CHUNKS), device),
             {y.buffer: s for s in plan.steps for y in s.outputs},
         )
         readers = Counter(buffer for step in plan.steps for buffer in {x.buffer for x in step.inputs})

@@ -15,7 +15,7 @@ from taut.fit.rounding import round_columns, scale_factors
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.transform import Transform
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.compression.packaging import carried_bytes, weights_bytes
 from taut.lm.compression.sensitivity import PROBE
 from taut.lm.plan import Linear, Project
@@ -100,9 +100,9 @@ class Allocator:
                 "Ask for at least that."
             )
 
-    def frontier(self, losses: Mapping[str, float], cpu: Cpu) -> Frontier:
+    def frontier(self, losses: Mapping[str, float], device: Device) -> Frontier:
         """`losses` are those of PROBE. A matrix's loss follows its squared error from one width to another."""
-        errors = np.array([_normal_error(option, cpu) for option in OPTIONS]) / _normal_error(PROBE, cpu)
+        errors = np.array([_normal_error(option, device) for option in OPTIONS]) / _normal_error(PROBE, device)
         return Frontier(
             self._sizes, np.outer([sum(losses[w.name] for w in family) for family in self._families], errors)
         )
@@ -145,9 +145,11 @@ def _blank_transform(linear: Linear) -> Transform:
     return Transform(np.ones(linear.inputs, np.float32), OPTIONS[0].block)
 
 
-def _normal_error(method: Rotated, cpu: Cpu) -> float:
+def _normal_error(method: Rotated, device: Device) -> float:
     """The mean squared error on normal weights, which is what a Hadamard transform makes of any."""
     grid = method.grid
     weights = np.random.default_rng(0).normal(0, 30, (512, grid.group)).astype(np.float32)
-    codes, scales = round_columns(weights, grid, no_feedback(grid.group), scale_factors(grid, method.scale_tries), cpu)
+    codes, scales = round_columns(
+        weights, grid, no_feedback(grid.group), scale_factors(grid, method.scale_tries), device
+    )
     return float(np.square(grid.levels[codes] * scales - weights).mean())

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from taut.fit.transform_coding import SIDE_BITS, allocate, measure_runs
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.cache.kvtc import FIRST_EXACT
 from taut.lm.cache.layout import SIDES
 from taut.lm.compression.calibration import spread
@@ -23,7 +23,7 @@ _MOMENT_BYTES = 2_000_000_000  # With more, the text is read again for the next 
 
 
 def fit_components(
-    source: Source, chunks: list[list[int]], cpu: Cpu, advance: Callable[[float], None], bits: float = BITS
+    source: Source, chunks: list[list[int]], device: Device, advance: Callable[[float], None], bits: float = BITS
 ) -> dict[str, np.ndarray]:
     layers = attention_steps(source.plan)
     width = layers[0].heads.kv * layers[0].heads.size
@@ -44,7 +44,7 @@ def fit_components(
 
         moments = {place: Moment(len(blocks[place[0]]) * width, np.float32) for place in own}
         held_out: dict[tuple[int, ...], list[np.ndarray]] = {place: [] for place in own}
-        for number, found in enumerate(keys_and_values(source, texts, cpu, lambda share: report(share / 2))):
+        for number, found in enumerate(keys_and_values(source, texts, device, lambda share: report(share / 2))):
             for place, moment in moments.items():
                 rows = rows_of(found, *place)
                 if number < _HELD_OUT:

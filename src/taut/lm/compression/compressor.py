@@ -10,7 +10,7 @@ from pathlib import Path
 
 from taut.errors import ModelError
 from taut.fit.method import Method
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.cache.prepared import write_prepared
 from taut.lm.compression.budget import Allocator, Budget, search_kl
 from taut.lm.compression.calibration import read_documents
@@ -50,9 +50,9 @@ class _Fit:
 
 
 class Compressor:
-    def __init__(self, source: Source, calibration: Path | None, cpu: Cpu, progress: Progress) -> None:
+    def __init__(self, source: Source, calibration: Path | None, device: Device, progress: Progress) -> None:
         documents = read_documents(calibration) if calibration else None
-        self.source, self.cpu, self.progress = source, cpu, progress
+        self.source, self.device, self.progress = source, device, progress
         check_compressible(self.source)
         self._known_finite = False
         self._cache_files: list[Path] = []
@@ -64,7 +64,7 @@ class Compressor:
     def key(self) -> str:
         """Names everything that saved work depends on, other than the recipe."""
         texts = self.texts.fitting.chunks, self.texts.held_out.chunks, self.texts.openings()
-        return key_of(checksum_of(self.source), self.source.config.values, texts, version("taut"), self.cpu.tier)
+        return key_of(checksum_of(self.source), self.source.config.values, texts, version("taut"), self.device.tier)
 
     def check(self, choice: Choice) -> int:
         """Raises now whatever would stop the work later. Returns roughly the bytes of disk that it needs."""
@@ -99,10 +99,13 @@ class Compressor:
         for method in methods:
             if not (path := work / CACHE_FILES[method]).exists():
                 self.check_finite()
-                self.texts.complete(fitting=True, work=work, cpu=self.cpu, progress=self.progress)
+                self.texts.complete(fitting=True, work=work, device=self.device, progress=self.progress)
                 fit = {"palu": fit_latents, "kvtc": fit_components}[method]
                 tensors = fit(
-                    self.source, self.texts.fitting.chunks, self.cpu, partial(self.progress, f"Preparing {method}")
+                    self.source,
+                    self.texts.fitting.chunks,
+                    self.device.host,
+                    partial(self.progress, f"Preparing {method}"),
                 )
                 with staged_file(path) as staging:
                     write_prepared(staging, tensors)
@@ -147,9 +150,9 @@ class Compressor:
         methods = recipe.assign(plan)
         warn_of_stand_ins(methods, plan.linears())
         if recipe.rewrite:
-            self.texts.complete(fitting=True, work=work, cpu=self.cpu, progress=self.progress)
+            self.texts.complete(fitting=True, work=work, device=self.device, progress=self.progress)
             source = recipe.rewrite.apply(
-                source, self.texts.fitting.chunks, self.cpu, partial(self.progress, "Rewriting")
+                source, self.texts.fitting.chunks, self.device, partial(self.progress, "Rewriting")
             )
         # A rewrite that is done again may come out otherwise, as when an eigenvector changes its sign.
         key = key_of(recipe, recipe.rewrite and checksum_of(source))
@@ -159,9 +162,9 @@ class Compressor:
         rewritten, needs_inputs = source is not self.source, any(method.needs_inputs for method in methods.values())
         exact = not rewritten and all(method.is_exact for method in methods.values())
         if not exact:
-            self.texts.complete(fitting=needs_inputs, work=folder.parent, cpu=self.cpu, progress=self.progress)
+            self.texts.complete(fitting=needs_inputs, work=folder.parent, device=self.device, progress=self.progress)
         chunks = self.texts.fitting.chunks if needs_inputs else []
-        weights = fit_model(source, methods, chunks, folder, self.cpu, partial(self.progress, stage))
+        weights = fit_model(source, methods, chunks, folder, self.device, partial(self.progress, stage))
         return _Fit(source, weights, folder, needs_inputs or rewritten, exact)
 
     def _fit_budget(self, budget: Budget, work: Path) -> _Fit:
@@ -173,9 +176,11 @@ class Compressor:
             if self._allocator.folder_bytes(exact.weights.packed, whole=True) <= limit:
                 return exact
             shutil.rmtree(exact.folder, ignore_errors=True)
-        self.texts.complete(fitting=True, work=work, cpu=self.cpu, progress=self.progress)
-        probe = partial(probe_losses, self.source, self.texts.fitting.chunks, work / "probe", self.cpu, self.progress)
-        frontier = self._allocator.frontier(remembered(work / "losses.json", probe), self.cpu)
+        self.texts.complete(fitting=True, work=work, device=self.device, progress=self.progress)
+        probe = partial(
+            probe_losses, self.source, self.texts.fitting.chunks, work / "probe", self.device.host, self.progress
+        )
+        frontier = self._allocator.frontier(remembered(work / "losses.json", probe), self.device)
         if limit is not None:
             methods = self._allocator.within_size(frontier, limit)
         elif options := search_kl(frontier, most := budget.max_kl or 0.0, partial(self._try_widths, most, work)):
@@ -191,7 +196,7 @@ class Compressor:
 
         def measure() -> float:
             weights = self._fit(self.source, methods, folder, f"Compressing, try {attempt}").weights
-            engine = Engine(self.source.plan, weights, self.cpu)
+            engine = Engine(self.source.plan, weights, self.device)
             return self._quality(engine, partial(self.progress, f"Checking, try {attempt}")).kl
 
         if (kl := remembered(folder.with_suffix(".json"), measure)) > most:
@@ -199,7 +204,7 @@ class Compressor:
         return kl
 
     def _quality(self, engine: Engine, advance: Callable[[float], None]) -> Quality:
-        original = Engine(self.source.plan, self.source.weights, self.cpu)
+        original = Engine(self.source.plan, self.source.weights, self.device)
         quality = compare(engine, original, self.texts.held_out.chunks, advance)
         self.source.weights.checkpoint.release()
         return quality
@@ -210,7 +215,7 @@ class Compressor:
         advance(0.0)
         if fit.exact:
             (check_same_codes if original.quantized_with else check_same_bits)(original, weights)
-        engine = Engine(plan, weights, self.cpu)
+        engine = Engine(plan, weights, self.device)
         quality = None if fit.exact else self._quality(engine, lambda share: advance(0.8 * share))
         speed = measure_speed(engine, min(512, plan.context), min(64, plan.context), repetitions=2)
         advance(1.0)
@@ -230,6 +235,6 @@ class Compressor:
             top1_agreement=quality.top1_agreement if quality else 1.0,
             prefill_tokens_per_s=speed.prefill_tokens_per_s or 0.0,
             decode_tokens_per_s=speed.decode_tokens_per_s or 0.0,
-            threads=self.cpu.threads,
-            kernels=self.cpu.tier,
+            threads=self.device.threads,
+            kernels=self.device.tier,
         )

@@ -21,7 +21,7 @@ def compress_language_model(
     with (
         workspace(destination, compressor.key()) as work,
         staged_folder(destination, force=force, needed_bytes=0) as folder,
-        threadpool_limits(compressor.cpu.threads),
+        threadpool_limits(compressor.device.threads),
     ):
         check_free_space(destination, needed, already_in=work)
         if methods:

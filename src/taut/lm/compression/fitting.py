@@ -12,7 +12,7 @@ from taut.errors import ModelError, TautWarning
 from taut.fit.method import Method, Site
 from taut.formats.matrix import Matrix
 from taut.formats.stored import describe_matrices, read_matrices
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
 from taut.lm.compression.routing import route
 from taut.lm.plan import Embed, Experts, Linear, Project, Step
@@ -30,20 +30,20 @@ def fit_model(
     methods: Mapping[str, Method],
     texts: list[list[int]],
     folder: Path,
-    cpu: Cpu,
+    device: Device,
     advance: Callable[[float], None],
 ) -> Weights:
     """Each step's matrices go to a file in `folder` and are mapped from there. One that is there is not made again."""
     plan, original = source.plan, source.weights
     fitted = Weights(Checkpoint(original.checkpoint.entry, original.checkpoint.tensors, [*original.checkpoint.files]))
-    fitter = _Fitter(original, fitted, methods, {s.table.name for s in plan.steps if isinstance(s, Embed)}, cpu)
+    fitter = _Fitter(original, fitted, methods, {s.table.name for s in plan.steps if isinstance(s, Embed)}, device)
     # A tied embedding waits for its turn as the head, and is read uncompressed until then.
     turns: list[tuple[int, Sequence[Linear], Project | Experts | None]] = [
         (0, [table], None) for table in plan.linears().values() if table.role in ("embedding", "position")
     ]
     turns += [(at, _linears(step), step) for at, step in enumerate(plan.steps) if isinstance(step, Project | Experts)]
     work = [_work(step or Project((), (), tuple(own)), sum(map(len, texts)) if step else 0) for _, own, step in turns]
-    activations = Activations(plan, texts, cpu)
+    activations = Activations(plan, texts, device)
 
     def fit(path: Path, index: int, linears: Sequence[Linear], step: Project | Experts | None) -> None:
         inputs = None
@@ -88,14 +88,14 @@ class _Fitter:
     fitted: Weights
     methods: Mapping[str, Method]
     looked_up: set[str]
-    cpu: Cpu
+    device: Device
     unreached: int = 0
 
     def readers(self, linears: Sequence[Linear], inputs: np.ndarray | None) -> dict[str, Matrix]:
         """Of one input. What came packed stays as it is."""
         matrices = {w.name: self.original.packed[w.name] for w in linears if w.name in self.original.packed}
         readers, first = {w.name: self.original.dense(w) for w in linears if w.name not in matrices}, linears[0]
-        site = Site(first.name, [*readers.values()], inputs, self.cpu, first.name in self.looked_up, first.sections)
+        site = Site(first.name, [*readers.values()], inputs, self.device, first.name in self.looked_up, first.sections)
         return matrices | {name: self.methods[name].fit(weights, site) for name, weights in readers.items()}
 
     def experts(self, step: Experts, inputs: np.ndarray | None) -> dict[str, Matrix]:
@@ -108,7 +108,7 @@ class _Fitter:
                 least = _LEAST_TOKENS_A_CHANNEL * max(linear.inputs for linear in expert.linears().values())
                 rows = routing.tokens_for(number, least)
                 shares = routing.shares[rows, number, None]
-                activations = Activations.of_rows(expert, inputs[rows], self.cpu) if len(rows) else None
+                activations = Activations.of_rows(expert, inputs[rows], self.device) if len(rows) else None
                 self.unreached += not len(rows)
             for index, own in enumerate(expert.steps):
                 if isinstance(own, Project):

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit, ndtr, softmax
 
 from taut.fit.statistics import slabs
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.compression.activations import run_steps
 from taut.lm.compression.routing import route
 from taut.lm.plan import Activate, Add, Angles, Attend, Experts, Normalize, Plan, Project, Step, Value
@@ -25,7 +25,7 @@ class Visit(NamedTuple):
 
 
 def walk_back(
-    plan: Plan, weights: Weights, buffers: dict[int, np.ndarray], result_gradients: np.ndarray, cpu: Cpu
+    plan: Plan, weights: Weights, buffers: dict[int, np.ndarray], result_gradients: np.ndarray, device: Device
 ) -> Generator[Visit, None, dict[int, np.ndarray]]:
     """Each step, last first. Returns the gradients of the buffers that no step writes."""
     gradients = {plan.result.buffer: result_gradients}
@@ -35,7 +35,7 @@ def walk_back(
         given, inputs = [gradients.pop(y.buffer) for y in step.outputs], [columns_of(buffers, x) for x in step.inputs]
         yield Visit(step, given, buffers)
         if isinstance(step, Experts):
-            passed = [(yield from _through_experts(step, weights, inputs[0], given[0], cpu))]
+            passed = [(yield from _through_experts(step, weights, inputs[0], given[0], device))]
         else:
             passed = _pass_back(step, weights, inputs, given)
         for value, gradient in zip(step.inputs, passed, strict=False):  # Angles get none.
@@ -46,18 +46,18 @@ def walk_back(
 
 
 def _through_experts(
-    step: Experts, weights: Weights, x: np.ndarray, given: np.ndarray, cpu: Cpu
+    step: Experts, weights: Weights, x: np.ndarray, given: np.ndarray, device: Device
 ) -> Generator[Visit, None, np.ndarray]:
     routing = route(step, weights, x)
     total, score_gradients = np.zeros_like(x), np.zeros_like(routing.shares)
     for number, expert in enumerate(step.experts):
         if len(rows := np.flatnonzero(routing.chosen[:, number])):
             buffers = {0: x[rows]} | run_steps(
-                expert.steps, weights, [0] * len(rows), {expert.buffers[0]: x[rows]}, cpu
+                expert.steps, weights, [0] * len(rows), {expert.buffers[0]: x[rows]}, device
             )
             gradient = given[rows] * routing.shares[rows, number, None]
             score_gradients[rows, number] = np.einsum("to,to->t", gradient, buffers[expert.result.buffer])
-            total[rows] += (yield from walk_back(expert, weights, buffers, gradient, cpu))[0]
+            total[rows] += (yield from walk_back(expert, weights, buffers, gradient, device))[0]
     in_softmax = routing.shares * routing.chosen if step.normalized else routing.shares
     score_gradients -= in_softmax * score_gradients.sum(axis=1, keepdims=True)
     return np.asarray(total + score_gradients @ weights.matrix(step.router).decode())

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import softmax
 
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.cache.layout import SIDES, round_up
 from taut.lm.compression.activations import run_steps
 from taut.lm.compression.calibration import spread
@@ -25,7 +25,7 @@ _TEXTS = 16
 _GRADIENT_TEXTS, _GRADIENT_TOKENS = 4, 256
 
 
-def fisher_scores(source: Source, texts: Sequence[list[int]], cpu: Cpu) -> np.ndarray:
+def fisher_scores(source: Source, texts: Sequence[list[int]], device: Device) -> np.ndarray:
     """[layer][keys, values]: the RMS gradient of the next-token loss in the rows that make them."""
     plan, layers = source.plan, attention_steps(source.plan)
     makers = {value.buffer: step for step in plan.steps for value in step.outputs}
@@ -37,11 +37,11 @@ def fisher_scores(source: Source, texts: Sequence[list[int]], cpu: Cpu) -> np.nd
         readers.setdefault(buffer, []).append((number, side))
     squares = np.zeros((len(layers), 2))
     for text in texts:
-        buffers = run_steps(plan.steps, source.weights, text, {}, cpu)
+        buffers = run_steps(plan.steps, source.weights, text, {}, device)
         slopes = softmax(buffers[plan.steps[-1].outputs[0].buffer], axis=1)
         slopes[np.arange(len(text) - 1), text[1:]] -= 1
         slopes[-1] = 0
-        for step, gradients, own in walk_back(plan, source.weights, buffers, slopes, cpu):
+        for step, gradients, own in walk_back(plan, source.weights, buffers, slopes, device):
             if own is not buffers:
                 continue
             for value, gradient in zip(step.outputs, gradients, strict=True):
@@ -69,18 +69,18 @@ def share_ranks(scores: np.ndarray, width: int, ratio: float) -> np.ndarray:
 
 
 def fit_latents(
-    source: Source, chunks: list[list[int]], cpu: Cpu, advance: Callable[[float], None], ratio: float = RATIO
+    source: Source, chunks: list[list[int]], device: Device, advance: Callable[[float], None], ratio: float = RATIO
 ) -> dict[str, np.ndarray]:
     layers = attention_steps(source.plan)
     heads = layers[0].heads
     members = max(count for count in range(1, _GROUP_HEADS + 1) if heads.kv % count == 0)
     width, groups = members * heads.size, heads.kv // members
     moments = {place: Moment(width) for place in np.ndindex(len(layers), 2, groups)}
-    for found in keys_and_values(source, spread(chunks, _TEXTS), cpu, lambda share: advance(0.6 * share)):
+    for found in keys_and_values(source, spread(chunks, _TEXTS), device, lambda share: advance(0.6 * share)):
         for (number, side, group), moment in moments.items():
             moment.add(found[number][side][:, group * width : (group + 1) * width])
     texts = [chunk[:_GRADIENT_TOKENS] for chunk in spread(chunks, _GRADIENT_TEXTS)]
-    ranks, tensors = share_ranks(fisher_scores(source, texts, cpu), width, ratio), {}
+    ranks, tensors = share_ranks(fisher_scores(source, texts, device), width, ratio), {}
     for (number, side), rank in np.ndenumerate(ranks):
         bases = np.zeros((groups, width, rank), np.float16)
         for group in range(groups):

@@ -9,7 +9,7 @@ import numpy as np
 from taut.errors import ModelError
 from taut.fit.method import Site
 from taut.fit.statistics import slabs
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
 from taut.lm.plan import Add, Embed, Linear, Normalize, Plan, Project
 from taut.lm.slicing import Stream, check_sliceable, sliced_plan
@@ -39,16 +39,16 @@ class SortChannels:
             )
         return source.plan
 
-    def apply(self, source: Source, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]) -> Source:
+    def apply(self, source: Source, texts: list[list[int]], device: Device, advance: Callable[[float], None]) -> Source:
         plan, weights, changed = source.plan, source.weights, {}
-        activations = Activations(plan, texts, cpu)
+        activations = Activations(plan, texts, device)
         writers: dict[Linear, np.ndarray] = {}
         advance(0.0)
         for index, step in enumerate(plan.steps):
             if not isinstance(step, Project) or step.linears[0].role not in ("gate", "up", "down"):
                 continue
             activations.advance(index, weights)
-            sizes = Site(step.linears[0].name, [], activations[step.inputs[0]], cpu).input_sizes
+            sizes = Site(step.linears[0].name, [], activations[step.inputs[0]], device).input_sizes
             if (down := step.linears[0]).role != "down":
                 writers = {
                     w: np.hstack([np.abs(slab) @ sizes for _, slab in slabs(weights.dense(w))]) for w in step.linears
@@ -88,11 +88,11 @@ class Slice:
         return sliced_plan(source.plan, self._width(source.plan))
 
     def _bases(
-        self, source: Source, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]
+        self, source: Source, texts: list[list[int]], device: Device, advance: Callable[[float], None]
     ) -> dict[int, np.ndarray]:
         """For each station. Projecting the stream in place gives later layers what the sliced model would."""
         plan, width, bases = source.plan, self._width(source.plan), {}
-        activations, random = Activations(plan, texts, cpu), np.random.default_rng(0)
+        activations, random = Activations(plan, texts, device), np.random.default_rng(0)
         *narrowed, last = Stream(plan).stations.values()
         for number, norm in enumerate(narrowed):
             advance(number / len(narrowed))
@@ -100,7 +100,7 @@ class Slice:
             values = activations[norm.inputs[0]]
             if norm.centered:
                 values -= values.mean(axis=1, keepdims=True)
-            components = np.linalg.eigh(Site(norm.name, [], values, cpu).moment.astype(np.float64))[1][:, -width:]
+            components = np.linalg.eigh(Site(norm.name, [], values, device).moment.astype(np.float64))[1][:, -width:]
             # A random turn within the kept space spreads the large components over all channels.
             basis = (components @ np.linalg.qr(random.normal(size=(width, width))).Q).astype(np.float32)
             if norm.centered:
@@ -109,9 +109,9 @@ class Slice:
             values[:] = values @ basis @ basis.T
         return bases | {last.inputs[0].buffer: np.eye(last.size, dtype=np.float32)}
 
-    def apply(self, source: Source, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]) -> Source:
+    def apply(self, source: Source, texts: list[list[int]], device: Device, advance: Callable[[float], None]) -> Source:
         plan, weights, stream = source.plan, source.weights, Stream(source.plan)
-        station_bases, changed = self._bases(source, texts, cpu, advance), {}
+        station_bases, changed = self._bases(source, texts, device, advance), {}
         bases = {buffer: station_bases[home] for buffer, home in stream.homes.items()}
         norms = {norm.outputs[0].buffer: norm for norm in stream.norms if stream.is_narrowed(norm.inputs[0])}
         # A 16-bit model stays one, so that it need not fit in memory twice over.

@@ -17,7 +17,7 @@ from scipy.special import softmax
 
 from taut.errors import ModelError
 from taut.fit.rotated import Rotated
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.compression.activations import run_steps
 from taut.lm.compression.calibration import spread
 from taut.lm.compression.fitting import fit_model
@@ -34,13 +34,13 @@ _GRADIENT_TOKENS = 256  # Every activation of a text is held at once.
 
 
 def probe_losses(
-    source: Source, chunks: list[list[int]], folder: Path, cpu: Cpu, progress: Progress
+    source: Source, chunks: list[list[int]], folder: Path, device: Device, progress: Progress
 ) -> dict[str, float]:
     """The probe's error is measured on other chunks than it is fitted to, as the final error will be."""
     methods, fitted = dict.fromkeys(source.plan.linears(), PROBE), spread(chunks[::2], _PROBE_CHUNKS)
-    probe = fit_model(source, methods, fitted, folder, cpu, partial(progress, "Probing"))
+    probe = fit_model(source, methods, fitted, folder, device, partial(progress, "Probing"))
     texts = [chunk[:_GRADIENT_TOKENS] for chunk in spread(chunks[1::2] or chunks, _GRADIENT_TEXTS)]
-    losses = measure_losses(source, probe, texts, cpu, partial(progress, "Measuring sensitivity"))
+    losses = measure_losses(source, probe, texts, device, partial(progress, "Measuring sensitivity"))
     if not math.isfinite(sum(losses.values())):
         raise ModelError(f"{source.name} gives values that are not finite. Check its weights.")
     shutil.rmtree(folder, ignore_errors=True)
@@ -48,11 +48,11 @@ def probe_losses(
 
 
 def output_errors(
-    step: Project | Embed | Experts, rounded: Weights, text: list[int], buffers: dict[int, np.ndarray], cpu: Cpu
+    step: Project | Embed | Experts, rounded: Weights, text: list[int], buffers: dict[int, np.ndarray], device: Device
 ) -> dict[str, np.ndarray]:
     """What each of the step's matrices, or its experts together, get wrong when given the original's inputs."""
     given = {Value(value.buffer, buffers[value.buffer].shape[1]): buffers[value.buffer] for value in step.inputs}
-    found = run_steps([step], rounded, text[: len(buffers[step.outputs[0].buffer])], given, cpu)
+    found = run_steps([step], rounded, text[: len(buffers[step.outputs[0].buffer])], given, device)
     named = step.linears if isinstance(step, Project) else [step.table if isinstance(step, Embed) else step]
     return {
         part.name: found[value.buffer] - columns_of(buffers, value)
@@ -61,20 +61,20 @@ def output_errors(
 
 
 def measure_losses(
-    source: Source, rounded: Weights, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]
+    source: Source, rounded: Weights, texts: list[list[int]], device: Device, advance: Callable[[float], None]
 ) -> dict[str, float]:
     """The KL, in nats a token, that each matrix of `rounded` would cause if it alone replaced the original."""
     plan, random = source.plan, np.random.default_rng(0)
     losses = dict.fromkeys(plan.linears(), 0.0)
     advance(0.0)
     for number, text in enumerate(texts, 1):
-        buffers = run_steps(plan.steps, source.weights, text, {}, cpu)
+        buffers = run_steps(plan.steps, source.weights, text, {}, device)
         chances = softmax(buffers[plan.steps[-1].outputs[0].buffer], axis=1)
         draw = np.sqrt(chances) * (2 * random.integers(2, size=chances.shape, dtype=np.int8) - 1)
         draw -= chances * draw.sum(axis=1, keepdims=True)
-        for step, gradients, own in walk_back(plan, source.weights, buffers, draw, cpu):
+        for step, gradients, own in walk_back(plan, source.weights, buffers, draw, device):
             if isinstance(step, Project | Embed):
-                errors = output_errors(step, rounded, text, own, cpu)
+                errors = output_errors(step, rounded, text, own, device)
                 for (name, error), gradient in zip(errors.items(), gradients, strict=True):
                     losses[name] += float(np.square(np.einsum("to,to->o", gradient, error), dtype=np.float64).sum())
                 rounded.checkpoint.release()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from taut.errors import InputError, TautWarning
 from taut.fit.rotated import Rotated
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.chat import ChatTemplate, read_chat_template
 from taut.lm.compression import calibration
 from taut.lm.compression.fitting import fit_model
@@ -57,12 +57,12 @@ class Texts:
             self.fitting = Text(file.name, calibration.spread(chunks[: len(chunks) - spare], FILE_CHUNKS))
             self.held_out = Text(file.name, chunks[-spare:]) if spare else self.held_out
 
-    def complete(self, *, fitting: bool, work: Path, cpu: Cpu, progress: Progress) -> None:
+    def complete(self, *, fitting: bool, work: Path, device: Device, progress: Progress) -> None:
         if fitting and self.fitting.origin != OWN_TEXT:
             self._warn_if_short()
         wanted = WRITTEN_CHUNKS if fitting and not self.fitting.chunks else 0
         if wanted or not self.held_out.chunks:
-            write = partial(self._write, HELD_OUT_CHUNKS + wanted, work / "draft", cpu, progress)
+            write = partial(self._write, HELD_OUT_CHUNKS + wanted, work / "draft", device, progress)
             written = remembered(work / f"text-{wanted}.json", write)
             self.held_out.chunks = self.held_out.chunks or written[:HELD_OUT_CHUNKS]
             self.fitting.chunks = self.fitting.chunks or written[HELD_OUT_CHUNKS:]
@@ -70,12 +70,12 @@ class Texts:
     def openings(self, count: int = HELD_OUT_CHUNKS) -> list[list[int]]:
         return calibration.openings(count, self._source.plan.vocabulary, self._tokenizer, self._template)
 
-    def _write(self, count: int, folder: Path, cpu: Cpu, progress: Progress) -> list[list[int]]:
+    def _write(self, count: int, folder: Path, device: Device, progress: Progress) -> list[list[int]]:
         plan = self._source.plan
         methods = {name: _DRAFT_TABLES if linear.role == "head" else DRAFT for name, linear in plan.linears().items()}
-        draft = fit_model(self._source, methods, [], folder, cpu, partial(progress, "Drafting a quick copy"))
+        draft = fit_model(self._source, methods, [], folder, device, partial(progress, "Drafting a quick copy"))
         advance = partial(progress, "Writing calibration text")
-        texts = calibration.write_texts(Engine(plan, draft, cpu), self.openings(count), self._size, advance)
+        texts = calibration.write_texts(Engine(plan, draft, device), self.openings(count), self._size, advance)
         shutil.rmtree(folder, ignore_errors=True)
         return texts
 

@@ -12,7 +12,7 @@ from taut.fit.allocation import allocate_bits
 from taut.fit.foreign import SteppedBlocks
 from taut.fit.method import Method
 from taut.fit.rotated import Rotated
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.plan import Embed, Linear, Plan, Role
 from taut.lm.recipes.settings import check_settings, settings_of, with_settings
 from taut.lm.source import Source
@@ -41,7 +41,9 @@ class Rewrite(Protocol):
     def plan(self, source: Source) -> Plan:
         """What the plan will be. Raises if this model cannot be rewritten."""
 
-    def apply(self, source: Source, texts: list[list[int]], cpu: Cpu, advance: Callable[[float], None]) -> Source: ...
+    def apply(
+        self, source: Source, texts: list[list[int]], device: Device, advance: Callable[[float], None]
+    ) -> Source: ...
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ A guess only decides whether the next row of logits can be used. So a reply is t
 """
 
 from taut.errors import InputError
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.lm.cache.sequence import Sequence
 from taut.lm.engine import BATCH_ROWS, Engine, Feed
 from taut.lm.prompts import Prompts
@@ -17,12 +17,12 @@ _TRUSTED_GUESSES = 7  # From so many on, a look-up is taken in place of the draf
 _DRAFTED = 3
 
 
-def open_draft(draft: Source, target: Source, cpu: Cpu) -> Engine:
+def open_draft(draft: Source, target: Source, device: Device) -> Engine:
     if not Prompts(draft).tokenizer.has_tokens_of(Prompts(target).tokenizer):
         raise InputError(
             f"The draft {draft.name} has other tokens than {target.name}. Give a smaller model of the same family."
         )
-    return Engine(draft.plan, draft.weights, cpu)
+    return Engine(draft.plan, draft.weights, device)
 
 
 class Drafter:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from taut.errors import InputError
-from taut.kernels.cpu import PAGE_SLOTS
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.cache.prefixes import Idle, Prefixes, Steps, run_through
 from taut.lm.cache.sequence import Sequence
 from taut.lm.engine import BATCH_ROWS, Engine

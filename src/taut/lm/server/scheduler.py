@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from taut.errors import TautError
-from taut.kernels.cpu import PAGE_SLOTS
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.cache import sequence as cache
 from taut.lm.cache.kvtc import CHUNK_TOKENS
 from taut.lm.cache.prefixes import Prefixes, Rest, Steps

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from taut.errors import InputError
-from taut.kernels.cpu import choose_cpu
+from taut.kernels.choice import choose_device
 from taut.lm.cache.settings import open_engine, open_rest
 from taut.lm.prompts import ContextError, Prompts
 from taut.lm.reply import Detokenizer, ReplyText, StopStrings
@@ -33,7 +33,7 @@ class Job:
 
 class Service:
     def __init__(self, settings: ServerSettings) -> None:
-        self.settings, cpu = settings, choose_cpu(settings.threads)
+        self.settings, device = settings, choose_device(settings.device, settings.threads)
         source = self._source = open_source(settings.model)
         local = Path(os.path.abspath(source.folder)).name.encode(errors="replace").decode()  # noqa: PTH100
         self.name = settings.name or (local if source.is_local else source.name)
@@ -42,8 +42,8 @@ class Service:
             self._prompts.tokenizer, source.plan.vocabulary, self._prompts.end_tokens(chat=True)
         )
         self._takes_tools = self._template_takes_tools()
-        engine = open_engine(source, cpu, settings.cache)
-        draft = None if settings.draft is None else open_draft(open_source(settings.draft), source, cpu)
+        engine = open_engine(source, device, settings.cache)
+        draft = None if settings.draft is None else open_draft(open_source(settings.draft), source, device)
         self.scheduler = Scheduler(engine, draft, open_rest(source, engine, settings.cache), settings)
         self.context = self.scheduler.memory.longest
 

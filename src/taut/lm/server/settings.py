@@ -28,6 +28,7 @@ class ServerSettings:
     kv_policy: str | None = None
     kv_store: str | None = None
     threads: int | None = None
+    device: str = "cpu"
 
     def __post_init__(self) -> None:
         check_integer("max_streams", self.max_streams, 1, 1024)

@@ -13,7 +13,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from taut.errors import InputError, OutputError, check_integer
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.potential.dynamics.integrator import STRETCH, Integrator, Settings
 from taut.potential.dynamics.records import Records, Saved
 from taut.potential.evaluator import Evaluator
@@ -37,11 +37,11 @@ class Progress:
 
 class Run:
     def __init__(
-        self, potential: Potential, cpu: Cpu, atoms: Atoms, state: State, settings: Settings, output: Path
+        self, potential: Potential, device: Device, atoms: Atoms, state: State, settings: Settings, output: Path
     ) -> None:
         self.records = Records(output)
         self._atoms = atoms
-        self._motion = Integrator(Evaluator(potential.model, potential.table, cpu), atoms, state, settings)
+        self._motion = Integrator(Evaluator(potential.model, potential.table, device), atoms, state, settings)
         given = [atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, atoms.get_masses(), self._motion.free]
         self._identity = dataclasses.asdict(settings) | {
             "model": potential.fingerprint(),

@@ -10,13 +10,13 @@ from ase import Atoms
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from taut.errors import InputError
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.potential.architecture import Architecture
 from taut.potential.labels import Labels
 from taut.potential.training import start
 from taut.potential.training.dataset import Dataset
 from taut.potential.training.frames import Frame, search_edges
-from taut.potential.training.learner import Learner
+from taut.potential.training.learner import new_learner
 from taut.potential.training.options import Options
 from taut.potential.training.ranks import Ranks
 from taut.potential.training.trainer import Trainer
@@ -32,16 +32,16 @@ def is_long(data: Dataset, architecture: Architecture, atoms_to_draw: float) -> 
     return helps and LONG_RUN_EPOCHS * atoms <= atoms_to_draw and 2 * atoms <= _MOST_ATOMS
 
 
-def guessed_frames(given: Dataset, student: Architecture, seed: int, cpu: Cpu) -> list[Frame]:
+def guessed_frames(given: Dataset, student: Architecture, seed: int, device: Device) -> list[Frame]:
     data = Dataset(student.elements, student.cutoff)
     data.add([dataclasses.replace(frame) for frame in given.frames])  # The teacher judges the stresses for itself.
     atoms = len(data.training) * data.mean_size
     architecture = dataclasses.replace(student, channels=32, degree=4, hidden=(64, 64))
     options = Options(steps=round(_TEACHER_EPOCHS * atoms / Options.batch), seed=seed)
-    first = start.fresh_model(architecture, data, cpu, seed)
-    trainer = Trainer(first, data, options, _TEACHER_RATE, cpu, Ranks(), decays=True)
+    first = start.fresh_model(architecture, data, device, seed)
+    trainer = Trainer(first, data, options, _TEACHER_RATE, device, Ranks(), decays=True)
     trainer.run(lambda: None, lambda: None)
-    teacher = Learner(start.refit_energies(trainer.best_model(), data, cpu), cpu)
+    teacher = new_learner(start.refit_energies(trainer.best_model(), data, device), device)
 
     random, copies = np.random.default_rng([seed, 5]), min(_MOST_COPIES, int(_MOST_ATOMS / atoms))
     frames = [copy for frame in data.training * copies if (copy := _rattled(frame, data, random))]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.kernels.program import Record, floats
 from taut.potential.architecture import Architecture
 from taut.potential.invariants import MOMENTS, ROOTS, MomentLayout, matrix_shapes, raw_entries
@@ -16,9 +16,9 @@ class EdgePasses:
     """`table` and `pairs` are laid out as the operator's narrow ones, with every channel narrow."""
 
     def __init__(
-        self, cpu: Cpu, architecture: Architecture, batch: Batch, table: np.ndarray, pairs: np.ndarray, width: int
+        self, device: Device, architecture: Architecture, batch: Batch, table: np.ndarray, pairs: np.ndarray, width: int
     ) -> None:
-        self._cpu, self._atoms, self._width = cpu, len(batch.kinds), width
+        self._device, self._atoms, self._width = device, len(batch.kinds), width
         self._numbers: dict[str, float] = {
             "atoms": self._atoms,
             "elements": len(pairs),
@@ -35,7 +35,7 @@ class EdgePasses:
     def _run(self, name: str, given: dict[str, np.ndarray], **shapes: tuple[int, ...]) -> list[np.ndarray]:
         results = {result: np.zeros(shape, np.float32) for result, shape in shapes.items()}
         arrays = self._arrays | {key: floats(values) for key, values in given.items()}
-        self._cpu.run_job(Record("edges", self._numbers | {"pass": _PASSES.index(name)}, arrays, results))
+        self._device.run_job(Record("edges", self._numbers | {"pass": _PASSES.index(name)}, arrays, results))
         return list(results.values())
 
     def moments(self) -> np.ndarray:
@@ -64,8 +64,8 @@ class EdgePasses:
 class InvariantPasses:
     """An atom's `inputs` are its moments and then the entries of the mixing and probe matrices."""
 
-    def __init__(self, cpu: Cpu, architecture: Architecture) -> None:
-        self._cpu = cpu
+    def __init__(self, device: Device, architecture: Architecture) -> None:
+        self._device = device
         layout = MomentLayout(architecture, narrow=architecture.channels)
         self.width, count = layout.size, architecture.invariants
         forward = SlotCode(MOMENTS + layout.size, ROOTS)
@@ -90,7 +90,7 @@ class InvariantPasses:
         (slots, arrays), values = self._codes[len(given) - 1], np.concatenate(given, axis=1, dtype=np.float32)
         results = np.empty((len(values), len(arrays["outputs"])), np.float32)
         numbers: dict[str, float] = {"slots": slots, "atoms": len(values), "inputs": values.shape[1]}
-        self._cpu.run_job(Record("slots", numbers, arrays | {"values": values}, {"results": results}))
+        self._device.run_job(Record("slots", numbers, arrays | {"values": values}, {"results": results}))
         return results
 
     def entries(self, inputs: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from ase import Atoms
 from ase.data import atomic_numbers
 
 from taut.errors import InputError, TautError, check_number
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.potential.calculator import volume_of
 from taut.potential.charge_state import carried_state
 from taut.potential.dynamics.integrator import Integrator, Settings
@@ -37,7 +37,14 @@ class TeacherSupply:
     made_here = True
 
     def __init__(
-        self, teacher: Any, name: str, key: str, structures: list[Atoms], temperature: float, options: Options, cpu: Cpu
+        self,
+        teacher: Any,
+        name: str,
+        key: str,
+        structures: list[Atoms],
+        temperature: float,
+        options: Options,
+        device: Device,
     ) -> None:
         """`key` tells this teacher from another, when a run is resumed."""
         check_number("--temperature", temperature, 1, 1e5, "K")
@@ -49,7 +56,7 @@ class TeacherSupply:
                 "The structures differ in charge or multiplicity, and a student learns one state. Distil each apart."
             )
         self._structures = [_enlarged(atoms) for atoms in structures]
-        self._temperature, self._options, self._cpu = temperature, options, cpu
+        self._temperature, self._options, self._device = temperature, options, device
 
     def identity(self) -> dict[str, Any]:
         parts = (
@@ -88,7 +95,7 @@ class TeacherSupply:
         if stage > _LAST_STAGE:
             return []
         random, frames = np.random.default_rng([self._options.seed, 4, stage]), list[Frame]()
-        evaluator = Evaluator(student, tabulate(student), self._cpu, warns=False)
+        evaluator = Evaluator(student, tabulate(student), self._device, warns=False)
         so_far = sum(len(frame.atoms) for frame in data.frames)
         for index in self._budget(least=1, atoms_each=data.mean_size * _FRAMES_A_WALK, atoms_so_far=so_far):
             # Whole walks are held out, since their frames resemble each other.

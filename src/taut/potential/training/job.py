@@ -12,7 +12,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from taut.errors import InputError, TautWarning
-from taut.kernels.cpu import Cpu, choose_cpu
+from taut.kernels.device import Device
 from taut.potential.architecture import Architecture
 from taut.potential.charge_state import state_of, state_or_neutral
 from taut.potential.evaluator import check_elements
@@ -49,13 +49,12 @@ def run_job(
     parent: Potential | None,
     *,
     force: bool,
-    threads: int | None,
+    device: Device,
     watcher: Watcher,
 ) -> dict[str, Any] | None:
     """Returns the summary that the folder keeps, or None on all ranks but the first."""
     if parent and options.variant not in (None, parent.model.architecture.variant):
         raise InputError(f"--variant is {options.variant}, but the model to start from has other sizes. Leave it out.")
-    cpu = choose_cpu(threads)
     with joined_ranks() as ranks, contextlib.ExitStack() as stack:
         watcher = Watcher() if ranks.own else watcher
         target = ranks.from_first(lambda: check_destination(output, force=force))
@@ -71,22 +70,22 @@ def run_job(
         for line in supply.origin():
             watcher.note(line)
         architecture = _architecture(frames, options, parent)
-        stack.enter_context(_torch_threads(architecture, options, cpu, ranks))
+        stack.enter_context(_torch_threads(architecture, options, device, ranks))
         data = Dataset(architecture.elements, architecture.cutoff)
         data.add(frames)
         if saved:
             model = saved.start
         elif parent:
-            model = start.adapted_model(parent.model, architecture.elements, data, cpu)
+            model = start.adapted_model(parent.model, architecture.elements, data, device)
         else:
-            model = start.fresh_model(architecture, data, cpu, options.seed)
+            model = start.fresh_model(architecture, data, device, options.seed)
 
         trainer = Trainer(
             model,
             data,
             options,
             options.rate or (_TUNING_RATE if parent else _FRESH_RATE),
-            cpu,
+            device,
             ranks,
             decays=not parent,
         )
@@ -100,14 +99,14 @@ def run_job(
             if parent or not first_stage or not augmentation.is_long(data, architecture, atoms_to_draw):
                 return []
             watcher.note("The run is long for this data, so a larger model is trained first, to label rattled copies.")
-            return augmentation.guessed_frames(data, architecture, options.seed, cpu)
+            return augmentation.guessed_frames(data, architecture, options.seed, device)
 
         _train(trainer, supply, data, more_frames, checkpoint, saved, ranks, watcher)
         if ranks.own:
             return None
-        model = start.guarded(start.refit_energies(trainer.best_model(), data, cpu), data)
+        model = start.guarded(start.refit_energies(trainer.best_model(), data, device), data)
         origin = supply.origin() + ([f"Fine-tuned from {parent.path.name}, whose licence applies."] if parent else [])
-        summary = write_results(output, model, data, trainer, origin, cpu, force=force)
+        summary = write_results(output, model, data, trainer, origin, device, force=force)
         checkpoint.path.unlink(missing_ok=True)
         return summary
 
@@ -144,12 +143,12 @@ def _whole_state(frame: Frame) -> State:
 
 
 @contextlib.contextmanager
-def _torch_threads(architecture: Architecture, options: Options, cpu: Cpu, ranks: Ranks) -> Iterator[None]:
+def _torch_threads(architecture: Architecture, options: Options, device: Device, ranks: Ranks) -> Iterator[None]:
     """Nano's products on a small batch are too short to share."""
     small = architecture.operations(0) * options.batch < 5e7
     before = torch.get_num_threads()
     with threadpool_limits(1):
-        torch.set_num_threads(before if ranks.count > 1 and not small else 1 if small else cpu.threads)
+        torch.set_num_threads(before if ranks.count > 1 and not small else 1 if small else device.threads)
         torch.set_flush_denormal(True)
         try:
             yield

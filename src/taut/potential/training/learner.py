@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.potential.invariants import LINE, matrix_shapes, whole_lines
 from taut.potential.model import Model
 from taut.potential.table import fit_knots, grid
@@ -28,8 +28,8 @@ _SYMMETRIC = np.array([[0, 3, 4], [3, 1, 5], [4, 5, 2]])
 class Learner:
     """All trained weights are views of `values`, and their gradients are views of `gradients`."""
 
-    def __init__(self, start: Model, cpu: Cpu) -> None:
-        self._start, self._cpu, self._architecture = start, cpu, start.architecture
+    def __init__(self, start: Model, device: Device) -> None:
+        self._start, self._device, self._architecture = start, device, start.architecture
         self._model = TorchModel(start, torch.float32)
         trained = {name: self._model[name] for name in start.weights if self._model[name].requires_grad}
         self.shapes = {name: tuple(weight.shape) for name, weight in trained.items()}
@@ -45,7 +45,7 @@ class Learner:
             for flat in (self.values, self.gradients)
         )
         self._matrices = [self._model[name] for name in matrix_shapes(self._architecture)]
-        self._invariants = InvariantPasses(cpu, self._architecture)
+        self._invariants = InvariantPasses(device, self._architecture)
         distances = grid(self._architecture.cutoff, _SPACING)
         self._grid = torch.tensor(start.floored(distances)[0][:, None], dtype=torch.float32)
         self._fit = torch.tensor(fit_knots(np.eye(len(distances))), dtype=torch.float32)
@@ -85,7 +85,7 @@ class Learner:
         matrices = torch.cat([matrix.ravel() for matrix in self._matrices])
 
         arrays = (table.detach().numpy(), pairs.detach().contiguous().numpy())
-        edges = EdgePasses(self._cpu, self._architecture, batch, *arrays, self._invariants.width)
+        edges = EdgePasses(self._device, self._architecture, batch, *arrays, self._invariants.width)
         moments = edges.moments()
         inputs = np.hstack([moments, np.broadcast_to(matrices.detach().numpy(), (len(moments), len(matrices)))])
         return [table, pairs, matrices, features], edges, inputs
@@ -121,3 +121,11 @@ class Learner:
             torch.autograd.backward(shared, [*map(torch.from_numpy, [*gradients, by_kind])])
 
         return Prediction(energies, forces, batch.by_frame(virials)[:, _SYMMETRIC]), learn
+
+
+def new_learner(start: Model, device: Device) -> Learner:
+    if device.is_gpu:
+        from taut.potential.training.gpu_learner import GpuLearner
+
+        return GpuLearner(start, device)
+    return Learner(start, device)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.potential.evaluator import Evaluator
 from taut.potential.model import Model
 from taut.potential.report import REPORT_PAGE, trained_card
@@ -24,13 +24,13 @@ from taut.store.staging import staged_folder
 
 
 def write_results(
-    output: Path, model: Model, data: Dataset, trainer: Trainer, origin: list[str], cpu: Cpu, *, force: bool
+    output: Path, model: Model, data: Dataset, trainer: Trainer, origin: list[str], device: Device, *, force: bool
 ) -> dict[str, Any]:
     table, position, frames = tabulate(model), trainer.position, data.validation
     with staged_folder(output, force=force, needed_bytes=8 * model.parameters + 1_000_000) as folder:
         write_potential(folder, model, table, {})
         written = open_potential(folder)
-        evaluator = Evaluator(written.model, written.table, cpu, skin=0, warns=False)
+        evaluator = Evaluator(written.model, written.table, device, skin=0, warns=False)
         scored = [_score(evaluator, frame) for frame in frames]
         scores = Scores.of(scored)
         summary = {

@@ -4,12 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.potential.architecture import Architecture
 from taut.potential.initial import initial_model
 from taut.potential.model import Model
 from taut.potential.training.dataset import Dataset, spread
-from taut.potential.training.learner import Learner
+from taut.potential.training.learner import new_learner
 
 _FLOOR = 0.8  # Of the shortest distance in the data.
 
@@ -22,10 +22,10 @@ def _with(model: Model, **weights: np.ndarray) -> Model:
     return Model(model.architecture, model.weights | weights)
 
 
-def fresh_model(architecture: Architecture, data: Dataset, cpu: Cpu, seed: int) -> Model:
+def fresh_model(architecture: Architecture, data: Dataset, device: Device, seed: int) -> Model:
     """Calibrated on the data, so that each input of the network is about as large as the embedding."""
     model = initial_model(dataclasses.replace(architecture, floor=_floor(data)), seed)
-    learner = Learner(model, cpu)
+    learner = new_learner(model, device)
     entries = np.concatenate([learner.entries(batch) for batch in data.batches(spread(data.training, 5000))])
     mean, deviation = np.zeros_like(model["mean"]), np.ones_like(model["stddev"])
     norms = slice(architecture.invariants - 2, architecture.invariants)
@@ -36,11 +36,11 @@ def fresh_model(architecture: Architecture, data: Dataset, cpu: Cpu, seed: int) 
     deviation[: architecture.invariants] = np.maximum(sizes, 1e-3) / np.sqrt(np.mean(model["embedding"] ** 2))
     calibration = {"mean": mean.astype(np.float32), "stddev": deviation.astype(np.float32)}
     return refit_energies(
-        _with(model, **calibration, **{"output.weight": model.weights["output.weight"] / 10}), data, cpu
+        _with(model, **calibration, **{"output.weight": model.weights["output.weight"] / 10}), data, device
     )
 
 
-def adapted_model(parent: Model, elements: tuple[str, ...], data: Dataset, cpu: Cpu) -> Model:
+def adapted_model(parent: Model, elements: tuple[str, ...], data: Dataset, device: Device) -> Model:
     """Keeps only the data's elements: the others' energies would be on another scale."""
     rows, weights = parent.rows_of(elements), dict(parent.weights)
     for name in ("embedding", "fitted_energies", "reference_energies"):
@@ -48,16 +48,16 @@ def adapted_model(parent: Model, elements: tuple[str, ...], data: Dataset, cpu: 
     weights.pop("closest", None)
     floor = min(parent.architecture.floor or np.inf, _floor(data))
     return refit_energies(
-        Model(dataclasses.replace(parent.architecture, elements=elements, floor=floor), weights), data, cpu
+        Model(dataclasses.replace(parent.architecture, elements=elements, floor=floor), weights), data, device
     )
 
 
-def refit_energies(model: Model, data: Dataset, cpu: Cpu) -> Model:
+def refit_energies(model: Model, data: Dataset, device: Device) -> Model:
     """Adds to each element's reference energy what best removes the training frames' errors."""
     frames = spread([frame for frame in data.evidence if frame.labels.energy is not None], 300_000)
     if not frames:
         return model
-    learner = Learner(model, cpu)
+    learner = new_learner(model, device)
     found = np.concatenate([learner.predict(batch)[0].energies for batch in data.batches(frames)])
     missing = (np.array([frame.labels.energy for frame in frames]) - found) / [len(frame.atoms) for frame in frames]
     shifts = np.linalg.lstsq(data.compositions(frames), missing, rcond=1e-6)[0]

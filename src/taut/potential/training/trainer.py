@@ -12,12 +12,12 @@ import torch
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from taut.errors import InputError
-from taut.kernels.cpu import Cpu
+from taut.kernels.device import Device
 from taut.potential.model import Model
 from taut.potential.training.checkpoint import Snapshot
 from taut.potential.training.dataset import Dataset, spread
 from taut.potential.training.frames import Frame
-from taut.potential.training.learner import Learner
+from taut.potential.training.learner import new_learner
 from taut.potential.training.loss import errors_of, loss_of
 from taut.potential.training.optimizer import Soap
 from taut.potential.training.options import STAGES, Options
@@ -45,12 +45,12 @@ class Position:
 
 class Trainer:
     def __init__(
-        self, start: Model, data: Dataset, options: Options, rate: float, cpu: Cpu, ranks: Ranks, *, decays: bool
+        self, start: Model, data: Dataset, options: Options, rate: float, device: Device, ranks: Ranks, *, decays: bool
     ) -> None:
         """Decay would make a fine-tuned model forget."""
         self._decays = decays
         self._start, self._data, self._options, self._rate, self._ranks = start, data, options, rate, ranks
-        self._learner, self._averaged = Learner(start, cpu), Learner(start, cpu)
+        self._learner, self._averaged = new_learner(start, device), new_learner(start, device)
         self._optimizer = Soap(self._learner.values, self._learner.gradients, self._learner.views)
         self._best = self._learner.values.clone()
         self._state = self._optimizer.state | {

@@ -1,0 +1,56 @@
+"""A run of bytes that grows at its end, where a device keeps the pages of a cache."""
+
+import contextlib
+import mmap
+from typing import Any, Protocol
+
+import numpy as np
+
+_GROWTH_BYTES = 1 << 21
+
+
+class Arena(Protocol):
+    def view(self, used: int) -> Any:
+        """For a batch's record."""
+
+    def grow(self, needed: int, used: int) -> None:
+        """Keeps the `used` bytes, or raises MemoryError."""
+
+    def copy(self, sources: np.ndarray, targets: np.ndarray, sizes: np.ndarray) -> None: ...
+
+    def release(self, start: int, stop: int) -> None:
+        """These bytes may be forgotten."""
+
+
+class HostArena:
+    def __init__(self) -> None:
+        self._mapping: mmap.mmap | None = None
+
+    def view(self, used: int) -> np.ndarray:
+        return np.frombuffer(self._mapping, np.uint8, used) if self._mapping and used else np.zeros(64, np.uint8)
+
+    def grow(self, needed: int, used: int) -> None:
+        if self._mapping and needed <= len(self._mapping):
+            return
+        size = -(-(needed + needed // 4) // _GROWTH_BYTES) * _GROWTH_BYTES
+        with contextlib.suppress(BufferError, OSError, SystemError):  # Only Linux moves a mapping without a copy.
+            if self._mapping:
+                return self._mapping.resize(size)
+        try:
+            mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        except OSError:
+            raise MemoryError from None
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping[:used] = self.view(used)[:used].data
+        self._mapping = mapping
+
+    def copy(self, sources: np.ndarray, targets: np.ndarray, sizes: np.ndarray) -> None:
+        memory = self.view(len(self._mapping or b""))
+        for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
+            memory[target : target + size] = memory[source : source + size]
+
+    def release(self, start: int, stop: int) -> None:
+        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+        if self._mapping and start < stop:
+            self._mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)

@@ -1,0 +1,20 @@
+"""From the name that a user gives to a device. A GPU is used only when it is asked for."""
+
+import re
+
+from taut.errors import InputError
+from taut.extras import require_extra
+from taut.kernels.cpu import choose_cpu
+from taut.kernels.device import Device, choose_threads
+
+
+def choose_device(name: object, threads: int | None = None) -> Device:
+    """`name` may also be a torch.device."""
+    if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", str(name).strip().lower())):
+        raise InputError(f"The device is {name!r:.40}; give cpu, cuda, or cuda:N for one of several GPUs.")
+    if match[0] == "cpu":
+        return choose_cpu(threads)
+    require_extra("gpu", f"The device {match[0]}", "torch", "triton")
+    from taut.kernels.triton.gpu import open_gpu
+
+    return open_gpu(int(match[1] or 0), choose_threads(threads))

@@ -1,0 +1,51 @@
+"""What the CPU and a GPU both offer: they run the same records."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+
+from taut.errors import check_integer
+from taut.kernels.arena import Arena
+from taut.kernels.program import Record
+from taut.kernels.threads import default_threads
+
+# As in csrc/lm/contract.h.
+PAGE_SLOTS = 64
+MAX_HEAD_SIZE = 512
+MAX_THREADS = 1024
+
+
+class Device(ABC):
+    tier: str  # Names its kernels.
+    threads: int  # Of the CPU.
+    is_gpu = False
+
+    @property
+    @abstractmethod
+    def host(self) -> "Device":
+        """The CPU, for work that only it does."""
+
+    @abstractmethod
+    def new_arena(self) -> Arena: ...
+
+    @abstractmethod
+    def compile(self, records: list[Record]) -> Callable[[Record], None]:
+        """A function that runs the program on a batch, for one caller at a time."""
+
+    @abstractmethod
+    def run_job(self, job: Record) -> None: ...
+
+    @abstractmethod
+    def bandwidth(self, data: np.ndarray) -> float:
+        """Bytes read in a second, of `data` or of as much of its own memory."""
+
+    @abstractmethod
+    def arithmetic_peak(self, *, integer: bool) -> float:
+        """Multiply-adds in a second."""
+
+
+def choose_threads(threads: int | None) -> int:
+    if threads is not None:
+        check_integer("threads", threads, 1, MAX_THREADS)
+    return int(threads or default_threads())

@@ -1,0 +1,46 @@
+"""The pages of a cache in a GPU's memory."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from taut.kernels.triton.launcher import Launcher
+
+_LEAST_BYTES = 1 << 24
+_WORD_BYTES = 8
+
+
+class GpuArena:
+    """It doubles when it can, since each move costs the captured graphs."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher, self._bytes = launcher, launcher.empty(64, dtype=torch.uint8)
+
+    def view(self, used: int) -> Tensor:
+        return self._bytes
+
+    def grow(self, needed: int, used: int) -> None:
+        if needed > len(self._bytes):
+            try:
+                self._move(max(2 * needed, _LEAST_BYTES), used)
+            except MemoryError:
+                self._move(needed, used)
+
+    def _move(self, size: int, used: int) -> None:
+        with self._launcher.working():
+            larger = self._launcher.empty(size, dtype=torch.uint8)
+            larger[:used] = self._bytes[:used]
+            self._bytes = larger
+
+    def copy(self, sources: np.ndarray, targets: np.ndarray, sizes: np.ndarray) -> None:
+        with self._launcher.working():
+            words = self._bytes.view(torch.int64)
+            for size in np.unique(sizes).tolist():
+                within = torch.arange(size // _WORD_BYTES, device=words.device)
+                old, new = (
+                    self._launcher.upload(side[sizes == size, None] // _WORD_BYTES) for side in (sources, targets)
+                )
+                words[new + within] = words[old + within]
+
+    def release(self, start: int, stop: int) -> None:
+        """A tensor cannot give back a part of itself."""

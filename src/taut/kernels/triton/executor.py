@@ -1,0 +1,185 @@
+"""Runs a program's records in PyTorch, with Triton for products and attention. Twin: taut.lm.torch_executor."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from taut.kernels.program import Record
+from taut.kernels.triton.attention import Attention
+from taut.kernels.triton.batch import Batch, Shape, flatten
+from taut.kernels.triton.launcher import Launcher, download
+from taut.kernels.triton.matrix import GpuMatrix
+
+_MOST_CAPTURED_ROWS = 64
+_LEAST_CAPTURED_NUMBERS = 1 << 16
+# In the order of taut.lm.plan.Function.
+_FUNCTIONS: list[Callable[[Tensor, float], Tensor]] = [
+    lambda x, _: functional.silu(x),
+    lambda x, _: functional.gelu(x),
+    lambda x, _: functional.gelu(x, approximate="tanh"),
+    lambda x, _: functional.relu(x),
+    lambda x, limit: limit * torch.tanh(x / limit),
+]
+
+
+class _Buffers:
+    def __init__(self, launcher: Launcher, widths: list[int], rows: int, given: dict[int, Tensor]) -> None:
+        self._launcher, self._widths, self.rows, self.held = launcher, widths, rows, given
+
+    def view(self, number: int, offset: int, width: int) -> Tensor:
+        if number not in self.held:
+            self.held[number] = self._launcher.empty(self.rows, self._widths[number])
+        return self.held[number][:, offset : offset + width]
+
+
+Operation = Callable[[Any, _Buffers], None]  # A map has no batch.
+
+
+class Program:
+    def __init__(self, launcher: Launcher, records: list[Record]) -> None:
+        self._launcher, self.matrices = launcher, list[GpuMatrix]()
+        self._widths: list[int] = []
+        self._operations: list[Operation] = []
+        self._limits: dict[str, int] = {}  # Of the tokens and positions that are looked up.
+        self._tables, self._can_capture = 0, True
+        self._graphs: dict[Shape, Callable[[], Tensor]] = {}
+        self._captured: tuple[Tensor, Tensor] | None = None  # The numbers and the arena that the graphs read.
+        with launcher.working():
+            self._read(iter(records))
+
+    def _read(self, records: Iterator[Record]) -> None:
+        parts: list[Program] = []
+        for record in records:
+            if record.kind == "buffer":
+                self._widths.append(int(record.numbers["width"]))
+            elif record.source:
+                bias = self._launcher.upload(record.arrays["bias"]) if "bias" in record.arrays else None
+                self.matrices.append(GpuMatrix(self._launcher, record.source, bias))
+            elif record.kind == "part":
+                parts.append(Program(self._launcher, [*itertools.islice(records, int(record.numbers["records"]))]))
+            else:
+                self._operations.append(self._operation(record, parts))
+                parts = []
+
+    def _operation(self, record: Record, parts: list["Program"]) -> Operation:
+        views, matrices = record.views, [self.matrices[number] for number in record.matrices]
+
+        def select(batch: Batch, buffers: _Buffers) -> None:
+            buffers.rows = len(batch.wanted)
+            buffers.held = {number: buffers.held[number].index_select(0, batch.wanted) for number, _, _ in views}
+
+        def project(_: Batch, buffers: _Buffers) -> None:
+            prepared: dict[Hashable, dict[str, Any]] = {}
+            for matrix, x, y in zip(matrices, views, views[len(matrices) :], strict=False):
+                if (key := (x, matrix.input_key)) not in prepared:
+                    prepared[key] = matrix.prepare(buffers.view(*x))
+                matrix.multiply(prepared[key], buffers.view(*y))
+
+        if record.kind in ("select", "project"):
+            return select if record.kind == "select" else project
+        function = self._function(record, matrices, parts)
+
+        def apply(batch: Batch, buffers: _Buffers) -> None:
+            buffers.view(*views[-1]).copy_(function(batch, *(buffers.view(*view) for view in views[:-1])))
+
+        return apply
+
+    def _function(self, record: Record, matrices: list[GpuMatrix], parts: list["Program"]) -> Callable[..., Tensor]:
+        """Of the batch and a step's inputs."""
+        numbers: dict[str, Any] = record.numbers
+        held = {name: self._launcher.upload(array) for name, array in record.arrays.items()}
+        match record.kind:
+            case "embed":
+                ids = "positions" if numbers["by_position"] else "tokens"
+                self._limits[ids] = matrices[0].outputs
+                return lambda batch: matrices[0].look_up(getattr(batch, ids)) * numbers["factor"]
+            case "angles":
+                frequencies = torch.stack([held["frequencies"], held["long_frequencies"]])
+                return lambda batch: _angles(batch, frequencies) * numbers["factor"]
+            case "normalize":
+                norm: Any = functional.layer_norm if numbers["centered"] else functional.rms_norm
+                size = [numbers["size"]]
+                return lambda _, x: norm(x.unflatten(1, [-1, *size]), size, **held, eps=numbers["epsilon"]).flatten(1)
+            case "activate":
+                function, limit = _FUNCTIONS[numbers["function"]], numbers["limit"]
+                return lambda _, x, *gated: function(x, limit) * gated[0] if gated else function(x, limit)
+            case "add":
+                return lambda _, left, right: torch.add(left, right, alpha=numbers["factor"])
+            case "gather":
+                return lambda _, x: x.index_select(1, held["sources"])
+            case "couple":
+                factors = held["factors"]
+                return lambda _, x: torch.einsum("ijk,tjk->tik", factors, x.unflatten(1, factors.shape[1:])).flatten(1)
+            case "attend":
+                attention = Attention(self._launcher, numbers, self._tables)
+                self._tables += attention.kv_heads
+                return lambda batch, q, k, v, angles=None: attention(batch.cache, q, k, v, angles)
+            case "experts":
+                self._can_capture = False  # Its launches depend on the routing.
+                return lambda _, x: _mix(x, parts[0], parts[1:], numbers["chosen"], numbers["normalized"])
+        raise ValueError(f"a GPU runs no record of the kind {record.kind}")
+
+    def _execute(self, batch: Batch | None, rows: int, given: dict[int, Tensor]) -> dict[int, Tensor]:
+        buffers = _Buffers(self._launcher, self._widths, rows, given)
+        for operation in self._operations:
+            if buffers.rows:
+                operation(batch, buffers)
+        return buffers.held
+
+    def map(self, x: Tensor) -> Tensor:
+        """For a program that only maps rows. `x` is float32, and contiguous along a row."""
+        with self._launcher.working():
+            return self._execute(None, len(x), {0: x, 1: self._launcher.empty(len(x), self._widths[1])})[1]
+
+    def run(self, record: Record) -> None:
+        for name, limit in self._limits.items():
+            if not 0 <= record.arrays[name].min() <= record.arrays[name].max() < limit:
+                raise ValueError(f"{name} must be below {limit}")
+        launcher, (shape, numbers) = self._launcher, flatten(record)
+        arena: Any = record.results["pages"]
+        inputs, outputs = (
+            {int(name.split()[1]): array for name, array in arrays.items() if name.startswith("buffer ")}
+            for arrays in (record.arrays, record.results)
+        )
+        is_decode = shape.longest_piece == 1 and shape.wanted == shape.rows <= _MOST_CAPTURED_ROWS
+        with launcher.working():
+            if self._can_capture and is_decode and not inputs and len(outputs) == 1:
+                found = {0: self._replay(shape, torch.from_numpy(numbers), arena)}
+            else:
+                given = {number: launcher.upload(array) for number, array in inputs.items()}
+                found = self._execute(shape.batch(launcher.upload(numbers), arena), shape.rows, given)
+            for number, array in outputs.items():
+                if array.size:
+                    download(found[number], array)
+
+    def _replay(self, shape: Shape, numbers: Tensor, arena: Tensor) -> Tensor:
+        """A step that reads one token of each sequence runs as a graph, which is captured once for each batch size."""
+        if not self._captured or self._captured[1] is not arena or len(self._captured[0]) < len(numbers):
+            self._graphs.clear()
+            room = max(2 * len(numbers), _LEAST_CAPTURED_NUMBERS)
+            self._captured = self._launcher.empty(room, dtype=torch.int32), arena
+        self._captured[0][: len(numbers)].copy_(numbers)
+        if shape not in self._graphs:
+            batch = shape.batch(*self._captured)
+            self._graphs[shape] = self._launcher.capture(lambda: self._execute(batch, shape.rows, {})[0])
+        return self._graphs[shape]()
+
+
+def _angles(batch: Batch, frequencies: Tensor) -> Tensor:
+    angles = batch.positions[:, None] * frequencies.index_select(0, batch.is_long)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def _mix(x: Tensor, router: Program, experts: list[Program], chosen: int, normalized: bool) -> Tensor:
+    shares, choices = router.map(x).softmax(dim=1).topk(chosen)
+    shares = shares / shares.sum(dim=1, keepdim=True) if normalized else shares
+    order, parts = choices.ravel().argsort(stable=True), x.new_empty(shares.numel(), x.shape[1])
+    counts = torch.bincount(choices.ravel(), minlength=len(experts)).tolist()
+    for expert, own in zip(experts, order.split(counts), strict=True):
+        if len(own):
+            parts[own] = expert.map(x[own // chosen])
+    return (parts.unflatten(0, shares.shape) * shares[..., None]).sum(dim=1)

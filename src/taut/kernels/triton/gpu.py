@@ -1,0 +1,132 @@
+"""An NVIDIA GPU as a device. With TRITON_INTERPRET=1, Triton's interpreter stands in for it."""
+
+import functools
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import triton
+
+from taut.errors import InputError, TautError
+from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
+from taut.formats.tiles import pack_codes
+from taut.formats.transform import Transform
+from taut.kernels.cpu import choose_cpu
+from taut.kernels.device import Device
+from taut.kernels.program import Record
+from taut.kernels.triton.arena import GpuArena
+from taut.kernels.triton.executor import Program
+from taut.kernels.triton.fitting import JOBS
+from taut.kernels.triton.launcher import Launcher
+from taut.kernels.triton.matrix import FEW_ROWS, GpuMatrix
+
+_OLDEST_CAPABILITY = (8, 0)
+_LEAST_PROBE_BYTES = 1 << 30  # Far beyond a GPU's cache.
+_CHECK_TOLERANCE = 2e-3  # A few inputs may be rounded the other way.
+
+
+class Gpu(Device):
+    is_gpu = True
+
+    def __init__(self, launcher: Launcher, threads: int) -> None:
+        self.launcher, self.threads = launcher, threads
+        self.tier = torch.cuda.get_device_name(launcher.place) if launcher.is_real else "Triton's interpreter"
+
+    @property
+    def host(self) -> Device:
+        return choose_cpu(self.threads)
+
+    def new_arena(self) -> GpuArena:
+        return GpuArena(self.launcher)
+
+    def compile(self, records: list[Record]) -> Callable[[Record], None]:
+        return Program(self.launcher, records).run
+
+    def run_job(self, job: Record) -> None:
+        with self.launcher.working():
+            JOBS[job.kind](self.launcher, job)
+
+    def bandwidth(self, data: np.ndarray) -> float:
+        with self.launcher.working():
+            size = max(data.nbytes, _LEAST_PROBE_BYTES if self.launcher.is_real else 0)
+            probe = torch.ones(size // 4, device=self.launcher.place)
+            return probe.nbytes / self._least_seconds(probe.sum)
+
+    def arithmetic_peak(self, *, integer: bool) -> float:
+        """That of torch's own products: int8 on the tensor cores, or fp32."""
+        with self.launcher.working():
+            size = 4096 if self.launcher.is_real else 256
+            square = torch.ones(size, size, dtype=torch.int8 if integer else torch.float32, device=self.launcher.place)
+            return size**3 / self._least_seconds(lambda: (torch._int_mm if integer else torch.mm)(square, square.T))
+
+    def _least_seconds(self, work: Callable[[], object], calls: int = 10) -> float:
+        times = []
+        for _ in range(4):
+            self.launcher.wait()
+            start = time.perf_counter()
+            for _ in range(calls):
+                work()
+            self.launcher.wait()
+            times.append((time.perf_counter() - start) / calls)
+        return min(times)
+
+
+@functools.cache
+def open_gpu(index: int, threads: int) -> Gpu:
+    return Gpu(_open_launcher(index), threads)
+
+
+@functools.cache
+def _open_launcher(index: int) -> Launcher:
+    if triton.knobs.runtime.interpret:
+        launcher = Launcher(torch.device("cpu"))
+    else:
+        check_hardware(index)
+        launcher = Launcher(torch.device("cuda", index))
+    check_kernels(launcher)
+    return launcher
+
+
+def check_hardware(index: int) -> None:
+    if not torch.version.cuda:
+        raise InputError(
+            f"The device is cuda, but PyTorch {torch.__version__} is built without CUDA. "
+            "Install its CUDA build on a machine with an NVIDIA GPU, or use the device cpu."
+        )
+    if index >= (count := torch.cuda.device_count()):
+        raise InputError(
+            f"The device is cuda:{index}, and PyTorch finds {count} GPUs. "
+            "Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES, or use the device cpu."
+        )
+    if torch.cuda.get_device_capability(index) < _OLDEST_CAPABILITY:
+        raise InputError(
+            f"The GPU is a {torch.cuda.get_device_name(index)}, and taut needs compute capability 8.0 or later. "
+            "Use the device cpu."
+        )
+
+
+def check_kernels(launcher: Launcher) -> None:
+    """Both forms of the default product against their twin, before a user's model trusts this GPU and compiler."""
+    random, (outputs, inputs) = np.random.default_rng(0), (70, 1056)
+    grid = Grid(4, 128, tuple(random.integers(-64, 64, 16).tolist()))
+    codes = pack_codes(random.integers(16, size=(outputs, inputs), dtype=np.uint8), grid.bits)
+    scales = pack_scales(random.normal(size=(outputs, -(-inputs // grid.group))))
+    matrix = GroupedMatrix(outputs, inputs, grid, 0.01, codes, scales, Transform(np.ones(inputs, np.float32), 128))
+    advice = "Use the device cpu, and report this with the output of `python benchmarks/gpu.py`."
+    for rows in (2, FEW_ROWS + 1):
+        x = random.normal(size=(rows, inputs)).astype(np.float32)
+        try:
+            with launcher.working():
+                own, y = GpuMatrix(launcher, matrix), launcher.empty(rows, outputs)
+                own.multiply(own.prepare(launcher.upload(x)), y)
+                found, expected = y.cpu().numpy(), matrix.multiply(x)
+        except MemoryError:
+            raise
+        except Exception as problem:  # Triton and the driver raise every kind.
+            detail = (str(problem).strip().splitlines() or [""])[-1]
+            raise TautError(f"A GPU kernel cannot run ({type(problem).__name__}: {detail:.300}). {advice}") from problem
+        if not (error := np.linalg.norm(found - expected) / np.linalg.norm(expected)) < _CHECK_TOLERANCE:
+            raise TautError(
+                f"A GPU kernel is off by {error:.1e} from its twin; expected under {_CHECK_TOLERANCE}. {advice}"
+            )

@@ -1,0 +1,32 @@
+"""Straight-line sums of products, with an atom in each lane. Twin: taut.potential.slots.SlotCode.run."""
+
+import triton
+import triton.language as tl
+
+TERMS = 8  # At a time, so that their loads overlap.
+ATOMS = 128
+
+
+@triton.jit(do_not_specialize=["count"])
+def slots_kernel(
+    values: tl.tensor,
+    stride: int,
+    sums: tl.tensor,
+    operands: tl.tensor,
+    factors: tl.tensor,
+    count: int,
+    TERMS: tl.constexpr,
+    ATOMS: tl.constexpr,
+):
+    """`values` are [slot][atom], in whole programs. `sums` lists each slot written and its number of terms."""
+    own, first = values + tl.program_id(0) * ATOMS + tl.arange(0, ATOMS), 0
+    for number in range(count):
+        end, total = first + tl.load(sums + 2 * number + 1), tl.zeros((TERMS, ATOMS), tl.float32)
+        for start in range(first, end, TERMS):
+            terms = start + tl.arange(0, TERMS)[:, None]
+            left = tl.load(own[None, :] + tl.load(operands + 2 * terms, terms < end, 0) * stride)
+            right = tl.load(own[None, :] + tl.load(operands + 2 * terms + 1, terms < end, 0) * stride)
+            total += tl.load(factors + terms, terms < end, 0.0) * left * right
+        tl.store(own + tl.load(sums + 2 * number) * stride, tl.sum(total, 0))
+        tl.debug_barrier()  # Another thread may read the slot next.
+        first = end
