@@ -248,7 +248,7 @@ def attend_kernel(
             scores = tl.dot(
                 query,
                 tl.trans(_read(page, is_sealed, slots, seen < end, dims, 0, SIZE, PADDED, BITS)),
-                input_precision="tf32x3",
+                input_precision="tf32x3" if DIMS <= 128 else "tf32",  # Wider queries do not fit in registers twice.
             )
             ages = own_slots[:, None] - seen[None, :]
             scores = tl.where((ages >= 0) & (ages < window), scores, float("-inf"))

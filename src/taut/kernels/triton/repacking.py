@@ -16,7 +16,7 @@ from taut.formats.tiles import from_planes, from_quads, unpack_codes
 from taut.kernels.triton import products
 from taut.store.dtypes import BF16, to_bf16
 
-_INTEGER_STEP, _FLOAT_STEP, _MASKED_STEP = 128, 64, 64
+_INTEGER_STEP, _FLOAT_STEP, _MASKED_STEP, _PAIRS_STEP = 128, 64, 64, 32
 _EXPONENT_WINDOW = 15
 
 
@@ -121,7 +121,7 @@ def _grouped(matrix: GroupedMatrix) -> Repacked:
         codes = unpack_kept(matrix.codes, matrix.starts, matrix.masks, grid.bits)[rows]
         repacked.add_kept(codes if grid.table else codes.view(np.int8), nibbles=bool(grid.table))
     elif grid.paired:
-        repacked = Repacked.of(products.PAIRS, inputs, math.gcd(grid.group, _MASKED_STEP))
+        repacked = Repacked.of(products.PAIRS, inputs, _PAIRS_STEP)
         repacked.add_codes(from_quads(from_planes(matrix.codes, 4))[rows], 2 * grid.bits, repacked.step // 2)
     else:
         repacked = Repacked.of(products.CODES, inputs, math.gcd(grid.group, _INTEGER_STEP))
