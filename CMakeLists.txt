@@ -10,6 +10,12 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 find_package(Threads REQUIRED)
 
+set(TAUT_SANITIZE "" CACHE STRING "The value of -fsanitize")
+if(TAUT_SANITIZE)
+  add_compile_options(-fsanitize=${TAUT_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${TAUT_SANITIZE})
+endif()
+
 # Fusing a multiply and an add at the compiler's whim would let two loops round differently.
 function(taut_target name)
   target_include_directories(${name} PRIVATE csrc)

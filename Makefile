@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo smoke test test-emulated test-triton interpret-triton compile-triton lint format setup
+.PHONY: demo smoke test test-emulated test-sanitized test-triton interpret-triton compile-triton lint format setup
 
 demo: $(VENV)/built
 	$(BIN)/taut compress $(DEMO_MODEL) -o build/demo --force
@@ -26,6 +26,15 @@ test-emulated: setup
 	cmake --build build/x86_64 --target replay
 	cmake --build build/aarch64
 	$(BIN)/pytest --numprocesses 2 --emulate
+
+# TIER is one that this CPU runs.
+TIER ?= avx2
+test-sanitized: setup
+	cmake -S . -B build/address -G Ninja -DTAUT_SANITIZE=address,undefined
+	cmake -S . -B build/thread -G Ninja -DTAUT_SANITIZE=thread
+	cmake --build build/address --target replay taut_$(TIER)
+	cmake --build build/thread --target replay taut_$(TIER)
+	$(BIN)/pytest --numprocesses 2 --sanitized address:$(TIER) --sanitized thread:$(TIER)
 
 test-triton: setup
 	$(MAKE) --jobs 2 --output-sync interpret-triton compile-triton

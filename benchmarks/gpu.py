@@ -5,6 +5,7 @@ import copy
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -119,9 +120,9 @@ def engine(gpu: Gpu, options: argparse.Namespace) -> None:
         return type(made[shape])(**vars(made[shape]))
 
     plan, weights = random_language_model(width, options.size, heads, options.layers, 6 * options.size, copied)
+    engines = {encoding: Engine(plan, weights, gpu, Layout(plan.steps, encoding)) for encoding in ("f16", "q4")}
     for encoding, depth in [("f16", 0), ("f16", options.size // 2), ("q4", options.size // 2)]:
-        model = Engine(plan, weights, gpu, Layout(plan.steps, encoding))
-        speed = measure_speed(model, options.size // 16, options.size // 128, depth, options.rounds)
+        speed = measure_speed(engines[encoding], options.size // 16, options.size // 128, depth, options.rounds)
         rates = f"prefill {speed.prefill_tokens_per_s:,.0f}, decode {speed.decode_tokens_per_s:,.0f} tokens/s"
         print(f"4 bits, {encoding} cache at depth {depth:,}: {rates}", flush=True)
 
@@ -157,7 +158,13 @@ def main() -> None:
     # Without the check on first use, so that a faulty kernel is reported with all the others.
     gpu = Gpu(Launcher(torch.device("cpu" if is_interpreted else "cuda:0")), torch.get_num_threads())
     print(f"{gpu.tier}, torch {torch.__version__}, Triton {triton.__version__}")
-    outcomes = [parts[part](gpu, options) for part in options.parts]
+    outcomes = []
+    for part in options.parts:
+        try:
+            outcomes.append(parts[part](gpu, options))
+        except Exception:  # The other parts may still tell something.
+            traceback.print_exc()
+            outcomes.append(False)
     print(f"Done in {time.perf_counter() - start:.0f} s")
     sys.exit(False in outcomes)
 

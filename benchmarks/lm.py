@@ -62,8 +62,9 @@ class Benchmark:
         self.original = open_source(options.model).folder
 
     def peer_files(self) -> list[Path]:
-        chunks = self.options.imatrix_chunks
-        return [self.peer.quantize(self.original, kind, self.calibration, chunks) for kind in self.options.types]
+        """With no chunks they have no importance matrix, which is enough for speed."""
+        text = self.calibration if (chunks := self.options.imatrix_chunks) else None
+        return [self.peer.quantize(self.original, kind, text, chunks) for kind in self.options.types]
 
     def compress(self) -> None:
         for name in self.options.calibrations:

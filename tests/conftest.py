@@ -16,12 +16,18 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run the tests that download real models")
     parser.addoption("--emulate", action="store_true", help="run the kernel tests on emulated CPUs instead")
+    parser.addoption("--sanitized", action="append", metavar="SANITIZER:TIER", help="or in a sanitized build")
     parser.addoption("--every-configuration", action="store_true", help="compile every width in every group size")
+    parser.addoption("--fuzz", type=int, default=25, metavar="N", help="damaged copies of each file")
     parser.addoption("--llama-cpp", metavar="DIR", help="also run GGUF files in the llama-perplexity that is there")
 
 
+def stand_ins(config):
+    return list(EMULATED) if config.getoption("--emulate") else config.getoption("--sanitized")
+
+
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--emulate"):
+    if stand_ins(config):
         config.hook.pytest_deselected(items=[item for item in items if "cpu" not in item.fixturenames])
         items[:] = [item for item in items if "cpu" in item.fixturenames]
     if not config.getoption("--hub"):
@@ -32,17 +38,17 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_generate_tests(metafunc):
     if "cpu" in metafunc.fixturenames:
-        names = list(EMULATED) if metafunc.config.getoption("--emulate") else supported_tiers()
+        names = stand_ins(metafunc.config) or supported_tiers()
         metafunc.parametrize("cpu", names, indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")
 def cpu(request):
     """Each instruction set in turn."""
-    if request.param not in EMULATED:
+    if not stand_ins(request.config):
         yield Cpu(request.param, 2)
         return
-    emulated = EmulatedCpu(request.param)
+    emulated = EmulatedCpu.named(request.param)
     yield emulated
     emulated.close()
 

@@ -1,4 +1,4 @@
-"""A stand-in for Cpu that sends its records to tests/native/replay.cpp, running under qemu-user."""
+"""A stand-in for Cpu that sends its records to tests/native/replay.cpp, running under qemu-user or a sanitizer."""
 
 import subprocess
 from pathlib import Path
@@ -22,12 +22,18 @@ EMULATED = {
 class EmulatedCpu:
     threads, is_gpu = 2, False
 
-    def __init__(self, name):
-        emulator, folder, expected = EMULATED[name]
-        tiers = (
-            Path(_native.__file__).parent if folder == "x86_64" else BUILD / folder
-        )  # The installed ones, if they run.
-        command = [*emulator, BUILD / folder / "replay", tiers]
+    @classmethod
+    def named(cls, name):
+        """One of EMULATED, or SANITIZER:TIER, which `make test-sanitized` builds."""
+        if name not in EMULATED:
+            sanitizer, tier = name.split(":")
+            # The thread sanitizer of GCC 12 needs addresses that are not randomized.
+            return cls(["setarch", "-R", BUILD / sanitizer / "replay", BUILD / sanitizer, tier], tier)
+        emulator, folder, tier = EMULATED[name]
+        tiers = Path(_native.__file__).parent if folder == "x86_64" else BUILD / folder
+        return cls([*emulator, BUILD / folder / "replay", tiers], tier)
+
+    def __init__(self, command, expected):
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.tier = self._process.stdout.readline().decode().strip()
         assert self.tier == expected

@@ -5,6 +5,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
+#include <cstring>
 #include <new>
 #include <utility>
 
@@ -22,8 +24,14 @@ class Memory {
     void reserve(size_t bytes) {
         if (bytes <= bytes_) return;
         release();
+#ifdef __SANITIZE_ADDRESS__  // It knows the ends only of what the allocator gives.
+        void* data = nullptr;
+        if (posix_memalign(&data, 4096, bytes)) throw std::bad_alloc();
+        std::memset(data, 0, bytes);
+#else
         void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (data == MAP_FAILED) throw std::bad_alloc();
+#endif
 #ifdef MADV_HUGEPAGE
         madvise(data, bytes, MADV_HUGEPAGE);
 #endif
@@ -37,7 +45,11 @@ class Memory {
 
    private:
     void release() {
+#ifdef __SANITIZE_ADDRESS__
+        free(data_);
+#else
         if (data_) munmap(data_, bytes_);
+#endif
         data_ = nullptr, bytes_ = 0;
     }
     void* data_ = nullptr;

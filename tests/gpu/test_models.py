@@ -73,18 +73,25 @@ def test_a_decode_step_is_captured_once_and_never_waits_for_the_gpu(gpu, monkeyp
             assert op is not torch.ops.aten.lift_fresh.default, "a copy from the host"
             return op(*args, **kwargs or {})
 
-    def capture(work, usual=gpu.launcher.capture):
+    def capture(work, pool, usual=gpu.launcher.capture):
         captures.append(work)
         with monkeypatch.context() as patches, Forbidding():
             patches.setattr(gpu.launcher, "launch", lambda *_, **__: None)
             patches.setattr(gpu.launcher, "upload", None)
             work()
-        return usual(work)
+        return usual(work, pool)
 
     captures = []
     monkeypatch.setattr(gpu.launcher, "capture", capture)
     assert all(each.error <= each.limit(gpu) for each in check_decoding(gpu))
     assert len(captures) == 1
+
+
+def test_the_callers_tf32_setting_is_set_aside(gpu, monkeypatch):
+    monkeypatch.setattr(matmul := torch.backends.cuda.matmul, "allow_tf32", True)
+    with gpu.launcher.working():
+        assert not matmul.allow_tf32
+    assert matmul.allow_tf32
 
 
 def test_what_has_no_kernel_is_refused_by_name(gpu, prepared):

@@ -178,3 +178,21 @@ def test_masks_that_ask_for_too_much_read_nothing_beyond_their_values(tier):
             assert np.isfinite(product(Cpu(tier, 1), matrix).native(np.ones((rows, 3000), np.float32))).all()
         with pytest.raises(ValueError, match="fewer values"):
             matrix.decode()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("archived", "composite")])
+def test_damaged_arrays_are_refused_or_read_within_their_bounds(cpu, kind):
+    """The sanitizers see a stray read. Only the damaged weights may change a result."""
+    random = np.random.default_rng(0)
+    matrix, x = KINDS[kind](random, 40, 70), np.ones((6, 70), np.float32)
+    whole = product(cpu, matrix).native(x)
+    for name, array in vars(matrix).items():
+        for byte in (0, 255, random.integers(256)) if isinstance(array, np.ndarray) else ():
+            damaged = array.copy()
+            damaged.reshape(-1).view(np.uint8)[-damaged.nbytes // 8 :] = byte
+            try:
+                steps = product(cpu, replace(matrix, **{name: damaged}))
+            except ValueError:
+                continue
+            for rows in (1, 6):
+                assert np.array_equal(steps.native(x[:rows])[:, :8], whole[:rows, :8]), name

@@ -78,3 +78,17 @@ def test_a_token_declared_only_in_the_settings(original, copy):
         folder / "tokenizer_config.json", added_tokens_decoder={"259": {"content": "<new>", "special": True}}
     )
     assert taut.load(folder).encode("<new>") == [259]
+
+
+def test_tools_take_their_own_template_and_thinking_can_be_turned_off(original, copy):
+    (folder := copy(original)).joinpath("chat_template.jinja").unlink(missing_ok=True)
+    named = {"default": "plain {{ enable_thinking }}", "tool_use": "{{ tools | length }} tools"}
+    tiny.edit_json(
+        folder / "tokenizer_config.json", chat_template=[{"name": n, "template": t} for n, t in named.items()]
+    )
+    prompts, messages = taut.load(folder)._prompts, [{"role": "user", "content": "Hi"}]
+    assert [prompts.render(messages, *more) for more in [(), (None, False), ([{}],)]] == [
+        "plain ",
+        "plain False",
+        "1 tools",
+    ]

@@ -1,5 +1,5 @@
-// Stands in for the Python binding, so that the kernel tests can drive a CPU that only an emulator has.
-// Usage: replay FOLDER. It prints the best tier, then answers records on standard input; tests/emulation.py is the
+// Stands in for the Python binding, so that the kernel tests can run under an emulator or a sanitizer.
+// Usage: replay FOLDER [TIER]. It prints its tier, then answers records on standard input; tests/emulation.py is the
 // other end. A "batch" runs the program read so far, and any other record with result arrays is a job.
 #include <iostream>
 
@@ -10,8 +10,8 @@
 
 using namespace taut;
 
-int main(int, char** arguments) {
-    const std::string tier = supported_tiers().front();
+int main(int count, char** arguments) {
+    const std::string tier = count > 2 ? arguments[2] : supported_tiers().front();
     const Kernels& kernels = load_tier(arguments[1], tier);
     ThreadPool pool(2);
     std::cout << tier << std::endl;

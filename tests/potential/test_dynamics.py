@@ -1,12 +1,16 @@
 import dataclasses
 import fcntl
 import itertools
+import json
+import shutil
+from pathlib import Path
 
 import ase.io
 import numpy as np
 import pytest
 from ase import Atoms, units
 from ase.constraints import FixAtoms, FixBondLengths, FixCartesian, FixScaled
+from commands import output
 from potentials import ELEMENTS, fused, random_model
 
 import taut
@@ -176,3 +180,14 @@ def test_an_extended_run_is_the_long_run_unless_its_file_was_changed(run, tmp_pa
     with pytest.raises(taut.OutputError, match="no longer what the run wrote"):
         run(parts, 240)
     assert parts.read_bytes() == before
+
+
+def test_the_golden_run_resumes(tmp_path):
+    golden = Path(__file__).parents[1] / "golden"
+    folder = shutil.copytree(golden / "unfinished-v1", tmp_path / "run")
+    line = ["potential", "md", golden / "potential-v1", folder / "start.extxyz", "--steps", 120, "--interval", 20]
+    assert json.loads(output(*line, "-o", folder / "md.extxyz", "--json"))["first_step"] == 100
+    output(*line, "-o", folder / "whole.extxyz")
+    resumed, whole = (ase.io.read(folder / name, ":") for name in ("md.extxyz", "whole.extxyz"))
+    assert len(resumed) == 7
+    np.testing.assert_allclose(resumed[-1].positions, whole[-1].positions, atol=1e-3)

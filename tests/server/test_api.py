@@ -1,5 +1,7 @@
 """The routes, through the real openai client."""
 
+import contextlib
+import http.client
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -186,6 +188,15 @@ def test_a_schema_that_would_overflow_the_stack_is_refused(server):
     with pytest.raises(openai.BadRequestError, match="too deep"):
         chain(5000)
     assert chain(50).choices[0].message.content.startswith("{")
+
+
+def test_a_local_page_passes_its_preflight_and_another_does_not(server):
+    for origin, status in [("http://localhost:3000", 200), ("http://localhost.example", 400)]:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+            connection.request(
+                "OPTIONS", "/v1/completions", headers={"Origin": origin, "Access-Control-Request-Method": "POST"}
+            )
+            assert connection.getresponse().status == status
 
 
 def test_tool_calls_go_there_and_back(server):

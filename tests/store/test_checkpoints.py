@@ -130,3 +130,10 @@ def test_a_missing_or_wrong_tensor_is_never_made_up(original, copy, change, comp
     tiny.edit_tensors(folder, change)
     with pytest.raises(taut.ModelError, match=complaint):
         taut.load(folder)
+
+
+def test_a_huge_config_is_refused_unread(original, copy):
+    with (copy(original) / "config.json").open("ab") as file:
+        file.truncate(1 << 40)
+    with pytest.raises(taut.ModelError, match="the limit is 250,000,000"):
+        taut.load(file.name.removesuffix("config.json"))

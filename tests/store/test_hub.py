@@ -1,5 +1,8 @@
+import errno
 import fnmatch
 import shutil
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import huggingface_hub
 import numpy as np
@@ -69,3 +72,22 @@ def test_a_mistyped_path_is_not_looked_up(monkeypatch, tmp_path):
     for path in (tmp_path / "absent", "./absent", "a/b/c"):
         with pytest.raises(taut.ModelError, match="There is no folder"):
             taut.load(path)
+
+
+def test_offline_a_cache_without_the_licence_is_enough(monkeypatch, compressed):
+    def offline(name, revision, allow_patterns, cache_dir):
+        if "LICENSE" in allow_patterns:
+            raise huggingface_hub.errors.IncompleteSnapshotError("LICENSE is missing", snapshot_path=compressed)
+        return compressed
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    assert taut.load("someone/model").context_length == 160
+
+
+def test_a_denied_download_and_a_full_disk_are_named(monkeypatch):
+    denied, refusal = OSError("No connection"), OSError()
+    denied.__cause__, refusal.response = refusal, SimpleNamespace(status_code=403)
+    for problem, reason in [(denied, "access is denied"), (OSError(errno.ENOSPC, "No space"), "the disk is full")]:
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(side_effect=problem))
+        with pytest.raises(taut.ModelError, match=reason):
+            taut.load("someone/model")

@@ -17,6 +17,7 @@ from taut.lm.tokenizer import Tokenizer
 from taut.store.text import FETCH_AGAIN, read_text
 
 Messages = Sequence[Mapping[str, Any]]
+TOOLS_TEMPLATE = "tool_use"  # The name of a second template, which some models have for requests with tools.
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -38,23 +39,34 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, text: str, special_tokens: dict[str, str]) -> None:
+    def __init__(self, text: str, special_tokens: dict[str, str], text_with_tools: str | None = None) -> None:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _reject, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-        self._template = environment.from_string(text, helpers | special_tokens | {"documents": None})
+        known = helpers | special_tokens | {"documents": None}
+        self._template = environment.from_string(text, known)
+        self._with_tools = environment.from_string(text_with_tools, known) if text_with_tools else self._template
 
     def render(
-        self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None, *, prompting: bool = True
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        prompting: bool = True,
+        thinking: bool | None = None,
     ) -> str:
         """The text up to where the assistant's reply begins. It holds its own special tokens."""
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise InputError(f"messages is {messages!r:.80}; give a list like [{{'role': 'user', 'content': 'Hi'}}].")
         plain = [_plain_message(message) for message in messages]
+        template, switches = (
+            self._with_tools if tools else self._template,
+            {} if thinking is None else {"enable_thinking": thinking},
+        )
         try:
-            return self._template.render(messages=plain, tools=tools, add_generation_prompt=prompting)
+            return template.render(switches, messages=plain, tools=tools, add_generation_prompt=prompting)
         except Exception as problem:  # A template is a program, and can fail in any way.
             reason = str(problem).rstrip(".") or type(problem).__name__
             raise InputError(f"The model's chat template rejects these messages: {reason}. Change them.") from None
@@ -70,16 +82,18 @@ def _plain_message(message: object) -> dict[str, Any]:
     raise InputError(f"A message is {message!r:.80}; give each one a 'role' and a 'content' of text.")
 
 
-def read_template_text(tokenizer: Tokenizer) -> tuple[Path, str] | None:
+def read_template_text(tokenizer: Tokenizer, name: str = "default") -> tuple[Path, str] | None:
     """With the file that holds it."""
     path = tokenizer.folder / "chat_template.jinja"
-    if path.exists():
+    if path.exists() and name == "default":
         text: object = read_text(path, ModelError)
     else:
         path, text = tokenizer.folder / "tokenizer_config.json", tokenizer.settings.get("chat_template")
         if isinstance(text, list):
             named = {str(entry.get("name")): entry.get("template") for entry in text if isinstance(entry, dict)}
-            text = named.get("default")
+            text = named.get(name)
+        elif name != "default":
+            text = None
         if not text:
             return None
     if not isinstance(text, str) or not text.strip():
@@ -90,8 +104,8 @@ def read_template_text(tokenizer: Tokenizer) -> tuple[Path, str] | None:
 def read_chat_template(tokenizer: Tokenizer) -> ChatTemplate | None:
     if not (found := read_template_text(tokenizer)):
         return None
-    path, text = found
+    (path, text), with_tools = found, read_template_text(tokenizer, TOOLS_TEMPLATE)
     try:
-        return ChatTemplate(text, tokenizer.special_tokens)
+        return ChatTemplate(text, tokenizer.special_tokens, with_tools[1] if with_tools else None)
     except (jinja2.TemplateError, RecursionError) as problem:
         raise ModelError(f"The chat template in {path} is not valid Jinja ({problem}). {FETCH_AGAIN}") from None

@@ -29,13 +29,15 @@ class Prompts:
             return self.tokenizer.encode(prompt, add_special_tokens=True)
         return self.tokenizer.encode(self.render(prompt), add_special_tokens=False)
 
-    def render(self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+    def render(
+        self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None, thinking: bool | None = None
+    ) -> str:
         if self.template is None:
             raise InputError(
                 "The model has no chat template, so it cannot take messages. "
                 "Give it plain text to continue (`taut run`, `generate` in Python, or /v1/completions)."
             )
-        return self.template.render(messages, tools)
+        return self.template.render(messages, tools, thinking=thinking)
 
     def with_room(self, tokens: list[int], context: int) -> list[int]:
         """The tokens, or a BOS in place of none, if they leave room for a reply."""

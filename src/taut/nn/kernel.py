@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable
@@ -26,6 +27,10 @@ from taut.lm.weights import Weights
 from taut.store.checkpoint import Checkpoint
 
 _SLAB_WEIGHTS = 1 << 21  # Decoded at a time for a gradient.
+# The ops check ids and upload weights, so a CUDA graph must leave them out. Older releases have no tag for that.
+_OP_SETTINGS: dict[str, Any] = {"mutates_args": ()}
+if hasattr(torch.Tag, "cudagraph_unsafe") and "tags" in inspect.signature(torch.library.custom_op).parameters:
+    _OP_SETTINGS["tags"] = (torch.Tag.cudagraph_unsafe,)
 _handles = itertools.count()
 # An op's arguments cannot be Python objects, so it names its matrix by a number.
 _kernels: "weakref.WeakValueDictionary[int, Kernel]" = weakref.WeakValueDictionary()
@@ -144,17 +149,17 @@ def _find(handle: int) -> Kernel:
     return kernel
 
 
-@torch.library.custom_op("taut::linear", mutates_args=())
+@torch.library.custom_op("taut::linear", **_OP_SETTINGS)
 def _linear(x: torch.Tensor, bias: torch.Tensor | None, handle: int, outputs: int) -> torch.Tensor:
     return _find(handle).multiply(x, bias)
 
 
-@torch.library.custom_op("taut::linear_backward", mutates_args=())
+@torch.library.custom_op("taut::linear_backward", **_OP_SETTINGS)
 def _linear_backward(gradient: torch.Tensor, handle: int, inputs: int) -> torch.Tensor:
     return _find(handle).multiply_back(gradient)
 
 
-@torch.library.custom_op("taut::embedding", mutates_args=())
+@torch.library.custom_op("taut::embedding", **_OP_SETTINGS)
 def _embedding(ids: torch.Tensor, handle: int, width: int) -> torch.Tensor:
     return _find(handle).look_up(ids)
 

@@ -99,7 +99,7 @@ class Packed(nn.Module):
     def _read_kernel(self, name: str, data: torch.Tensor) -> Kernel:
         if data.dtype != torch.uint8 or data.ndim != 1:
             raise ModelError(f"{name} is {data.dtype}, and this layer is packed. Load it before compressing.")
-        matrix = read_matrices(TensorFile(Path(name), data.clone().numpy().data)).get("weight")
+        matrix = read_matrices(TensorFile(Path(name), data.cpu().clone().numpy().data)).get("weight")
         if not matrix or (matrix.outputs, matrix.inputs) != (self.kernel.outputs, self.kernel.inputs):
             raise ModelError(f"{name} is not a packed matrix of this layer's shape. Use the module that it came from.")
         return Kernel(matrix)

@@ -74,6 +74,8 @@ class Calculator(ase_calculator.Calculator):
             given = {name: value for name, value in parameters.items() if value is not None}
             choose_state(model.architecture, **(neutral | given if model.architecture.charge_state else given))
         changed: dict[str, Any] = super().set(**parameters)
+        if changed:
+            self.results: dict[str, Any] = {}
         return changed
 
     def _state_of(self, atoms: Atoms) -> State:
@@ -92,10 +94,10 @@ class Calculator(ase_calculator.Calculator):
     def calculate(
         self,
         atoms: Atoms | None = None,
-        properties: Sequence[str] = ("energy",),
+        properties: Sequence[str] | None = ("energy",),
         system_changes: Sequence[str] = ase_calculator.all_changes,
     ) -> None:
-        self.results: dict[str, Any] = {}
+        self.results, properties = {}, properties or ()
         self.atoms: Atoms | None = self.atoms if atoms is None else atoms.copy()
         if (atoms := self.atoms) is None:
             raise InputError("The calculator has no structure. Set atoms.calc to it, or pass the atoms.")

@@ -81,7 +81,12 @@ def _locate(name: str | os.PathLike[str]) -> Path:
         folder = hub.download(repository, [MANIFEST, POTENTIAL])
         if (folder / POTENTIAL).exists():
             return hub.download(repository, [WEIGHTS, CARD], folder.name)
-        files = [file for file in hub.list_files(repository) if Path(file).suffix in (".pt", ".dp", ".pt2")]
+        try:
+            listed = hub.list_files(repository)
+        except ModelError:  # Offline, the cache may still have it.
+            if not (listed := [path.relative_to(folder).as_posix() for path in folder.rglob("*.*")]):
+                raise
+        files = [file for file in listed if Path(file).suffix in (".pt", ".dp", ".pt2")]
         if len(files) != 1:
             found = f"several models: {', '.join(files[:12])}" if files else "no potential"
             raise ModelError(f"{repository} holds {found}. Name a file, as {repository}/FILE.")

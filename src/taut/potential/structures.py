@@ -20,6 +20,9 @@ from taut.store.hub import as_path
 from taut.store.staging import staged_file
 
 _HIDDEN = "hidden_from_ase_"
+_KEYS = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
+_COLUMNS = ("species", "pos", "mass", "masses", "momenta", "move_mask")
+_FORTRAN_EXPONENT = re.compile(r"""(?<![^\s="'\[,])([-+]?\d*\.\d*)[dD]([-+]?\d+)(?![^\s"'\],])""")
 
 
 def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
@@ -42,6 +45,8 @@ def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
             frames = ase.io.iread(name, ":", kind, do_not_split_by_at_sign=True)
         for atoms in frames:
             _check_identities(atoms, path, kind)
+            if kind.startswith("lammps-dump") and atoms.calc:
+                atoms.calc.results.pop("energy", None)  # A dump has none, and ASE makes up a zero.
             yield atoms
             count += 1
     except (TautError, MemoryError):
@@ -85,17 +90,33 @@ def _check_identities(atoms: Atoms, path: Path, kind: str) -> None:
 def _read_xyz(name: str) -> Iterator[Atoms]:
     """Frame by frame, because ASE would take a blank line for the end of the file."""
     with formats.open_with_compression(name, "rb") as file, io.TextIOWrapper(file, "utf-8-sig", "replace") as lines:
-        for header in filter(str.strip, lines):
+        filled = filter(str.strip, lines)
+        header = next(filled, "")
+        while header:
             if not header.strip().isdecimal():
                 raise ValueError(f"found {header.strip()[:40]!r} where the number of atoms belongs")
             comment, *rows = list(itertools.islice(lines, int(header) + 1)) or [""]
             if len(rows) < int(header):
                 raise ValueError(f"the file ends after {len(rows)} of its {int(header)} atoms")
-            # Under these names ASE refuses six numbers.
-            comment = re.sub(r"(?<!\S)(stress|virial)(?=\s*=)", _HIDDEN + r"\1", comment)
-            atoms = ase.io.read(io.StringIO("".join([header, comment, *rows])), format="extxyz")
+            frame = [header, _respelled(comment), *rows]
+            while (header := next(filled, "")).lstrip().startswith("VEC"):
+                frame.append(header)
+            atoms = ase.io.read(io.StringIO(_FORTRAN_EXPONENT.sub(r"\1e\2", "".join(frame))), format="extxyz")
             atoms.info = {key.removeprefix(_HIDDEN): value for key, value in atoms.info.items()}
+            if atoms.has("mass") and not atoms.has("masses"):
+                atoms.set_masses(atoms.arrays.pop("mass"))
             yield atoms
+
+
+def _respelled(comment: str) -> str:
+    """ASE knows its keys and columns in one letter case only, and would take a crystal for a cluster."""
+
+    def column(match: re.Match[str]) -> str:
+        return f"{match[1].lower() if match[1].lower() in _COLUMNS else match[1]}:{match[2].upper()}:"
+
+    comment = re.sub(r"(?i)(?<!\S)(lattice|properties|pbc)(?=\s*=)", lambda key: _KEYS[key[1].lower()], comment)
+    comment = re.sub(r"Properties\s*=\s*\S+", lambda own: re.sub(r"(?i)(\w+):([rils]):", column, own[0]), comment)
+    return re.sub(r"(?<!\S)(stress|virial)(?=\s*=)", _HIDDEN + r"\1", comment)  # Under these it refuses six numbers.
 
 
 def read_structure(path: Path, kind: str | None = None) -> Atoms:

@@ -30,6 +30,10 @@ def _prepare(output: Name, force: bool) -> Path:
     return folder
 
 
+def _of_this_rank(device: str) -> str:
+    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device
+
+
 def train(
     data: Name | Iterable[Name],
     output: Name,
@@ -58,7 +62,7 @@ def train(
     options = Options(variant=variant, minutes=minutes, steps=steps, batch=batch, rate=rate, seed=seed)
     if unknown := sorted((keys or {}).keys() - {"energy", "forces", "stress", "virial"}):
         raise InputError(f"keys has {unknown[0]!r}; expected energy, forces, stress or virial.")
-    folder, chosen = _prepare(output, force), choose_device(device, threads)
+    folder, chosen = _prepare(output, force), choose_device(_of_this_rank(device), threads)
     parent = None if start_from is None else open_potential(start_from)
     from taut.potential.training.files import FileSupply
 
@@ -93,7 +97,7 @@ def distill(
     `teacher` is an ASE calculator, a potential that taut opens, or "MODULE:NAME" of something that makes a calculator.
     """
     options = Options(variant=variant, minutes=minutes, steps=steps, batch=batch, rate=rate, seed=seed)
-    folder, chosen, frames = _prepare(output, force), choose_device(device, threads), list[Atoms]()
+    folder, chosen, frames = _prepare(output, force), choose_device(_of_this_rank(device), threads), list[Atoms]()
     for given in [structures] if isinstance(structures, str | os.PathLike | Atoms) else structures:
         if isinstance(given, Atoms):
             frames.append(given)
@@ -104,7 +108,9 @@ def distill(
     from taut.potential.training.exploration import TeacherSupply
     from taut.potential.training.job import run_job
 
-    supply = TeacherSupply(*_open_teacher(teacher, threads, device), frames, temperature, options, chosen)
+    supply = TeacherSupply(
+        *_open_teacher(teacher, threads, _of_this_rank(device)), frames, temperature, options, chosen
+    )
     return run_job(supply, folder, options, None, force=force, device=chosen, watcher=Watcher(note, progress))
 
 
@@ -113,7 +119,7 @@ def _open_teacher(teacher: Any, threads: int | None, device: str) -> tuple[Any, 
     if not isinstance(teacher, str | os.PathLike):
         name = type(teacher).__name__
     elif (path := as_path("The teacher", teacher)).exists() or ":" not in os.fspath(teacher):
-        return Calculator(teacher, threads=threads, device=device), path.name, open_potential(teacher).fingerprint()
+        return (own := Calculator(teacher, threads=threads, device=device)), path.name, own._potential.fingerprint()
     else:
         name = os.fspath(teacher)
         module, _, attribute = name.partition(":")

@@ -1,5 +1,7 @@
 """Turns what a user calls a model, a folder or a name on the Hugging Face Hub, into a folder."""
 
+import errno
+import logging
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -11,6 +13,7 @@ from taut.store.checkpoint import ENTRY_FILES, read_index
 from taut.store.folder import CARD, MANIFEST, WEIGHTS
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_DISPENSABLE = ("LICENSE", "NOTICE", CARD, "pytorch_model.bin.index.json")
 _Answer = TypeVar("_Answer")
 
 
@@ -50,11 +53,24 @@ def locate(model: str | os.PathLike[str], small_files: Sequence[str], vet: Calla
 
 
 def download(name: str, files: list[str], revision: str | None = None, cache: Path | None = None) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
-    return Path(
-        _ask_hub(name, lambda: snapshot_download(name, revision=revision, allow_patterns=files, cache_dir=cache))
-    )
+    def fetch(wanted: list[str]) -> Path:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, cache_dir=cache))
+
+    def request() -> Path:
+        try:
+            return fetch(files)
+        except getattr(errors, "IncompleteSnapshotError", ()):  # Offline, with what another library has cached.
+            return fetch([file for file in files if not file.startswith(_DISPENSABLE)])
+
+    logging.getLogger("huggingface_hub._snapshot_download").addFilter(_is_news)
+    return _ask_hub(name, request)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """We ask for files that a model may well not have."""
+    return not str(record.msg).startswith("No files matched")
 
 
 def list_files(name: str) -> list[str]:
@@ -74,5 +90,10 @@ def _ask_hub(name: str, request: Callable[[], _Answer]) -> _Answer:
         reason = "the Hub has no public model of that name. Check the spelling, or run `hf auth login`"
     except Exception as problem:  # The hub's HTTP client has its own family of errors.
         detail = (str(problem).strip().splitlines() or [type(problem).__name__])[0].rstrip(".")
-        reason = f"{detail}. Check the name and the connection"
+        if getattr(getattr(problem.__cause__ or problem, "response", None), "status_code", None) in (401, 403):
+            reason = "access is denied. Run `hf auth login`, with a token that may read gated models"
+        elif isinstance(problem, OSError) and problem.errno == errno.ENOSPC:
+            reason = "the disk is full. Free some space, or set HF_HOME to a folder on another disk"
+        else:
+            reason = f"{detail}. Check the name and the connection"
     raise ModelError(f"{name} is not a folder here, and cannot be fetched from the Hugging Face Hub: {reason}.")

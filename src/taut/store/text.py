@@ -10,6 +10,7 @@ from typing import Any
 from taut.errors import InputError, ModelError, TautError
 
 FETCH_AGAIN = "Download or copy the model again."
+_MOST_MODEL_TEXT_BYTES = 250_000_000  # The largest tokenizers have 35 MB.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -27,6 +28,8 @@ def read_text(path: Path, error: type[TautError] = InputError) -> str:
     """Follows a byte-order mark, and turns every line end into a newline."""
     advice = FETCH_AGAIN if error is ModelError else "Give a text file saved as UTF-8."
     try:
+        if error is ModelError and (size := path.stat().st_size) > _MOST_MODEL_TEXT_BYTES:
+            raise error(f"{path} has {size:,} bytes, and the limit is {_MOST_MODEL_TEXT_BYTES:,}. {advice}")
         data = path.read_bytes()
     except OSError as problem:
         raise error(f"Cannot read {path}: {problem.strerror}. {advice}") from None

@@ -4,6 +4,7 @@ import dataclasses
 import gzip
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 
@@ -144,6 +145,16 @@ def test_a_seed_repeats_a_run_even_across_a_stop(data, tmp_path, monkeypatch, ki
     assert np.array_equal(run("parts", note=notes.append), whole)
     assert notes[-1] == "Resuming at step 3."
     assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "parts", "whole"]
+
+
+def test_the_golden_checkpoint_resumes(tmp_path):
+    golden, notes = VECTORS.with_name("golden"), []
+    folder = shutil.copytree(golden / "unfinished-v1", tmp_path / "run")
+    options = {"start_from": golden / "potential-v1", "steps": 6, "batch": 8, "validation": 0.2}
+    resumed = train(folder / "md.extxyz", folder / "model", note=notes.append, **options)
+    assert notes[-1] == "Resuming at step 3."
+    whole = train(folder / "md.extxyz", folder / "whole", **options)
+    assert resumed["errors"]["forces"] == pytest.approx(whole["errors"]["forces"], rel=0.02)
 
 
 def test_two_ranks_learn_what_one_does(data, tmp_path):

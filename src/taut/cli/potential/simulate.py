@@ -114,6 +114,10 @@ def md(
         if count > 1 and not periodic:
             raise InputError(f"--repeat is {count} along {axis}, where the structure is not periodic. Give 1 there.")
     moving = bool(atoms.get_momenta().any()) and repeat == (1, 1, 1)
+    if not moving and (unread := {"vel", "velo", "velocities"} & {name.lower() for name in atoms.arrays}):
+        note(
+            f"Warning: The column {min(unread)} has no agreed unit, so velocities are drawn. Give momenta to keep them."
+        )
     keep_velocities = moving and (temperature is None or settings.ensemble != "nve")
     atoms = atoms if repeat == (1, 1, 1) else atoms.repeat(repeat)
     potential = open_potential(model)

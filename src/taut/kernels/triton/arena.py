@@ -1,5 +1,7 @@
 """The pages of a cache in a GPU's memory."""
 
+import contextlib
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,10 +10,11 @@ from taut.kernels.triton.launcher import Launcher
 
 _LEAST_BYTES = 1 << 24
 _WORD_BYTES = 8
+_GROWTHS = (1.5, 1.2, 1.05)
 
 
 class GpuArena:
-    """It doubles when it can, since each move costs the captured graphs."""
+    """It grows by half when it can, since each move costs the captured graphs."""
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher, self._bytes = launcher, launcher.empty(64, dtype=torch.uint8)
@@ -20,11 +23,12 @@ class GpuArena:
         return self._bytes
 
     def grow(self, needed: int, used: int) -> None:
-        if needed > len(self._bytes):
-            try:
-                self._move(max(2 * needed, _LEAST_BYTES), used)
-            except MemoryError:
-                self._move(needed, used)
+        if needed <= len(self._bytes):
+            return
+        for growth in _GROWTHS:
+            with contextlib.suppress(MemoryError):
+                return self._move(max(int(growth * needed) // _WORD_BYTES * _WORD_BYTES, _LEAST_BYTES), used)
+        raise MemoryError("The GPU has no room for the cache.")
 
     def _move(self, size: int, used: int) -> None:
         with self._launcher.working():

@@ -152,7 +152,7 @@ def write_kernel(
 
 @triton.jit
 def _codes(numbers: tl.tensor, offsets: tl.tensor, steps: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    places = (numbers - offsets[None, :]) * (1.0 / steps)[None, :] + ((1 << BITS) - 1) / 2
+    places = (numbers - offsets[None, :]) * tl.div_rn(1.0, steps)[None, :] + ((1 << BITS) - 1) / 2
     return nearest(tl.minimum(tl.maximum(places, 0.0), (1 << BITS) - 1.0)).to(tl.int32)
 
 
@@ -328,8 +328,14 @@ class Attention:
             **paged,
             **turned,
         )
-        if self._bits < 16:
-            launcher.launch(seal_kernel, (pieces, self.kv_heads, triton.cdiv(size, 16)), BITS=self._bits, **paged)
+        if self._bits < 16:  # Without fused multiply-adds, ties are rounded as on the CPU.
+            launcher.launch(
+                seal_kernel,
+                (pieces, self.kv_heads, triton.cdiv(size, 16)),
+                BITS=self._bits,
+                enable_fp_fusion=False,
+                **paged,
+            )
         tiles = triton.cdiv(cache.longest_piece * members, _TILE_ROWS)
         splits = min(_MOST_SPLITS, triton.cdiv(4 * launcher.processors, pieces * tiles * self.kv_heads))
         mixed, logs = launcher.empty(splits, rows, self._heads, size), launcher.empty(splits, rows, self._heads, 1)

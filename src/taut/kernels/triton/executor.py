@@ -147,6 +147,8 @@ class Program:
         )
         is_decode = shape.longest_piece == 1 and shape.wanted == shape.rows <= _MOST_CAPTURED_ROWS
         with launcher.working():
+            if self._captured and self._captured[1] is not arena:
+                self._graphs, self._captured = {}, None
             if self._can_capture and is_decode and not inputs and len(outputs) == 1:
                 found = {0: self._replay(shape, torch.from_numpy(numbers), arena)}
             else:
@@ -158,14 +160,14 @@ class Program:
 
     def _replay(self, shape: Shape, numbers: Tensor, arena: Tensor) -> Tensor:
         """A step that reads one token of each sequence runs as a graph, which is captured once for each batch size."""
-        if not self._captured or self._captured[1] is not arena or len(self._captured[0]) < len(numbers):
-            self._graphs.clear()
+        if not self._captured or len(self._captured[0]) < len(numbers):
+            self._graphs, self._pool = {}, self._launcher.new_pool()
             room = max(2 * len(numbers), _LEAST_CAPTURED_NUMBERS)
             self._captured = self._launcher.empty(room, dtype=torch.int32), arena
         self._captured[0][: len(numbers)].copy_(numbers)
         if shape not in self._graphs:
             batch = shape.batch(*self._captured)
-            self._graphs[shape] = self._launcher.capture(lambda: self._execute(batch, shape.rows, {})[0])
+            self._graphs[shape] = self._launcher.capture(lambda: self._execute(batch, shape.rows, {})[0], self._pool)
         return self._graphs[shape]()
 
 

@@ -1,6 +1,7 @@
 """Where tensors live and how a kernel starts. Tests replace this, to guard the buffers or only to compile."""
 
 import contextlib
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,14 +23,21 @@ class Launcher:
             torch.cuda.get_device_properties(place).multi_processor_count if self.is_real else _INTERPRETED_PROCESSORS
         )
         self._lock = threading.RLock()
+        self._capture_stream: Any = torch.cuda.Stream(place) if self.is_real else None
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """For one thread at a time, since a capture must see no other work."""
-        with self._lock, torch.inference_mode(False), torch.no_grad(), torch.autocast(self.place.type, enabled=False):
+        """For one thread at a time, since a capture must see no other work, and without the caller's torch settings."""
+        with self._lock, contextlib.ExitStack() as settings:
+            for setting in (torch.inference_mode, torch.set_grad_enabled, torch.autograd.set_multithreading_enabled):
+                settings.enter_context(setting(False))
+            settings.enter_context(torch.autocast(self.place.type, enabled=False))
+            settings.enter_context(torch.cuda.device(self.place) if self.is_real else np.errstate(all="ignore"))
+            if (matmul := torch.backends.cuda.matmul).fp32_precision == "tf32":  # Forces would keep three digits.
+                matmul.allow_tf32 = False
+                settings.callback(setattr, matmul, "allow_tf32", True)
             try:
-                with torch.cuda.device(self.place) if self.is_real else np.errstate(all="ignore"):
-                    yield
+                yield
             except torch.OutOfMemoryError:
                 raise MemoryError("The GPU is out of memory.") from None
 
@@ -45,17 +53,26 @@ class Launcher:
         if all(grid):
             kernel[grid](**arguments)
 
-    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def new_pool(self) -> Any:
+        """Memory that several graphs share. Each result must then be read before the next replay."""
+        return torch.cuda.graph_pool_handle() if self.is_real else None
+
+    def capture(self, work: Callable[[], Tensor], pool: Any = None) -> Callable[[], Tensor]:
         """`work` may depend on nothing but tensors that stay where they are, and must be harmless to repeat."""
         if not self.is_real:
             return work
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            work()  # Compiles the kernels, which cannot be done during a capture.
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            result = work()
+        self._capture_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._capture_stream):
+            work()  # Compiles the kernels and readies cuBLAS, which cannot be done during a capture.
+        torch.cuda.current_stream().wait_stream(self._capture_stream)
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # Freeing another graph would end the capture.
+        try:
+            with torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local"):
+                result = work()
+        finally:
+            if collects:
+                gc.enable()
 
         def replay() -> Tensor:
             graph.replay()

@@ -8,7 +8,7 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from taut.errors import OutputError, TautWarning
-from taut.lm.chat import read_template_text
+from taut.lm.chat import TOOLS_TEMPLATE, read_template_text
 from taut.lm.prompts import Prompts
 from taut.lm.source import Source
 
@@ -100,18 +100,23 @@ def add_tokenizer(writer: GGUFWriter, source: Source, model_name: str) -> None:
         writer.add_token_merges([" ".join(pair) for pair in merges] or ["a ."])
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    _add_name(writer, source, model_name, described["added_tokens"])
+    _add_name(writer, model_name, described["added_tokens"])
     _add_special_tokens(writer, source, prompts)
     if template := read_template_text(tokenizer):
-        writer.add_chat_template(template[1])
+        named = {"default": template, TOOLS_TEMPLATE: read_template_text(tokenizer, TOOLS_TEMPLATE)}
+        writer.add_chat_template([{"name": name, "template": found[1]} for name, found in named.items() if found])
 
 
-def _add_name(writer: GGUFWriter, source: Source, name: str, added_tokens: list[dict[str, Any]]) -> None:
+def _add_name(writer: GGUFWriter, name: str, added_tokens: list[dict[str, Any]]) -> None:
     """GGUF cannot say that a token swallows the spaces beside it. llama.cpp assumes so if the name holds "phi3"."""
     swallowing = [added["content"] for added in added_tokens if added["lstrip"] or added["rstrip"]]
-    if swallowing and source.config.values.get("model_type") == "phi3" and "<|end|>" in swallowing:
-        name += "" if re.search("phi-?3", name.lower()) else " (phi3)"
-    elif swallowing:
+    # Under such a name it cannot load a model that lacks one of these.
+    has_its_tokens = {"</s>", "<unk>", "<s>", "<|endoftext|>"} <= {added["content"] for added in added_tokens}
+    if has_its_tokens and "<|end|>" in swallowing:
+        name, swallowing = name if re.search("(?i)phi-?3", name) else f"{name} (phi3)", []
+    elif not has_its_tokens:
+        name = re.sub("(?i)(phi)-?3", r"\1 3", name)
+    if swallowing:
         problem = f"The token {swallowing[0]!r:.40} swallows the spaces beside it, and in llama.cpp it will not."
         warnings.warn(f"{problem} Leave those spaces out of your prompts.", TautWarning, stacklevel=3)
     writer.add_name(name)

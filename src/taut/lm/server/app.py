@@ -10,6 +10,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -65,6 +66,8 @@ async def _read_body(request: Request) -> bytes:
 
 def create_app(service: Service) -> ASGIApp:
     app, started = FastAPI(openapi_url=None), int(time.time())
+    pages = ".*" if service.settings.api_key else r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?"
+    app.add_middleware(CORSMiddleware, allow_origin_regex=pages, allow_methods=["GET", "POST"], allow_headers=["*"])
 
     async def check_caller(request: Request) -> None:
         _check_caller(request, service.settings.api_key)

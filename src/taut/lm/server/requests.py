@@ -103,6 +103,7 @@ class CompletionRequest(Request):
 
 class Function(_Part):
     name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    description: str | None = None  # Templates show the fields in this order.
     parameters: dict[str, Any] | None = None
     model_config = pydantic.ConfigDict(extra="allow")
 
@@ -152,6 +153,10 @@ class Message(_Part):
         return message | {"role": "system" if self.role == "developer" else self.role}
 
 
+class TemplateSwitches(_Part):
+    enable_thinking: bool | None = None
+
+
 class ChatRequest(Request):
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=0)
@@ -160,6 +165,7 @@ class ChatRequest(Request):
     tools: list[Tool] = Field(default_factory=list, max_length=128)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    chat_template_kwargs: TemplateSwitches = TemplateSwitches()
     # What OpenAI has and taut lacks.
     modalities: list[Literal["text"]] | None = None
     audio: None = None

@@ -82,7 +82,7 @@ class Service:
         messages = [message.for_template(number) for number, message in enumerate(request.messages)]
         shown = [tool.model_dump(exclude_none=True) for tool in request.tools] if offered else None
         try:
-            text = self._prompts.render(messages, shown)
+            text = self._prompts.render(messages, shown, request.chat_template_kwargs.enable_thinking)
         except InputError as problem:
             raise ApiError(str(problem), "messages") from None
         most = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens

@@ -3,8 +3,10 @@
 It prints "+" and the operator's records, or "-" and an error. An empty charge or multiplicity is the model's default.
 """
 
+import os
 import sys
 import warnings
+from pathlib import Path
 
 from taut.errors import InputError, TautError
 from taut.kernels.program import serialize
@@ -22,7 +24,8 @@ def _number(name: str, word: str) -> int | None:
 
 
 def emit(name: str, charge: str, multiplicity: str, *symbols: str) -> bytes:
-    potential = open_potential(name)
+    shelved = (Path(folder, name) for folder in os.environ.get("LAMMPS_POTENTIALS", "").split(os.pathsep) if folder)
+    potential = open_potential(next(filter(os.path.exists, [name, *shelved]), name))
     state = choose_state(potential.model.architecture, _number("charge", charge), _number("multiplicity", multiplicity))
     check_elements(potential.model, list(symbols), ["An element in pair_coeff"] * len(symbols))
     return b"".join(map(serialize, OperatorBuilder(potential.model, potential.table).records(symbols, state)))
