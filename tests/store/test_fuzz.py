@@ -26,7 +26,7 @@ MOST_GROWTH_KB = 500_000
 
 def with_odd_value(value, random):
     """One value somewhere in it is replaced or removed, also within a text that is JSON."""
-    if isinstance(value, str) and value.startswith("{"):
+    if isinstance(value, str) and value.startswith('{"'):
         return json.dumps(with_odd_value(json.loads(value), random))
     if not (isinstance(value, dict | list) and value) or random.random() < 0.1:
         return ODD_VALUES[random.integers(len(ODD_VALUES))]
