@@ -89,7 +89,7 @@ class Benchmark:
         """Asks for the size of each of the peer's files. The sensitivities are measured once for all of them."""
         cpu, work = choose_cpu(self.options.threads), self.work / "budgets"
         work.mkdir(exist_ok=True)
-        compressor = Compressor(self.original, self.calibration, cpu, lambda *_: None)
+        compressor = Compressor(open_source(self.original), self.calibration, cpu, lambda *_: None)
         for file in self.peer_files():
             size, folder = file.stat().st_size, self.work / f"size of {file.stem}"
             start = time.perf_counter()

@@ -214,7 +214,7 @@ def test_scattered_loud_channels_fill_the_fewest_8_bit_groups(loud):
 
 def test_the_format_that_the_docs_add_works():
     example = re.search(
-        r"```python\n(@dataclass.*?)```", (Path(__file__).parents[2] / "docs/recipes.md").read_text(), re.S
+        r"```python\n(@dataclass.*?)```", (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text(), re.S
     )
     names = dict(vars(conversion))
     exec(example[1], names)

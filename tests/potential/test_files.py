@@ -213,7 +213,7 @@ def test_the_golden_folder_opens_whole():
 def test_the_hub(monkeypatch, tmp_path, potential):
     repositories = {"a/folder": potential, "a/files": VECTORS}
 
-    def download(name, revision, allow_patterns):
+    def download(name, revision, allow_patterns, cache_dir):
         snapshot = tmp_path / name
         snapshot.mkdir(parents=True, exist_ok=True)
         for path in repositories[name].iterdir():

@@ -62,7 +62,7 @@ def write_module(module: nn.Module, folder: Path) -> list[str]:
         holders[name] = holder
     write_tensors(folder / WEIGHTS, tensors, metadata)
     Contents(
-        matrices, [name for name, layer in layers.items() if getattr(layer, "was_transposed", False)], holders
+        matrices, [name for name, layer in layers.items() if getattr(layer, "_was_transposed", False)], holders
     ).write(folder)
     if (folder / CONFIG).exists():
         (folder / CONFIG).write_bytes(marked_config(folder / CONFIG))

@@ -92,7 +92,7 @@ class Kernel:
                 f"or a GPU, with {self.inputs} in the last dimension. Check the input."
             )
         if gpu := gpu_of(x):
-            rows = self._program_on(gpu).map(x.detach().reshape(-1, self.inputs).float().contiguous())
+            rows: torch.Tensor = self._program_on(gpu).map(x.detach().reshape(-1, self.inputs).float().contiguous())
             return (rows if bias is None else rows + bias.detach()).reshape(*x.shape[:-1], self.outputs).to(x.dtype)
         if (run := self._maps.get(threads := torch.get_num_threads())) is None:
             run = torch_cpu().compile_map(lower_mapping(product_plan(self._linear), self._weights, threads))

@@ -108,7 +108,7 @@ class Packed(nn.Module):
 class PackedLinear(Packed, nn.Linear):  # type: ignore[override]
     """A linear layer on taut's kernels, made by `compress` and `load`. Gradients reach its input and its bias."""
 
-    was_transposed = False  # It was transformers' Conv1D, whose checkpoint holds inputs by outputs.
+    _was_transposed = False  # It was transformers' Conv1D, whose checkpoint holds inputs by outputs.
 
     def __init__(self, *_: object, **__: object) -> None:
         raise InputError("A PackedLinear is not built directly. Give an ordinary layer to taut.nn.compress.")
@@ -180,7 +180,7 @@ def pack(layer: nn.Module, kernel: Kernel) -> None:
         layer.__class__ = _embedding_class(own) if isinstance(layer, nn.Embedding) else PackedLinear
         layer.register_buffer("like", like, persistent=False)
         if isinstance(layer, PackedLinear):
-            layer.out_features, layer.in_features, layer.was_transposed = kernel.outputs, kernel.inputs, transposed
+            layer.out_features, layer.in_features, layer._was_transposed = kernel.outputs, kernel.inputs, transposed
     layer.kernel = kernel  # type: ignore[assignment]
 
 

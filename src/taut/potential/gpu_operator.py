@@ -128,9 +128,9 @@ def _first(flags: Tensor) -> int | None:
 
 
 def _report(batch: Record, found: dict[str, Any], shortest: Tensor) -> None:
-    results, (packed, atoms) = batch.results, shortest.min(0)
+    results, (packed, centres) = batch.results, shortest.min(0)
     others, distances = packed.cpu().numpy().view(np.int32).reshape(2, 2).T
-    (nearest, novel), atoms = distances.view(np.float32).tolist(), atoms.tolist()
+    (nearest, novel), atoms = distances.view(np.float32).tolist(), centres.tolist()
     if nearest < _COINCIDENT_DISTANCE:
         results["status"][:3] = COINCIDENT, atoms[0], others[0]
     elif (atom := _first(~(found["energies"] + found["forces"].sum(1)).isfinite())) is not None:

@@ -51,13 +51,13 @@ def train(
     threads: int | None = None,
     device: str = "cpu",
     force: bool = False,
-    note: Callable[[str], None] = Watcher.note,
-    progress: Callable[[float, str], None] = Watcher.progress,
+    note: Callable[[str], None] | None = None,
+    progress: Callable[[str, float], None] | None = None,
 ) -> dict[str, Any] | None:
     """Trains on labelled files, and writes a compressed model. Returns its summary, or None on ranks after the first.
 
     `keys` names the labels' keys by kind: energy, forces, stress or virial. `note` gets lines for the user, and
-    `progress` the share that is done and a short status.
+    `progress` a short status and the share that is done.
     """
     options = Options(variant=variant, minutes=minutes, steps=steps, batch=batch, rate=rate, seed=seed)
     if unknown := sorted((keys or {}).keys() - {"energy", "forces", "stress", "virial"}):
@@ -70,7 +70,7 @@ def train(
     supply = FileSupply(paths, format, keys or {}, validation, seed)
     from taut.potential.training.job import run_job
 
-    return run_job(supply, folder, options, parent, force=force, device=chosen, watcher=Watcher(note, progress))
+    return run_job(supply, folder, options, parent, force=force, device=chosen, watcher=Watcher.of(note, progress))
 
 
 def distill(
@@ -89,8 +89,8 @@ def distill(
     threads: int | None = None,
     device: str = "cpu",
     force: bool = False,
-    note: Callable[[str], None] = Watcher.note,
-    progress: Callable[[float, str], None] = Watcher.progress,
+    note: Callable[[str], None] | None = None,
+    progress: Callable[[str, float], None] | None = None,
 ) -> dict[str, Any] | None:
     """Trains on what a teacher says of frames near the structures, at up to `temperature`; otherwise like `train`.
 
@@ -111,7 +111,7 @@ def distill(
     supply = TeacherSupply(
         *_open_teacher(teacher, threads, _of_this_rank(device)), frames, temperature, options, chosen
     )
-    return run_job(supply, folder, options, None, force=force, device=chosen, watcher=Watcher(note, progress))
+    return run_job(supply, folder, options, None, force=force, device=chosen, watcher=Watcher.of(note, progress))
 
 
 def _open_teacher(teacher: Any, threads: int | None, device: str) -> tuple[Any, str, str]:

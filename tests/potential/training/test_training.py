@@ -147,14 +147,22 @@ def test_a_seed_repeats_a_run_even_across_a_stop(data, tmp_path, monkeypatch, ki
     assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "parts", "whole"]
 
 
-def test_the_golden_checkpoint_resumes(tmp_path):
-    golden, notes = VECTORS.with_name("golden"), []
-    folder = shutil.copytree(golden / "unfinished-v1", tmp_path / "run")
+def test_the_golden_checkpoint_resumes(tmp_path, monkeypatch):
+    golden, restored, run = VECTORS.with_name("golden"), {}, trainer.Trainer.run
+
+    def watched(self, *callbacks):
+        restored.update({f"run.{name}": array.copy() for name, array in self.snapshot([]).arrays.items()})
+        run(self, *callbacks)
+
+    monkeypatch.setattr(trainer.Trainer, "run", watched)
+    folder, notes = shutil.copytree(golden / "unfinished-v1", tmp_path / "run"), []
     options = {"start_from": golden / "potential-v1", "steps": 6, "batch": 8, "validation": 0.2}
     resumed = train(folder / "md.extxyz", folder / "model", note=notes.append, **options)
     assert notes[-1] == "Resuming at step 3."
-    whole = train(folder / "md.extxyz", folder / "whole", **options)
-    assert resumed["errors"]["forces"] == pytest.approx(whole["errors"]["forces"], rel=0.02)
+    assert resumed["steps"] == 6
+    # The frames are the parent's own, so the steps follow rounding errors, which differ between CPUs.
+    with np.load(golden / "unfinished-v1/model.checkpoint") as stored:
+        np.testing.assert_equal(restored, {name: stored[name] for name in stored if name.startswith("run.")})
 
 
 def test_two_ranks_learn_what_one_does(data, tmp_path):

@@ -27,7 +27,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace a taut model in DI
 @contextlib.contextmanager
 def _watched() -> Iterator[dict[str, Any]]:
     with progress_display() as show:
-        yield {"note": note, "progress": lambda share, detail: show("Training", share, detail)}
+        yield {"note": note, "progress": lambda status, share: show("Training", share, status)}
 
 
 def _finish(summary: dict[str, Any] | None, output: str, as_json: bool) -> None:

@@ -74,7 +74,7 @@ def compare_recipes(
             2 * (scored.tokens if scored else HELD_OUT_CHUNKS * CHUNK_TOKENS) * compressor.source.plan.vocabulary
         )
         check_free_space(destination, (sum(needed) + max(needed)) // 2 + expected_bytes, already_in=work)
-        compressor.texts.complete(fitting=True, work=work, cpu=cpu, progress=progress)
+        compressor.texts.complete(fitting=True, work=work, device=cpu, progress=progress)
         trials = _Trials(compressor, scored or compressor.texts.held_out, work)
         base = ["taut", "compress", model, "-o", "DIR", *(["--calibration", calibration] if calibration else [])]
         points, folders = [trials.original()], [compressor.source.folder]

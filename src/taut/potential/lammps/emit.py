@@ -25,7 +25,7 @@ def _number(name: str, word: str) -> int | None:
 
 def emit(name: str, charge: str, multiplicity: str, *symbols: str) -> bytes:
     shelved = (Path(folder, name) for folder in os.environ.get("LAMMPS_POTENTIALS", "").split(os.pathsep) if folder)
-    potential = open_potential(next(filter(os.path.exists, [name, *shelved]), name))
+    potential = open_potential(next((path for path in [Path(name), *shelved] if os.path.exists(path)), name))  # noqa: PTH110
     state = choose_state(potential.model.architecture, _number("charge", charge), _number("multiplicity", multiplicity))
     check_elements(potential.model, list(symbols), ["An element in pair_coeff"] * len(symbols))
     return b"".join(map(serialize, OperatorBuilder(potential.model, potential.table).records(symbols, state)))

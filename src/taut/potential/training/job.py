@@ -193,8 +193,8 @@ def _train(
                 for kind, unit in (("energy", "meV/atom"), ("forces", "meV/Å"))
                 if errors.get(kind)
             ]
-            watcher.progress(trainer.share_done, ", ".join([f"step {position.step:,}", *shown]))
+            watcher.progress(", ".join([f"step {position.step:,}", *shown]), trainer.share_done)
             last_progress = now
 
-    watcher.progress(trainer.share_done, "")
+    watcher.progress("", trainer.share_done)
     trainer.run(after_step, after_stage)

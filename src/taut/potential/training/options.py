@@ -42,4 +42,8 @@ class Options:
 @dataclass(frozen=True)
 class Watcher:
     note: Callable[[str], None] = lambda text: None
-    progress: Callable[[float, str], None] = lambda share, detail: None
+    progress: Callable[[str, float], None] = lambda status, share: None
+
+    @classmethod
+    def of(cls, note: Callable[[str], None] | None, progress: Callable[[str, float], None] | None) -> "Watcher":
+        return cls(note or cls.note, progress or cls.progress)
