@@ -64,9 +64,9 @@ if(SKBUILD)
   taut_target(_native)
   target_link_libraries(_native PRIVATE taut_core)
   install(TARGETS _native LIBRARY DESTINATION taut/kernels)
-else()
-  # Without Python, the build is the driver that runs the kernel tests under an emulator.
-  add_executable(replay tests/native/replay.cpp)
-  taut_target(replay)
-  target_link_libraries(replay PRIVATE taut_core)
 endif()
+
+# The driver that runs the kernel tests under an emulator or a sanitizer.
+add_executable(replay EXCLUDE_FROM_ALL tests/native/replay.cpp)
+taut_target(replay)
+target_link_libraries(replay PRIVATE taut_core)

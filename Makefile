@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo smoke test test-emulated test-sanitized test-triton interpret-triton compile-triton lint format setup
+.PHONY: demo smoke test test-emulated emulators test-sanitized test-triton interpret-triton compile-triton lint format setup
 
 demo: $(VENV)/built
 	$(BIN)/taut compress $(DEMO_MODEL) -o build/demo --force
@@ -19,13 +19,15 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TEST_OPTIONS)
 
 # Needs an x86-64 Linux machine with qemu-user and g++-aarch64-linux-gnu.
-test-emulated: setup
-	cmake -S . -B build/x86_64 -G Ninja
+CPUS ?= haswell nehalem neoverse-n1 cortex-a53
+test-emulated: setup emulators
+	$(BIN)/pytest --numprocesses 2 $(addprefix --emulate ,$(CPUS))
+
+emulators: $(VENV)/built
 	cmake -S . -B build/aarch64 -G Ninja -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-	cmake --build build/x86_64 --target replay
-	cmake --build build/aarch64
-	$(BIN)/pytest --numprocesses 2 --emulate
+	cmake --build build/aarch64 --target replay taut_neon $(if $(filter cortex-a53,$(CPUS)),taut_portable)
+	cmake --build build/python --target replay
 
 # TIER is one that this CPU runs.
 TIER ?= avx2
@@ -65,9 +67,9 @@ $(VENV)/builder:
 	touch $@
 
 $(VENV)/built: $(VENV)/builder pyproject.toml CMakeLists.txt $(CXX_FILES)
-	$(BIN)/pip install --quiet --no-build-isolation --config-settings build-dir=build/python --editable .
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation --config-settings build-dir=build/python --editable .
 	touch $@
 
 $(VENV)/tools: $(VENV)/builder requirements-dev.txt
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
 	touch $@

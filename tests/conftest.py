@@ -15,7 +15,8 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run the tests that download real models")
-    parser.addoption("--emulate", action="store_true", help="run the kernel tests on emulated CPUs instead")
+    parser.addoption("--slow", action="store_true", help="with --hub, also compress one")
+    parser.addoption("--emulate", action="append", choices=EMULATED, help="run the kernel tests on this CPU instead")
     parser.addoption("--sanitized", action="append", metavar="SANITIZER:TIER", help="or in a sanitized build")
     parser.addoption("--every-configuration", action="store_true", help="compile every width in every group size")
     parser.addoption("--fuzz", type=int, default=25, metavar="N", help="damaged copies of each file")
@@ -23,17 +24,17 @@ def pytest_addoption(parser):
 
 
 def stand_ins(config):
-    return list(EMULATED) if config.getoption("--emulate") else config.getoption("--sanitized")
+    return config.getoption("--emulate") or config.getoption("--sanitized")
 
 
 def pytest_collection_modifyitems(config, items):
     if stand_ins(config):
         config.hook.pytest_deselected(items=[item for item in items if "cpu" not in item.fixturenames])
         items[:] = [item for item in items if "cpu" in item.fixturenames]
-    if not config.getoption("--hub"):
-        for item in items:
-            if item.get_closest_marker("hub"):
-                item.add_marker(pytest.mark.skip(reason="downloads a model; pass --hub"))
+    for item in items:
+        for marker in ("hub", "slow"):
+            if item.get_closest_marker(marker) and not config.getoption(marker):
+                item.add_marker(pytest.mark.skip(reason=f"pass --{marker}"))
 
 
 def pytest_generate_tests(metafunc):

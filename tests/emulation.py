@@ -12,8 +12,8 @@ BUILD = Path(__file__).parents[1] / "build"
 _ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
 # Name: emulator, the folder that `make test-emulated` builds, and the tier that must be chosen.
 EMULATED = {
-    "haswell": (["qemu-x86_64", "-cpu", "Haswell"], "x86_64", "avx2"),
-    "nehalem": (["qemu-x86_64", "-cpu", "Nehalem"], "x86_64", "portable"),
+    "haswell": (["qemu-x86_64", "-cpu", "Haswell"], "python", "avx2"),
+    "nehalem": (["qemu-x86_64", "-cpu", "Nehalem"], "python", "portable"),
     "neoverse-n1": ([*_ARM, "neoverse-n1"], "aarch64", "neon"),
     "cortex-a53": ([*_ARM, "cortex-a53"], "aarch64", "portable"),
 }
@@ -30,7 +30,7 @@ class EmulatedCpu:
             # The thread sanitizer of GCC 12 needs addresses that are not randomized.
             return cls(["setarch", "-R", BUILD / sanitizer / "replay", BUILD / sanitizer, tier], tier)
         emulator, folder, tier = EMULATED[name]
-        tiers = Path(_native.__file__).parent if folder == "x86_64" else BUILD / folder
+        tiers = Path(_native.__file__).parent if folder == "python" else BUILD / folder
         return cls([*emulator, BUILD / folder / "replay", tiers], tier)
 
     def __init__(self, command, expected):

@@ -87,11 +87,15 @@ def test_a_decode_step_is_captured_once_and_never_waits_for_the_gpu(gpu, monkeyp
     assert len(captures) == 1
 
 
-def test_the_callers_tf32_setting_is_set_aside(gpu, monkeypatch):
-    monkeypatch.setattr(matmul := torch.backends.cuda.matmul, "allow_tf32", True)
-    with gpu.launcher.working():
-        assert not matmul.allow_tf32
-    assert matmul.allow_tf32
+def test_the_callers_tf32_setting_is_set_aside(gpu):
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_tf32 = True
+    try:
+        with gpu.launcher.working():
+            assert not matmul.allow_tf32
+        assert matmul.allow_tf32
+    finally:
+        matmul.allow_tf32 = False
 
 
 def test_what_has_no_kernel_is_refused_by_name(gpu, prepared):

@@ -23,6 +23,7 @@ def test_predictions_equal_transformers(name):
     assert (p.exp() * (p - q)).sum(-1).mean() < 1e-4
 
 
+@pytest.mark.slow
 def test_a_compressed_chat_model_still_answers(tmp_path):
     report = taut.compress(SMOL, tmp_path / "out")
     assert report.folder_bytes < 82e6
