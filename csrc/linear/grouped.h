@@ -26,9 +26,10 @@ TAUT_INLINE Words splat_quad(const uint8_t* inputs) { return load<uint32_t>(inpu
 TAUT_INLINE Ints initial_sum(int zero, int32_t input_sum) { return int32_t(-uint32_t(zero) * input_sum) + Ints{}; }
 
 // A Zen 5 core reaches its bandwidth with two streams and loses a tenth with eight, the number that suited a Xeon.
+// Zen 3 gains 4 to 9% from four.
 inline int useful_streams() {
 #ifdef __x86_64__
-    if (__builtin_cpu_is("amd")) return 2;
+    if (__builtin_cpu_is("amd")) return kLanes == 16 ? 2 : 4;
 #endif
     return 8;
 }

@@ -96,23 +96,27 @@ __attribute__((noinline)) void narrow_channels(const Potential& potential, int c
         const float* column = table_column(potential, potential.narrow_table, columns + at);
         for (int edge = 0; edge < kLanes; ++edge) store(mode_values[edge] + at, look_up(column, edge));
     }
-    for (int at = 0; at < columns; at += kLanes) {
+    for (int at = 0; at < columns; at += kLine) {
         const float* column = table_column(potential, potential.narrow_table, at);
         const float *gains = potential.narrow_pairs + at, *shifts = gains + (1 + modes) * columns;
-        Floats rows[kLanes];
-        TAUT_UNROLL for (int edge = 0; edge < kLanes; ++edge) {
-            const size_t pair = pair_offsets[edge];
-            rows[edge] = fma(look_up(column, edge), load<Floats>(gains + pair), load<Floats>(shifts + pair));
-        }
+        Floats rows[kLine / kLanes][kLanes];
+        auto each = [&](auto update) __attribute__((always_inline)) {
+            TAUT_UNROLL for (int edge = 0; edge < kLanes; ++edge) {
+                TAUT_UNROLL for (int part = 0; part < kLine; part += kLanes) {
+                    update(rows[part / kLanes][edge], edge, part, size_t(pair_offsets[edge]) + part);
+                }
+            }
+        };
+        each([&](Floats& row, int edge, int part, size_t pair) __attribute__((always_inline)) {
+            row = fma(look_up(column + part, edge), load<Floats>(gains + pair), load<Floats>(shifts + pair));
+        });
         for (int mode = 0; mode < modes; ++mode) {
             const float* mixing = gains + (1 + mode) * columns;
-            TAUT_UNROLL for (int edge = 0; edge < kLanes; ++edge) {
-                const Floats value = splat_pair(mode_values[edge] + 2 * mode);
-                rows[edge] = fma(value, load<Floats>(mixing + pair_offsets[edge]), rows[edge]);
-            }
+            each([&](Floats& row, int edge, int, size_t pair) __attribute__((always_inline)) {
+                row = fma(splat_pair(mode_values[edge] + 2 * mode), load<Floats>(mixing + pair), row);
+            });
         }
-        transpose(rows);
-        TAUT_UNROLL for (int lane = 0; lane < kLanes; ++lane) channels[at + lane] = rows[lane];
+        transpose_lines(rows, channels + at);
         spill(weights);
     }
 }

@@ -25,6 +25,11 @@ template <class V>
 TAUT_INLINE V min(V a, V b) {
     return a < b ? a : b;
 }
+// Beside a constant, GCC makes those a comparison and a blend.
+#if TAUT_LANES == 8
+TAUT_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+TAUT_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+#endif
 
 // Adding this to a float below 2^22 rounds it to an integer, which then fills the low bits.
 constexpr float kRounder = 0x1.8p23f;
