@@ -4,16 +4,14 @@ import argparse
 import filecmp
 import itertools
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from peer import FOUR_BIT_TYPES, LlamaCpp, output_of, ratios_of
+from peer import FOUR_BIT_TYPES, LlamaCpp, output_of, ratios_of, watch
 from scipy.stats import entropy
 
 from taut.fit.rotated import Rotated
@@ -35,20 +33,6 @@ TAUT = Path(sys.executable).with_name("taut")
 PEER_FLAGS = [("-fa", attention, "--repack", repack) for attention in "10" for repack in "10"]
 TESTS = {"prefill": (512, 0), "decode": (0, 64)}
 FOLDERS = {"file": "calibrated on the file", "own": "default calibration"}
-
-
-def watch(*command: object) -> tuple[float, float, float]:
-    """Seconds to the first byte of output, seconds in all, and peak resident MB."""
-    start = time.perf_counter()
-    with subprocess.Popen([str(part) for part in command], stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        process.stdout.read(1)
-        first = time.perf_counter() - start
-        process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{' '.join(map(str, command))} failed")
-    return first, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
 
 
 class Benchmark:

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,20 @@ def output_of(*command: object) -> str:
     if result.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stderr[-2000:]}")
     return result.stdout
+
+
+def watch(*command: object) -> tuple[float, float, float]:
+    """Seconds to the first byte of output, seconds in all, and peak resident MB."""
+    start = time.perf_counter()
+    with subprocess.Popen([str(part) for part in command], stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        process.stdout.read(1)
+        first = time.perf_counter() - start
+        process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(map(str, command))} failed")
+    return first, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
 
 
 def ratios_of(ours: list[float], theirs: list[float]) -> str:
