@@ -15,7 +15,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run the tests that download real models")
-    parser.addoption("--slow", action="store_true", help="with --hub, also compress one")
+    parser.addoption("--slow", action="store_true", help="also run the tests that take half a minute or more")
     parser.addoption("--emulate", action="append", choices=EMULATED, help="run the kernel tests on this CPU instead")
     parser.addoption("--sanitized", action="append", metavar="SANITIZER:TIER", help="or in a sanitized build")
     parser.addoption("--every-configuration", action="store_true", help="compile every width in every group size")

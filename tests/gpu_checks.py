@@ -58,7 +58,8 @@ def _dense(random, outputs, inputs, dtype):
 
 
 def _any_bits(random, outputs, inputs):
-    """Every exponent that a product can hold, so that most weights are outliers."""
+    """Every exponent that a product can hold, so that most weights are outliers. The interpreter is slow on those."""
+    inputs //= 8
     bits = (
         random.integers(1 << 16, size=(outputs, inputs), dtype=np.uint16) & 0x80FF
         | random.integers(40, 80, (outputs, inputs), np.uint16) << 8

@@ -47,6 +47,7 @@ def test_it_answers_as_the_hf_type_does(original):
         TautLM(str(original), dtype="float16")
 
 
+@pytest.mark.slow
 def test_the_command_runs_a_local_task(compressed, tmp_path):
     (tmp_path / "data.jsonl").write_text("".join(f"{json.dumps(question)}\n" for question in QUESTIONS))
     task = {

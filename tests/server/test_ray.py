@@ -69,6 +69,7 @@ def cluster(prepared, tmp_path):
             driver.communicate(timeout=90)
 
 
+@pytest.mark.slow
 def test_a_replica_is_killed_under_load(cluster, prepared):
     (client, replicas), model = cluster, taut.load(prepared)
     wait_until(lambda: len(replicas()) == 2, 120)
