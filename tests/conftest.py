@@ -4,6 +4,7 @@ import hypothesis
 import potentials
 import pytest
 import tiny
+import torch
 from emulation import EMULATED, EmulatedCpu
 
 import taut
@@ -11,6 +12,12 @@ from taut.kernels.cpu import Cpu, supported_tiers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# When two threads make MKL's first call of a function, one may get only 11 bits (pytorch/pytorch#188792). The twins
+# would then be wrong, so one thread makes those calls here.
+for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
+    for dtype in (torch.float32, torch.float64):
+        function(torch.ones(1, dtype=dtype))
 
 
 def pytest_addoption(parser):
