@@ -16,6 +16,7 @@ _REFRESH = 50  # Steps between new bases, once the first few are past.
 class Soap:
     def __init__(self, values: Tensor, gradients: Tensor, views: Callable[[Tensor], list[Tensor]]) -> None:
         self._values, self._gradients = values, gradients
+        torch.ones(1).sqrt()  # MKL's first call is inexact if two threads make it, and a run would then not repeat.
         flats = [torch.zeros_like(values) for _ in range(4)]
         self._turned, self._first, self._second, self._decay = flats
         self.state = {"first": self._first, "second": self._second}  # Updated in place.
