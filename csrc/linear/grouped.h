@@ -2,28 +2,18 @@
 // Bytes:  a unit is 16 outputs x 32 inputs in lines of 64 bytes.
 // Speed:  a few rows are bound by memory, so codes go straight to registers from several streams at once,
 //         which keeps more reads in flight than one stream does. More rows share a panel decoded into L1.
-// Order:  a group's integer sum is exact and groups are added in rising order in both loops, so an output
+// Order:  a group's integer sum is exact and groups are added in rising order in every loop, so an output
 //         does not depend on the other rows or on how the tiles were shared out.
 // Twin:   taut.formats.grouped.GroupedMatrix.decode.
 #pragma once
 
-#include "linear/byte_readers.h"
-#include "linear/group_scales.h"
+#include "linear/byte_panel.h"
 #include "linear/transform.h"
+#ifdef TAUT_HAS_AMX
+#include "linear/amx_panel.h"
+#endif
 
 namespace taut {
-
-struct GroupedShape {
-    int units, groups, group_units;
-    explicit GroupedShape(const Matrix& matrix)
-        : units(ceil_div(matrix.inputs, kUnitInputs)),
-          groups(ceil_div(matrix.inputs, matrix.group)),
-          group_units(matrix.group / kUnitInputs) {}
-    int units_in(int group) const { return std::min(group_units, units - group * group_units); }
-};
-
-TAUT_INLINE Words splat_quad(const uint8_t* inputs) { return load<uint32_t>(inputs) + Words{}; }
-TAUT_INLINE Ints initial_sum(int zero, int32_t input_sum) { return int32_t(-uint32_t(zero) * input_sum) + Ints{}; }
 
 // A Zen 5 core reaches its bandwidth with two streams and loses a tenth with eight, the number that suited a Xeon.
 // Zen 3 gains 4 to 9% from four.
@@ -98,127 +88,11 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
     }
 }
 
-// A few groups of kPanelOutputs outputs, decoded. From here on the product knows no format.
-struct BytePanel {
-    Words weights[kMaxGroup / 4][kPanelVectors];
-    Floats scales[kMaxGroup / kUnitInputs][kPanelVectors];
-    int first_group, quads, group_size, zero;
-    // The next tiles' codes are fetched from within the innermost loop, `pace` bytes twice a turn. A burst of
-    // prefetches anywhere else would stall the arithmetic just as the reads themselves would.
-    const uint8_t* upcoming;
-    size_t pace;
-};
-
-template <bool kFullRange, int kRows>
-__attribute__((noinline)) void multiply_block(BytePanel& panel, const Operand& x, int row, float* totals) {
-    const size_t stride = panel.group_size;
-    const uint8_t* upcoming = panel.upcoming;
-    const size_t pace = panel.pace;
-    size_t slot = size_t(panel.first_group) * x.rows + row;
-    for (int quad = 0, group = 0; quad < panel.quads; quad += stride / 4, ++group, slot += x.rows) {
-        for (size_t at = 0; at < kRows * stride; at += 64) prefetch(x.data + (slot + kRows) * stride + at);
-        for (int first = 0; first < kPanelVectors; first += kBlockVectors) {
-            Ints sums[kRows][kBlockVectors];
-            TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-                TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) sums[r][v] =
-                    initial_sum(panel.zero, x.sums[slot + r]);
-            }
-            const uint8_t* inputs = x.data + slot * stride;
-            const uint8_t* const end = inputs + std::min<size_t>(stride, 4 * (panel.quads - quad));
-            const Words* weights = &panel.weights[quad][first];
-            do {
-                TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-                    Words quad_inputs = splat_quad(inputs + r * stride);
-                    TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-                        sums[r][v] = dot<kFullRange>(sums[r][v], weights[v], quad_inputs);
-                    }
-                }
-                prefetch_to_l2(upcoming += pace), prefetch_to_l2(upcoming += pace);
-                inputs += 4, weights += kPanelVectors;
-            } while (inputs != end);
-            Floats scales[kBlockVectors];
-            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) scales[v] = panel.scales[group][first + v];
-            const float* input_scales = x.scales + slot;
-            TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-                Floats input_scale = splat(input_scales[r]);
-                TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-                    float* total = totals + r * kPanelOutputs + (first + v) * kLanes;
-                    store(total, fma(to_floats(sums[r][v]), scales[v] * input_scale, load<Floats>(total)));
-                }
-            }
-        }
-    }
-    panel.upcoming = upcoming;
-}
-
-// Decodes the next `units` units of a tile into its columns of a panel, which start at `weights`.
-template <class Reader>
-__attribute__((noinline)) void decode_tile(const Reader& __restrict reader, const uint8_t* unit,
-                                           typename Reader::Place& given, int units, Words* __restrict weights) {
-    typename Reader::Place place = given;
-    for (; units > 0; --units, unit += Reader::kUnitBytes, weights += kUnitQuads * kPanelVectors) {
-        Words decoded[kUnitQuads][kTileVectors];
-        reader.read(unit, place, 0, [&](int quad, int v, Words bytes) { decoded[quad][v] = bytes; });
-        TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) {
-            TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[quad * kPanelVectors + v] = decoded[quad][v];
-        }
-    }
-    given = place;
-}
-
-// Gives a panel its scales, and passes all rows by it.
-template <bool kFullRange>
-__attribute__((noinline)) void multiply_byte_panel(const Matrix& matrix, const Operand& x, BytePanel& panel,
-                                                   int first_tile, int tiles, bool finishes, Rows output,
-                                                   float* totals) {
-    const GroupScales scales(matrix);
-    const size_t tile_scales = ceil_div(matrix.inputs, matrix.group) * kTileOutputs;
-    const int groups = ceil_div(4 * panel.quads, matrix.group);
-    for (int v = 0; v < kPanelVectors; ++v) {
-        const size_t tile = first_tile + std::min(v / kTileVectors, tiles - 1);
-        size_t at = tile * tile_scales + panel.first_group * kTileOutputs + v % kTileVectors * kLanes;
-        for (int group = 0; group < groups; ++group, at += kTileOutputs) {
-            panel.scales[group][v] = scales(at);
-            prefetch_to_l2(scales.address(at + kPanelTiles * tile_scales));
-            prefetch(scales.address(at + groups * kTileOutputs));
-        }
-    }
-    sweep_rows(matrix, x.rows, first_tile, tiles, panel.first_group == 0, finishes, Upcoming(), output, totals,
-               [&](int row, auto count, float* sums) { multiply_block<kFullRange, count>(panel, x, row, sums); });
-}
-
-// A short panel repeats its last tile.
-template <class Reader>
-void panel_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* totals) {
-    const Reader reader(matrix);
-    const GroupedShape shape(matrix);
-    const int span_groups = kMaxGroup / matrix.group, span = span_groups * shape.group_units;
-    const size_t unit_bytes = Reader::kUnitBytes, tile_bytes = shape.units * unit_bytes;
-    BytePanel panel;
-    panel.group_size = matrix.group, panel.zero = Reader::kZero;
-    const size_t unit_turns = size_t(ceil_div(x.rows, kBlockRows)) * kUnitQuads * kPanelVectors / kBlockVectors;
-    panel.pace = std::min<size_t>(64, (kPanelTiles * unit_bytes + 2 * unit_turns - 1) / (2 * unit_turns));
-    for (; first < last; first += kPanelTiles) {
-        const int tiles = std::min(kPanelTiles, last - first);
-        typename Reader::Place places[kPanelTiles];
-        for (int t = 0; t < kPanelTiles; ++t) places[t] = reader.start(first + std::min(t, tiles - 1));
-        const uint8_t* const codes = matrix.data + first * tile_bytes;
-        panel.first_group = 0;
-        for (int unit = 0; unit < shape.units; unit += span, panel.first_group += span_groups) {
-            const int units = std::min(span, shape.units - unit);
-            panel.quads = units * kUnitQuads;
-            for (int t = 0; t < kPanelTiles; ++t)
-                decode_tile(reader, codes + std::min(t, tiles - 1) * tile_bytes + unit * unit_bytes, places[t], units,
-                            &panel.weights[0][t * kTileVectors]);
-            const bool finishes = unit + units == shape.units;
-            panel.upcoming = codes + kPanelTiles * (tile_bytes + unit * unit_bytes);
-            multiply_byte_panel<Reader::kFullRange>(matrix, x, panel, first, tiles, finishes, output, totals);
-        }
-    }
-}
-
 inline void multiply_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* scratch) {
     with_byte_reader(matrix, [&]<class Reader>(std::type_identity<Reader>) {
+#ifdef TAUT_HAS_AMX
+        if (x.rows >= AmxProduct::kLeastRows) return AmxProduct(matrix, x, output, scratch).run<Reader>(first, last);
+#endif
         if (x.rows > Reader::kMostRows) return panel_grouped<Reader>(matrix, x, first, last, output, scratch);
         with_constant<Reader::kMostRows>(
             x.rows, [&](auto rows) { stream_grouped<Reader, rows>(matrix, x, first, last, output); });

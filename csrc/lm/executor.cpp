@@ -96,7 +96,7 @@ size_t Executor::lay_out_memory(uint8_t* start, size_t rows, size_t threads, siz
         used += (count * sizeof(T) + 63) / 64 * 64;
     };
     take(scratch_, scratch_floats_ * threads);
-    take(operands_.data, rows * operand_row_.bytes_before);
+    take(operands_.data, rows * operand_row_.bytes_before + kOperandPadding);
     take(operands_.scales, rows * operand_row_.groups_before);
     take(operands_.sums, rows * operand_row_.groups_before);
     for (Buffer& buffer : buffers_) {

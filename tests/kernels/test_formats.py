@@ -68,7 +68,7 @@ def test_stepped_scales_in_a_product_and_a_look_up(cpu, bits):
 
 @example(kind="composite", outputs=7, inputs=1, rows=1)
 @given(
-    kind=st.sampled_from(list(KINDS)), outputs=st.integers(1, 90), inputs=st.integers(1, 300), rows=st.integers(1, 8)
+    kind=st.sampled_from(list(KINDS)), outputs=st.integers(1, 90), inputs=st.integers(1, 300), rows=st.integers(1, 18)
 )
 def test_any_layout_in_any_shape(cpu, kind, outputs, inputs, rows):
     random = np.random.default_rng(0)

@@ -40,17 +40,20 @@ def test_grouped_product_equals_the_decoded_matrix(cpu, bits):
     outputs=st.integers(1, 150),
     inputs=st.integers(1, 600),
     bits=st.integers(2, 8),
-    group=st.sampled_from([32, 64, 96, 128, 256]),
-    rows=st.integers(1, 14),
+    group=st.sampled_from(range(32, 257, 32)),
+    rows=st.integers(1, 35),
 )
 def test_any_shape_and_group(cpu, outputs, inputs, bits, group, rows):
     random = np.random.default_rng(0)
     matrix, x = random_grouped(random, outputs, inputs, bits, group), on_the_input_grid(random, rows, inputs)
-    assert_within_float_rounding(product(cpu, matrix).native(x), x, matrix.decode())
+    steps = product(cpu, matrix)
+    found = steps.native(x)
+    assert_within_float_rounding(found, x, matrix.decode())
+    assert np.array_equal(steps.native(x[-1:]), found[-1:])
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
-@pytest.mark.parametrize("rows", [2, 6])
+@pytest.mark.parametrize("rows", [2, 6, 17])
 def test_extreme_codes_and_inputs_give_exact_sums(cpu, bits, rows):
     grid = Grid(bits, 256, (-64, *[0] * ((1 << bits) - 2), 63) if bits <= 4 else ())
     codes = np.repeat(np.array([[0], [(1 << bits) - 1]], np.uint8), 256, axis=1)
