@@ -30,7 +30,7 @@ def check(programs: Path, model: str) -> str:
     for module, extra in NEEDS_EXTRA.items():
         said = subprocess.run([programs / "python", "-c", f"import {module}"], capture_output=True, text=True).stderr
         assert f"pip install 'taut[{extra}]'" in said, said
-    return reply.strip()
+    return reply
 
 
 def main() -> None:
