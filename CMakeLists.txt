@@ -23,7 +23,12 @@ function(taut_target name)
 endfunction()
 
 function(taut_tier name header)
-  add_library(taut_${name} MODULE csrc/tier.cpp csrc/potential/tile.cpp)
+  if(name STREQUAL "amx")
+    add_library(taut_amx MODULE csrc/amx_tier.cpp)
+    add_dependencies(taut_amx taut_avx512vbmi2)
+  else()
+    add_library(taut_${name} MODULE csrc/tier.cpp csrc/potential/tile.cpp)
+  endif()
   taut_target(taut_${name})
   # The loops that matter are unrolled by hand; -O3 only doubles the build time.
   target_compile_options(taut_${name} PRIVATE -O2 ${ARGN})

@@ -179,4 +179,5 @@ struct Kernels {
 
 }  // namespace taut
 
-extern "C" __attribute__((visibility("default"))) const taut::Kernels* taut_kernels();
+// `base` is the tier that this one borrows from, if any.
+extern "C" __attribute__((visibility("default"))) const taut::Kernels* taut_kernels(const taut::Kernels* base);

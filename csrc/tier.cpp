@@ -50,4 +50,4 @@ constexpr Kernels kKernels{
 }  // namespace
 }  // namespace taut
 
-const taut::Kernels* taut_kernels() { return &taut::kKernels; }
+const taut::Kernels* taut_kernels(const taut::Kernels*) { return &taut::kKernels; }

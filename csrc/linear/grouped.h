@@ -9,9 +9,6 @@
 
 #include "linear/byte_panel.h"
 #include "linear/transform.h"
-#ifdef TAUT_HAS_AMX
-#include "linear/amx_panel.h"
-#endif
 
 namespace taut {
 
@@ -90,9 +87,6 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
 
 inline void multiply_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* scratch) {
     with_byte_reader(matrix, [&]<class Reader>(std::type_identity<Reader>) {
-#ifdef TAUT_HAS_AMX
-        if (x.rows >= AmxProduct::kLeastRows) return AmxProduct(matrix, x, output, scratch).run<Reader>(first, last);
-#endif
         if (x.rows > Reader::kMostRows) return panel_grouped<Reader>(matrix, x, first, last, output, scratch);
         with_constant<Reader::kMostRows>(
             x.rows, [&](auto rows) { stream_grouped<Reader, rows>(matrix, x, first, last, output); });

@@ -51,14 +51,6 @@ double spin(int repeats, Step step) {
 }
 
 inline double spin_arithmetic(bool integer, int repeats) {
-#ifdef TAUT_HAS_AMX
-    if (integer) {
-        const AmxScope scope(64);
-        for (int repeat = 0; repeat < repeats / 4; ++repeat)
-            amx_dot<0, 4, 6>(), amx_dot<1, 4, 7>(), amx_dot<2, 5, 6>(), amx_dot<3, 5, 7>();
-        return 4.0 * (repeats / 4) * kAmxLines * kLanes * 64;
-    }
-#endif
     if (integer)
         return 4 * spin<Ints, Words>(repeats, [](Ints sum, Words a, Words b) { return dot<false>(sum, a, b); });
     return spin<Floats, Floats>(repeats, [](Floats sum, Floats a, Floats b) { return fma(a, b, sum); });

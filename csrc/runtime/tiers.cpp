@@ -60,10 +60,11 @@ const Kernels& load_tier(const std::string& folder, const std::string& name) {
     const auto tiers = supported_tiers();
     if (std::find(tiers.begin(), tiers.end(), name) == tiers.end())
         throw std::runtime_error("this CPU cannot run the " + name + " kernels");
+    const Kernels* base = name == "amx" ? &load_tier(folder, "avx512vbmi2") : nullptr;
     void* library = dlopen((folder + "/libtaut_" + name + ".so").c_str(), RTLD_NOW | RTLD_LOCAL);
     void* entry = library ? dlsym(library, "taut_kernels") : nullptr;
     if (!entry) throw std::runtime_error(dlerror());
-    return *reinterpret_cast<decltype(&taut_kernels)>(entry)();
+    return *reinterpret_cast<decltype(&taut_kernels)>(entry)(base);
 }
 
 }  // namespace taut

@@ -4,8 +4,6 @@
 
 #include "simd/avx512.h"
 
-#define TAUT_HAS_AMX
-
 namespace taut {
 
 constexpr int kAmxLines = 16;

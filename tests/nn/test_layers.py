@@ -130,7 +130,7 @@ def test_the_weight_can_be_read_but_never_changed_in_silence():
             change(layer.weight)
 
 
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("backend", [pytest.param("inductor", marks=pytest.mark.slow), "aot_eager"])
 def test_it_compiles_as_one_graph_with_gradients(backend):
     torch.manual_seed(0)
     layers = taut.nn.compress(
