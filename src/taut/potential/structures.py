@@ -5,7 +5,8 @@ import io
 import itertools
 import re
 import tempfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import ase.io
@@ -19,6 +20,7 @@ from taut.potential.npy_data import find_systems, read_system
 from taut.store.hub import as_path
 from taut.store.staging import staged_file
 
+_FORMULAS_SHOWN = 4
 _HIDDEN = "hidden_from_ase_"
 _KEYS = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
 _COLUMNS = ("species", "pos", "mass", "masses", "momenta", "move_mask")
@@ -144,6 +146,20 @@ def choose_structure(name: str, kind: str | None = None, at_least: float = 0) ->
             atoms = bulk(name, **{shape: True})
             return atoms.repeat(np.maximum(1, np.ceil(at_least / atoms.cell.lengths())).astype(int))
     raise InputError(f"There is no file {name}, and no simple crystal of {name} is built in. Give a structure file.")
+
+
+def formula_summary(frames: Iterable[Atoms]) -> str:
+    """Return one short line of the formulas in these frames, so that a misread element is seen at once."""
+    counts: Counter[str] = Counter()
+    elements: set[int] = set()
+    for atoms in frames:
+        counts[atoms.get_chemical_formula("metal")] += 1
+        elements.update(atoms.numbers.tolist())
+    if len(counts) <= _FORMULAS_SHOWN:
+        return ", ".join(formula for formula, _ in counts.most_common())
+    commonest = ", ".join(formula for formula, _ in counts.most_common(_FORMULAS_SHOWN - 1))
+    symbols = " ".join(chemical_symbols[number] for number in sorted(elements))
+    return f"{commonest} and {len(counts) - _FORMULAS_SHOWN + 1:,} other formulas, of the elements {symbols}"
 
 
 def format_to_write(path: Path) -> str:
