@@ -1,7 +1,7 @@
 """Opening a language model's folder, compressed or not, and checking all of it before any work starts."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from taut.errors import ModelError
@@ -13,7 +13,7 @@ from taut.lm.plan import Plan
 from taut.lm.slicing import check_sliceable, sliced_plan
 from taut.lm.weights import Weights
 from taut.store.checkpoint import Checkpoint, open_checkpoint
-from taut.store.folder import MODULE, POTENTIAL, Manifest, is_taut_folder, open_weights, read_manifest
+from taut.store.folder import MODULE, POTENTIAL, WEIGHTS, Manifest, is_taut_folder, open_tensor_files, read_manifest
 from taut.store.hub import as_path, locate
 from taut.store.marking import CONFIG, QUANTIZATION_KEY
 from taut.store.tensor_file import TensorFile
@@ -42,6 +42,7 @@ class Source:
     manifest: Manifest | None  # None for an uncompressed model.
     sliced_width: int | None = None
     quantized_with: str | None = None  # Another tool's method.
+    cache_files: dict[str, TensorFile] = field(default_factory=dict)  # By the method that each one prepares.
 
     @property
     def is_local(self) -> bool:
@@ -82,7 +83,8 @@ def _sliced_width(file: TensorFile, plan: Plan, name: str) -> int | None:
     return Config(read_metadata(file, SLICED_KEY), file.path).integer("width")
 
 
-def open_source(model: str | os.PathLike[str]) -> Source:
+def open_source(model: str | os.PathLike[str], *, private: bool = False) -> Source:
+    """`private` copies the weights into memory, so that overwriting their files cannot change a running model."""
     folder = locate(
         model,
         (*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values(), POTENTIAL, MODULE, _GPTQ_SETTINGS),
@@ -90,10 +92,12 @@ def open_source(model: str | os.PathLike[str]) -> Source:
     )
     _refuse_other_kinds(folder)
     manifest = read_manifest(folder) if is_taut_folder(folder) else None
-    packed = packed_weights(open_weights(folder, manifest)) if manifest else None
+    prepared = {method: name for method, name in CACHE_FILES.items() if manifest and name in manifest.files}
+    files = open_tensor_files(folder, manifest, [WEIGHTS, *prepared.values()], private=private) if manifest else {}
+    packed = packed_weights(files[WEIGHTS]) if manifest else None
     config = read_config(folder)
     method = None if packed else quantized_with(config)
-    weights = packed or Weights(open_checkpoint(folder))
+    weights = packed or Weights(open_checkpoint(folder, private=private))
     if method:
         weights.packed = read_quantized(weights.checkpoint, config, method)
     plan = find_architecture(config)(config, weights)
@@ -105,4 +109,5 @@ def open_source(model: str | os.PathLike[str]) -> Source:
     settings = {name: Config(read_object(folder / name, optional=True), folder / name) for name in EDITABLE_FILES}
     generation = settings["generation_config.json"]
     end_tokens = frozenset(config.integers("eos_token_id") + generation.integers("eos_token_id"))
-    return Source(os.fspath(model), folder, config, plan, weights, end_tokens, manifest, width, method)
+    cache_files = {method: files[name] for method, name in prepared.items()}
+    return Source(os.fspath(model), folder, config, plan, weights, end_tokens, manifest, width, method, cache_files)

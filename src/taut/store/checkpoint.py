@@ -7,6 +7,7 @@ import numpy as np
 
 from taut.errors import ModelError
 from taut.store.dtypes import BF16
+from taut.store.private import fit_in_memory, unchanged
 from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, read_object, refuse_lfs_pointer
 
@@ -36,32 +37,42 @@ def read_index(path: Path) -> dict[str, str]:
     return shards
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    """Opens and checks every shard before it returns."""
-    entry = next((folder / name for name in ENTRY_FILES if (folder / name).exists()), None)
-    if entry is None:
+def find_entry(folder: Path) -> Path | None:
+    return next((folder / name for name in ENTRY_FILES if (folder / name).exists()), None)
+
+
+def open_checkpoint(folder: Path, *, private: bool = False) -> Checkpoint:
+    """Opens and checks every shard before it returns. `private` shards are copied into memory, if they fit."""
+    if not (entry := find_entry(folder)):
         raise ModelError(f"{folder} has no weights: expected one of {', '.join(ENTRY_FILES)}. {FETCH_AGAIN}")
-    checkpoint = Checkpoint(entry)
+    return read_checkpoint(entry, private=private)
+
+
+def read_checkpoint(entry: Path, *, private: bool = False) -> Checkpoint:
+    """`entry` is one file of weights, or an index of shards."""
+    checkpoint, index = Checkpoint(entry), read_index(entry) if entry.suffix == ".json" else None
+    paths = [entry.parent / shard for shard in sorted(set(index.values()))] if index else [entry]
+    private = private and fit_in_memory(paths)
 
     def open_shard(path: Path) -> dict[str, np.ndarray]:
-        if entry.name.startswith("pytorch_model"):
-            return _read_pickled(path)
-        checkpoint.files.append(TensorFile(path))
+        if ".bin" in entry.suffixes:
+            return _read_pickled(path, private)
+        checkpoint.files.append(TensorFile(path, private=private))
         return checkpoint.files[-1].tensors
 
-    if entry.suffix != ".json":
-        checkpoint.tensors = open_shard(entry)
+    with unchanged([entry, *paths]):
+        shards = {path: open_shard(path) for path in paths}
+    if not index:
+        checkpoint.tensors = shards[entry]
         return checkpoint
-    index = read_index(entry)
-    shards = {shard: open_shard(folder / shard) for shard in sorted(set(index.values()))}
     for name, shard in index.items():
-        if name not in shards[shard]:
-            raise ModelError(f"{folder / shard} lacks {name}, which {entry.name} places there. {FETCH_AGAIN}")
-        checkpoint.tensors[name] = shards[shard][name]
+        if name not in shards[path := entry.parent / shard]:
+            raise ModelError(f"{path} lacks {name}, which {entry.name} places there. {FETCH_AGAIN}")
+        checkpoint.tensors[name] = shards[path][name]
     return checkpoint
 
 
-def _read_pickled(path: Path) -> dict[str, np.ndarray]:
+def _read_pickled(path: Path, private: bool) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -80,7 +91,7 @@ def _read_pickled(path: Path) -> dict[str, np.ndarray]:
             "Run `pip install -U 'taut[torch]'`, or use the model's safetensors files."
         )
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK") and not private)
         return {
             name: tensor.detach().view(torch.int16).numpy().view(BF16)
             if tensor.dtype == torch.bfloat16

@@ -1,6 +1,7 @@
 """A taut folder: one weights file, the model's own small files, and a manifest that vouches for them."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import xxhash
 
 from taut.errors import ModelError
 from taut.store.checkpoint import ENTRY_FILES
+from taut.store.private import fit_in_memory
 from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, read_object
 
@@ -68,15 +70,23 @@ def read_manifest(folder: Path) -> Manifest:
 
 def open_weights(folder: Path, manifest: Manifest) -> TensorFile:
     """Checks every file of the folder against the manifest, then returns the mapped weights."""
-    weights = TensorFile(folder / WEIGHTS)
+    return open_tensor_files(folder, manifest, [WEIGHTS])[WEIGHTS]
+
+
+def open_tensor_files(
+    folder: Path, manifest: Manifest, names: Sequence[str], *, private: bool = False
+) -> dict[str, TensorFile]:
+    """Checks every file against the manifest. The named ones are opened, and checked in the memory that holds them."""
+    private = private and fit_in_memory([folder / name for name in names])
+    opened = {name: TensorFile(folder / name, private=private) for name in names}
     for name, expected in manifest.files.items():
         path = folder / name
         if not path.is_file():
             raise ModelError(f"{path} is missing, though {MANIFEST} lists it. {FETCH_AGAIN}")
         if not expected:
             continue
-        if name == WEIGHTS:  # Hashing the mapping also pages it in, which the first token would have to do.
-            found = {"bytes": len(weights.data), "xxh3": xxhash.xxh3_64_hexdigest(weights.data)}
+        if file := opened.get(name):  # Hashing a mapping also pages it in, which the first token would have to do.
+            found = {"bytes": len(file.data), "xxh3": xxhash.xxh3_64_hexdigest(file.data)}
         else:
             found = _fingerprint(path)
         if found != expected:
@@ -85,7 +95,7 @@ def open_weights(folder: Path, manifest: Manifest) -> TensorFile:
                 f"{path} is damaged or was changed: it has {found['bytes']} bytes and checksum {found['xxh3']}, "
                 f"where {MANIFEST} lists {expected.get('bytes')} and {expected.get('xxh3')}.{on_purpose} {FETCH_AGAIN}"
             )
-    return weights
+    return opened
 
 
 def folder_bytes(folder: Path) -> int:

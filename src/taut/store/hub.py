@@ -12,7 +12,8 @@ from taut.errors import InputError, ModelError
 from taut.store.checkpoint import ENTRY_FILES, read_index
 from taut.store.folder import CARD, MANIFEST, WEIGHTS
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_REVISION = re.compile(r"(?!.*\.\.)[^\s\x00-\x1f/~^:?*\[\\][^\s\x00-\x1f~^:?*\[\\]*")  # What git allows in a reference.
+_HUB_NAME = re.compile(rf"\w[\w.-]*(/\w[\w.-]*)?(@{_REVISION.pattern})?", re.ASCII)
 _DISPENSABLE = ("LICENSE", "NOTICE", CARD, "pytorch_model.bin.index.json")
 _Answer = TypeVar("_Answer")
 
@@ -26,6 +27,22 @@ def as_path(name: str, value: object) -> Path:
 def is_hub_name(name: str) -> bool:
     """A name under a folder that exists here is a mistyped path instead."""
     return bool(_HUB_NAME.fullmatch(name)) and not ("/" in name and os.path.isdir(name.split("/")[0]))  # noqa: PTH112
+
+
+def with_revision(model: str | os.PathLike[str], revision: str | None) -> str | os.PathLike[str]:
+    """The model's name as NAME@REVISION, which every function that takes a Hub name understands."""
+    if revision is None:
+        return model
+    if not isinstance(revision, str) or not _REVISION.fullmatch(revision):
+        raise InputError(f"revision is {revision!r:.80}; give a branch, a tag or a commit, like 'main' or 'refs/pr/1'.")
+    if os.path.exists(as_path("The model", model)) or not isinstance(model, str) or not is_hub_name(model):  # noqa: PTH110
+        raise InputError(
+            f"revision is {revision!r:.80}, but {model} is a local path, and only a model on the Hugging Face Hub "
+            "has revisions. Leave it out."
+        )
+    if "@" in model and model.partition("@")[2] != revision:
+        raise InputError(f"{model} already names a revision, and revision is {revision!r:.80}. Give only one.")
+    return f"{model.partition('@')[0]}@{revision}"
 
 
 def locate(model: str | os.PathLike[str], small_files: Sequence[str], vet: Callable[[Path], object]) -> Path:
@@ -53,10 +70,14 @@ def locate(model: str | os.PathLike[str], small_files: Sequence[str], vet: Calla
 
 
 def download(name: str, files: list[str], revision: str | None = None, cache: Path | None = None) -> Path:
+    """`revision` overrides one in the name. Pass the first download's commit, so that all files come from it."""
     from huggingface_hub import errors, snapshot_download
 
+    repository, _, named = name.partition("@")
+    revision = revision or named or None
+
     def fetch(wanted: list[str]) -> Path:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, cache_dir=cache))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted, cache_dir=cache))
 
     def request() -> Path:
         try:
@@ -76,7 +97,8 @@ def _is_news(record: logging.LogRecord) -> bool:
 def list_files(name: str) -> list[str]:
     from huggingface_hub import list_repo_files
 
-    return _ask_hub(name, lambda: list_repo_files(name))
+    repository, _, revision = name.partition("@")
+    return _ask_hub(name, lambda: list_repo_files(repository, revision=revision) if revision else list_repo_files(name))
 
 
 def _ask_hub(name: str, request: Callable[[], _Answer]) -> _Answer:
@@ -86,6 +108,8 @@ def _ask_hub(name: str, request: Callable[[], _Answer]) -> _Answer:
         return request()
     except errors.GatedRepoError:
         reason = "it is gated. Accept its terms on its page, then run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no branch, tag or commit {name.partition('@')[2] or 'main'!r}. Choose one that its page lists"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         reason = "the Hub has no public model of that name. Check the spelling, or run `hf auth login`"
     except Exception as problem:  # The hub's HTTP client has its own family of errors.

@@ -13,6 +13,7 @@ import numpy as np
 
 from taut.errors import ModelError
 from taut.store.dtypes import DTYPES, raw_bytes
+from taut.store.private import read_into_memory
 from taut.store.text import FETCH_AGAIN, parse_object, refuse_lfs_pointer
 
 ALIGNMENT = 64
@@ -20,11 +21,11 @@ MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 class TensorFile:
-    def __init__(self, path: Path, data: memoryview | None = None) -> None:
-        """Given `data`, the path only names it."""
+    def __init__(self, path: Path, data: memoryview | mmap.mmap | None = None, *, private: bool = False) -> None:
+        """Given `data`, the path only names it. A `private` file is copied into memory instead of being mapped."""
         self.path = path
         try:
-            self.data: Any = self._map() if data is None else data
+            self.data: Any = self._open(private) if data is None else data
         except OSError as problem:
             raise ModelError(f"Cannot read {path}: {problem.strerror}. {FETCH_AGAIN}") from None
         self._advise("MADV_HUGEPAGE")
@@ -37,13 +38,13 @@ class TensorFile:
         self.metadata: dict[str, Any] = metadata if isinstance(metadata, dict) else {}
         self.tensors = self._map_tensors(header, 8 + header_bytes)
 
-    def _map(self) -> mmap.mmap:
+    def _open(self, private: bool) -> mmap.mmap | memoryview:
         with self.path.open("rb") as file:
             start = file.read(64)
             refuse_lfs_pointer(self.path, start)
             if len(start) < 10:
                 raise self._damaged(f"it has only {len(start)} bytes")
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return read_into_memory(self.path) if private else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def _map_tensors(self, header: dict[str, Any], start: int) -> dict[str, np.ndarray]:
         entries = sorted((self._read_entry(name, entry) for name, entry in header.items()), key=lambda e: e[:2])
@@ -75,8 +76,9 @@ class TensorFile:
         return ModelError(f"{self.path} is incomplete or damaged: {reason}. {FETCH_AGAIN}")
 
     def _advise(self, advice: str) -> None:
-        with contextlib.suppress(AttributeError, OSError):
-            self.data.madvise(getattr(mmap, advice))
+        if isinstance(self.data, mmap.mmap):  # Never a private copy, which MADV_DONTNEED would fill with zeros.
+            with contextlib.suppress(AttributeError, OSError):
+                self.data.madvise(getattr(mmap, advice))
 
     def release(self) -> None:
         """Gives the pages read so far back to the system; they return when they are next touched."""

@@ -1,0 +1,81 @@
+"""Copies of files that no other process can change. A mapped file changes when someone overwrites it."""
+
+import contextlib
+import mmap
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from taut.errors import ModelError, TautWarning
+
+_READ_BYTES = 1 << 26  # Ctrl-C is noticed between reads.
+
+
+def _versions(paths: Sequence[Path]) -> dict[Path, tuple[int, int, int]]:
+    found = {}
+    for path in paths:
+        with contextlib.suppress(OSError):  # Whoever opens the file reports that.
+            status = path.stat()
+            found[path] = (status.st_ino, status.st_size, status.st_mtime_ns)
+    return found
+
+
+@contextlib.contextmanager
+def unchanged(paths: Sequence[Path]) -> Iterator[None]:
+    """Raises if any of the files was written or replaced during the block."""
+    before = _versions(paths)
+    yield
+    after = _versions(paths)
+    if changed := [path for path in paths if before.get(path) != after.get(path)]:
+        raise ModelError(f"{changed[0]} changed while it was being read. Wait until it is written, and try again.")
+
+
+def read_into_memory(path: Path) -> memoryview:
+    """A read-only copy of the file, on huge pages where the system has them."""
+    with unchanged([path]), path.open("rb", buffering=0) as file:
+        memory = mmap.mmap(-1, max(1, os.fstat(file.fileno()).st_size), flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        view, filled = memoryview(memory), 0
+        while count := file.readinto(view[filled : filled + _READ_BYTES]):
+            filled += count
+    return view[:filled].toreadonly()
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process can still take: the least of what the machine and its control groups allow."""
+
+    def numbers(path: Path, pattern: str) -> list[int]:
+        try:
+            return [int(number) for number in re.findall(pattern, path.read_text(), re.MULTILINE)]
+        except OSError:
+            return []
+
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    limits += [1024 * size for size in numbers(root / "proc/meminfo", r"^MemAvailable:\s+(\d+)")]
+    groups = {Path()}
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[-1].lstrip("/"))
+            groups |= {group, *group.parents}
+    for group in groups:
+        for folder, name in [("sys/fs/cgroup", "memory.max"), ("sys/fs/cgroup/memory", "memory.limit_in_bytes")]:
+            taken = sum(numbers(root / folder / group / "memory.stat", r"^(?:anon|total_rss) (\d+)"))
+            limits += [limit - taken for limit in numbers(root / folder / group / name, r"^(\d+)$")]
+    return min(limits)
+
+
+def fit_in_memory(paths: Sequence[Path]) -> bool:
+    """Whether copies of these files would fit. Warns of the consequence if they would not."""
+    needed, available = sum(size for _, size, _ in _versions(paths).values()), available_memory()
+    if needed > available:
+        warnings.warn(
+            f"The weights in {paths[0].parent} take {needed / 1e6:,.0f} MB, and {available / 1e6:,.0f} MB of memory "
+            "is available, so they are read from disk as they are needed. Overwriting them in place would then give "
+            "wrong answers or a crash. To replace them, write a new folder and rename it.",
+            TautWarning,
+            stacklevel=2,
+        )
+    return needed <= available
