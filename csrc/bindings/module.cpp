@@ -1,4 +1,5 @@
 // taut.kernels._native: the only code that sees Python.
+#include <nanobind/eval.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
@@ -9,9 +10,11 @@
 #include <deque>
 
 #include "lm/contract.h"
+#include "runtime/interruption.h"
 #include "runtime/jobs.h"
 #include "runtime/program.h"
 #include "runtime/tiers.h"
+#include "runtime/watchdog.h"
 
 namespace nb = nanobind;
 using namespace taut;
@@ -59,6 +62,49 @@ class Loans {
     std::deque<Py_buffer> buffers_;
 };
 
+// Releases the GIL, and takes it back now and then so that signal handlers run during a long call.
+class Unlocked : Interruption {
+   public:
+    static inline PyObject* empty_function = nullptr;
+
+    Unlocked() : state_(PyEval_SaveThread()) {}
+    ~Unlocked() override { lock(); }
+
+   private:
+    bool should_stop() override {
+        lock();
+        // Entering a Python function also raises an exception that another thread has sent to this one.
+        PyObject* result = PyErr_CheckSignals() ? nullptr : PyObject_CallNoArgs(empty_function);
+        Py_XDECREF(result);
+        state_ = PyEval_SaveThread();
+        return !result;
+    }
+
+    void lock() {
+        try {
+            PyEval_RestoreThread(state_);
+        } catch (...) {
+            // Python is exiting and ends this daemon thread by unwinding it, which would abort the process.
+            while (true) pause();
+        }
+    }
+
+    PyThreadState* state_;
+};
+
+// Raises whatever a signal handler raised meanwhile.
+template <class Work>
+auto without_gil(const Work& work) {
+    // The interrupted call holds the pool, so this one would wait for ever.
+    if (Interruption::active()) throw std::runtime_error("a signal handler cannot run taut's kernels while they work");
+    try {
+        Unlocked unlocked;
+        return work();
+    } catch (const Interrupted&) {
+        throw nb::python_error();
+    }
+}
+
 template <class Float>
 using Floats = nb::ndarray<Float, nb::c_contig, nb::device::cpu>;
 
@@ -82,10 +128,12 @@ struct BoundProgram {
 
 NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);  // Daemon threads may hold a model when Python exits.
-    using Unlocked = nb::gil_scoped_release;
+    Unlocked::empty_function = nb::eval("lambda: None", nb::dict()).release().ptr();
     module.attr("PAGE_SLOTS") = kPageSlots;
     module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
     module.def("supported_tiers", supported_tiers);
+    module.def("watch_signal", watchdog::watch);
+    module.def("end_after", watchdog::end_after);
 
     nb::class_<Device>(module, "Device")
         .def(nb::init<const std::string&, const std::string&, int, uintptr_t>())
@@ -93,19 +141,17 @@ NB_MODULE(_native, module) {
              [](Device& device, nb::handle job) {
                  Loans loans;
                  Record record = loans.read(job);
-                 Unlocked unlocked;
-                 run_job(device.kernels, device.pool, record);
+                 without_gil([&] { run_job(device.kernels, device.pool, record); });
              })
         .def("bytes_read_per_second",
              [](Device& device, nb::handle array, bool interleaved) {
                  Loans loans;
                  auto data = loans.borrow(array);
-                 Unlocked unlocked;
-                 return bytes_read_per_second(device.kernels, device.pool, data, interleaved);
+                 return without_gil(
+                     [&] { return bytes_read_per_second(device.kernels, device.pool, data, interleaved); });
              })
         .def("multiply_adds_per_second", [](Device& device, bool integer) {
-            Unlocked unlocked;
-            return multiply_adds_per_second(device.kernels, device.pool, integer);
+            return without_gil([&] { return multiply_adds_per_second(device.kernels, device.pool, integer); });
         });
 
     nb::class_<BoundProgram>(module, "Program")
@@ -113,15 +159,15 @@ NB_MODULE(_native, module) {
         .def(
             "map",
             [](BoundProgram& bound, Floats<const float> input, Floats<float> output, Floats<const float> bias) {
-                Unlocked unlocked;
-                bound.program->map({input.data(), input.size()}, {output.data(), output.size()},
-                                   {bias.data(), bias.is_valid() ? bias.size() : 0}, bound.working);
+                without_gil([&] {
+                    bound.program->map({input.data(), input.size()}, {output.data(), output.size()},
+                                       {bias.data(), bias.is_valid() ? bias.size() : 0}, bound.working);
+                });
             },
             nb::arg().noconvert(), nb::arg().noconvert(), nb::arg().noconvert().none())
         .def("run", [](BoundProgram& bound, nb::handle batch) {
             Loans loans;
             Record record = loans.read(batch);
-            Unlocked unlocked;
-            bound.program->run(record);
+            without_gil([&] { bound.program->run(record); });
         });
 }

@@ -61,11 +61,13 @@ struct ThreadPool::Crew {
 
     static bool open(uint64_t ticket) { return uint32_t(ticket) < ticket >> 32; }
 
-    void take_tasks(int worker) {
+    // Once it is interrupted, the calling thread takes all the tickets that are left and runs none of them.
+    void take_tasks(int worker, Interruption* interruption = nullptr) {
         while (open(tickets.load(std::memory_order_relaxed))) {
+            const bool skips = interruption && interruption->is_requested();
             uint64_t ticket = tickets.fetch_add(1);
             if (!open(ticket)) return;
-            call(body, int(uint32_t(ticket)), worker);
+            if (!skips) call(body, int(uint32_t(ticket)), worker);
             if (unfinished.fetch_sub(1) == 1) wake();
         }
     }
@@ -123,9 +125,14 @@ ThreadPool::Crew& ThreadPool::crew() {
 }
 
 ThreadPool::Region::Region(ThreadPool& pool)
-    : crew_(&pool.crew()), threads_(pool.threads_), team_(pool.team_), lock_(crew_->in_use) {}
+    : crew_(&pool.crew()),
+      threads_(pool.threads_),
+      team_(pool.team_),
+      interruption_(Interruption::active()),
+      lock_(crew_->in_use) {}
 
 void ThreadPool::Region::share(int tasks, const void* body, void (*call)(const void*, int, int)) {
+    stop_if_interrupted();
     if (team_) {
         std::atomic<int> next_task{0}, next_worker{0};
         auto work = [&] {
@@ -139,8 +146,9 @@ void ThreadPool::Region::share(int tasks, const void* body, void (*call)(const v
     crew_->tickets = uint64_t(tasks) << 32 | 1;
     crew_->wake();
     call(body, 0, 0);
-    crew_->take_tasks(0);
+    crew_->take_tasks(0, interruption_);
     crew_->wait([&] { return crew_->unfinished == 0; });
+    stop_if_interrupted();
 }
 
 }  // namespace taut

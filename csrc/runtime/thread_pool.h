@@ -6,6 +6,8 @@
 #include <memory>
 #include <mutex>
 
+#include "runtime/interruption.h"
+
 namespace taut {
 
 class ThreadPool {
@@ -29,19 +31,24 @@ class ThreadPool {
         int threads() const { return threads_; }
 
         // Calls body(task, worker) for every task and returns when all are done. `body` must not throw.
+        // If the calling thread's Interruption asks for it, the other tasks are left out and Interrupted is thrown.
         template <class Body>
         void run(int tasks, const Body& body) {
             if (tasks <= 1 || threads_ == 1)
-                for (int task = 0; task < tasks; ++task) body(task, 0);
+                for (int task = 0; task < tasks; ++task) stop_if_interrupted(), body(task, 0);
             else
                 share(tasks, &body, [](const void* b, int t, int w) { (*static_cast<const Body*>(b))(t, w); });
         }
 
        private:
+        void stop_if_interrupted() const {
+            if (interruption_ && interruption_->is_requested()) throw Interrupted{};
+        }
         void share(int tasks, const void* body, void (*call)(const void*, int, int));
         Crew* crew_ = nullptr;
         int threads_ = 1;
         Team team_ = nullptr;
+        Interruption* interruption_ = nullptr;
         std::unique_lock<std::mutex> lock_;
     };
 

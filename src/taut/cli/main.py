@@ -1,47 +1,21 @@
 """The entry point, and the one place where a failure becomes a message and an exit status."""
 
 import os
-import signal
 import sys
 import warnings
-from typing import Annotated
 
-import typer
-
-from taut.cli import compress, generate, measure, potential, serve
+from taut.cli.interrupts import exit_at_once_on_signals, unwinding_on_signals
 from taut.cli.output import printable
 from taut.errors import TautError, TautWarning
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(compress.compress)
-app.command()(compress.recipes)
-app.command()(compress.compare)
-app.command()(compress.export)
-app.command()(generate.run)
-app.command()(generate.chat)
-app.command()(serve.serve)
-app.command()(measure.info)
-app.command("eval")(measure.evaluate)
-app.command()(measure.bench)
-app.command()(measure.analyze)
-app.add_typer(potential.app, name="potential")
 
+def __getattr__(name: str) -> object:
+    """The commands are imported late, so that Ctrl-C is already handled while they load."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from taut.cli.app import app
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"taut {version('taut')}")
-        raise typer.Exit
-
-
-@app.callback()
-def options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """Compress a trained neural network and run it compressed."""
+    return app
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: object) -> None:
@@ -50,15 +24,20 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: object) -
 
 
 def main() -> None:
+    exit_at_once_on_signals()
+    from taut.cli.app import app
+
     warnings.showwarning = _show_warning  # type: ignore[assignment]
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, as an interrupt does.
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
+    # In a conversation Ctrl-C only stops the reply, however long that takes.
+    is_conversation = sys.argv[1:2] == ["chat"] and os.isatty(0)
     try:
-        try:
-            app(prog_name="taut")
-        finally:
-            sys.stdout.flush()
+        with unwinding_on_signals(watched=not is_conversation):
+            try:
+                app(prog_name="taut")
+            finally:
+                sys.stdout.flush()
     except TautError as error:
         sys.exit(f"Error: {printable(str(error))}")
     except MemoryError:

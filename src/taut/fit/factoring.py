@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.linalg
 
+from taut.fit import lapack
 from taut.fit.method import Method, Site
 from taut.fit.rotated import Rotated
 from taut.fit.rounding import normalized
@@ -32,7 +32,7 @@ def truncate(weights: np.ndarray, weighted: np.ndarray, rank: int) -> tuple[np.n
     matrix = weighted.astype(np.float64)
     tall = matrix.shape[0] > matrix.shape[1]
     gram = matrix.T @ matrix if tall else matrix @ matrix.T
-    energies, vectors = (part[..., ::-1][..., :rank] for part in scipy.linalg.eigh(gram, driver="evd"))
+    energies, vectors = (part[..., ::-1][..., :rank] for part in lapack.eigh(gram))
     energies = np.where(energies > 1e-14 * energies[0], energies, np.inf)
     # As a product with the matrix, a row of zeros stays exactly that.
     left = (matrix @ vectors / np.sqrt(energies) if tall else matrix @ (matrix.T @ vectors) / energies).astype(
@@ -134,9 +134,7 @@ class Blast(BlockFactored):
         (rows, scale), (outputs, inputs, roots) = normalized(weights), self.cut(weights.shape, site)
         white = np.hstack([rows[:, part] @ root for part, root in zip(inputs, roots, strict=True)])
         lefts, factors, rights = fit_blast(white, outputs, inputs, self.rank(*rows.shape), self.rounds)
-        rights = [
-            scipy.linalg.solve_triangular(r, v, trans="T", lower=True).T for v, r in zip(rights, roots, strict=True)
-        ]
+        rights = [lapack.solve_upper(root.T, v).T for v, root in zip(rights, roots, strict=True)]
         width = factors.shape[1] * factors.shape[2]
         return self.chain(rights, Coupling(width, width, factors), [left * np.float32(scale) for left in lefts], site)
 
@@ -179,4 +177,4 @@ def _solve(gram: np.ndarray, targets: np.ndarray) -> np.ndarray:
     sizes = np.sqrt(gram.diagonal().astype(np.float64))[:, None]
     sizes[sizes == 0] = 1
     alike = gram / sizes / sizes.T + _RIDGE * len(gram) * np.eye(len(gram))
-    return np.asarray(scipy.linalg.cho_solve(scipy.linalg.cho_factor(alike), targets / sizes) / sizes, np.float32)
+    return np.asarray(lapack.solve_positive(alike, targets / sizes) / sizes, np.float32)

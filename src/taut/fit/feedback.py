@@ -9,9 +9,9 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import lapack
 
 from taut.errors import TautWarning
+from taut.fit import lapack
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,10 @@ def error_feedback(moment: np.ndarray, group: int | None, damping: float, name: 
             reverse = moment[order[::-1]].take(order[::-1], axis=1)
             reverse /= mean
             reverse.flat[:: len(order) + 1] += damping * raised
-            factor, failed = lapack.spotrf(reverse.T, lower=True, overwrite_a=True)
+            factor = reverse.T.astype(np.float32, order="F", copy=False)
+            is_factored = lapack.factor_in_place(factor)
             root = factor.diagonal()[::-1].copy()
-            if not failed and np.isfinite(root).all():
+            if is_factored and np.isfinite(root).all():
                 if raised > 1:
                     _warn(f"The inputs of {name} are nearly singular, so its damping was raised {raised}-fold.")
                 return Feedback(order, factor.T[::-1, ::-1] / root[:, None], root**2)

@@ -10,6 +10,7 @@ import numpy as np
 
 from taut.fit.statistics import column_energy, row_factors, second_moment
 from taut.formats.matrix import Matrix
+from taut.interrupts import interruptible
 from taut.kernels.device import Device
 
 TOKEN_CAP = 3.0
@@ -60,6 +61,11 @@ class Site:
 @dataclass(frozen=True)
 class Method(ABC):
     """Its fields are its settings, which a recipe file may change. The constructor raises ValueError on bad ones."""
+
+    def __init_subclass__(cls) -> None:
+        """Fitting a large matrix takes minutes, so every method lets Ctrl-C through."""
+        if "fit" in vars(cls):
+            cls.fit = interruptible(cls.fit)  # type: ignore[method-assign]
 
     @abstractmethod
     def fit(self, weights: np.ndarray, site: Site) -> Matrix:

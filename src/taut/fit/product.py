@@ -10,6 +10,7 @@ import numpy.typing as npt
 from taut.errors import InputError, check_integer, check_number
 from taut.fit.conversion import divided, nearest_codes
 from taut.formats.numbers import ocp_float_levels
+from taut.interrupts import interruptible
 
 _OVERSAMPLING = 10
 _POWER_ITERATIONS = 2
@@ -29,6 +30,7 @@ class FactoredProduct:
     seconds: float  # Factoring included.
 
 
+@interruptible
 def factored_product(
     a: npt.ArrayLike, b: npt.ArrayLike, *, rank: int | None = None, energy: float = 0.99, fp8: bool = False
 ) -> FactoredProduct:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import lapack
 
+from taut.fit import lapack
 from taut.fit.feedback import error_feedback
 from taut.formats.transform import pad_square
 
@@ -18,7 +18,7 @@ def inverse_factor(moment: np.ndarray, damping: float, name: str) -> np.ndarray:
     feedback = error_feedback(moment, None, damping, name)
     if feedback.weights is None:
         return np.eye(len(moment), dtype=np.float32)
-    inverse, _ = lapack.strtri(feedback.weights.T, unitdiag=True)
+    inverse = lapack.invert_unit_upper(feedback.weights.T)
     return np.asarray(inverse / np.sqrt(feedback.importance)[:, None])
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from taut.formats.matrix import Matrix
+from taut.interrupts import interruptible
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +105,7 @@ class Chain(Composite):
             rows = part.multiply(rows)
         return rows
 
+    @interruptible
     def decode(self) -> np.ndarray:
         product = self.parts[-1].decode()
         for part in self.parts[-2::-1]:
@@ -150,6 +152,7 @@ class Blocks(Composite):
         bands = self.bands().values()
         return np.hstack([sum(part.multiply(rows[:, at : at + part.inputs]) for at, part in terms) for terms in bands])
 
+    @interruptible
     def decode(self) -> np.ndarray:
         weights = np.zeros((self.outputs, self.inputs), np.float32)
         for row, column, part in zip(self.first_outputs, self.first_inputs, self.parts, strict=True):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from taut.formats.matrix import Matrix
+from taut.interrupts import interruptible
 from taut.store.dtypes import FLOATS, dtype_name, widen
 
 
@@ -32,5 +33,6 @@ class DenseMatrix(Matrix):
     def decode(self) -> np.ndarray:
         return widen(self.values)
 
+    @interruptible
     def export(self, dtype: np.dtype[Any]) -> np.ndarray:
         return self.values

@@ -9,6 +9,7 @@ from taut.formats.matrix import MAX_EXTENT, Matrix
 from taut.formats.numbers import small_float_levels
 from taut.formats.tiles import TILE_OUTPUTS, tile_counts, tiled, unpack_codes, untiled
 from taut.formats.transform import padded
+from taut.interrupts import interruptible
 from taut.store.dtypes import BF16, widen
 
 HALF_UNIT = 16
@@ -92,6 +93,7 @@ class LevelMatrix(Matrix):
                 scales = self._field(0, 64, np.float16 if kind == "f16" else np.float32)
         return untiled(scales.astype(np.float32)), None
 
+    @interruptible
     def decode(self) -> np.ndarray:
         levels, (scales, zeros) = self.grid.table[unpack_codes(self.codes)], self.scales_and_zeros()
         group_of = np.arange(levels.shape[1]) // self.grid.group

@@ -25,6 +25,7 @@ from taut.formats.tiles import (
     to_quads,
 )
 from taut.formats.transform import pad_columns
+from taut.interrupts import interruptible
 from taut.store.dtypes import BF16, widen
 
 CODE_BITS = 3
@@ -104,6 +105,7 @@ class LosslessMatrix(_ExactMatrix):
     def label(self) -> str:
         return "lossless bfloat16"
 
+    @interruptible
     def export(self, dtype: np.dtype[Any]) -> np.ndarray:
         codes = from_planes(self.lines[:, :, :CODE_BITS])
         exponents = np.array([0, *self.common], np.uint8)[codes]
@@ -187,6 +189,7 @@ class ArchivedMatrix(_ExactMatrix):
             raise ValueError("exponents that cannot be decoded")
         return np.frombuffer(exponents, np.uint8).reshape(mantissas.shape), mantissas
 
+    @interruptible
     def export(self, dtype: np.dtype[Any]) -> np.ndarray:
         chunks = _over_chunks(lambda rows: join_fields(*self.chunk_fields(rows)), self.outputs, self.chunk_rows, 1)
         return np.concatenate(list(chunks))

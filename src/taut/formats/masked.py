@@ -8,6 +8,7 @@ from taut.formats.grouped import ALL_TILES, GroupedMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.tiles import UNIT_QUADS, check_runs, from_quads, join_runs, read_run, tile_counts, to_quads
 from taut.formats.transform import pad_columns
+from taut.interrupts import interruptible
 from taut.store.dtypes import BF16, widen
 
 MAX_LISTED_INPUTS = 1 << 16
@@ -96,6 +97,7 @@ class MaskedFloats(Matrix):
     def label(self) -> str:
         return "masked bfloat16"
 
+    @interruptible
     def decode(self) -> np.ndarray:
         halves = [unpack_kept(half, self.starts, self.masks, 8) for half in self.values]
         return widen(np.stack(halves, axis=-1).view(BF16)[: self.outputs, : self.inputs, 0])
@@ -130,6 +132,7 @@ class ListedMatrix(Matrix):
     def label(self) -> str:
         return "outliers"
 
+    @interruptible
     def decode(self) -> np.ndarray:
         weights = np.zeros((self.outputs, self.inputs), np.float32)
         rows = np.searchsorted(self.ends, np.arange(len(self.values)), side="right")

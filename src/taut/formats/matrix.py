@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from taut.interrupts import interruptible
 from taut.store.dtypes import dtype_name, narrow
 
 MAX_EXTENT = 1 << 24
@@ -44,6 +45,7 @@ class Matrix(ABC):
         """The map that applies this one and then `later`."""
         return np.asarray(later @ self.decode())
 
+    @interruptible
     def export(self, dtype: np.dtype[Any]) -> np.ndarray:
         """The weights as a checkpoint holds them. An exact format keeps its own type, and every bit."""
         return narrow(self.decode(), dtype)

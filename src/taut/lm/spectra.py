@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from taut.errors import ModelError
+from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.engine import Executor, Feed
 from taut.lm.plan import Attend, Plan
@@ -55,8 +56,9 @@ class Moment:
         rows = rows.astype(self.gram.dtype, copy=False)
         self.count += len(rows)
         self.sum += rows.sum(axis=0)
-        self.gram += rows.T @ rows
+        self.gram += interruptible(np.matmul)(rows.T, rows)
 
+    @interruptible
     def singular_values(self) -> np.ndarray:
         """Of all the rows, largest first."""
         return np.sqrt(np.maximum(np.linalg.eigvalsh(self.gram)[::-1], 0))

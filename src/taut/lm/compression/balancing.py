@@ -10,6 +10,7 @@ import numpy as np
 from taut.fit.method import TOKEN_CAP
 from taut.fit.statistics import column_energy, row_factors
 from taut.fit.transforms import relative_energy
+from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
 from taut.lm.compression.calibration import spread
@@ -73,25 +74,29 @@ class Balance:
         changed = {}
         for owner in row_scales.keys() | column_scales.keys():
             if isinstance(owner, Linear):
-                stored = weights.dense(owner)
-                matrix = (
-                    widen(stored)
-                    * column_scales.get(owner, 1)
-                    * np.reshape(row_scales.get(owner, 1), (-1, 1)).astype(np.float32)
+                changed[owner.tensor] = _scaled(
+                    weights.dense(owner), row_scales.get(owner, 1), column_scales.get(owner, 1), owner.transposed
                 )
-                changed[owner.tensor] = narrow(matrix.T if owner.transposed else matrix, stored.dtype)
                 weights.checkpoint.release()
             else:
                 changed[owner[0]] = narrow(weights.vector(*owner) * row_scales[owner], weights.tensor(*owner).dtype)
         advance(1.0)
         return with_tensors(source, dict(sorted(changed.items())))
 
+    @interruptible
     def _scales(self, inputs: np.ndarray, weight_energy: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Channels that come from the same row share a scale."""
         input_energy = column_energy(np.nan_to_num(inputs) * row_factors(inputs, TOKEN_CAP)[:, None])
         loudness, size = (relative_energy(np.bincount(rows, energy)[rows]) for energy in (input_energy, weight_energy))
         doublings = np.rint(self.balance * np.log2(loudness / size))
         return np.asarray(np.exp2(np.clip(doublings, -_MOST_DOUBLINGS, _MOST_DOUBLINGS)), np.float32)
+
+
+@interruptible
+def _scaled(stored: np.ndarray, rows: np.ndarray | int, columns: np.ndarray | int, transposed: bool) -> np.ndarray:
+    """A matrix times a scale for each row and column, in its checkpoint's type and orientation."""
+    matrix = widen(stored) * columns * np.reshape(rows, (-1, 1)).astype(np.float32)
+    return narrow(matrix.T if transposed else matrix, stored.dtype)
 
 
 def _origin(x: Value, makers: dict[int, Step]) -> _Origin | None:

@@ -1,4 +1,4 @@
-"""The backward pass of a plan on one text, for activations only. Twin: autograd through taut.lm.torch_executor."""
+"""The backward pass of a plan on one text, for activations only. Twin: autograd through transformers."""
 
 from collections.abc import Generator
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import expit, ndtr, softmax
 
 from taut.fit.statistics import slabs
+from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.compression.activations import run_steps
 from taut.lm.compression.routing import route
@@ -63,6 +64,7 @@ def _through_experts(
     return np.asarray(total + score_gradients @ weights.matrix(step.router).decode())
 
 
+@interruptible
 def _pass_back(step: Step, weights: Weights, inputs: list[np.ndarray], given: list[np.ndarray]) -> list[np.ndarray]:
     match step:
         case Project():

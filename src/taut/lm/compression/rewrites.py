@@ -9,6 +9,7 @@ import numpy as np
 from taut.errors import ModelError
 from taut.fit.method import Site
 from taut.fit.statistics import slabs
+from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
 from taut.lm.plan import Add, Embed, Linear, Normalize, Plan, Project
@@ -21,6 +22,11 @@ from taut.store.dtypes import to_bf16, widen
 def with_tensors(source: Source, changed: dict[str, np.ndarray]) -> Source:
     checkpoint = source.weights.checkpoint
     return replace(source, weights=Weights(replace(checkpoint, tensors=checkpoint.tensors | changed)))
+
+
+@interruptible
+def _select(matrix: np.ndarray, index: np.ndarray | tuple[slice, np.ndarray]) -> np.ndarray:
+    return matrix[index]
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class SortChannels:
             order = np.argsort(sum(score / (score.sum() or 1) for score in scores), kind="stable")
             for linear in [*writers, down]:
                 rows = (order + np.arange(0, linear.outputs, down.inputs)[:, None]).ravel()
-                matrix = weights.dense(linear)[:, order] if linear is down else weights.dense(linear)[rows]
+                matrix = _select(weights.dense(linear), np.s_[:, order] if linear is down else rows)
                 changed[f"{linear.name}.weight"] = matrix.T if linear.transposed else matrix
                 if linear.bias and linear is not down:
                     changed[f"{linear.name}.bias"] = weights.tensor(f"{linear.name}.bias", linear.outputs)[rows]
@@ -98,41 +104,56 @@ class Slice:
             advance(number / len(narrowed))
             activations.advance(plan.steps.index(norm), source.weights)
             values = activations[norm.inputs[0]]
-            if norm.centered:
-                values -= values.mean(axis=1, keepdims=True)
-            components = np.linalg.eigh(Site(norm.name, [], values, device).moment.astype(np.float64))[1][:, -width:]
-            # A random turn within the kept space spreads the large components over all channels.
-            basis = (components @ np.linalg.qr(random.normal(size=(width, width))).Q).astype(np.float32)
-            if norm.centered:
-                basis -= basis.mean(axis=0)  # So whatever writes to the stream also removes its mean.
-            bases[norm.inputs[0].buffer] = basis
-            values[:] = values @ basis @ basis.T
+            bases[norm.inputs[0].buffer] = _project_in_place(values, norm, width, random, device)
         return bases | {last.inputs[0].buffer: np.eye(last.size, dtype=np.float32)}
 
     def apply(self, source: Source, texts: list[list[int]], device: Device, advance: Callable[[float], None]) -> Source:
         plan, weights, stream = source.plan, source.weights, Stream(source.plan)
-        station_bases, changed = self._bases(source, texts, device, advance), {}
+        station_bases = self._bases(source, texts, device, advance)
         bases = {buffer: station_bases[home] for buffer, home in stream.homes.items()}
         norms = {norm.outputs[0].buffer: norm for norm in stream.norms if stream.is_narrowed(norm.inputs[0])}
         # A 16-bit model stays one, so that it need not fit in memory twice over.
         sixteen_bits = weights.dense(next(iter(plan.linears().values()))).itemsize == 2
-        for step in plan.steps:
-            match step:
-                case Embed(table=table, outputs=(y,)):
-                    changed[f"{table.name}.head.weight"] = weights.dense(table)
-                    changed[f"{table.name}.weight"] = widen(weights.dense(table)) @ bases[y.buffer]
-                case Add(inputs=(x, _), outputs=(y,)) if name := stream.skip_name(step):
-                    changed[f"{name}.weight"] = bases[y.buffer].T @ bases[x.buffer]
-                case Project(inputs=(x,)) if x.buffer in norms:
-                    changed |= _fold_norm(norms[x.buffer], step.linears, bases[x.buffer], weights)
-                case Project(linears=(linear,), outputs=(y,)) if y.buffer in bases:
-                    changed[f"{linear.name}.weight"] = bases[y.buffer].T @ widen(weights.dense(linear))
-                    if (bias := weights.bias(linear)) is not None:
-                        changed[f"{linear.name}.bias"] = bias @ bases[y.buffer]
-            if sixteen_bits:
-                changed |= {name: to_bf16(m) for name, m in changed.items() if m.ndim == 2 and m.itemsize > 2}
+
+        @interruptible
+        def rotated_weights() -> dict[str, np.ndarray]:
+            changed = {}
+            for step in plan.steps:
+                match step:
+                    case Embed(table=table, outputs=(y,)):
+                        changed[f"{table.name}.head.weight"] = weights.dense(table)
+                        changed[f"{table.name}.weight"] = widen(weights.dense(table)) @ bases[y.buffer]
+                    case Add(inputs=(x, _), outputs=(y,)) if name := stream.skip_name(step):
+                        changed[f"{name}.weight"] = bases[y.buffer].T @ bases[x.buffer]
+                    case Project(inputs=(x,)) if x.buffer in norms:
+                        changed |= _fold_norm(norms[x.buffer], step.linears, bases[x.buffer], weights)
+                    case Project(linears=(linear,), outputs=(y,)) if y.buffer in bases:
+                        changed[f"{linear.name}.weight"] = bases[y.buffer].T @ widen(weights.dense(linear))
+                        if (bias := weights.bias(linear)) is not None:
+                            changed[f"{linear.name}.bias"] = bias @ bases[y.buffer]
+                if sixteen_bits:
+                    changed |= {name: to_bf16(m) for name, m in changed.items() if m.ndim == 2 and m.itemsize > 2}
+            return changed
+
+        changed = rotated_weights()
         advance(1.0)
         return replace(with_tensors(source, changed), plan=self.plan(source), sliced_width=self._width(plan))
+
+
+@interruptible
+def _project_in_place(
+    values: np.ndarray, norm: Normalize, width: int, random: np.random.Generator, device: Device
+) -> np.ndarray:
+    """Keeps the `width` principal components of the values that enter a norm, and returns a basis of them."""
+    if norm.centered:
+        values -= values.mean(axis=1, keepdims=True)
+    components = np.linalg.eigh(Site(norm.name, [], values, device).moment.astype(np.float64))[1][:, -width:]
+    # A random turn within the kept space spreads the large components over all channels.
+    basis = np.asarray(components @ np.linalg.qr(random.normal(size=(width, width))).Q, np.float32)
+    if norm.centered:
+        basis -= basis.mean(axis=0)  # So whatever writes to the stream also removes its mean.
+    values[:] = values @ basis @ basis.T
+    return basis
 
 
 def _fold_norm(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
+from taut.interrupts import interruptible
 from taut.lm.plan import Experts
 from taut.lm.weights import Weights
 
@@ -24,6 +25,7 @@ class Routing:
         return np.sort(np.lexsort((-self.shares[:, expert], ~self.chosen[:, expert]))[:least])
 
 
+@interruptible
 def route(step: Experts, weights: Weights, inputs: np.ndarray) -> Routing:
     shares = softmax(np.nan_to_num(inputs @ weights.matrix(step.router).decode().T), axis=1)
     chosen = np.zeros(shares.shape, bool)

@@ -1,0 +1,53 @@
+// Ends a command that does not react to a signal in time. It needs neither the GIL nor a thread of its own.
+#pragma once
+
+#include <signal.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+
+namespace taut::watchdog {
+
+inline std::atomic<int> exit_status, patience_milliseconds;
+inline struct sigaction earlier_actions[NSIG];
+
+inline void end_process(int) {
+    constexpr char kShowCursor[] = "\x1b[?25h\n";  // A progress bar hides it.
+    if (isatty(STDERR_FILENO)) [[maybe_unused]]
+        auto written = write(STDERR_FILENO, kShowCursor, sizeof kShowCursor - 1);
+    _exit(exit_status);
+}
+
+// Replaces any earlier deadline. Zero milliseconds only cancel it.
+inline void end_after(int milliseconds, int status) {
+    exit_status = status;
+    if (milliseconds) signal(SIGALRM, end_process);
+    const itimerval timer{{0, 0}, {milliseconds / 1000, milliseconds % 1000 * 1000}};
+    setitimer(ITIMER_REAL, &timer, nullptr);
+}
+
+inline void start_countdown(int number) {
+    const int saved_errno = errno;
+    itimerval timer{};
+    getitimer(ITIMER_REAL, &timer);
+    // Pressing Ctrl-C again must not put the end off.
+    if (!timerisset(&timer.it_value)) end_after(patience_milliseconds, 128 + number);
+    earlier_actions[number].sa_handler(number);
+    errno = saved_errno;
+}
+
+// From now on the signal sets a deadline before it reaches its present handler, which must be a function. Whoever
+// installs another handler takes over from both.
+inline void watch(int number, int milliseconds) {
+    struct sigaction action{};
+    if (sigaction(number, nullptr, &action) || action.sa_handler == start_countdown) return;
+    if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN || action.sa_flags & SA_SIGINFO) return;
+    patience_milliseconds = milliseconds;
+    earlier_actions[number] = action;
+    action.sa_handler = start_countdown;
+    sigaction(number, &action, nullptr);
+}
+
+}  // namespace taut::watchdog

@@ -1,0 +1,72 @@
+"""How Ctrl-C and SIGTERM end a command: it unwinds, which removes partial output, and a watchdog bounds the wait."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from taut.errors import TautError
+
+_REACTION_MILLISECONDS = 1500  # For Python to get to its handler. Unwinding has no limit, since it may save work.
+_SHUTDOWN_MILLISECONDS = 500  # For the interpreter to exit after that, which it does not while a thread is busy.
+
+
+def _handle(handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:  # A shell starts its background jobs with SIGINT ignored.
+            signal.signal(number, handler)
+
+
+def exit_at_once_on_signals() -> None:
+    """For start-up, when there is nothing to clean up, and an exception could only spoil an import."""
+    _handle(lambda number, _: os._exit(128 + number))
+
+
+@contextlib.contextmanager
+def unwinding_on_signals(*, watched: bool) -> Iterator[None]:
+    """Ctrl-C raises KeyboardInterrupt and SIGTERM raises SystemExit. Either ends as the status 128 + its number.
+
+    A `watched` command that is stuck in a library when the signal comes is ended as if it had been killed.
+    """
+    end_after: Callable[[int, int], None] = lambda milliseconds, status: None  # noqa: E731
+    received = 0
+
+    def unwind(number: int, _: FrameType | None) -> None:
+        nonlocal received
+        received = number
+        end_after(0, 0)
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def send_again(unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python prints and drops an exception that is raised in a finalizer."""
+        if received and isinstance(unraisable.exc_value, KeyboardInterrupt | SystemExit):
+            threading.Timer(0.05, os.kill, (os.getpid(), received)).start()
+        else:
+            sys.__unraisablehook__(unraisable)
+
+    watch: Callable[[int, int], None] | None = None
+    with contextlib.suppress(ImportError):  # A GPU runs without the extension.
+        from taut.kernels._native import end_after
+        from taut.kernels._native import watch_signal as watch
+
+    try:
+        sys.unraisablehook = send_again
+        _handle(unwind)
+        if watch and watched:
+            watch(signal.SIGINT, _REACTION_MILLISECONDS)
+            watch(signal.SIGTERM, _REACTION_MILLISECONDS)
+        yield
+    except BaseException as problem:
+        # A library may turn the interrupt into an error of its own, as an extension does while it is imported.
+        is_own_ending = isinstance(problem, TautError) or (
+            isinstance(problem, SystemExit) and problem.code != 128 + received
+        )
+        if not received or is_own_ending:
+            raise
+        end_after(_SHUTDOWN_MILLISECONDS, 128 + received)
+        raise SystemExit(128 + received) from None
+    finally:
+        exit_at_once_on_signals()
