@@ -3,8 +3,8 @@
 import io
 import json
 import re
-import resource
 import shutil
+import sys
 import warnings
 import zipfile
 from pathlib import Path
@@ -21,7 +21,8 @@ from taut.store.folder import describe_files
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 ODD_VALUES = [None, True, -1, 0, 1, 3, 2**24, 2**31, 2**70, 0.5, 1e300, "", "x", [], [1], {}, {"x": 1}]
-MOST_GROWTH_KB = 500_000
+MOST_GROWTH_KB = 200_000
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="measures memory through /proc")
 
 
 def with_odd_value(value, random):
@@ -84,12 +85,11 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_damaged_model_runs_or_is_refused(name, tmp_path, request):
-    folder, refused, faults = tmp_path / "model", 0, []
-    start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    for seed in range(request.config.getoption("--fuzz")):
-        shutil.rmtree(tmp_path)
+def try_damaged_copies(name, count, scratch):
+    """Returns how many were refused, and the exceptions that were not taut's own."""
+    folder, refused, faults = scratch / "model", 0, []
+    for seed in range(count):
+        shutil.rmtree(scratch)
         folder.mkdir(parents=True)
         shutil.copy(VECTORS / name, folder) if "." in name else shutil.copytree(
             GOLDEN / name, folder, dirs_exist_ok=True
@@ -113,6 +113,34 @@ def test_a_damaged_model_runs_or_is_refused(name, tmp_path, request):
             refused += 1
         except Exception as problem:
             faults.append(f"seed {seed}, {file.name}: {problem!r:.200}")
+    return refused, faults
+
+
+def peak_kilobytes():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def check_damaged_copies(name, count, scratch):
+    # The peak of resident memory is reset first. getrusage's peak includes earlier tests, even in a new process.
+    Path("/proc/self/clear_refs").write_text("5")
+    start = peak_kilobytes()
+    refused, faults = try_damaged_copies(name, count, scratch)
     assert not faults, "\n".join(faults)
+    assert peak_kilobytes() - start < MOST_GROWTH_KB, "memory grew"
     assert refused
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - start < MOST_GROWTH_KB
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_damaged_model_runs_or_is_refused(name, tmp_path, request):
+    check_damaged_copies(name, request.config.getoption("--fuzz"), tmp_path)
+
+
+def test_a_reader_that_takes_too_much_memory_is_caught_after_an_earlier_peak(tmp_path, monkeypatch):
+    def greedy_reader(folder):
+        np.ones(1100 * MOST_GROWTH_KB, np.uint8)
+        raise taut.ModelError("It is damaged.")
+
+    np.ones(1200 * MOST_GROWTH_KB, np.uint8)
+    monkeypatch.setitem(CASES, "folder-v1", greedy_reader)
+    with pytest.raises(AssertionError, match="memory grew"):
+        check_damaged_copies("folder-v1", 1, tmp_path)
