@@ -9,6 +9,7 @@ import numpy as np
 from taut.errors import InputError, TautError
 from taut.extras import require_extra
 from taut.lm.cache.sequence import shared_length
+from taut.lm.chat import ChatOptions
 from taut.lm.engine import BATCH_ROWS, Feed
 from taut.lm.evaluation import log_softmax
 from taut.lm.model import load
@@ -75,11 +76,9 @@ class TautLM(TemplateLM):
         return self._name.replace("/", "__")
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        if add_generation_prompt or self._prompts.template is None:
-            return self._prompts.render(chat_history)
-        # The last message is the start of the reply, so the text ends with it.
-        text, start = self._prompts.template.render(chat_history, prompting=False), chat_history[-1]["content"].strip()
-        return text[: text.rindex(start) + len(start)] if start and start in text else text
+        # Without a generation prompt, the last message is the start of the reply.
+        options = ChatOptions(continue_final_message=not add_generation_prompt)
+        return self._prompts.render(chat_history, None, options).text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         tokenizer = self._prompts.tokenizer

@@ -46,8 +46,8 @@ def test_the_template_is_carried_into_the_output(original, copy, tmp_path, place
 
 def test_chat_answers_the_rendered_prompt(compressed):
     model, parts = taut.load(compressed), [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
-    expected = model.generate("[user]Hi<end>\n[assistant]", max_tokens=20)
-    for content in ("Hi", parts):
+    expected = model.generate("[user]H\ni<end>\n[assistant]", max_tokens=20)
+    for content in ("H\ni", parts):
         assert model.chat([{"role": "user", "content": content}], max_tokens=20) == expected
 
 
@@ -86,9 +86,7 @@ def test_tools_take_their_own_template_and_thinking_can_be_turned_off(original, 
     tiny.edit_json(
         folder / "tokenizer_config.json", chat_template=[{"name": n, "template": t} for n, t in named.items()]
     )
-    prompts, messages = taut.load(folder)._prompts, [{"role": "user", "content": "Hi"}]
-    assert [prompts.render(messages, *more) for more in [(), (None, False), ([{}],)]] == [
-        "plain ",
-        "plain False",
-        "1 tools",
-    ]
+    model = taut.load(folder)
+    assert model.encode(MESSAGES) == model.encode("plain ")
+    assert model.encode(MESSAGES, reasoning_effort="none") == model.encode("plain False")
+    assert model._prompts.render(MESSAGES, [{}]).text == "1 tools"

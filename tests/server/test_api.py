@@ -145,7 +145,7 @@ def test_bias_and_penalties(server, model):
 
 
 def test_other_legal_shapes(server):
-    expected = server.chat().choices[0].message.content
+    expected = server.chat("H\ni").choices[0].message.content
     parts = [{"role": "user", "content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]}]
     extras = {
         "stop": None,

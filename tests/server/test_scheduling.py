@@ -18,7 +18,6 @@ import taut
 from taut.lm.server.runner import _Server
 from taut.lm.server.service import Service
 from taut.lm.server.settings import ServerSettings
-from taut.lm.server.tools import CallFinder
 
 ENDLESS = {"extra_body": {"ignore_eos": True}}
 
@@ -255,33 +254,3 @@ def test_mixed_requests_with_some_cut_off(prepared):
         wait_until(lambda: server.metric("cache_bytes") == server.metric("running_replies") == 0)
 
 
-CALL = '{"name": "f", "arguments": {"a": "</tool_call>"}}'
-
-
-@given(st.data())
-@pytest.mark.parametrize(
-    ("reply", "content", "count"),
-    [
-        (f"Let me see. \n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "Let me see.", 2),
-        (f"<tool_call>[{CALL}, {CALL}]</tool_call>", "", 2),
-        (f" [{CALL}]", "", 1),
-        (f"[TOOL_CALLS][{CALL}]", "", 1),
-        ('<|python_tag|>{"name": "f", "parameters": {"a": "</tool_call>"}}', "", 1),
-        *(
-            (other, other, 0)
-            for other in [
-                "a <tool b ",
-                '{"name": "g", "arguments": {}}',
-                f"x <tool_call>{CALL[:-3]}",
-                "[1] y",
-                '{"name": "f", "arguments": {"a": 1e999}}',
-            ]
-        ),
-    ],
-)
-def test_calls_are_found_however_the_text_is_cut(reply, content, count, data):
-    cuts, finder = sorted(data.draw(st.lists(st.integers(0, len(reply))))), CallFinder(["f"])
-    passed = "".join(finder.add(reply[start:stop]) for start, stop in zip([0, *cuts], [*cuts, None], strict=True))
-    rest, calls = finder.finish()
-    assert passed + rest == content
-    assert [json.loads(call["function"]["arguments"]) for call in calls] == [{"a": "</tool_call>"}] * count

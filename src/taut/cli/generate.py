@@ -2,15 +2,17 @@
 
 import contextlib
 import sys
-from typing import Annotated
+import time
+from typing import Annotated, Any
 
 import typer
 
 import taut
 from taut.cli import options
 from taut.cli.output import note, printable
+from taut.cli.piping import read_input, with_piped_input
 from taut.errors import InputError
-from taut.lm.model import DEFAULT_MAX_TOKENS, Options
+from taut.lm.model import DEFAULT_MAX_TOKENS
 from taut.lm.reply import Reply
 
 
@@ -31,19 +33,34 @@ def _opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
+def _given(think: bool | None, **values: object) -> dict[str, Any]:
+    values["reasoning_effort"] = None if think is None else "medium" if think else "none"
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def run(
     folder: options.Folder,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The prompt; - reads it from standard input.")],
+    prompt: Annotated[
+        str,
+        typer.Argument(
+            metavar="PROMPT", help="The prompt. Text that is piped in comes before it; - stands for that text alone."
+        ),
+    ],
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, even if the model can chat.")] = False,
+    recommended_sampling: Annotated[
+        bool,
+        typer.Option("--recommended-sampling", help="Sample as generation_config.json says, instead of greedily."),
+    ] = False,
     system: options.System = None,
     max_tokens: options.MaxTokens = DEFAULT_MAX_TOKENS,
-    temperature: options.Temperature = 0.0,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    min_p: options.MinP = 0.0,
-    repetition_penalty: options.Penalty = 1.0,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.Penalty = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    think: options.Think = None,
     kv: options.Kv = "f16",
     kv_budget: options.KvBudget = None,
     kv_policy: options.KvPolicy = None,
@@ -52,30 +69,33 @@ def run(
     device: options.Device = "cpu",
 ) -> None:
     """Answer one prompt, or continue it if the model has no chat template."""
-    if raw and system is not None:
-        raise InputError("--system needs the chat template, and --raw turns that off. Give only one of them.")
-    if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    if raw and (system is not None or think is not None):
+        flag = "--system" if system is not None else "--think" if think else "--no-think"
+        raise InputError(f"{flag} needs the chat template, and --raw turns that off. Give only one of them.")
+    started = time.monotonic()
     model = taut.load(
         folder, threads=threads, device=device, kv=kv, kv_budget=kv_budget, kv_policy=kv_policy, kv_store=kv_store
     )
-    plain = raw or (system is None and not model.has_chat_template)
+    prompt = read_input() if prompt == "-" else with_piped_input(prompt, started)
+    plain = raw or (system is None and not think and not model.has_chat_template)
     request = prompt if plain else [*_opening(system), {"role": "user", "content": prompt}]
-    sampling = Options(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop=stop)
-    _show(model.stream(request, max_tokens=max_tokens, repetition_penalty=repetition_penalty, **sampling))  # type: ignore[misc]
+    chosen = _given(None if plain else think, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
+    chosen |= _given(None, max_tokens=max_tokens, repetition_penalty=repetition_penalty, stop=stop)
+    _show(model.stream(request, recommended_sampling=recommended_sampling, **chosen))
 
 
 def chat(
     folder: options.Folder,
     system: options.System = None,
     max_tokens: options.MaxTokens = DEFAULT_MAX_TOKENS,
-    temperature: options.Temperature = 0.0,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    min_p: options.MinP = 0.0,
-    repetition_penalty: options.Penalty = 1.0,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.Penalty = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    think: options.Think = None,
     kv: options.Kv = "f16",
     kv_budget: options.KvBudget = None,
     kv_policy: options.KvPolicy = None,
@@ -83,12 +103,15 @@ def chat(
     threads: options.Threads = None,
     device: options.Device = "cpu",
 ) -> None:
-    """Talk with a model. /clear forgets the conversation; /exit or Ctrl-D leaves; Ctrl-C stops a reply."""
+    """Talk with a model. /clear forgets the conversation; /exit or Ctrl-D leaves; Ctrl-C stops a reply.
+
+    Sampling settings that are not given come from the model's generation_config.json.
+    """
     model = taut.load(
         folder, threads=threads, device=device, kv=kv, kv_budget=kv_budget, kv_policy=kv_policy, kv_store=kv_store
     )
-    sampling = Options(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop=stop)
-    sampling |= Options(max_tokens=max_tokens, repetition_penalty=repetition_penalty)
+    sampling = _given(think, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop=stop)
+    sampling |= _given(None, max_tokens=max_tokens, repetition_penalty=repetition_penalty, recommended_sampling=True)
     messages = _opening(system)
     model.stream([*messages, {"role": "user", "content": ""}], **sampling).close()  # Refuses a bad set-up now.
     if interactive := sys.stdin.isatty():

@@ -5,17 +5,24 @@ from typing import Annotated
 import typer
 
 Folder = Annotated[
-    str, typer.Argument(metavar="DIR", help="A taut folder, or an uncompressed model: a folder or a hub name.")
+    str,
+    typer.Argument(
+        metavar="DIR", help="A taut folder, or an uncompressed model: a folder, or a hub name as NAME or NAME@REVISION."
+    ),
 ]
 Threads = Annotated[int | None, typer.Option(help="Threads to use.  [default: the cores that are available]")]
 Device = Annotated[str, typer.Option(metavar="cpu|cuda", help="Where to run; cuda:N names one of several GPUs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 MaxTokens = Annotated[int, typer.Option(help="The longest reply, in tokens.")]
-Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
-TopK = Annotated[int, typer.Option(help="Sample among this many likeliest tokens; 0 is all.")]
-TopP = Annotated[float, typer.Option(help="Sample among the likeliest tokens that reach this probability.")]
-MinP = Annotated[float, typer.Option(help="Drop tokens below this share of the top probability.")]
-Penalty = Annotated[float, typer.Option(help="Above 1, tokens already seen become less likely.")]
+Temperature = Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")]
+TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens; 0 is all.")]
+TopP = Annotated[float | None, typer.Option(help="Sample among the likeliest tokens that reach this probability.")]
+MinP = Annotated[float | None, typer.Option(help="Drop tokens below this share of the top probability.")]
+Penalty = Annotated[float | None, typer.Option(help="Above 1, tokens already seen become less likely.")]
+Think = Annotated[
+    bool | None,
+    typer.Option("--think/--no-think", help="Whether the model reasons first.  [default: as its chat template has it]"),
+]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="Cut the reply at this text. May be repeated.")]
 System = Annotated[str | None, typer.Option(help="A system message.")]

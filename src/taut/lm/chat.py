@@ -1,111 +1,210 @@
-"""Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
+"""From messages to the tokens of a prompt, through the model's chat template."""
 
-import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from pathlib import Path
-from typing import Any, NoReturn
+import contextlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
-
-from taut.errors import InputError, ModelError
+from taut.errors import InputError
+from taut.lm.escaping import EscapedEncoder, any_of, escaper, map_strings, unescaped
+from taut.lm.reasoning import EFFORTS, FIELDS, SWITCHES, Reasoning, learn_reasoning
+from taut.lm.templates import HELPERS, Template, read_template_texts
 from taut.lm.tokenizer import Tokenizer
-from taut.store.text import FETCH_AGAIN, read_text
+
+__all__ = ["ChatOptions", "ChatTemplate", "Messages", "Rendered", "read_chat_template", "read_template_texts"]
 
 Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
 TOOLS_TEMPLATE = "tool_use"  # The name of a second template, which some models have for requests with tools.
+_RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", *HELPERS)
+_OPEN_END = "tautcontinueshere "  # The space shows whether the template trims a message.
+_AUTHORED_ROLES = ("system", "developer", "user")
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """{% generation %} marks text for training, and changes nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+class Verbatim(str):
+    """Content that taut has written for the model, whose markers are meant as tokens."""
 
 
-def _reject(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
+@dataclass(frozen=True)
+class ChatOptions:
+    prompting: bool = True  # Whether the text goes on to where the assistant's reply begins.
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.reasoning_effort not in (None, *EFFORTS):
+            raise InputError(f"reasoning_effort is {self.reasoning_effort!r:.40}; give one of {', '.join(EFFORTS)}.")
+        if not isinstance(self.continue_final_message, bool):
+            raise InputError(f"continue_final_message is {self.continue_final_message!r:.40}; give True or False.")
+        given = self.chat_template_kwargs
+        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+            raise InputError(f"chat_template_kwargs is {given!r:.60}; give a dictionary of names and values.")
+        if reserved := [key for key in given if key in _RESERVED]:
+            raise InputError(f"chat_template_kwargs has {reserved[0]}, which taut sets itself. Take it out of there.")
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML.
+@dataclass(frozen=True)
+class Rendered:
+    escaped: str  # See escaping.py.
+    is_reasoning: bool  # Whether the reply begins inside the model's reasoning.
+    may_reason: bool  # Whether the reply may open its reasoning itself.
+    unused: list[str]  # The options that the template has no use for.
+
+    @property
+    def text(self) -> str:
+        return unescaped(self.escaped)
 
 
 class ChatTemplate:
-    def __init__(self, text: str, special_tokens: dict[str, str], text_with_tools: str | None = None) -> None:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _reject, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-        known = helpers | special_tokens | {"documents": None}
-        self._template = environment.from_string(text, known)
-        self._with_tools = environment.from_string(text_with_tools, known) if text_with_tools else self._template
+    def __init__(self, tokenizer: Tokenizer, default: Template, with_tools: Template) -> None:
+        self._tokenizer, self._default, self._with_tools = tokenizer, default, with_tools
 
-    def render(
-        self,
-        messages: Messages,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        *,
-        prompting: bool = True,
-        thinking: bool | None = None,
-    ) -> str:
-        """The text up to where the assistant's reply begins. It holds its own special tokens."""
+    @cached_property
+    def reasoning(self) -> Reasoning | None:
+        return learn_reasoning(self._default, self._tokenizer)
+
+    @cached_property
+    def _guard(self) -> "_Guard":
+        return _Guard(self._tokenizer, self._default, self._with_tools, self.reasoning)
+
+    def mentions(self, text: str) -> bool:
+        return text in self._default.text or text in self._with_tools.text
+
+    def escaped(self, value: Any) -> Any:
+        """Prepare an assistant's text for a place inside `Verbatim` content."""
+        return map_strings(value, self._guard.own)
+
+    def render(self, messages: Messages, tools: Tools | None = None, *, prompting: bool = True) -> str:
+        """Return the prompt as text, in which the template's tokens can no longer be told from the messages' text."""
+        return self.apply(messages, tools, ChatOptions(prompting)).text
+
+    def encode(
+        self, tokenizer: Tokenizer, messages: Messages, tools: Tools | None = None, *, prompting: bool = True
+    ) -> list[int]:
+        return self.tokens_of(self.apply(messages, tools, ChatOptions(prompting)))
+
+    def tokens_of(self, rendered: Rendered) -> list[int]:
+        return self._guard.encoder.encode(rendered.escaped)
+
+    def apply(self, messages: Messages, tools: Tools | None, options: ChatOptions) -> Rendered:
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise InputError(f"messages is {messages!r:.80}; give a list like [{{'role': 'user', 'content': 'Hi'}}].")
-        plain = [_plain_message(message) for message in messages]
-        template, switches = (
-            self._with_tools if tools else self._template,
-            {} if thinking is None else {"enable_thinking": thinking},
-        )
+        template, plain = self._with_tools if tools else self._default, [*map(_plain_message, messages)]
+        effort, continues = options.reasoning_effort, options.continue_final_message
+        switches = {"reasoning_effort": effort} | dict.fromkeys(SWITCHES, effort != "none") if effort else {}
+        variables = {**switches, **options.chat_template_kwargs, "tools": tools}
+        variables["add_generation_prompt"] = options.prompting and not continues
+        final = plain[-1]["content"]
+        if continues:
+            plain[-1]["content"] += _OPEN_END
         try:
-            return template.render(switches, messages=plain, tools=tools, add_generation_prompt=prompting)
-        except Exception as problem:  # A template is a program, and can fail in any way.
-            reason = str(problem).rstrip(".") or type(problem).__name__
-            raise InputError(f"The model's chat template rejects these messages: {reason}. Change them.") from None
+            text = self._guard.run(template, plain, variables)
+        except RecursionError:
+            raise InputError("The messages are nested too deeply for the chat template. Flatten them.") from None
+        except InputError as problem:
+            raise InputError(unescaped(str(problem))[:1000]) from None
+        text = _left_open(text) if continues else text
+
+        unused = [
+            f"chat_template_kwargs.{key}" for key in options.chat_template_kwargs if key not in template.variables
+        ]
+        obeys = not template.variables.isdisjoint(switches)
+        is_open = may_open = False
+        if (markers := self.reasoning) and continues:
+            is_open, may_open = markers.is_open_in(final), not final.strip()
+        elif markers and options.prompting:
+            is_open, may_open = text.rstrip().endswith(markers.opening), not text.rstrip().endswith(markers.closing)
+            # A template with no switch gets the empty reasoning that those with one write.
+            if effort == "none" and (is_open or (may_open and not obeys and self.mentions(markers.closing))):
+                text += ("" if is_open else markers.opening + "\n") + "\n" + markers.closing + "\n\n"
+                is_open, may_open, obeys = False, False, True
+        unused += ["reasoning_effort"] if effort and not obeys and (markers or effort != "none") else []
+        return Rendered(text, is_open, may_open and not is_open, unused)
+
+
+class _Guard:
+    """Decides which tokens stay text in which parts of a conversation, and runs a template so that they do."""
+
+    def __init__(self, tokenizer: Tokenizer, default: Template, with_tools: Template, reasoning: Reasoning | None):
+        # Words and runs of spaces are ordinary text, even where a tokenizer lists them as added tokens.
+        added = [token for token in tokenizer.added_tokens if len(token) > 2 and re.search(r"[^\w\s]", token)]
+        thinking = {token for token in added if reasoning and token in (reasoning.opening + reasoning.closing)}
+        # Some tokenizers do not flag their turn markers as special, so those are taken from a sample conversation.
+        sample = _sample_turns(default)
+        turns = {token for token in added if token in sample} - thinking
+        turns |= {*added} & {*tokenizer.special_tokens.values(), *tokenizer.hidden_tokens.values()}
+        written = {token for token in added if token in default.text or token in with_tools.text}
+        everything = turns | written | thinking
+        # People do write tags such as <think> in their prompts. What a tool or a document brings may close none.
+        self._authored, self.own, self._foreign = escaper(turns), escaper(turns - thinking), escaper(everything)
+        self._turn = re.compile(any_of(turns - thinking))
+        firsts = {token[0] for token in turns if not token[0].isalnum()}
+        self._blunted, self._thorough = dict.fromkeys(map(ord, firsts), "_"), escaper(everything | firsts)
+        self.encoder = EscapedEncoder(tokenizer, everything)
+
+    def run(self, template: Template, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        def escape_for(role: str) -> Callable[[str], str]:
+            return self.own if role == "assistant" else self._authored if role in _AUTHORED_ROLES else self._foreign
+
+        def run(escape: Callable[[str], Callable[[str], str]]) -> str:
+            shown = [map_strings(message, _unless_verbatim(escape(message["role"]))) for message in messages]
+            return template.run(map_strings(variables, escape("")) | {"messages": shown})
+
+        text = run(escape_for)
+        # A template that joins or edits messages could make a token out of harmless pieces.
+        with contextlib.suppress(InputError):
+            harmless = run(lambda _: lambda string: string.translate(self._blunted))
+            if len(self._turn.findall(text)) > len(self._turn.findall(harmless)):
+                return run(lambda _: self._thorough)
+        return text
+
+
+def _unless_verbatim(escape: Callable[[str], str]) -> Callable[[str], str]:
+    return lambda text: text if isinstance(text, Verbatim) else escape(text)
+
+
+def _sample_turns(template: Template) -> str:
+    samples = []
+    for roles in (["system", "user"], ["user", "assistant", "user"]):
+        with contextlib.suppress(InputError):
+            messages = [{"role": role, "content": "a"} for role in roles]
+            samples.append(template.run({"messages": messages, "tools": None, "add_generation_prompt": True}))
+    return "\n".join(samples)
+
+
+def _left_open(text: str) -> str:
+    before, found, after = text.rpartition(_OPEN_END.strip())
+    if not found:
+        raise InputError("The chat template does not show the final message, so it cannot be continued. Change it.")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _plain_message(message: object) -> dict[str, Any]:
+    """Give it one string of content, and its reasoning under the names that templates read, as transformers does."""
     if isinstance(message, Mapping) and isinstance(message.get("role"), str):
-        parts = message.get("content")
-        if isinstance(parts, str):
-            return dict(message)
-        if isinstance(parts, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
-            return {**message, "content": "".join(part["text"] for part in parts)}
+        content = message.get("content")
+        if isinstance(content, list) and all(
+            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+        ):
+            content = "\n".join(part["text"] for part in content)
+        reasoning = next((message[key] for key in FIELDS if message.get(key) is not None), None)
+        if isinstance(content, str) or (content is None and (message.get("tool_calls") or reasoning)):
+            plain = {**message, "content": content or ""}
+            return plain if reasoning is None else {"thinking": reasoning, **plain, "reasoning_content": reasoning}
     raise InputError(f"A message is {message!r:.80}; give each one a 'role' and a 'content' of text.")
 
 
-def read_template_text(tokenizer: Tokenizer, name: str = "default") -> tuple[Path, str] | None:
-    """With the file that holds it."""
-    path = tokenizer.folder / "chat_template.jinja"
-    if path.exists() and name == "default":
-        text: object = read_text(path, ModelError)
-    else:
-        path, text = tokenizer.folder / "tokenizer_config.json", tokenizer.settings.get("chat_template")
-        if isinstance(text, list):
-            named = {str(entry.get("name")): entry.get("template") for entry in text if isinstance(entry, dict)}
-            text = named.get(name)
-        elif name != "default":
-            text = None
-        if not text:
-            return None
-    if not isinstance(text, str) or not text.strip():
-        raise ModelError(f"{path} holds no text where the chat template belongs. {FETCH_AGAIN}")
-    return path, text
+def read_template_text(tokenizer: Tokenizer, name: str = "default") -> Any:
+    return read_template_texts(tokenizer).get(name)
 
 
 def read_chat_template(tokenizer: Tokenizer) -> ChatTemplate | None:
-    if not (found := read_template_text(tokenizer)):
+    texts = read_template_texts(tokenizer)
+    if "default" not in texts:
         return None
-    (path, text), with_tools = found, read_template_text(tokenizer, TOOLS_TEMPLATE)
-    try:
-        return ChatTemplate(text, tokenizer.special_tokens, with_tools[1] if with_tools else None)
-    except (jinja2.TemplateError, RecursionError) as problem:
-        raise ModelError(f"The chat template in {path} is not valid Jinja ({problem}). {FETCH_AGAIN}") from None
+    default = Template(*texts["default"], tokenizer.special_tokens)
+    with_tools = Template(*texts[TOOLS_TEMPLATE], tokenizer.special_tokens) if TOOLS_TEMPLATE in texts else default
+    return ChatTemplate(tokenizer, default, with_tools)

@@ -1,26 +1,35 @@
 """A language model, ready to use."""
 
 import os
-from collections.abc import Generator, Sequence
+import warnings
+from collections.abc import Generator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from taut.errors import InputError, check_integer
+from taut.errors import InputError, TautWarning, check_integer
 from taut.kernels.choice import choose_device
 from taut.lm.cache.prefixes import Prefixes, Rest, run_through
 from taut.lm.cache.settings import open_engine, open_rest, read_settings
-from taut.lm.chat import Messages
+from taut.lm.chat import ChatOptions, Messages, Rendered
 from taut.lm.engine import Engine, Feed
 from taut.lm.prompts import Prompts
-from taut.lm.reply import Detokenizer, Reply, ReplyText, StopStrings, text_pieces
-from taut.lm.sampling import Sampler, Sampling
+from taut.lm.reply import Reply, ReplyText, StopStrings, text_pieces
+from taut.lm.sampling import Sampler, Sampling, read_declared_sampling
 from taut.lm.source import Source, open_source
+from taut.store.hub import with_revision
 
 DEFAULT_MAX_TOKENS = 512
 
 
-class Options(TypedDict, total=False):
+class TemplateOptions(TypedDict, total=False):
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any]
+    continue_final_message: bool
+
+
+class Options(TemplateOptions, total=False):
     max_tokens: int
     temperature: float
     top_k: int
@@ -29,6 +38,12 @@ class Options(TypedDict, total=False):
     repetition_penalty: float
     seed: int | None
     stop: str | Sequence[str] | None
+    recommended_sampling: bool
+
+
+def _check_names(options: Mapping[str, object], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise InputError(f"There is no option {min(unknown)}; the options are {', '.join(known.__annotations__)}.")
 
 
 class Model:
@@ -49,9 +64,28 @@ class Model:
     def has_chat_template(self) -> bool:
         return self._prompts.template is not None
 
-    def encode(self, prompt: str | Messages) -> list[int]:
+    def encode(self, prompt: str | Messages, **options: Unpack[TemplateOptions]) -> list[int]:
         """The token ids that `stream` starts from: of plain text, or of messages in the chat template."""
-        return self._prompts.encode(prompt)
+        _check_names(options, TemplateOptions)
+        return self._prompts.encode(self._rendered(prompt, dict(options)))
+
+    def _rendered(self, prompt: str | Messages, options: dict[str, Any]) -> str | Rendered:
+        """Take the template's options out of `options`, and apply them."""
+        given = {key: options.pop(key, None) for key in TemplateOptions.__annotations__}
+        given = {key: value for key, value in given.items() if value not in (None, False, {})}
+        if isinstance(prompt, str):
+            if given:
+                raise InputError(f"{min(given)} is for the chat template, which plain text does not use. Leave it out.")
+            return prompt
+        rendered = self._prompts.render(prompt, None, ChatOptions(**given))
+        if rendered.unused:
+            unused = ", ".join(rendered.unused)
+            warnings.warn(f"The model's chat template has no use for {unused}.", TautWarning, stacklevel=3)
+        return rendered
+
+    @cached_property
+    def _recommended(self) -> dict[str, Any]:
+        return read_declared_sampling(self._source.folder)
 
     def logits(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """float32, tokens x vocabulary: at each position, the scores of the next token."""
@@ -62,26 +96,32 @@ class Model:
         """Continues a text, or answers a list of messages, piece by piece. Bad input is refused at once.
 
         Options: `max_tokens` (512), `temperature` (0 takes the likeliest token), `top_k`, `top_p`, `min_p`,
-        `repetition_penalty`, `seed`, and `stop`, strings at which the text is cut.
+        `repetition_penalty`, `seed`, and `stop`, strings at which the text is cut. With `recommended_sampling`, the
+        model's generation_config.json supplies those that are not given. For messages there are also
+        `reasoning_effort` ("none" turns reasoning off), `chat_template_kwargs` and `continue_final_message`.
         """
-        return self._reply(
-            self.encode(prompt), dict(options), plain=isinstance(prompt, str), chat=not isinstance(prompt, str)
-        )
+        rest: dict[str, Any] = dict(options)
+        tokens = self._prompts.encode(self._rendered(prompt, rest), self.context_length)
+        plain = isinstance(prompt, str) or bool(options.get("continue_final_message"))
+        return self._reply(tokens, rest, plain=plain, chat=not isinstance(prompt, str))
 
     def _reply(self, tokens: list[int], options: dict[str, Any], *, plain: bool, chat: bool) -> Reply:
         """A `plain` reply continues the prompt's text. A `chat` also ends at the tokenizer's end token."""
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise InputError(
-                f"There is no option {min(unknown)}; the options are {', '.join(Options.__annotations__)}."
-            )
+        _check_names(options, Options)
+        if options.pop("recommended_sampling", False):
+            options = self._recommended | options
         max_tokens = options.pop("max_tokens", DEFAULT_MAX_TOKENS)
         check_integer("max_tokens", max_tokens, 0)
         stops = StopStrings(options.pop("stop", None))
         sampler = Sampler(Sampling(**options))
         tokens = self._prompts.with_room(tokens, self.context_length)
-        detokenizer = Detokenizer(self._prompts.tokenizer, tokens if plain else [])
+        # Without its markers, the reasoning could not be told from the answer.
+        reasoning = self._prompts.template.reasoning if chat and self._prompts.template else None
+        kept = reasoning.opening + reasoning.closing if reasoning else ""
+        ends = self._prompts.end_tokens(chat=chat)
+        text = ReplyText(self._prompts.tokenizer, tokens if plain else [], ends, stops, kept)
         new_tokens = self._continue(tokens, min(max_tokens, self.context_length - len(tokens)), sampler)
-        return Reply(text_pieces(new_tokens, ReplyText(self._prompts.end_tokens(chat=chat), detokenizer, stops)))
+        return Reply(text_pieces(new_tokens, text))
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> str:
         """The text that follows `prompt`, with no chat template. Takes the options of `stream`."""
@@ -118,6 +158,7 @@ class Model:
 def load(
     path: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     threads: int | None = None,
     device: str = "cpu",
     kv: str = "f16",
@@ -129,9 +170,9 @@ def load(
 
     `kv` encodes the cache: "f16", "q8", "q4", "qjl" or "palu". `kv_budget`, in tokens, turns on eviction by
     `kv_policy`: "rocketkv" or "fastgen". `kv_store`, a folder or "memory", keeps conversations coded for later.
-    `device` is "cpu", "cuda" or "cuda:N".
+    `device` is "cpu", "cuda" or "cuda:N". `revision` is a branch, tag or commit on the Hub, as in NAME@REVISION.
     """
     chosen, settings = choose_device(device, threads), read_settings(kv, kv_budget, kv_policy, kv_store)
-    source = open_source(path)
+    source = open_source(with_revision(path, revision))
     engine = open_engine(source, chosen, settings)
     return Model(source, engine, open_rest(source, engine, settings))

@@ -1,15 +1,16 @@
 """From what a user gives to the tokens that a reply starts from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from taut.errors import InputError
-from taut.lm.chat import ChatTemplate, Messages, read_chat_template
+from taut.lm.chat import ChatOptions, ChatTemplate, Messages, Rendered, Tools, read_chat_template
 from taut.lm.source import Source
 from taut.lm.tokenizer import Tokenizer, has_tokenizer
+
+_MOST_CHARACTERS_A_TOKEN = 64  # On average, beyond which a text is refused without a look at it.
 
 
 class Prompts:
@@ -24,20 +25,28 @@ class Prompts:
     def template(self) -> ChatTemplate | None:
         return read_chat_template(self.tokenizer) if has_tokenizer(self._source.folder) else None
 
-    def encode(self, prompt: str | Messages) -> list[int]:
-        if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, add_special_tokens=True)
-        return self.tokenizer.encode(self.render(prompt), add_special_tokens=False)
-
-    def render(
-        self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None, thinking: bool | None = None
-    ) -> str:
+    def render(self, messages: Messages, tools: Tools | None = None, options: ChatOptions | None = None) -> Rendered:
         if self.template is None:
             raise InputError(
                 "The model has no chat template, so it cannot take messages. "
                 "Give it plain text to continue (`taut run`, `generate` in Python, or /v1/completions)."
             )
-        return self.template.render(messages, tools, thinking=thinking)
+        return self.template.apply(messages, tools, options or ChatOptions())
+
+    def encode(self, prompt: str | Rendered, context: int | None = None) -> list[int]:
+        """Given a context, refuse a text that is far too long for it, without the cost of encoding it all."""
+        text = prompt if isinstance(prompt, str) else prompt.text
+        if context and (
+            len(text) > _MOST_CHARACTERS_A_TOKEN * context + 100_000 or self.tokenizer.is_far_longer(text, context)
+        ):
+            raise ContextError(
+                f"The prompt has {len(text):,} characters, which make more tokens than the context of {context}. "
+                "Shorten it."
+            )
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, add_special_tokens=True)
+        assert self.template
+        return self.template.tokens_of(prompt)
 
     def with_room(self, tokens: list[int], context: int) -> list[int]:
         """The tokens, or a BOS in place of none, if they leave room for a reply."""

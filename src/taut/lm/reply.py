@@ -1,5 +1,6 @@
 """Turning a stream of tokens into a stream of text."""
 
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from typing import Literal
 
@@ -7,6 +8,8 @@ from taut.errors import InputError
 from taut.lm.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
+_CONTEXT_TOKENS = 16
+_MOST_PENDING = 64  # Beyond this they are not half a character, and decoding them again and again would be slow.
 
 
 class Detokenizer:
@@ -14,13 +17,13 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._context = list(context)
+        self._context = list(context[-_CONTEXT_TOKENS:])
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:
         self._pending.append(token)
         text = self.rest()
-        if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
+        if (not text or text.endswith("\N{REPLACEMENT CHARACTER}")) and len(self._pending) < _MOST_PENDING:
             return ""
         self._context, self._pending = self._pending, []
         return text
@@ -28,6 +31,12 @@ class Detokenizer:
     def rest(self) -> str:
         before, after = self._tokenizer.decode(self._context), self._tokenizer.decode(self._context + self._pending)
         return after[len(before) :] if after.startswith(before) else self._tokenizer.decode(self._pending)
+
+
+def partial_match(text: str, marker: str) -> int:
+    """Return where the end of the text could be the start of the marker, or else the text's length."""
+    starts = range(max(0, len(text) - len(marker)), len(text))
+    return next((at for at in starts if marker.startswith(text[at:])), len(text))
 
 
 class StopStrings:
@@ -47,8 +56,7 @@ class StopStrings:
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.held, self.found = "", True
             return text[: min(matches)[1]]
-        unsure = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        cut = next(unsure, len(text))
+        cut = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self.held = text[cut:]
         return text[:cut]
 
@@ -73,12 +81,27 @@ class Reply(Iterator[str]):
 
 
 class ReplyText:
-    """Takes tokens until one ends the reply or a stop string appears."""
+    """Takes tokens until one ends the reply or a stop string appears.
 
-    def __init__(self, end_tokens: frozenset[int], detokenizer: Detokenizer, stops: StopStrings) -> None:
-        self.end_tokens, self._detokenizer, self._stops = end_tokens, detokenizer, stops
+    Its text spells out special tokens, so that stops and markers can match them. `shown` then takes them out.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: Sequence[int],
+        end_tokens: frozenset[int],
+        stops: StopStrings,
+        kept: str = "",
+    ) -> None:
+        """The reply continues the text of `context`. Special tokens that are part of `kept` are shown too."""
+        self.end_tokens, self._stops, self._kept = end_tokens, stops, kept
+        self._special = tokenizer.hidden_tokens
+        self._detokenizer = Detokenizer(tokenizer, context)
+        self._hidden: deque[tuple[int, int]] = deque()
         self._ended = False
-        self.decoded_characters = 0
+        self.characters = 0  # Of the text so far.
+        self.shown_characters = 0
 
     @property
     def is_cut(self) -> bool:
@@ -90,24 +113,45 @@ class ReplyText:
 
     def add(self, token: int) -> str:
         self._ended = token in self.end_tokens
-        text = "" if self._ended else self._detokenizer.add(token)
-        self.decoded_characters += len(text)
+        if self._ended:
+            return ""
+        text = self._special.get(token) or self._detokenizer.add(token)
+        if token in self._special and text not in self._kept:
+            self._hidden.append((self.characters, self.characters + len(text)))
+        else:
+            self.shown_characters += len(text)
+        self.characters += len(text)
         return self._stops.add(text)
 
     def rest(self) -> str:
-        """What was held back; for the end."""
+        """Return what was held back, once the reply has ended."""
         return "" if self._stops.found else self._stops.add(self._detokenizer.rest()) + self._stops.held
+
+    def shown(self, text: str, start: int) -> str:
+        """Take the special tokens out of the stretch of the text that begins at `start`. Stretches come in order."""
+        while self._hidden and self._hidden[0][1] <= start:
+            self._hidden.popleft()
+        pieces, at = [], 0
+        for first, last in self._hidden:
+            if first >= start + len(text):
+                break
+            pieces.append(text[at : max(0, first - start)])
+            at = last - start
+        return "".join(pieces) + text[at:]
 
 
 def text_pieces(tokens: Generator[int, None, None], reply: ReplyText) -> Generator[str, None, FinishReason]:
+    position = 0
     try:
         for token in tokens:
-            if text := reply.add(token):
-                yield text
+            text = reply.add(token)
+            if shown := reply.shown(text, position):
+                yield shown
+            position += len(text)
             if reply.stopped:
                 break
     finally:
         tokens.close()
-    if text := reply.rest():
-        yield text
+    if shown := reply.shown(reply.rest(), position):
+        yield shown
     return "stop" if reply.stopped else "length"

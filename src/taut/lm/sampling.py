@@ -2,12 +2,27 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from taut.errors import InputError, ModelError, check_integer
+from taut.errors import InputError, ModelError, TautWarning, check_integer
+from taut.store.text import read_object
+
+DECLARABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# Other keys of generation_config.json that change what transformers generates, each with the value that does not.
+_NOT_APPLIED: dict[str, object] = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha", "top_h"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "presence_penalty", "frequency_penalty"), 0),
+    **{key: [] for key in ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")},
+    **dict.fromkeys(("stop_strings", "forced_bos_token_id", "forced_eos_token_id", "watermarking_config")),
+    "exponential_decay_length_penalty": None,
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,25 @@ class Sampling:
         check_integer("top_k", self.top_k, 0)
         if self.seed is not None:
             check_integer("seed", self.seed, 0)
+
+
+def read_declared_sampling(folder: Path) -> dict[str, Any]:
+    """Return the fields of `Sampling` that generation_config.json sets. Warn of any setting that is not applied."""
+    path = folder / "generation_config.json"
+    values = {key: value for key, value in read_object(path, optional=True).items() if value is not None}
+    unused = [key for key, neutral in _NOT_APPLIED.items() if values.get(key, neutral) != neutral]
+    declared: dict[str, Any] = {"temperature": 1.0} if values.get("do_sample") is True else {}
+    for key in filter(values.__contains__, DECLARABLE):
+        value = 0 if (key, values[key]) == ("top_k", -1) else values[key]  # -1 is vLLM's way to say none.
+        try:
+            Sampling(**{key: value})
+            declared[key] = value
+        except InputError:
+            unused.append(key)
+    if unused:
+        listed = ", ".join(f"{key} = {values[key]!r:.40}" for key in unused)
+        warnings.warn(f"{path} sets {listed}, which taut does not apply.", TautWarning, stacklevel=2)
+    return declared | ({"temperature": 0.0} if values.get("do_sample") is False else {})
 
 
 class Sampler:

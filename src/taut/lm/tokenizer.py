@@ -1,6 +1,9 @@
 """Text to token ids and back, exactly as the model's tokenizer.json says."""
 
-from collections.abc import Sequence
+import copy
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
@@ -8,12 +11,19 @@ import tokenizers
 from taut.errors import InputError, ModelError
 from taut.store.text import FETCH_AGAIN, read_object, read_text
 
-_SPECIAL_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_PIECE_CHARACTERS = 16_384  # Encoding so many takes some milliseconds and megabytes.
 
 
 def has_tokenizer(folder: Path) -> bool:
     """False for a bare set of weights; a folder with only some of a tokenizer's files is a damaged one."""
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json"))
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as problem:
+        raise InputError(f"The text is not valid Unicode at character {problem.start}. Give it as UTF-8.") from None
 
 
 class Tokenizer:
@@ -38,9 +48,12 @@ class Tokenizer:
         named = read_object(folder / "special_tokens_map.json", optional=True) | {
             key: value for key, value in self.settings.items() if value is not None
         }
-        self.special_tokens: dict[str, str] = {}
-        for key in (f"{role}_token" for role in _SPECIAL_ROLES):
-            match named.get(key):
+        listed = {key: value for key, value in named.items() if key.endswith("_token")}
+        for group in ("model_specific_special_tokens", "extra_special_tokens"):
+            listed |= named[group] if isinstance(named.get(group), dict) else {}
+        self.special_tokens: dict[str, str] = {}  # By the names under which a chat template reads them.
+        for key, value in listed.items():
+            match value:
                 case str(content) | {"content": str(content)}:
                     self.special_tokens[key] = content
 
@@ -57,20 +70,61 @@ class Tokenizer:
                     return
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as problem:
-            raise InputError(f"The text is not valid Unicode at character {problem.start}. Give it as UTF-8.") from None
-        try:
-            ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-        except Exception as problem:
-            raise InputError(f"The model's tokenizer cannot encode the text ({problem}). Change the text.") from None
+        ids = self._ids(text, add_special_tokens)
         if ids and (largest := max(ids)) >= self._vocabulary:
             raise InputError(
                 f"The text uses the token {self._tokenizer.id_to_token(largest)!r} (id {largest}), but the model has "
                 f"embeddings for only {self._vocabulary} tokens. Remove it from the text, or resize the embedding."
             )
         return ids
+
+    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        _check_unicode(text)
+        try:
+            if len(text) > _PIECE_CHARACTERS:  # Only the batch methods let other threads run meanwhile.
+                return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as problem:
+            raise InputError(f"The model's tokenizer cannot encode the text ({problem}). Change the text.") from None
+
+    def is_far_longer(self, text: str, tokens: int) -> bool:
+        """Whether the text clearly has more than so many tokens. It is read in pieces, and only as far as needed."""
+        _check_unicode(text)
+        if len(text) <= 8 * _PIECE_CHARACTERS:
+            return False
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            tokens -= len(self._ids(text[start : start + _PIECE_CHARACTERS], False)) - 32  # A cut may add a few.
+            if tokens < 0:
+                return True
+        return False
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The tokens that are matched whole, before the rest of a text is split."""
+        return {token.content: number for number, token in self._tokenizer.get_added_tokens_decoder().items()}
+
+    @cached_property
+    def hidden_tokens(self) -> dict[int, str]:
+        """The special tokens, which `decode` leaves out."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {number: token.content for number, token in added.items() if token.special}
+
+    def renamed(self, names: Mapping[str, str]) -> "Tokenizer":
+        """Return a copy in which these added tokens are spelt differently, and keep their ids."""
+        spec = json.loads(self.as_json())
+        for token in spec["added_tokens"]:
+            token["content"] = names.get(token["content"], token["content"])
+        model = spec["model"]
+        if isinstance(model["vocab"], list):
+            model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        else:
+            model["vocab"] = {names.get(piece, piece): number for piece, number in model["vocab"].items()}
+            model["unk_token"] = names.get(model.get("unk_token"), model.get("unk_token"))
+        if "merges" in model:
+            model["merges"] = [pair for pair in model["merges"] if names.keys().isdisjoint([*pair, "".join(pair)])]
+        other = copy.copy(self)
+        other._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        return other
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens, and ids that only pad the embedding, give no text."""

@@ -3,21 +3,18 @@
 import hmac
 import ipaddress
 import time
-from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from taut.lm.server.errors import ApiError, shutting_down
-from taut.lm.server.replying import Replying, error_response, json_response
-from taut.lm.server.service import Job, Service
-from taut.lm.server.settings import MOST_REQUEST_BYTES
+from taut.lm.server.limits import Limits
+from taut.lm.server.replying import IGNORED_HEADER, Replying, error_response, json_response
+from taut.lm.server.service import Service
 from taut.lm.server.shapes import Json
 
 _ROUTES = "GET /v1/models, POST /v1/completions, POST /v1/chat/completions, GET /health and GET /metrics"
@@ -47,33 +44,20 @@ def _check_caller(request: Request, key: str | None) -> None:
             )
 
 
-async def _read_body(request: Request) -> bytes:
-    body, length = bytearray(), 0
-    try:
-        # A client that is cut off while it sends would never read the answer, so a little more is let in and dropped.
-        async for part in request.stream():
-            if (length := length + len(part)) <= MOST_REQUEST_BYTES:
-                body += part
-            elif length > 32 * MOST_REQUEST_BYTES:
-                break
-    except ClientDisconnect:
-        raise ApiError("The client left before the end of its request.", status=499) from None
-    if length > MOST_REQUEST_BYTES:
-        message = f"The request has more than the limit of {MOST_REQUEST_BYTES:,} bytes. Send a smaller one."
-        raise ApiError(message, status=413, code="request_too_large")
-    return bytes(body)
-
-
 def create_app(service: Service) -> ASGIApp:
     app, started = FastAPI(openapi_url=None), int(time.time())
     pages = ".*" if service.settings.api_key else r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?"
-    app.add_middleware(CORSMiddleware, allow_origin_regex=pages, allow_methods=["GET", "POST"], allow_headers=["*"])
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origin_regex=pages,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=[IGNORED_HEADER],
+    )
+    limits = Limits(service.settings.max_streams + service.settings.max_queue)
 
     async def check_caller(request: Request) -> None:
         _check_caller(request, service.settings.api_key)
-
-    async def reply(request: Request, read: Callable[[bytes], Job]) -> Response:
-        return Replying(service, await run_in_threadpool(read, await _read_body(request)))
 
     def card() -> Json:
         return {
@@ -87,12 +71,12 @@ def create_app(service: Service) -> ASGIApp:
     guarded = [Depends(check_caller)]
 
     @app.post("/v1/completions", dependencies=guarded)
-    async def completions(request: Request) -> Response:
-        return await reply(request, service.complete)
+    async def completions() -> Response:
+        return Replying(service, limits, service.complete)
 
     @app.post("/v1/chat/completions", dependencies=guarded)
-    async def chat(request: Request) -> Response:
-        return await reply(request, service.chat)
+    async def chat() -> Response:
+        return Replying(service, limits, service.chat)
 
     @app.get("/v1/models", dependencies=guarded)
     async def models() -> Response:

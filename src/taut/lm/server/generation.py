@@ -10,9 +10,12 @@ from taut.lm.reply import FinishReason, ReplyText
 from taut.lm.sampling import Sampler
 from taut.lm.server.errors import ApiError
 from taut.lm.server.grammar import Constraint
+from taut.lm.server.parsing import Parts, ReplyParser
+
+MOST_UNREAD_EVENTS = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Scored:
     """By the model's own probabilities, before any penalty, temperature or grammar."""
 
@@ -24,10 +27,17 @@ class Scored:
 
 @dataclass
 class Event:
-    text: str = ""
+    parts: Parts = field(default_factory=Parts)
     scored: list[Scored] = field(default_factory=list)
     finish: FinishReason | None = None
     error: ApiError | None = None
+
+    @classmethod
+    def joined(cls, events: list["Event"]) -> "Event":
+        parts = [event.parts for event in events]
+        content, reasoning = "".join(part.content for part in parts), "".join(part.reasoning for part in parts)
+        whole = Parts(content, reasoning, [call for part in parts for call in part.calls])
+        return cls(whole, [scored for event in events for scored in event.scored], events[-1].finish)
 
 
 def score_token(logits: np.ndarray, token: int, count: int, offset: int = 0) -> Scored:
@@ -47,6 +57,18 @@ def ignore(event: Event) -> None:
 
 
 @dataclass(eq=False)
+class Client:
+    """What the replies to one request share. Each count is written by one thread."""
+
+    posted: int = 0
+    written: int = 0
+
+    @property
+    def is_behind(self) -> bool:
+        return self.posted - self.written > MOST_UNREAD_EVENTS
+
+
+@dataclass(eq=False)
 class Generation:
     """The scheduler's thread has it once it is submitted; any thread may set `cancelled`."""
 
@@ -54,6 +76,8 @@ class Generation:
     max_tokens: int
     sampler: Sampler
     reply: ReplyText
+    parser: ReplyParser
+    client: Client
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # None gives no probabilities at all.
     scores_prompt: bool = False
@@ -69,7 +93,7 @@ class Generation:
         self.cancelled = False
         self.outcome: str | None = None
         self._counts: Counter[int] = Counter()
-        self._unsent: deque[Scored] = deque()
+        self._unsent: deque[tuple[int, Scored]] = deque()  # With their places in the text that has special tokens.
         self._sent_characters = 0
 
     @property
@@ -95,21 +119,26 @@ class Generation:
             self.finish("length")
 
     def _add(self, logits: np.ndarray) -> None:
-        token, offset = self.sampler.choose(self._adjusted(logits), self.tokens), self.reply.decoded_characters
+        token = self.sampler.choose(self._adjusted(logits), self.tokens)
         self.tokens.append(token)
         self._counts[token] += 1
         ends = token in self.reply.end_tokens
         if self.constraint and not ends:
             self.constraint.take(token)
         if self.top_logprobs is not None and not ends:
-            self._unsent.append(score_token(logits, token, self.top_logprobs, offset))
+            scored = score_token(logits, token, self.top_logprobs, self.reply.shown_characters)
+            self._unsent.append((self.reply.characters, scored))
         text = self.reply.add(token)
         if self.reply.stopped or (self.constraint and self.constraint.is_complete):
             self.finish("stop", text)
         elif self.generated == self.max_tokens:
             self.finish("length", text)
         elif text:
-            self.send(self._event(text))
+            event = self._event(text)
+            if self.parser.has_all_calls:
+                event.finish = self.outcome = "stop"
+            if event.parts or event.scored or event.finish:
+                self.send(event)
 
     def _adjusted(self, logits: np.ndarray) -> np.ndarray:
         penalizes = self.presence_penalty or self.frequency_penalty
@@ -125,17 +154,17 @@ class Generation:
             logits[~self.constraint.allowed()] = -np.inf
         return logits
 
-    def _event(self, text: str, *, everything: bool = False) -> Event:
+    def _event(self, text: str, *, is_last: bool = False) -> Event:
         """A token's probabilities wait for its text, so that they give no stop string away."""
         self._sent_characters += len(text)
-        event = Event(text)
-        while self._unsent and (everything or self._unsent[0].offset < self._sent_characters):
-            event.scored.append(self._unsent.popleft())
+        event, everything = Event(self.parser.add(text, is_last=is_last)), is_last and not self.reply.is_cut
+        while self._unsent and (everything or self._unsent[0][0] < self._sent_characters):
+            event.scored.append(self._unsent.popleft()[1])
         return event
 
     def finish(self, reason: FinishReason, text: str = "") -> None:
         text += self.reply.rest()
-        event = self._event(text, everything=not self.reply.is_cut)
+        event = self._event(text, is_last=True)
         event.finish = self.outcome = "stop" if self.reply.stopped else reason
         self.send(event)
 

@@ -2,23 +2,20 @@
 
 import copy
 import hashlib
-import json
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from taut.errors import InputError
+from taut.lm.calls.grammars import Demand, write_grammar
+from taut.lm.calls.lark import Lark
 from taut.lm.server.errors import ApiError
 from taut.lm.tokenizer import Tokenizer
-
-# Free white space lets a small model pad its reply for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
 
 _TRIAL_SECONDS = 10
 _MOST_REMEMBERED = 10_000
@@ -52,6 +49,13 @@ def _compiles_safely(grammar: str) -> bool:
 
 def _reason(matcher: LLMatcher) -> str:
     return matcher.get_error().strip().partition("\n")[0].rstrip(".")[:300]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    text: str
+    digest: bytes
+    param: str  # The field of the request that it comes from.
 
 
 class Constraint:
@@ -110,33 +114,33 @@ class Vocabulary:
             return self._tokenizer.decode([token]).encode()
         return guide.decode_bytes([token]).removeprefix(b"\xff" * guide.is_special_token(token))
 
-    def constraint(self, grammar: str, param: str) -> Constraint:
+    def _loaded(self, param: str) -> LLTokenizer:
         if isinstance(guide := self.load(), str):
             raise ApiError(f"This model's tokenizer cannot be held to a schema: {guide}. Leave out {param}.", param)
-        if (digest := hashlib.sha256(grammar.encode()).digest()) not in self._tried:
-            if not _compiles_safely(grammar):
+        return guide
+
+    def grammar(self, demand: Demand, param: str) -> Grammar:
+        guide, added = self._loaded(param), self._tokenizer.added_tokens
+        by_id = {token: number for token, number in added.items() if guide.is_special_token(number)}
+        try:
+            text = LLMatcher.grammar_from_lark(write_grammar(Lark(by_id, self._end_tokens), demand))
+        except InputError as problem:
+            raise ApiError(str(problem), param) from None
+        return Grammar(text, hashlib.sha256(text.encode()).digest(), param)
+
+    def has_tried(self, grammar: Grammar) -> bool:
+        return grammar.digest in self._tried
+
+    def constraint(self, grammar: Grammar) -> Constraint:
+        param = grammar.param
+        if not self.has_tried(grammar):
+            if not _compiles_safely(grammar.text):
                 raise ApiError(f"The schema in {param} is too deep or too large to compile. Simplify it.", param)
             if len(self._tried) >= _MOST_REMEMBERED:
                 self._tried.clear()
-            self._tried.add(digest)
-        matcher = LLMatcher(guide, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            self._tried.add(grammar.digest)
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._loaded(param), grammar.text, log_level=0, limits=limits)
         if matcher.is_error():
             raise ApiError(f"The schema in {param} cannot be used: {_reason(matcher)}. Correct it.", param)
         return Constraint(matcher, self._size, self._end_tokens, param)
-
-
-def grammar_for(content: Mapping[str, Any] | None, functions: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-    """JSON that follows the schema `content`, or a call of one of the functions, by name and schema."""
-
-    def literal(text: str) -> str:
-        return json.dumps(text)
-
-    def rule(name: str, schema: Mapping[str, Any]) -> str:
-        return f"{name}: %json {json.dumps({**schema, 'x-guidance': _SPACING})}"
-
-    starts, rules = ([], []) if content is None else (["content"], [rule("content", content)])
-    for number, (name, schema) in enumerate(functions):
-        opening = f'{{"name": {json.dumps(name)}, "arguments": '
-        starts.append(f"{literal(opening)} arguments{number} {literal('}')}")
-        rules.append(rule(f"arguments{number}", schema))
-    return LLMatcher.grammar_from_lark("\n".join([f"start: {' | '.join(starts)}", *rules]))

@@ -1,105 +1,225 @@
-"""The HTTP response to a job: it submits the job, relays its events, and cancels it if the client leaves."""
+"""One exchange with a client: read its request, submit the job, relay the events, and cancel it if need be."""
 
 import asyncio
 import contextlib
 import json
+from collections.abc import Callable
 from functools import partial
+from urllib.parse import quote
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from taut.lm.server.errors import ApiError
-from taut.lm.server.generation import Event, ignore
+from taut.lm.server.generation import MOST_UNREAD_EVENTS, Event, Scored, ignore
+from taut.lm.server.limits import Hold, Limits
 from taut.lm.server.service import Job, Service
+from taut.lm.server.settings import MOST_HELD_LOGPROBS, MOST_REQUEST_BYTES
 from taut.lm.server.shapes import Json, Shapes
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-
-def _encoded(value: Json) -> bytes:
-    """In ASCII, since some clients split lines at Unicode's other line ends."""
-    return json.dumps(value, separators=(",", ":")).encode()
+IGNORED_HEADER = "Taut-Ignored"
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+_WRITE_BYTES = 65_536
+_GATHERED_EVENTS = 64  # A reply that is not streamed wakes the event loop only after so many.
+_BULKY_LOGPROBS = 2_000  # More take too long to encode on the event loop.
+_ENCODER = json.JSONEncoder(
+    separators=(",", ":")
+)  # ASCII, since some clients split lines at Unicode's other line ends.
 
 
 def json_response(value: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(_encoded(value), status, headers, "application/json")
+    return Response(_ENCODER.encode(value).encode(), status, headers, "application/json")
 
 
 def error_response(error: ApiError) -> Response:
     return json_response(error.body, error.status, error.headers)
 
 
+def _encoded(value: Json, *, is_bulky: bool = False) -> bytes:
+    """The fast encoder would keep every other thread waiting while it works through a bulky value."""
+    if not is_bulky:
+        return _ENCODER.encode(value).encode()
+    encoded = bytearray()
+    for piece in _ENCODER.iterencode(value):
+        encoded += piece.encode()
+    return bytes(encoded)
+
+
+def _logprobs_in(scores: list[Scored]) -> int:
+    return sum(max(1, len(scored.likeliest)) for scored in scores)
+
+
+def _bytes_of_scores(tokens: int, logprobs: int) -> int:
+    return 200 * tokens + 110 * logprobs  # As Python objects.
+
+
+def _client_left() -> ApiError:
+    return ApiError("The client left before its reply was complete.", status=499)
+
+
+async def _read_body(receive: Receive, hold: Hold) -> bytes:
+    body, length, has_more = bytearray(), 0, True
+    # A client that is cut off while it sends would never read the answer, so a little more is let in and dropped.
+    while has_more and length <= 32 * MOST_REQUEST_BYTES:
+        with hold.waiting_for_client():
+            message = await receive()
+        if message["type"] == "http.disconnect":
+            raise _client_left()
+        part, has_more = message.get("body", b""), message.get("more_body", False)
+        if (length := length + len(part)) <= MOST_REQUEST_BYTES:
+            body += part
+            hold.add(len(part))
+    if length > MOST_REQUEST_BYTES:
+        text = f"The request has more than the limit of {MOST_REQUEST_BYTES:,} bytes. Send a smaller one."
+        raise ApiError(text, status=413, code="request_too_large")
+    return bytes(body)
+
+
+async def _watch(receive: Receive, hold: Hold) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        await asyncio.sleep(0)
+    hold.end(_client_left())
+
+
 class Replying(Response):
-    def __init__(self, service: Service, job: Job) -> None:
+    def __init__(self, service: Service, limits: Limits, read: Callable[[bytes], Job]) -> None:
         super().__init__()
-        self._service, self._job = service, job
-        self._shapes = Shapes(job, service.name, service.vocabulary)
-        self._events: asyncio.Queue[tuple[int, Event] | None] = asyncio.Queue()  # None if the client has left.
-        self._gathered: dict[int, Event] = {}
+        self._service, self._limits, self._read = service, limits, read
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        for index, generation in enumerate(self._job.generations):
-            generation.send = partial(self._post, asyncio.get_running_loop(), index)
-        watcher = asyncio.create_task(self._watch(receive))
+        relay = None
         try:
-            self._service.scheduler.submit(self._job.generations)
-            if self._job.request.stream:
-                with contextlib.suppress(OSError):  # As some servers report a closed connection.
-                    await self._stream(send)
-            elif whole := await self._whole():
-                await json_response(whole)(scope, receive, send)
-            else:
-                await Response(status_code=499)(scope, receive, send)
+            async with self._limits.hold() as hold:
+                body = await _read_body(receive, hold)
+                watcher = asyncio.create_task(_watch(receive, hold))
+                try:
+                    relay = _Relay(self._service, self._limits, await self._prepare(body), hold, send)
+                    await relay.run()
+                finally:
+                    watcher.cancel()
         except ApiError as error:
-            await error_response(error)(scope, receive, send)
+            # Once the response has begun, only a client that has left can be told that it is over without a wait.
+            if not (relay and relay.has_begun):
+                await error_response(error)(scope, receive, send)
+            elif error.status == 499:
+                with contextlib.suppress(OSError):
+                    await send({"type": "http.response.body"})
+
+    async def _prepare(self, body: bytes) -> Job:
+        lane = self._limits.lane_for(len(body))
+        job = await lane.run(partial(self._read, body))
+        if job.grammar:
+            lane = lane if self._service.vocabulary.has_tried(job.grammar) else self._limits.new_grammars
+            await lane.run(partial(self._service.constrain, job))
+        return job
+
+
+class _Relay:
+    def __init__(self, service: Service, limits: Limits, job: Job, hold: Hold, send: Send) -> None:
+        self._scheduler, self._limits, self._job, self._hold, self._send = service.scheduler, limits, job, hold, send
+        self._shapes = Shapes(job, service.name, service.vocabulary)
+        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        self._unposted: dict[int, list[Event]] = {}
+        self._echoed = [len(g.prompt) * max(1, g.top_logprobs or 0) * g.scores_prompt for g in job.generations]
+        self.has_begun = False
+
+    async def run(self) -> None:
+        generations = self._job.generations
+        self._hold.add(_bytes_of_scores(sum(len(g.prompt) for g in generations if g.scores_prompt), sum(self._echoed)))
+        for index, generation in enumerate(generations):
+            generation.send = partial(self._post, asyncio.get_running_loop(), index)
+        try:
+            self._scheduler.submit(generations)
+            await (self._stream() if self._job.streams else self._whole())
         finally:
-            watcher.cancel()
-            for generation in self._job.generations:
+            for generation in generations:
                 generation.cancelled = True
                 generation.send = ignore  # A cycle would keep the job until the next collection.
+            self._scheduler.wake()
 
     def _post(self, loop: asyncio.AbstractEventLoop, index: int, event: Event) -> None:
-        """On the scheduler's thread. A reply that is not streamed wakes the loop once."""
-        if not self._job.request.stream and not event.error:
-            whole = self._gathered.setdefault(index, Event())
-            whole.text, whole.finish = whole.text + event.text, event.finish
-            whole.scored += event.scored
-            if not (event := whole).finish:
+        """This runs on the scheduler's thread."""
+        if not self._job.streams and not event.error:
+            self._unposted.setdefault(index, []).append(event)
+            if not event.finish and len(self._unposted[index]) < _GATHERED_EVENTS:
                 return
+            event = Event.joined(self._unposted.pop(index))
+        self._job.client.posted += 1
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
 
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
+    async def _next_event(self) -> tuple[int, Event]:
+        item, client = await self._events.get(), self._job.client
+        client.written += 1
+        if client.posted - client.written >= MOST_UNREAD_EVENTS:
+            self._scheduler.wake()
+        if client.written % 16 == 0:  # Neither a full queue nor an open socket makes this task give way.
             await asyncio.sleep(0)
-        for generation in self._job.generations:
-            generation.cancelled = True
-        self._events.put_nowait(None)
+        return item
 
-    async def _whole(self) -> Json | None:
-        for _ in self._job.generations:
-            if (item := await self._events.get()) is None:
-                return None
-            if item[1].error:
-                raise item[1].error
-        return await asyncio.to_thread(self._shapes.whole, self._gathered)
+    async def _whole(self) -> None:
+        gathered: dict[int, list[Event]] = {}
+        left, logprobs = len(self._job.generations), sum(self._echoed)
+        while left:
+            index, event = await self._next_event()
+            if event.error:
+                raise event.error
+            if (logprobs := logprobs + _logprobs_in(event.scored)) > MOST_HELD_LOGPROBS:
+                message = f"The reply has more than the limit of {MOST_HELD_LOGPROBS:,} log-probabilities. Stream it."
+                raise ApiError(message, "logprobs")
+            text_bytes = 4 * (len(event.parts.content) + len(event.parts.reasoning))
+            self._hold.add(text_bytes + _bytes_of_scores(len(event.scored), _logprobs_in(event.scored)))
+            gathered.setdefault(index, []).append(event)
+            left -= event.finish is not None
 
-    async def _stream(self, send: Send) -> None:
-        async def write(chunks: list[Json], ending: bytes | None = None) -> None:
-            body = b"".join(b"data: %b\n\n" % _encoded(chunk) for chunk in chunks) + (ending or b"")
-            await send({"type": "http.response.body", "body": body, "more_body": ending is None})
+        def encode() -> bytes:
+            whole = self._shapes.whole({index: Event.joined(gathered.pop(index)) for index in [*gathered]})
+            return _encoded(whole, is_bulky=logprobs > 10 * _BULKY_LOGPROBS)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        body = await self._encode(encode, logprobs)
+        self._hold.add(len(body))
+        await self._begin({"content-type": "application/json", "content-length": str(len(body))})
+        await self._write(body, is_last=True)
+
+    async def _stream(self) -> None:
+        def encode(chunks: Callable[[], list[Json]], is_bulky: bool = False) -> bytes:
+            return b"".join(b"data: %b\n\n" % _encoded(chunk, is_bulky=is_bulky) for chunk in chunks())
+
+        await self._begin(_STREAM_HEADERS)
         left = len(self._job.generations)
         while left:
-            if (item := await self._events.get()) is None:
-                return await write([], b"")
-            if item[1].error:
-                return await write([item[1].error.body], b"")
-            await write(self._shapes.chunks(*item))
-            left -= item[1].finish is not None
-        await write(self._shapes.last_chunks(), b"data: [DONE]\n\n")
+            index, event = await self._next_event()
+            if event.error:
+                return await self._write(b"data: %b\n\n" % _encoded(event.error.body), is_last=True)
+            logprobs, self._echoed[index] = self._echoed[index] + _logprobs_in(event.scored), 0
+            chunks = partial(self._shapes.chunks, index, event)
+            await self._write(await self._encode(partial(encode, chunks, logprobs > 10 * _BULKY_LOGPROBS), logprobs))
+            left -= event.finish is not None
+        await self._write(encode(self._shapes.last_chunks) + b"data: [DONE]\n\n", is_last=True)
+
+    async def _encode(self, encode: Callable[[], bytes], logprobs: int) -> bytes:
+        if logprobs <= _BULKY_LOGPROBS:
+            return encode()
+        return await self._limits.lane_for(_bytes_of_scores(0, logprobs)).run(encode)
+
+    async def _begin(self, headers: dict[str, str]) -> None:
+        if unused := self._job.unused:
+            headers = headers | {IGNORED_HEADER.lower(): ", ".join(quote(name[:64], safe="[]") for name in unused)}
+        self.has_begun = True
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
+
+    async def _write(self, data: bytes, *, is_last: bool = False) -> None:
+        """Send it in pieces, since the HTTP server would buffer all that it is given at once."""
+        for start in range(0, max(len(data), is_last), _WRITE_BYTES):
+            has_more = not is_last or start + _WRITE_BYTES < len(data)
+            piece = {"type": "http.response.body", "body": data[start : start + _WRITE_BYTES], "more_body": has_more}
+            try:
+                with self._hold.waiting_for_client():
+                    await self._send(piece)
+            except OSError:  # As some servers report a closed connection.
+                raise _client_left() from None

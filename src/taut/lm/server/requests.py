@@ -1,14 +1,22 @@
-"""The bodies that the two routes take. Unknown fields are ignored, and a null is the same as no value."""
+"""The bodies that the two routes take. A null is the same as no value."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from itertools import islice
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import Field, StringConstraints
 
+from taut.lm.reasoning import EFFORTS, FIELDS
 from taut.lm.server.errors import ApiError
 
 MOST_CHOICES = 64
+MOST_MESSAGES = 20_000
+_MOST_BIASES = 1024
+_ANY_JSON = pydantic.TypeAdapter[Any](Any)
+_Item = TypeVar("_Item")
+# Validation stops at the first bad item, since an error takes far more memory than the item did.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
 Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 
 
@@ -25,7 +33,7 @@ class StreamOptions(_Part):
 
 
 class JsonSchema(_Part):
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(_Part):
@@ -41,23 +49,26 @@ class ResponseFormat(_Part):
 
 
 class Request(_Part):
+    """A sampling setting of None leaves the choice to the model's generation_config.json."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
     model: str | None = None
     max_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1, le=MOST_CHOICES)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    stop: Stop | Annotated[_List[Stop], Field(max_length=16)] | None = None
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict, max_length=1024)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     # Not OpenAI's.
-    top_k: int = Field(0, ge=-1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
     ignore_eos: bool = False
 
     @classmethod
@@ -66,6 +77,8 @@ class Request(_Part):
             values = pydantic.TypeAdapter(dict[str, Any]).validate_json(body.removeprefix(b"\xef\xbb\xbf"))
         except pydantic.ValidationError as problem:
             raise ApiError(f"The body is not a JSON object: {problem.errors()[0]['msg']}. Correct it.") from None
+        if isinstance(bias := values.get("logit_bias"), dict) and len(bias) > _MOST_BIASES:
+            raise ApiError(f"logit_bias has {len(bias):,} entries; give at most {_MOST_BIASES:,}.", "logit_bias")
         try:
             return cls.model_validate(_without_nulls(values))
         except pydantic.ValidationError as problem:
@@ -89,11 +102,12 @@ def _explain(problem: pydantic.ValidationError, values: object) -> ApiError:
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path_of(error)).lstrip(".")[:200]
     if error["type"] == "missing":
         return ApiError(f"{param} is missing, and is needed. Add it.", param)
-    return ApiError(f"{param} is {json.dumps(error['input']):.80}. {error['msg']}.", param)
+    shown = "".join(islice(json.JSONEncoder().iterencode(error["input"]), 80))
+    return ApiError(f"{param} is {shown:.80}. {error['msg'].removeprefix('Value error, ')}.", param)
 
 
 class CompletionRequest(Request):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | _List[int] | _List[str] | Annotated[_List[_List[int]], Field(max_length=MOST_CHOICES)]
     max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
@@ -101,16 +115,66 @@ class CompletionRequest(Request):
     suffix: Literal[""] = ""
 
 
+_Name = Annotated[str, StringConstraints(pattern=r"^[\w.-]{1,128}$")]
+
+
 class Function(_Part):
-    name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    model_config = pydantic.ConfigDict(extra="allow")
+    name: _Name
     description: str | None = None  # Templates show the fields in this order.
     parameters: dict[str, Any] | None = None
-    model_config = pydantic.ConfigDict(extra="allow")
+    strict: bool | None = None
 
 
-class Tool(_Part):
-    type: Literal["function"]
-    function: Function
+class CustomTool(_Part):
+    name: _Name
+    description: str | None = None
+    format: dict[str, Any] | None = None
+
+
+class _FunctionOrCustom(_Part):
+    @pydantic.model_validator(mode="after")
+    def _check_body(self) -> Self:
+        if getattr(self, kind := self.type) is None:  # type: ignore[attr-defined]
+            raise ValueError(f"Its type is {kind}, so it needs a field of that name")
+        return self
+
+
+class Tool(_FunctionOrCustom):
+    type: Literal["function", "custom"]
+    function: Function | None = None
+    custom: CustomTool | None = None
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self, self.type).name)
+
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.function and self.function.strict)
+
+    def as_function(self) -> dict[str, Any]:
+        """Templates know only functions, so a custom tool becomes one that takes a string."""
+        if self.type == "function" or not self.custom:
+            return self.model_dump(exclude_none=True)
+        description = "The tool's input."
+        match self.custom.format:
+            case {"grammar": {"definition": str(definition), "syntax": str(syntax)}}:
+                description += f" It must follow this {syntax} grammar:\n{definition}"
+        properties = {"input": {"type": "string", "description": description}}
+        parameters = {"type": "object", "properties": properties, "required": ["input"], "additionalProperties": False}
+        function = {"name": self.name, "description": self.custom.description or "", "parameters": parameters}
+        return {"type": "function", "function": function}
+
+
+class _Allowed(_Part):
+    mode: Literal["auto", "required"]
+    tools: _List[Tool] = Field(max_length=128)
+
+
+class AllowedTools(_Part):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
 
 
 class Called(_Part):
@@ -118,10 +182,28 @@ class Called(_Part):
     arguments: str | dict[str, Any]
 
 
-class ToolCall(_Part):
+class CustomCalled(_Part):
+    name: str
+    input: str
+
+
+class ToolCall(_FunctionOrCustom):
     id: str | None = None
-    type: Literal["function"] = "function"
-    function: Called
+    type: Literal["function", "custom"] = "function"
+    function: Called | None = None
+    custom: CustomCalled | None = None
+
+    def for_template(self, param: str) -> dict[str, Any]:
+        """Templates take a call's arguments as an object."""
+        called = getattr(self, self.type)
+        arguments = {"input": called.input} if self.type == "custom" else called.arguments
+        if isinstance(arguments, str):
+            try:
+                arguments = _ANY_JSON.validate_json(arguments or "{}")
+            except pydantic.ValidationError:
+                raise ApiError(f"{param} has the arguments {arguments!r:.60}; give JSON.", param) from None
+        call = {"type": "function", "function": {"name": called.name, "arguments": arguments}}
+        return call if self.id is None else {"id": self.id} | call
 
 
 class TextPart(_Part):
@@ -129,45 +211,50 @@ class TextPart(_Part):
     text: str
 
 
+class RefusalPart(_Part):
+    type: Literal["refusal"]
+    refusal: str
+
+
 class Message(_Part):
+    model_config = pydantic.ConfigDict(extra="allow")  # A template may read any field.
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | _List[TextPart | RefusalPart] | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    refusal: str | None = None
+    tool_calls: _List[ToolCall] | None = Field(None, max_length=1024)
     tool_call_id: str | None = None
 
     def for_template(self, number: int) -> dict[str, Any]:
-        """Templates take a call's arguments as an object, and know no developer."""
-        if self.content is None and not self.tool_calls:
+        """Templates know no developer, and ask only whether a message has the key tool_calls."""
+        message = _without_nulls(self.model_dump(exclude={"content", "tool_calls"}))
+        content = self.refusal if self.content is None else self.content
+        if content is None and not self.tool_calls and message.keys().isdisjoint(FIELDS):
             raise ApiError(f"messages[{number}].content is missing; give text.", f"messages[{number}].content")
-        message: dict[str, Any] = {"content": ""} | self.model_dump(exclude_none=True)
-        if not self.tool_calls:  # Templates ask only whether the key is there.
-            message.pop("tool_calls", None)
-        for call in message.get("tool_calls", []):
-            if isinstance(given := call["function"]["arguments"], str):
-                try:
-                    call["function"]["arguments"] = json.loads(given or "{}")
-                except (ValueError, RecursionError):
-                    param = f"messages[{number}].tool_calls"
-                    raise ApiError(f"{param} has the arguments {given!r:.60}; give JSON.", param) from None
-        return message | {"role": "system" if self.role == "developer" else self.role}
-
-
-class TemplateSwitches(_Part):
-    enable_thinking: bool | None = None
+        if isinstance(content, list):
+            content = "\n".join(getattr(part, part.type) for part in content)
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template(f"messages[{number}].tool_calls") for call in self.tool_calls]
+        role = "system" if message.pop("role") == "developer" else self.role
+        return {"role": role, "content": content or ""} | message
 
 
 class ChatRequest(Request):
-    messages: list[Message] = Field(min_length=1)
+    messages: _List[Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[Tool] = Field(default_factory=list, max_length=128)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tools: _List[Tool] = Field(default_factory=list, max_length=128)
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: TemplateSwitches = TemplateSwitches()
+    reasoning_effort: Literal[EFFORTS] | None = None  # type: ignore[valid-type]
+    # Not OpenAI's.
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    documents: _List[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
     # What OpenAI has and taut lacks.
-    modalities: list[Literal["text"]] | None = None
+    modalities: _List[Literal["text"]] | None = None
     audio: None = None
     functions: None = None
     web_search_options: None = None

@@ -1,7 +1,12 @@
 """Serving on one machine, with uvicorn."""
 
+import asyncio
+import os
+import signal
 import socket
+import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from types import FrameType
@@ -11,7 +16,10 @@ import uvicorn
 from taut.errors import InputError, TautWarning, check_integer
 from taut.lm.server.app import create_app, is_loopback
 from taut.lm.server.service import Service
-from taut.lm.server.settings import GRACE_SECONDS, ServerSettings
+from taut.lm.server.settings import GRACE_SECONDS, PATIENCE_SECONDS, ServerSettings
+
+_INTERRUPT_GRACE_SECONDS = 0.5
+_INTERRUPT_SECONDS = 1.8  # The process ends so long after Ctrl-C, even in the middle of a pass.
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -42,16 +50,38 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         self._announce()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        dropping = asyncio.create_task(self._drop_connections())
+        await super().shutdown(sockets)
+        dropping.cancel()
+
+    async def _drop_connections(self) -> None:
+        """A client that neither sends nor reads must not hold up the end."""
+        while (deadline := self._service.scheduler.deadline) is None or time.monotonic() < deadline + 0.4:
+            await asyncio.sleep(0.05)
+        for connection in [*self.server_state.connections]:
+            connection.transport.abort()
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the grace. A handler may take no lock that its own thread could hold."""
-        threading.Thread(target=self._service.scheduler.drain, args=[0 if self.should_exit else GRACE_SECONDS]).start()
+        grace = 0 if self.should_exit else _INTERRUPT_GRACE_SECONDS if sig == signal.SIGINT else GRACE_SECONDS
+        threading.Thread(target=self._service.scheduler.drain, args=[grace]).start()
         self.should_exit = True
+        if sig == signal.SIGINT:
+            timer = threading.Timer(_INTERRUPT_SECONDS, os._exit, [0])
+            timer.daemon = True
+            timer.start()
 
 
 def serve(settings: ServerSettings, host: str, port: int, announce: Callable[[str], None]) -> None:
     """Until SIGINT or SIGTERM."""
     with _bind(host, port) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # The system then drops a connection that is no longer read.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * PATIENCE_SECONDS)
+        sys.setswitchinterval(
+            0.001
+        )  # The scheduler waits so long for the GIL, many times a pass, while a request is read.
         address, port = listener.getsockname()[:2]
         service = Service(settings)
         if not is_loopback(address) and settings.api_key is None:

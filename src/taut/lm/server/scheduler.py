@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ from taut.lm.cache.prefixes import Prefixes, Rest, Steps
 from taut.lm.engine import BATCH_ROWS, Engine, Feed
 from taut.lm.server.drafts import Drafter
 from taut.lm.server.errors import ApiError, shutting_down
-from taut.lm.server.generation import Generation
+from taut.lm.server.generation import Client, Generation
 from taut.lm.server.memory import Memory
 from taut.lm.server.metrics import Metrics
 from taut.lm.server.settings import ServerSettings
@@ -25,6 +25,7 @@ from taut.lm.server.settings import ServerSettings
 _SHARED_PREFILL_ROWS = 64  # While replies are being written, each pass keeps them waiting.
 _SPECULATION_ROWS = 16  # With more, arithmetic is the limit and guesses are not free.
 _MOST_SPECULATING = 4
+_TURN_TOKENS = 512  # After writing so many, a reply lets one of another request that waits have its place.
 _log = logging.getLogger("taut")
 
 
@@ -36,6 +37,7 @@ class _Stream:
     restoring: Steps | None = None
     drafter: Drafter | None = None
     has_started: bool = False
+    turn_end: int = 0  # The reply's length at which its turn in the batch is over.
 
     @property
     def unread(self) -> int:
@@ -75,6 +77,15 @@ class Scheduler:
             self._waiting += map(_Stream, generations)
             self._changed.notify()
 
+    def wake(self) -> None:
+        """For when a client has caught up or left."""
+        with self._changed:
+            self._changed.notify()
+
+    @property
+    def deadline(self) -> float | None:
+        return self._deadline
+
     def drain(self, seconds: float) -> None:
         """Takes no more requests, and fails those that are not done by then."""
         with self._changed:
@@ -108,8 +119,11 @@ class Scheduler:
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            if not (self._running or self._waiting or self._deadline):
+            is_paused = all(s.generation.client.is_behind and not s.generation.cancelled for s in self._waiting)
+            if not self._running and is_paused and not self._deadline:
                 self._changed.wait(self.memory.seconds_to_wait())
+            elif not self._running and is_paused and self._waiting and self._deadline:
+                self._changed.wait(self._deadline - time.monotonic())
             return self._deadline is None or (
                 bool(self._running or self._waiting) and time.monotonic() < self._deadline
             )
@@ -170,20 +184,65 @@ class Scheduler:
         return self.memory.claim(min(len(stream.generation.tokens) + ahead, self.memory.longest), stream.sequence)
 
     def _admit(self) -> None:
-        """When the cap is reached, the youngest reply gives up its pages. Reading its tokens again changes no logit."""
-        claimed = sum(self._claim(stream, _SPECULATION_ROWS) for stream in self._running)
+        """Choose the batch. A reply that is set aside keeps its pages while there is room for them.
+
+        When the cap is reached, the youngest reply gives up its pages. Reading its tokens again changes no logit.
+        """
         with self._changed:
-            while claimed > self.memory.limit and len(self._running) > 1:
-                stream = self._running.pop()
-                claimed -= self._claim(stream, _SPECULATION_ROWS)
-                self._waiting.appendleft(_Stream(stream.generation, stream.arrived))
-                self.metrics.preemptions.inc()
-            while self._waiting and len(self._running) < self._settings.max_streams:
-                claimed += self._claim(self._waiting[0], PAGE_SLOTS)
-                if claimed > self.memory.limit and self._running:
-                    break
-                self._running.append(self._waiting.popleft())
+            for stream in [stream for stream in self._running if stream.generation.client.is_behind]:
+                self._set_aside(stream)
+            while self._claimed() > self.memory.limit and len(self._running) > 1:
+                self._waiting.appendleft(self._without_pages(self._running.pop()))
+            while (newcomer := self._next_in_line()) and self._make_place_for(newcomer):
+                self._waiting.remove(newcomer)
+                self._running.append(newcomer)
+                # A long prompt earns a longer turn, since it may have to be read again.
+                newcomer.turn_end = newcomer.generation.generated + max(_TURN_TOKENS, newcomer.unread // 16)
+            if holding := [at for at, stream in enumerate(self._waiting) if stream.sequence]:
+                spare = self.memory.limit - self._claimed()
+                for at in holding:
+                    if (claim := self._claim(self._waiting[at], 0)) <= spare:
+                        spare -= claim
+                    else:
+                        self._waiting[at] = self._without_pages(self._waiting[at])
         self.metrics.running.set(len(self._running))
+
+    def _claimed(self) -> int:
+        return sum(self._claim(stream, _SPECULATION_ROWS) for stream in self._running)
+
+    def _set_aside(self, stream: _Stream) -> None:
+        self._running.remove(stream)
+        self._waiting.append(stream)
+
+    def _without_pages(self, stream: _Stream) -> _Stream:
+        self.metrics.preemptions.inc()
+        return _Stream(stream.generation, stream.arrived)
+
+    def _places(self) -> Counter[Client]:
+        return Counter(stream.generation.client for stream in self._running)
+
+    def _next_in_line(self) -> _Stream | None:
+        """The first reply of the requests that have the fewest in the batch."""
+        places, ready = self._places(), (s for s in self._waiting if not s.generation.client.is_behind)
+        return min(ready, key=lambda stream: places[stream.generation.client], default=None)
+
+    def _make_place_for(self, newcomer: _Stream) -> bool:
+        """Requests share the batch evenly, and take turns where there is not a place for each."""
+        while self._running and (
+            len(self._running) >= self._settings.max_streams
+            or self._claimed() + self._claim(newcomer, PAGE_SLOTS) > self.memory.limit
+        ):
+            places = self._places()
+            yielding = [
+                stream
+                for stream in reversed(self._running)
+                if places[stream.generation.client] - places[newcomer.generation.client]
+                > (stream.generation.generated < stream.turn_end)
+            ]
+            if not yielding:
+                return False
+            self._set_aside(max(yielding, key=lambda stream: places[stream.generation.client]))
+        return True
 
     def _begin(self, stream: _Stream) -> cache.Sequence:
         generation = stream.generation
@@ -193,12 +252,15 @@ class Scheduler:
         return stream.sequence
 
     def _chunks(self, reading: list[_Stream], is_shared: bool) -> dict[_Stream, Feed]:
-        """Long prompts are read one at a time, so that the next may share its pages. Short ones pass them."""
+        """Long prompts are read one at a time, so that the next may share its pages. Much shorter ones pass them."""
         is_fresh = [stream for stream in reading if stream.sequence is None]
         for stream in is_fresh:
             self._begin(stream)
         short = [stream for stream in reading if stream.unread <= BATCH_ROWS]
-        long = [stream for stream in reading if stream.unread > BATCH_ROWS][:1]
+        all_long = [stream for stream in reading if stream.unread > BATCH_ROWS]
+        long = all_long[:1]
+        if long and 2 * (passing := min(all_long, key=lambda stream: stream.unread)).unread < long[0].unread:
+            short.append(passing)
         room, feeds = _SHARED_PREFILL_ROWS if is_shared else BATCH_ROWS, {}
         spare = room // 2 * len(long)
         for stream in short + long:

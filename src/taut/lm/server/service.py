@@ -1,59 +1,74 @@
 """A loaded model, and the work that a request asks of it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from taut.errors import InputError
 from taut.kernels.choice import choose_device
 from taut.lm.cache.settings import open_engine, open_rest
+from taut.lm.calls.grammars import Demand
+from taut.lm.calls.habits import ToolHabits
+from taut.lm.chat import ChatOptions, Rendered
 from taut.lm.prompts import ContextError, Prompts
-from taut.lm.reply import Detokenizer, ReplyText, StopStrings
-from taut.lm.sampling import Sampler, Sampling
+from taut.lm.reasoning import SWITCHES
+from taut.lm.reply import ReplyText, StopStrings
+from taut.lm.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling
 from taut.lm.server.drafts import open_draft
 from taut.lm.server.errors import ApiError
-from taut.lm.server.generation import Generation
-from taut.lm.server.grammar import Vocabulary, grammar_for
-from taut.lm.server.requests import MOST_CHOICES, ChatRequest, CompletionRequest, Request, Tool
+from taut.lm.server.generation import Client, Generation
+from taut.lm.server.grammar import Grammar, Vocabulary
+from taut.lm.server.parsing import ReplyParser
+from taut.lm.server.requests import MOST_CHOICES, ChatRequest, CompletionRequest, Request
 from taut.lm.server.scheduler import Scheduler
-from taut.lm.server.settings import ServerSettings
+from taut.lm.server.settings import MOST_HELD_LOGPROBS, MOST_REQUEST_BYTES, ServerSettings
+from taut.lm.server.toolbox import Toolbox
 from taut.lm.source import open_source
 
-_MOST_CHARACTERS_A_TOKEN = 64  # On average. A longer text is refused without the time that encoding it would take.
-_PROBE = "taut_probe_function"
+_MOST_NAMED = 32  # Of the fields that have no effect.
 
 
 @dataclass
 class Job:
-    request: Request
-    generations: list[Generation]  # One for each choice.
-    functions: list[str] = field(default_factory=list)  # That a reply may call.
+    is_chat: bool
+    streams: bool
+    reports_usage: bool
+    choices_a_prompt: int
+    unused: list[str]  # The fields of the request that have no effect.
+    client: Client = field(default_factory=Client)
+    generations: list[Generation] = field(default_factory=list)  # One for each choice.
     echoes: list[str] = field(default_factory=list)  # What each choice's text starts with.
+    toolbox: Toolbox | None = None
+    grammar: Grammar | None = None  # `Service.constrain` applies it.
+
+    @classmethod
+    def of(cls, request: Request) -> "Job":
+        usage = bool(request.stream_options.include_usage)
+        unknown = [*islice(request.model_extra or (), _MOST_NAMED)]
+        return cls(isinstance(request, ChatRequest), request.stream, usage, request.n, unknown)
 
 
 class Service:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings, device = settings, choose_device(settings.device, settings.threads)
-        source = self._source = open_source(settings.model)
+        source = self._source = open_source(settings.model, private=True)
         local = Path(os.path.abspath(source.folder)).name.encode(errors="replace").decode()  # noqa: PTH100
         self.name = settings.name or (local if source.is_local else source.name)
         self._prompts = Prompts(source)
-        self.vocabulary = Vocabulary(
-            self._prompts.tokenizer, source.plan.vocabulary, self._prompts.end_tokens(chat=True)
-        )
-        self._takes_tools = self._template_takes_tools()
+        tokenizer, template, ends = self._prompts.tokenizer, self._prompts.template, self._prompts.end_tokens(chat=True)
+        self.vocabulary = Vocabulary(tokenizer, source.plan.vocabulary, ends)
+        self._habits = ToolHabits(template, tokenizer, ends) if template else None
+        self._sampling: dict[str, Any] = {"temperature": 1.0} | read_declared_sampling(source.folder)
         engine = open_engine(source, device, settings.cache)
-        draft = None if settings.draft is None else open_draft(open_source(settings.draft), source, device)
+        draft = (
+            None if settings.draft is None else open_draft(open_source(settings.draft, private=True), source, device)
+        )
         self.scheduler = Scheduler(engine, draft, open_rest(source, engine, settings.cache), settings)
         self.context = self.scheduler.memory.longest
-
-    def _template_takes_tools(self) -> bool:
-        function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
-        try:
-            template, tools = self._prompts.template, [{"type": "function", "function": function}]
-            return template is not None and _PROBE in template.render([{"role": "user", "content": "Hi"}], tools)
-        except InputError:
-            return False
 
     def complete(self, body: bytes) -> Job:
         request = CompletionRequest.parse(body)
@@ -62,15 +77,16 @@ class Service:
         given = request.prompt
         prompts = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
         self._check_choices(request, len(prompts))
-        job = Job(request, [])
+        job = Job.of(request)
+        if request.response_format and (schema := request.response_format.wanted_schema()) is not None:
+            job.grammar = self.vocabulary.grammar(Demand(schema), "response_format")
         for prompt in prompts:
-            tokens = self._tokens(prompt, "prompt")
-            shown = (
-                (prompt if isinstance(prompt, str) else self._prompts.tokenizer.decode(tokens)) if request.echo else ""
-            )
-            for generation in self._generations(request, tokens, request.max_tokens, request.logprobs, []):
-                job.generations.append(generation)
-                job.echoes.append(shown)
+            tokens, echo = self._tokens(prompt, "prompt"), ""
+            if request.echo:
+                echo = prompt if isinstance(prompt, str) else self._prompts.tokenizer.decode(tokens)
+            self._add_choices(job, request, tokens, request.max_tokens, request.logprobs, ReplyParser, continues=True)
+            job.echoes += [echo] * request.n
+        self._check_echo(job)
         return job
 
     def chat(self, body: bytes) -> Job:
@@ -78,28 +94,75 @@ class Service:
         self._check_choices(request, 1)
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs, which is false. Set it to true.", "top_logprobs")
-        offered = self._offered_tools(request)
+        job, toolbox = Job.of(request), Toolbox(request, self._habits, self.name)
+        rendered = self._render(request, toolbox)
+        tokens = self._tokens(rendered, "messages")
+        job.toolbox, job.unused = toolbox, [*job.unused, *rendered.unused, *toolbox.unused][:_MOST_NAMED]
+        most = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
+        job.grammar = self._grammar(request, toolbox, rendered, is_limited=most is not None)
+        template = self._prompts.template
+        new_parser = partial(
+            ReplyParser,
+            reasoning=template.reasoning if template and (rendered.is_reasoning or rendered.may_reason) else None,
+            is_reasoning=rendered.is_reasoning,
+            new_finder=partial(toolbox.new_finder, is_constrained=bool(job.grammar)) if toolbox.form else None,
+            most_calls=None if toolbox.several_calls else 1,
+        )
+        logprobs = request.top_logprobs if request.logprobs else None
+        self._add_choices(job, request, tokens, most, logprobs, new_parser, continues=request.continue_final_message)
+        return job
+
+    def constrain(self, job: Job) -> None:
+        """This is a step of its own, because a new grammar can take seconds."""
+        if job.grammar:
+            constraint = self.vocabulary.constraint(job.grammar)
+            for generation in job.generations:
+                generation.constraint = constraint.copy()
+
+    def _render(self, request: ChatRequest, toolbox: Toolbox) -> Rendered:
         messages = [message.for_template(number) for number, message in enumerate(request.messages)]
-        shown = [tool.model_dump(exclude_none=True) for tool in request.tools] if offered else None
+        variables = request.chat_template_kwargs | ({"documents": request.documents} if request.documents else {})
+        variables = {key: value for key, value in variables.items() if value is not None}
+        prompting, continues = request.add_generation_prompt, request.continue_final_message
         try:
-            text = self._prompts.render(messages, shown, request.chat_template_kwargs.enable_thinking)
+            options = ChatOptions(prompting, continues, request.reasoning_effort, variables)
+        except InputError as problem:
+            raise ApiError(str(problem), "chat_template_kwargs") from None
+        try:
+            messages = self._habits.adapt(messages, toolbox.shown) if self._habits else messages
+            return self._prompts.render(messages, toolbox.shown, options)
         except InputError as problem:
             raise ApiError(str(problem), "messages") from None
-        most = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
-        logprobs = request.top_logprobs if request.logprobs else None
-        generations = self._generations(request, self._tokens(text, "messages"), most, logprobs, offered)
-        return Job(request, generations, [tool.function.name for tool in offered])
 
-    def _offered_tools(self, request: ChatRequest) -> list[Tool]:
-        choice = request.tool_choice
-        offered = [] if choice == "none" else request.tools
-        if isinstance(choice, Tool):
-            offered = [tool for tool in offered if tool.function.name == choice.function.name]
-        if not offered and choice not in ("none", "auto"):
-            raise ApiError("tool_choice asks for a function that tools does not list. Add it there.", "tool_choice")
-        if offered and not self._takes_tools:
-            raise ApiError(f"The chat template of {self.name} has no place for tools. Leave them out.", "tools")
-        return offered
+    def _grammar(self, request: ChatRequest, tools: Toolbox, rendered: Rendered, *, is_limited: bool) -> Grammar | None:
+        schema = request.response_format.wanted_schema() if request.response_format else None
+        if schema is None and not (tools.must_call or tools.is_strict):
+            return None
+        is_free = schema is None and not tools.must_call
+        is_asked_for = request.reasoning_effort or any(map(request.chat_template_kwargs.get, SWITCHES))
+        # A client that limits the length of its JSON has left no room for reasoning, unless it asks for some.
+        may_reason = rendered.is_reasoning or (rendered.may_reason and (is_asked_for or not is_limited))
+        demand = Demand(
+            content=None if tools.must_call else schema,
+            free_text=is_free,
+            form=tools.form,
+            functions=tools.schemas(strict_only=is_free),
+            several_calls=tools.several_calls and not tools.must_call,
+            reasoning=self._prompts.template.reasoning if self._prompts.template and may_reason else None,
+            is_reasoning=rendered.is_reasoning,
+        )
+        return self.vocabulary.grammar(demand, "tools" if demand.content is None else "response_format")
+
+    def _check_echo(self, job: Job) -> None:
+        scored = sum(len(g.prompt) * max(1, g.top_logprobs or 0) for g in job.generations if g.scores_prompt)
+        if scored > MOST_HELD_LOGPROBS:
+            message = (
+                f"echo asks for {scored:,} log-probabilities, and the limit is {MOST_HELD_LOGPROBS:,}. Ask for fewer."
+            )
+            raise ApiError(message, "logprobs")
+        if (echoed := sum(map(len, job.echoes))) > MOST_REQUEST_BYTES:
+            message = f"echo asks for {echoed:,} characters, and the limit is {MOST_REQUEST_BYTES:,}. Lower n."
+            raise ApiError(message, "echo")
 
     def _check_choices(self, request: Request, prompts: int) -> None:
         if self.settings.name and request.model not in (None, self.name):
@@ -115,14 +178,10 @@ class Service:
     def _tokens(self, prompt: object, param: str) -> list[int]:
         context = self._source.plan.context
         try:
-            if not isinstance(prompt, str):
+            if not isinstance(prompt, str | Rendered):
                 tokens = self._prompts.checked_ids(prompt)  # type: ignore[arg-type]
-            elif len(prompt) > _MOST_CHARACTERS_A_TOKEN * context + 100_000:
-                raise ContextError(
-                    f"The prompt has {len(prompt)} characters, and the model's context is {context} tokens. Shorten it."
-                )
             else:
-                tokens = self._prompts.tokenizer.encode(prompt, add_special_tokens=param == "prompt")
+                tokens = self._prompts.encode(prompt, context)
             if len(tokens := self._prompts.with_room(tokens, context)) >= self.context:
                 raise ContextError(
                     f"The prompt has {len(tokens)} tokens, which leaves no room for a reply in the {self.context} "
@@ -143,50 +202,39 @@ class Service:
                 )
         return {int(key): value for key, value in request.logit_bias.items()}
 
-    def _generations(
-        self, request: Request, tokens: list[int], most: int | None, logprobs: int | None, tools: list[Tool]
-    ) -> list[Generation]:
-        is_chat = isinstance(request, ChatRequest)
-        must_call = isinstance(request, ChatRequest) and request.tool_choice not in ("none", "auto")
-        schema = request.response_format.wanted_schema() if request.response_format and not must_call else None
-        functions = [
-            (tool.function.name, {"type": "object"} | (tool.function.parameters or {"additionalProperties": False}))
-            for tool in tools
-        ]
-        grammar = grammar_for(schema, functions) if must_call or schema is not None else None
-        ends = (
-            frozenset[int]()
-            if request.ignore_eos and not grammar
-            else self._prompts.end_tokens(chat=is_chat or bool(grammar))
-        )
-        constraint = (
-            self.vocabulary.constraint(grammar, "tools" if must_call else "response_format") if grammar else None
-        )
+    def _add_choices(
+        self,
+        job: Job,
+        request: Request,
+        tokens: list[int],
+        most: int | None,
+        logprobs: int | None,
+        new_parser: Callable[[ReplyText], ReplyParser],
+        *,
+        continues: bool,
+    ) -> None:
+        """A reply that `continues` the prompt's text keeps the space that it may start with."""
+        ends = self._prompts.end_tokens(chat=job.is_chat or bool(job.grammar))
+        ends = frozenset[int]() if request.ignore_eos and not job.grammar else ends
         if logprobs is not None:
             self.vocabulary.load()
-        room, bias, generations = self.context - len(tokens), self._bias(request), []
+        settings = self._sampling | request.model_dump(include={*DECLARABLE}, exclude_none=True)
+        settings |= {"top_k": max(0, settings.get("top_k", 0)), "top_p": max(settings.get("top_p", 1), 1e-9)}
+        room, bias = self.context - len(tokens), self._bias(request)
         for choice in range(request.n):
             seed = None if request.seed is None else request.seed % 2**64 + (choice << 64)
-            sampling = Sampling(
-                request.temperature,
-                max(0, request.top_k),
-                max(request.top_p, 1e-9),
-                request.min_p,
-                request.repetition_penalty,
-                seed,
-            )
-            detokenizer = Detokenizer(self._prompts.tokenizer, [] if is_chat else tokens)
+            reply = ReplyText(self._prompts.tokenizer, tokens if continues else [], ends, StopStrings(request.stop))
             generation = Generation(
                 tokens,
                 room if most is None else min(most, room),
-                Sampler(sampling),
-                ReplyText(ends, detokenizer, StopStrings(request.stop)),
-                constraint=constraint and constraint.copy(),
+                Sampler(Sampling(**settings, seed=seed)),
+                reply,
+                new_parser(reply),
+                job.client,
                 top_logprobs=logprobs,
                 scores_prompt=isinstance(request, CompletionRequest) and request.echo and logprobs is not None,
                 bias=bias,
                 presence_penalty=request.presence_penalty,
                 frequency_penalty=request.frequency_penalty,
             )
-            generations.append(generation)
-        return generations
+            job.generations.append(generation)

@@ -7,7 +7,10 @@ from taut.lm.cache.settings import CacheSettings, read_settings
 from taut.lm.sizes import parse_size
 
 MOST_REQUEST_BYTES = 4_000_000
-GRACE_SECONDS = 10  # That replies in progress get at a shutdown.
+MOST_HELD_LOGPROBS = 500_000  # For one request, until its response is written.
+MOST_HELD_BYTES = 256_000_000  # For all clients together: requests being read, and responses being gathered or sent.
+PATIENCE_SECONDS = 60  # For a client that has stopped sending its request or reading its response.
+GRACE_SECONDS = 10  # The time that replies in progress get after SIGTERM.
 
 
 @dataclass(frozen=True)

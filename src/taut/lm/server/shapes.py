@@ -6,9 +6,7 @@ from typing import Any
 
 from taut.lm.server.generation import Event, Scored
 from taut.lm.server.grammar import Vocabulary
-from taut.lm.server.requests import ChatRequest
 from taut.lm.server.service import Job
-from taut.lm.server.tools import CallFinder
 
 Json = dict[str, Any]
 
@@ -16,11 +14,11 @@ Json = dict[str, Any]
 class Shapes:
     def __init__(self, job: Job, model: str, vocabulary: Vocabulary) -> None:
         self._job, self._vocabulary = job, vocabulary
-        self._is_chat, self._streams = isinstance(job.request, ChatRequest), job.request.stream
+        self._is_chat, self._streams = job.is_chat, job.streams
         kind = ("chat.completion.chunk" if self._streams else "chat.completion") if self._is_chat else "text_completion"
         name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
-        self._finders = [CallFinder(job.functions) for _ in job.generations]
+        self._calls = [0] * len(job.generations)  # That each choice has reported.
         self._begun: set[int] = set()
 
     def whole(self, events: dict[int, Event]) -> Json:
@@ -29,18 +27,14 @@ class Shapes:
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def chunks(self, index: int, event: Event) -> list[Json]:
-        usage = {"usage": None} if self._job.request.stream_options.include_usage else {}
+        usage = {"usage": None} if self._job.reports_usage else {}
         return [self._head | {"choices": [choice]} | usage for choice in self._choices(index, event)]
 
     def last_chunks(self) -> list[Json]:
-        return (
-            [self._head | {"choices": [], "usage": self._usage()}]
-            if self._job.request.stream_options.include_usage
-            else []
-        )
+        return [self._head | {"choices": [], "usage": self._usage()}] if self._job.reports_usage else []
 
     def _usage(self) -> Json:
-        firsts = self._job.generations[:: self._job.request.n]
+        firsts = self._job.generations[:: self._job.choices_a_prompt]
         read, written = sum(len(g.prompt) for g in firsts), sum(g.generated for g in self._job.generations)
         details = {"cached_tokens": sum(generation.cached_tokens for generation in firsts)}
         return {
@@ -56,11 +50,14 @@ class Shapes:
         return (self._chat_choices if self._is_chat else self._text_choices)(index, event, is_first)
 
     def _chat_choices(self, index: int, event: Event, is_first: bool) -> list[Json]:
-        finder, request = self._finders[index], self._job.request
-        text, (rest, calls) = finder.add(event.text), finder.finish() if event.finish else ("", [])
-        calls = calls[: None if isinstance(request, ChatRequest) and request.parallel_tool_calls else 1]
-        text, finish, logprobs = text + rest, "tool_calls" if calls else event.finish, None
-        if self._job.generations[index].top_logprobs is not None:
+        generation, toolbox, logprobs = self._job.generations[index], self._job.toolbox, None
+        text, reasoning, first = event.parts.content, event.parts.reasoning, self._calls[index]
+        calls = [toolbox.described(call) for call in event.parts.calls] if toolbox else []
+        self._calls[index] += len(calls)
+        # A reply that was cut off may have had more calls to make.
+        is_whole = event.finish == "stop" or (event.finish and generation.parser.has_all_calls)
+        finish = "tool_calls" if is_whole and self._calls[index] else event.finish
+        if generation.top_logprobs is not None:
             listed = [
                 self._entry(s.token, s.logprob) | {"top_logprobs": [self._entry(*pair) for pair in s.likeliest]}
                 for s in event.scored
@@ -68,6 +65,7 @@ class Shapes:
             logprobs = {"content": listed, "refusal": None}
         if not self._streams:
             message: Json = {"role": "assistant", "content": text or (None if calls else ""), "refusal": None}
+            message |= {"reasoning_content": reasoning} if reasoning else {}
             message |= {"tool_calls": calls} if calls else {}
             return [{"index": index, "message": message, "logprobs": logprobs, "finish_reason": finish}]
 
@@ -75,8 +73,10 @@ class Shapes:
             return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
 
         choices = [choice({"role": "assistant", "content": ""})] if is_first else []
-        choices += [choice({"content": text}, logprobs)] if text or event.scored else []
-        choices += [choice({"tool_calls": [{"index": number} | call]}) for number, call in enumerate(calls)]
+        delta = {"reasoning_content": reasoning} if reasoning else {}
+        delta |= {"content": text} if text or (event.scored and not reasoning) else {}
+        choices += [choice(delta, logprobs)] if delta else []
+        choices += [choice({"tool_calls": [{"index": number} | call]}) for number, call in enumerate(calls, first)]
         return choices + ([choice({}, finish=finish)] if finish else [])
 
     def _entry(self, token: int, logprob: float | None) -> Json:
@@ -101,9 +101,8 @@ class Shapes:
                 "top_logprobs": [self._likeliest(scored) for scored in read + event.scored],
                 "text_offset": offsets,
             }
-        return [
-            {"index": index, "text": echo * is_first + event.text, "logprobs": logprobs, "finish_reason": event.finish}
-        ]
+        text = echo * is_first + event.parts.content
+        return [{"index": index, "text": text, "logprobs": logprobs, "finish_reason": event.finish}]
 
     def _offsets(self, read: list[Scored], echo: str) -> list[int]:
         """A token that is not in the text, such as a BOS, takes no room."""

@@ -1,0 +1,39 @@
+"""A prompt's text on standard input."""
+
+import os
+import select
+import stat
+import sys
+import time
+
+from taut.cli.output import note
+from taut.errors import InputError
+
+_MOST_BYTES = 64_000_000
+_WAIT_SECONDS = 2  # For a pipe's first byte, counted from before the model is loaded.
+
+
+def read_input() -> str:
+    data = sys.stdin.buffer.read(_MOST_BYTES + 1) if sys.stdin else b""
+    if len(data) > _MOST_BYTES:
+        raise InputError(f"Standard input has more than the limit of {_MOST_BYTES:,} bytes. Give a shorter text.")
+    return data.decode("utf-8-sig", "surrogateescape")
+
+
+def with_piped_input(prompt: str, started: float) -> str:
+    """Put what is piped in before the prompt. A parent process may leave a pipe open and never write to it."""
+    try:
+        descriptor = sys.stdin.fileno()
+        mode = os.fstat(descriptor).st_mode
+    except (AttributeError, OSError, ValueError):  # There is no standard input.
+        return prompt
+    if stat.S_ISREG(mode):
+        if os.lseek(descriptor, 0, os.SEEK_CUR):  # As in `while read line; do taut run ...; done < file`.
+            return prompt
+    elif not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+        return prompt
+    elif not select.select([descriptor], [], [], max(0, started + _WAIT_SECONDS - time.monotonic()))[0]:
+        note("Standard input is open but has sent nothing, so it is not used. To wait for it, give - as the prompt.")
+        return prompt
+    piped = read_input()
+    return "\n\n".join(part for part in (piped.rstrip("\r\n"), prompt) if part) if piped.strip() else prompt

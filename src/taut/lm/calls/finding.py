@@ -1,0 +1,176 @@
+"""Finding tool calls in a reply, one by one, while it is being written."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from taut.lm.calls.cursor import Cursor, IncompleteError, MismatchError
+from taut.lm.calls.form import Call, CallForm, Pairs, Slot, atoms
+from taut.lm.calls.schemas import Schema, type_name, types_of
+from taut.lm.escaping import any_of
+from taut.lm.reasoning import TAG
+from taut.lm.reply import partial_match
+
+Stretch = tuple[int, str]  # Text that is no call, with its offset in all that was added.
+
+
+class CallFinder:
+    """Passes text on as soon as it cannot be part of a call. How the reply is cut into pieces changes nothing."""
+
+    def __init__(self, forms: Sequence[CallForm], functions: Mapping[str, Schema], *, exact: bool = False) -> None:
+        """The model's own form comes first. With `exact`, calls must begin as a grammar would have them begin."""
+        self._forms, self._functions, self._exact = forms, functions, exact
+        self._starts = {start for form in forms for lead in self._leads(form) for start in atoms(lead)[:1] or "{["}
+        self._start = re.compile(any_of(self._starts))
+        self._held, self._offset, self._retry_at = "", 0, 0
+        self._has_text = False
+        self._after: CallForm | None = None  # The form of the call that the held text follows.
+
+    def add(self, text: str, *, is_last: bool = False) -> Iterator[Stretch | list[Call]]:
+        self._held += text
+        if len(self._held) < self._retry_at and not is_last:
+            return
+        try:
+            while self._held:
+                yield self._next(is_last)
+            self._retry_at = 0
+        except IncompleteError:
+            self._retry_at = len(self._held) * 17 // 16  # So that a long call is not read again at every token.
+
+    def _leads(self, form: CallForm) -> list[str]:
+        """A model may leave out what opens a group of calls, if each call has a marker of its own."""
+        return [form.opening, *([form.prefix] if re.search(TAG, form.prefix) and not self._exact else [])]
+
+    def _next(self, is_last: bool) -> Stretch | list[Call]:
+        for form, lead in self._candidates():
+            with contextlib.suppress(MismatchError):
+                cursor = Cursor(self._held, 0, is_last)
+                if self._exact and form is not self._after:
+                    _expect_exactly(form.trigger, self._held, is_last)
+                cursor.expect(lead)
+                calls = _read_call(cursor, form, self._functions)
+                cursor.take(form.suffix)
+                self._after = form
+                self._drop(cursor.at)
+                return calls
+        if form_before := self._after:
+            cursor = Cursor(self._held, 0, is_last)
+            cursor.take(form_before.closing.removeprefix(form_before.suffix))
+            self._after = None
+            self._drop(cursor.at)
+            return []
+        if found := self._start.search(self._held, 1):
+            end = found.start()
+        else:
+            end = len(self._held) if is_last else min(partial_match(self._held, start) for start in self._starts)
+        offset, text = self._offset, self._drop(max(1, end))
+        self._has_text |= not text.isspace()
+        return offset, text
+
+    def _candidates(self) -> Iterator[tuple[CallForm, str]]:
+        if self._after and self._after.separator is not None:
+            yield self._after, self._after.separator.removeprefix(self._after.suffix)
+        if self._after or self._held[0].isspace():
+            return
+        for form in self._forms:
+            # Amid text, JSON with no marker is a call only for a model that writes all its calls so.
+            if form.opening.strip() or not self._has_text or form is self._forms[0]:
+                yield from ((form, lead) for lead in self._leads(form))
+
+    def _drop(self, count: int) -> str:
+        dropped, self._held = self._held[:count], self._held[count:]
+        self._offset += count
+        return dropped
+
+
+def _expect_exactly(start: str, text: str, is_whole: bool) -> None:
+    if not text.startswith(start):
+        raise IncompleteError if start.startswith(text) and not is_whole else MismatchError
+
+
+def _read_call(cursor: Cursor, form: CallForm, functions: Mapping[str, Schema]) -> list[Call]:
+    if form.keys:
+        if not (cursor.sees('{"') or cursor.sees('[{"') or cursor.sees("{'")):
+            raise MismatchError
+        value = cursor.value()
+        return [_call_in(item, form, functions) for item in (value if isinstance(value, list) else [value])]
+    name, arguments = "", None
+    for part in form.body:
+        if part is Slot.NAME:
+            if (name := cursor.word()) not in functions:
+                raise MismatchError
+        elif part is Slot.ID:
+            cursor.word()
+        elif part is Slot.ARGUMENTS:
+            arguments = _read_pairs(cursor, form, form.pairs, functions[name]) if form.pairs else cursor.value()
+        else:
+            cursor.expect(part)
+    if not isinstance(arguments, dict):
+        raise MismatchError
+    return [(name, arguments)]
+
+
+def _call_in(value: object, form: CallForm, functions: Mapping[str, Schema]) -> Call:
+    if form.keys and isinstance(value, dict):
+        name, keys = value.get(form.keys[0]), [form.keys[1], "arguments", "parameters"]
+        lacking: object = {} if form.opening.strip() and len(value) == 1 else None
+        arguments = next((value[key] for key in keys if key in value), lacking)
+        arguments = _whole_value(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(name, str) and name in functions and isinstance(arguments, dict):
+            return name, arguments
+    raise MismatchError
+
+
+def _whole_value(text: str) -> Any:
+    cursor = Cursor(text, 0, True)
+    value = cursor.value()
+    if text[cursor.at :].strip():
+        raise MismatchError
+    return value
+
+
+def _read_pairs(cursor: Cursor, form: CallForm, pairs: Pairs, parameters: Schema) -> dict[str, Any]:
+    end = "".join(atoms(form.suffix)[:1])  # Without it, the call may have been cut off between two arguments.
+    if cursor.sees(pairs.empty + end) and (end or not cursor.sees(pairs.first)):
+        cursor.expect(pairs.empty)
+        return {}
+    cursor.expect(pairs.first)
+    arguments = {}
+    while True:
+        key = cursor.until(atoms(pairs.other_opening)[0]).strip()
+        if pairs.quote:
+            cursor.expect(pairs.other_opening)
+            arguments[key] = cursor.value(pairs.quote)
+        else:
+            is_string = cursor.take(pairs.string_opening)
+            cursor.expect("" if is_string else pairs.other_opening)
+            text = _read_between_tags(cursor, pairs, end)
+            is_marked = pairs.string_opening != pairs.other_opening
+            arguments[key] = text if is_string and is_marked else _typed(text, types_of(key, parameters))
+        if not cursor.take(pairs.between):
+            cursor.expect(pairs.last)
+            if not cursor.sees(end):
+                raise MismatchError
+            return arguments
+
+
+def _read_between_tags(cursor: Cursor, pairs: Pairs, end: str) -> str:
+    """A closing tag ends the value only if the call goes on after it, since a value may quote such a tag."""
+    start, closing = cursor.at, pairs.string_closing.lstrip()
+    while True:
+        cursor.until(closing)
+        text = cursor.text[start : cursor.at]
+        cursor.expect(closing)
+        if cursor.sees(pairs.between) or cursor.sees(pairs.last + end):
+            leading = pairs.string_opening.removeprefix(pairs.string_opening.rstrip())
+            return text.removeprefix(leading).removesuffix(pairs.string_closing.removesuffix(closing))
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """Between tags, only the schema tells the string "12" from the number."""
+    with contextlib.suppress(MismatchError):
+        value = _whole_value(text)
+        if not isinstance(value, str) and ("string" not in types or type_name(value) in types):
+            return value
+    return text

@@ -1,0 +1,137 @@
+"""How a model writes its tool calls."""
+
+import enum
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import takewhile
+from typing import Any
+
+from taut.lm.reasoning import TAG
+
+Call = tuple[str, dict[str, Any]]  # A function's name and its arguments.
+
+
+class Slot(enum.Enum):
+    NAME = enum.auto()
+    ID = enum.auto()
+    ARGUMENTS = enum.auto()
+
+
+def split_atoms(text: str) -> list[str]:
+    """Split into tags, words and single characters. Forms are compared atom by atom, so that no tag is cut."""
+    return re.findall(rf"{TAG}|\w+|[\s\S]", text)
+
+
+@cache
+def atoms(literal: str) -> tuple[str, ...]:
+    """The atoms that a reply must have to match a literal of its form. White space between them is free."""
+    return tuple(atom for atom in split_atoms(literal) if not atom.isspace())
+
+
+def _shared(sequences: list[list[str]]) -> list[str]:
+    return [column[0] for column in takewhile(lambda column: len({*column}) == 1, zip(*sequences, strict=False))]
+
+
+def common_start(*texts: str) -> str:
+    return "".join(_shared([split_atoms(text) for text in texts]))
+
+
+def common_end(*texts: str) -> str:
+    return "".join(_shared([split_atoms(text)[::-1] for text in texts])[::-1])
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Arguments that are written one by one: `first` KEY opening VALUE closing `between` KEY ... `last`."""
+
+    first: str
+    between: str
+    last: str
+    empty: str  # In place of all that, when there are no arguments.
+    string_opening: str
+    string_closing: str
+    other_opening: str
+    other_closing: str
+
+    @property
+    def quote(self) -> str:
+        """What encloses a string, if values are literals as in a program. Between tags a string has no quotes."""
+        return self.string_closing if self.string_opening == self.other_opening + self.string_closing else ""
+
+
+@dataclass(frozen=True)
+class CallForm:
+    """A turn's calls are `opening` BODY `separator` BODY ... `closing`."""
+
+    opening: str
+    body: tuple[str | Slot, ...]
+    separator: str | None  # None if a turn has only one call.
+    closing: str
+    keys: tuple[str, str] | None = None  # Of the name and the arguments, if the body is one JSON object.
+    pairs: Pairs | None = None  # None if the arguments are a JSON object.
+
+    @cached_property
+    def suffix(self) -> str:
+        """What follows every call."""
+        return self.closing if self.separator is None else common_start(self.separator, self.closing)
+
+    @cached_property
+    def prefix(self) -> str:
+        """What precedes every call."""
+        after = self.separator
+        return self.opening if after is None else common_end(after.removeprefix(self.suffix), self.opening)
+
+    @property
+    def trigger(self) -> str:
+        """The start of a turn's calls, which ordinary text is not expected to hold."""
+        first = self.body[0] if isinstance(self.body[0], str) else ""
+        word = (self.opening + first).split()[0]
+        return found[0] if (found := re.match(TAG, word)) else word
+
+    def write(self, calls: Sequence[Call]) -> str:
+        bodies = [
+            "".join(
+                {Slot.NAME: name, Slot.ID: str(number), Slot.ARGUMENTS: self._written(arguments)}[part]
+                if isinstance(part, Slot)
+                else part
+                for part in self.body
+            )
+            for number, (name, arguments) in enumerate(calls)
+        ]
+        return self.opening + (self.separator or self.closing + self.opening).join(bodies) + self.closing
+
+    def _written(self, arguments: Mapping[str, Any]) -> str:
+        """Only for the forms of `GUESSES`: the others are written by their templates."""
+        if not (pairs := self.pairs):
+            return json.dumps(arguments, ensure_ascii=False)
+        written = [key + pairs.other_opening + json.dumps(item, ensure_ascii=False) for key, item in arguments.items()]
+        return pairs.first + pairs.between.join(written) + pairs.last
+
+
+def _json_form(opening: str, separator: str, closing: str) -> CallForm:
+    body = ('{"name": "', Slot.NAME, '", "arguments": ', Slot.ARGUMENTS, "}")
+    return CallForm(opening, body, separator, closing, keys=("name", "arguments"))
+
+
+_TAGGED = _json_form("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
+_PYTHON = Pairs("(", ", ", "", "(", '="', '"', "=", "")
+BARE = _json_form("", "; ", "")
+# For a template that shows tools but no earlier calls: the form, by a marker that the prompt or the tokenizer has.
+GUESSES = {
+    "<|tool_call_start|>": CallForm(
+        "<|tool_call_start|>[", (Slot.NAME, Slot.ARGUMENTS), "), ", ")]<|tool_call_end|>", pairs=_PYTHON
+    ),
+    "<|/tool_call|>": _json_form("<|tool_call|>[", ", ", "]<|/tool_call|>"),
+    "<|tool_call|>": _json_form("<|tool_call|>[", ", ", "]"),
+    "<tool_call>": _TAGGED,
+}
+# Models stray from their own form into these. Each takes an object or a list of them.
+COMMON = (
+    _TAGGED,
+    _json_form("<|tool_call|>", ", ", "<|/tool_call|>"),
+    *(_json_form(marker, "; ", "") for marker in ("[TOOL_CALLS]", "<|python_tag|>", "functools")),
+    BARE,
+)

@@ -1,0 +1,178 @@
+"""The grammar that holds a reply to a JSON schema, or to calls in the model's own form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from taut.errors import InputError
+from taut.lm.calls.form import CallForm, Pairs, Slot
+from taut.lm.calls.lark import ANY_TEXT, Lark, exactly, regex
+from taut.lm.calls.schemas import Schema, alternatives, resolved
+from taut.lm.reasoning import Reasoning
+
+_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+# llguidance applies `format` only inside JSON, so strings without quotes need these.
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+    "email": r"[\w+-]+(\.[\w+-]+)*@[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*",
+    "uri": r"[a-z][a-z0-9+.-]*:[\w/?#@!$&()*+,;=:.~%-]+",
+}
+_LOGIC = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "dependentRequired", "dependentSchemas")
+_STRING_LIMITS = ("enum", "format", "pattern", "minLength", "maxLength")
+_WHOLE_OBJECT = ("enum", "const", "minProperties", "maxProperties", "patternProperties", "propertyNames")
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a reply may be."""
+
+    content: Schema | None = None  # JSON that follows this schema.
+    free_text: bool = False  # Any text, with or without calls after it.
+    form: CallForm | None = None
+    functions: Mapping[str, Schema] = field(default_factory=dict)
+    several_calls: bool = False
+    reasoning: Reasoning | None = None  # It may come first.
+    is_reasoning: bool = False  # The prompt has opened it.
+
+
+def write_grammar(lark: Lark, demand: Demand) -> str:
+    form, space = demand.form, lark.rule('(" " | "\\n"){0,3}')
+    if form and demand.free_text:
+        return lark.grammar(_text_and_calls(lark, form, demand))
+    answers = [] if demand.content is None else [lark.json(demand.content)]
+    if form and demand.functions:
+        leading = space if form.opening != form.opening.lstrip() else ""
+        answers.append(f"{leading} {_calls(lark, form, demand, '')}")
+    answer = lark.rule(" | ".join(answers))
+    if not (markers := demand.reasoning):
+        return lark.grammar(answer)
+    thought = f"{_between_tokens(lark, markers.closing, ANY_TEXT)} {lark.until(markers.closing)} {space}"
+    return lark.grammar(
+        f"{thought} {answer}" if demand.is_reasoning else f"({lark.literal(markers.opening)} {thought})? {answer}"
+    )
+
+
+def _between_tokens(lark: Lark, marker: str, text: str) -> str:
+    others = lark.other_tokens(marker)
+    return f"({lark.without(marker, text)} {others})*" if others else ""
+
+
+def _text_and_calls(lark: Lark, form: CallForm, demand: Demand) -> str:
+    # Where no marker announces a call, the model must not get round the grammar by starting its JSON differently.
+    text = ANY_TEXT if form.opening.strip() else lark.terminal(ANY_TEXT + r" & ~/\s*\{(?s:.*)/")
+    calls = f"{lark.until(form.trigger, text)} {_calls(lark, form, demand, form.trigger)}"
+    return f"{_between_tokens(lark, form.trigger, text)} ({lark.without(form.trigger, text)} | {calls})"
+
+
+def _calls(lark: Lark, form: CallForm, demand: Demand, written: str) -> str:
+    """Match a turn's calls, of which the start may be `written` already."""
+    lead, *body = form.body if isinstance(form.body[0], str) else ("", *form.body)
+    options = [
+        " ".join(_part(lark, form, part, name, schema) for part in body) for name, schema in demand.functions.items()
+    ]
+    call = lark.rule(" | ".join(options))
+    repeats = demand.several_calls and form.separator is not None
+    more = f"({lark.literal(f'{form.separator}{lead}')} {call})*" if repeats else ""
+    opening = f"{form.opening}{lead}".lstrip().removeprefix(written)
+    return f"{lark.literal(opening)} {call} {more} {lark.literal(form.closing)}"
+
+
+def _part(lark: Lark, form: CallForm, part: str | Slot, name: str, parameters: Schema) -> str:
+    if part is Slot.ID:
+        return lark.terminal("/[0-9A-Za-z]{1,9}/")
+    if part is not Slot.ARGUMENTS:
+        return lark.literal(name if part is Slot.NAME else part)
+    if not form.pairs:
+        return lark.json(parameters)
+    try:
+        return _PairRules(lark, form.pairs, parameters).arguments()
+    except _UnenforceableError as keyword:
+        raise InputError(
+            f"The parameters of {name} use {keyword}, which taut cannot enforce in this model's form of calls. "
+            "Take that out of the schema."
+        ) from None
+
+
+class _UnenforceableError(Exception):
+    pass
+
+
+def _refuse_any(keywords: tuple[str, ...], schema: Schema) -> None:
+    if used := [keyword for keyword in keywords if keyword in schema]:
+        raise _UnenforceableError(used[0])
+
+
+class _PairRules:
+    """Arguments that are written one by one, in the order of the schema."""
+
+    def __init__(self, lark: Lark, pairs: Pairs, parameters: Schema) -> None:
+        self._lark, self._pairs, self._root = lark, pairs, parameters
+        self._definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
+
+    def arguments(self) -> str:
+        lark, pairs, schema = self._lark, self._pairs, resolved(self._root, self._root)
+        _refuse_any(_LOGIC + _WHOLE_OBJECT, schema)
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if not isinstance(properties, dict) or not isinstance(required, list):
+            raise _UnenforceableError("properties that are no object, or a required that is no list")
+        properties = properties | {str(key): {} for key in required if str(key) not in properties}
+        between, extra = lark.literal(pairs.between), schema.get("additionalProperties", True)
+        if not properties and extra is not False:
+            pair = lark.rule(lark.terminal("/[A-Za-z_][A-Za-z0-9_.-]{0,99}/") + " " + self._value(extra))
+            rest = f"{pair} ({between} {pair})*"
+        else:
+            rest, may_end = "", True
+            for key, wanted in reversed(properties.items()):
+                after = f"({between} {rest})" + "?" * may_end if rest else ""
+                skipped = f"| {rest}" if rest and key not in required else ""
+                rest = lark.rule(f"{lark.literal(key)} {self._value(wanted)} {after} {skipped}")
+                may_end &= key not in required
+        if not rest:
+            return lark.literal(pairs.empty)
+        some = f"{lark.literal(pairs.first)} {rest} {lark.literal(pairs.last)}"
+        if required:
+            return some
+        return f"({some} | {lark.literal(pairs.empty)})" if pairs.empty else f"({some})?"
+
+    def _value(self, schema: object) -> str:
+        lark, pairs, options = self._lark, self._pairs, alternatives(schema, self._root)
+        is_json = pairs.quote in ("'", '"')
+        strings = [] if is_json else [option for option in options if option.get("type", "string") == "string"]
+        others = [option for option in options if option not in strings or "type" not in option]
+        is_ambiguous = pairs.string_opening == pairs.other_opening
+        if strings and is_ambiguous and any(option.keys().isdisjoint(_STRING_LIMITS) for option in strings):
+            others = []  # A string with no limits can spell any other value.
+        rules = []
+        if strings:
+            text = lark.terminal(" | ".join(map(self._string, strings)))
+            rules.append(f"{lark.literal(pairs.string_opening)} {lark.until(pairs.string_closing, text)}")
+        if others:
+            value = lark.json(self._definitions | (others[0] if len(others) == 1 else {"anyOf": others}))
+            rules.append(f"{lark.literal(pairs.other_opening)} {value} {lark.literal(pairs.other_closing)}")
+        return lark.rule(" | ".join(rules))
+
+    def _string(self, schema: Schema) -> str:
+        _refuse_any(_LOGIC, schema)
+        least, most = schema.get("minLength", 0), schema.get("maxLength")
+        if type(least) is not int or type(most) not in (int, type(None)):
+            raise _UnenforceableError("a length that is no whole number")
+        limits = [f"/(?s:.{{{least},{'' if most is None else most}}})/"]
+        if "enum" in schema:
+            limits.append(f"/({'|'.join(exactly(str(value)) for value in schema['enum'])})/")
+        if "format" in schema:
+            if str(schema["format"]) not in _FORMATS:
+                raise _UnenforceableError(f"the format {schema['format']!r:.40}")
+            limits.append(regex(_FORMATS[schema["format"]]))
+        if "pattern" in schema:
+            pattern = str(schema["pattern"])
+            before, after = ("" if is_tied else "(?s:.*)" for is_tied in (pattern[:1] == "^", _is_tied_to_end(pattern)))
+            inner = pattern.removeprefix("^")[: -1 if _is_tied_to_end(pattern) else None]
+            limits.append(regex(f"{before}({inner}){after}"))
+        return f"({' & '.join(limits)})"
+
+
+def _is_tied_to_end(pattern: str) -> bool:
+    return pattern.endswith("$") and not pattern.endswith("\\$")

@@ -1,0 +1,146 @@
+"""What a chat template does with tools and calls, and fitting a conversation to that."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from taut.errors import InputError
+from taut.lm.calls.form import BARE, COMMON, GUESSES, Call, CallForm
+from taut.lm.calls.learning import IDS, NAMES, PARAMETERS, PLAIN, learn_form, own_part, reads_back
+from taut.lm.chat import ChatTemplate, Tools, Verbatim
+from taut.lm.tokenizer import Tokenizer
+
+Message = dict[str, Any]
+_QUESTION, _ANSWER = "tautquestion", "tautanswer"
+_ASKED = [{"role": "user", "content": _QUESTION}]
+_TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "A sample.", "parameters": PARAMETERS}}
+    for name in NAMES
+]
+
+
+class ToolHabits:
+    """Found once, by rendering sample conversations."""
+
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
+        self._template = template
+        self._ends = [token for token, number in tokenizer.added_tokens.items() if number in end_tokens]
+        self._tools_in_system = self._arguments_as_text = False
+        self._tools_in_system = NAMES[0] not in self._render(_ASKED)
+        prompt = self._render(_ASKED)
+        self.shows_tools = NAMES[0] in prompt
+        samples = [self._write([(NAMES[0], PLAIN)], as_text) for as_text in (False, True)]
+        self._shows_calls = any(NAMES[0] in sample for sample in samples if sample)
+        self.form: CallForm | None = None  # None if taut cannot read the model's calls.
+        if self._shows_calls:
+            self.form = self._learn(prints_objects=str(PLAIN) in (samples[0] or ""))
+        elif samples != [None, None]:
+            self.form = _guess(prompt, tokenizer)
+        pair = self._write([(name, PLAIN) for name in NAMES], self._arguments_as_text) or ""
+        self._takes_several = not self._shows_calls or all(name in pair for name in NAMES)
+        odd_id = _turn([(NAMES[0], PLAIN)], self._arguments_as_text, ["call_1"])
+        self._takes_any_id = not self._shows_calls or bool(self._render([*_ASKED, odd_id]))
+
+    def _render(self, messages: Sequence[Message], *, prompting: bool = True) -> str:
+        with contextlib.suppress(InputError):
+            return self._template.render(self._offering(messages, _TOOLS), _TOOLS, prompting=prompting)
+        return ""
+
+    def _write(self, calls: Sequence[Call], as_text: bool) -> str | None:
+        def after_question(*turns: Message) -> str:
+            return self._render([*_ASKED, *turns], prompting=not turns).partition(_QUESTION)[2]
+
+        if not (sample := after_question(_turn(calls, as_text, IDS))):
+            return None
+        answer = after_question({"role": "assistant", "content": _ANSWER, "reasoning_content": ""})
+        text = own_part(sample, answer, after_question(), _ANSWER)
+        if reasoning := self._template.reasoning:
+            text = text.rpartition(reasoning.closing)[2]
+        for end in self._ends:
+            before, name, after = text.rpartition(calls[-1][0])
+            text = before + name + after.partition(end)[0]
+        return text.rstrip()
+
+    def _learn(self, *, prints_objects: bool) -> CallForm | None:
+        """Older templates expect the arguments as JSON text, and would print an object as Python does."""
+        trials = [(False, False), (False, True), (True, False)]
+        for as_text, in_pairs in trials[::-1] if prints_objects else trials:
+            if form := learn_form(partial(self._write, as_text=as_text), in_pairs=in_pairs):
+                self._arguments_as_text = as_text
+                return form
+        return next((form for form in COMMON if reads_back(form, partial(self._write, as_text=False))), None)
+
+    def adapt(self, messages: Sequence[Message], tools: Tools | None) -> list[Message]:
+        """Return the same conversation in a shape that the template takes, and of which it drops nothing."""
+        adapted = [*map(self._adapted, messages if self._takes_several else _one_call_a_turn(messages))]
+        return self._offering(adapted, tools) if tools else adapted
+
+    def _offering(self, messages: Sequence[Message], tools: Tools) -> list[Message]:
+        """Phi-4-mini's template reads the tools from the system message, as JSON text."""
+        if not self._tools_in_system:
+            return list(messages)
+        first, *rest = messages if messages[0]["role"] == "system" else [{"role": "system", "content": ""}, *messages]
+        return [first | {"tools": json.dumps([tool["function"] for tool in tools], ensure_ascii=False)}, *rest]
+
+    def _adapted(self, message: Message) -> Message:
+        if message["role"] == "tool" and not self._takes_any_id:
+            return message | {"tool_call_id": _short_id(message.get("tool_call_id"))}
+        if not (calls := message.get("tool_calls")):
+            return message
+        if not self._shows_calls and self.form:
+            made = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+            text, made = self._template.escaped([message["content"], made])
+            return message | {"content": Verbatim(text + self.form.write(made))}
+        if not self._takes_any_id:
+            calls = [call | {"id": _short_id(call.get("id"))} for call in calls]
+        return message | {"tool_calls": [*map(_with_text_arguments, calls)] if self._arguments_as_text else calls}
+
+
+def _guess(prompt: str, tokenizer: Tokenizer) -> CallForm:
+    named = [form for marker, form in GUESSES.items() if marker in prompt]
+    return next(iter(named or [form for marker, form in GUESSES.items() if marker in tokenizer.added_tokens]), BARE)
+
+
+def _turn(calls: Sequence[Call], as_text: bool, ids: Sequence[str]) -> Message:
+    listed = [
+        {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        for call_id, (name, arguments) in zip(ids, calls, strict=False)
+    ]
+    listed = [*map(_with_text_arguments, listed)] if as_text else listed
+    return {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": listed}
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+
+def _short_id(given: str | None) -> str:
+    """Mistral's templates insist on nine letters and digits."""
+    return (
+        given
+        if given and len(given) == 9 and given.isalnum()
+        else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+    )
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+    """Turn several calls and their results into a call, its result, the next call, and so on."""
+    at = 0
+    while at < len(messages):
+        message, at = messages[at], at + 1
+        if len(calls := message.get("tool_calls", [])) < 2:
+            yield message
+            continue
+        results: dict[int, list[Message]] = {}
+        places, start = {call["id"]: number for number, call in enumerate(calls) if call.get("id")}, at
+        while at < len(messages) and messages[at]["role"] == "tool":
+            place = places.get(messages[at].get("tool_call_id"), min(at - start, len(calls) - 1))
+            results.setdefault(place, []).append(messages[at])
+            at += 1
+        for number, call in enumerate(calls):
+            yield ({"role": "assistant", "content": ""} if number else message) | {"tool_calls": [call]}
+            yield from results.get(number, [])

@@ -1,0 +1,70 @@
+"""Writing grammars in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from taut.lm.escaping import any_of
+
+# Free white space lets a small model pad its reply for ever.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANY_TEXT = "/(?s:.*)/"
+
+
+def regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def exactly(text: str) -> str:
+    return "".join(f"\\x{{{ord(character):x}}}" for character in text)
+
+
+class Lark:
+    """Its methods return expressions, and keep the rules that those refer to."""
+
+    def __init__(self, tokens: Mapping[str, int], end_tokens: frozenset[int]) -> None:
+        """`tokens` are those that a grammar can match only by their ids."""
+        self._tokens, self._end_tokens = tokens, end_tokens
+        self._token = re.compile(f"({any_of(tokens)})")
+        self._names: dict[str, str] = {}
+
+    def rule(self, body: str, prefix: str = "rule") -> str:
+        return self._names.setdefault(body, f"{prefix}_{len(self._names)}") if body.strip() else ""
+
+    def terminal(self, body: str) -> str:
+        return self.rule(f"({body})", "TERMINAL")
+
+    def literal(self, text: str) -> str:
+        """Each character is a lexeme. The lexer never backtracks, so longer ones that start alike would clash."""
+        pieces = self._token.split(text)
+        return self.rule(
+            " ".join(
+                f"<[{self._tokens[piece]}]>" if at % 2 else " ".join(json.dumps(c, ensure_ascii=False) for c in piece)
+                for at, piece in enumerate(pieces)
+            )
+        )
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}")
+
+    def without(self, marker: str, text: str = ANY_TEXT) -> str:
+        return self.terminal(f"{text} & ~/(?s:.*){exactly(marker.strip())}(?s:.*)/")
+
+    def until(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Match some text that is free of the marker, and then the marker."""
+        plain = self._token.split(marker)[0]
+        if not plain.strip() or plain != marker:
+            return f"{self.without(marker, text)} {self.literal(marker)}"
+        return self.terminal(f"{self.without(marker, text)} /{exactly(marker)}/")
+
+    def other_tokens(self, marker: str) -> str:
+        """Match the tokens that free text cannot, but for the end tokens and those of the marker."""
+        ids = {number for token, number in self._tokens.items() if token not in marker} - self._end_tokens
+        firsts, lasts = (sorted(number for number in ids if number + step not in ids) for step in (-1, 1))
+        return f"<[{','.join(f'{first}-{last}' for first, last in zip(firsts, lasts, strict=True))}]>" if ids else ""
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())])

@@ -1,0 +1,59 @@
+"""What a function's JSON schema says of one argument, for forms in which a string has no quotes."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+Schema = Mapping[str, Any]
+_TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+_MOST_ALTERNATIVES = 256
+
+
+def type_name(value: object) -> str:
+    return _TYPE_NAMES.get(type(value), "null")
+
+
+def resolved(schema: object, root: Schema) -> dict[str, Any]:
+    """Follow references within `root`, and unwrap an allOf of one schema. What cannot be followed stays."""
+    found = dict(schema) if isinstance(schema, Mapping) else {}
+    for _ in range(16):
+        target: object = None
+        match found:
+            case {"$ref": str(path), **rest} if path.startswith("#/"):
+                target = root
+                for step in path.split("/")[1:]:
+                    target = target.get(step) if isinstance(target, Mapping) else None
+            case {"allOf": [only], **rest}:
+                target = only
+        if not isinstance(target, Mapping):
+            break
+        found = {**target, **rest}
+    return found
+
+
+def alternatives(schema: object, root: Schema) -> list[dict[str, Any]]:
+    """Split a union, so that each schema has one `type`, or none if it allows all."""
+    return list(islice(_alternatives(schema, root, 4), _MOST_ALTERNATIVES))
+
+
+def _alternatives(schema: object, root: Schema, depth: int) -> Iterator[dict[str, Any]]:
+    match found := resolved(schema, root):
+        case {"anyOf": [_, *_] as options, **rest} | {"oneOf": [_, *_] as options, **rest} if depth:
+            for option in options:
+                yield from _alternatives(rest | resolved(option, root), root, depth - 1)
+        case {"const": value, **rest}:
+            yield rest | {"type": type_name(value), "enum": [value]}
+        case {"enum": [_, *_] as values}:
+            for name in dict.fromkeys(map(type_name, values)):
+                yield found | {"type": name, "enum": [value for value in values if type_name(value) == name]}
+        case {"type": [_, *_] as names}:
+            yield from (found | {"type": name} for name in names)
+        case _:
+            yield found
+
+
+def types_of(key: str, parameters: Schema) -> set[str]:
+    """The types that an argument may have, with integers counted as numbers. It is empty if the schema names none."""
+    properties = resolved(parameters, parameters).get("properties")
+    options = alternatives(properties.get(key) if isinstance(properties, Mapping) else None, parameters)
+    return {str(option["type"]).replace("integer", "number") for option in options if "type" in option}

@@ -1,0 +1,73 @@
+"""The tools that a request offers, and what it demands of their calls."""
+
+import json
+import secrets
+from typing import Any
+
+from taut.lm.calls.finding import CallFinder
+from taut.lm.calls.form import COMMON, Call, CallForm
+from taut.lm.calls.habits import ToolHabits
+from taut.lm.calls.schemas import Schema
+from taut.lm.server.errors import ApiError
+from taut.lm.server.requests import AllowedTools, ChatRequest, Tool
+
+_NO_PARAMETERS = {"additionalProperties": False}
+
+
+class Toolbox:
+    def __init__(self, request: ChatRequest, habits: ToolHabits | None, model: str) -> None:
+        choice, listed = request.tool_choice, {tool.name: tool for tool in request.tools}
+        if isinstance(choice, AllowedTools):
+            names, mode = [tool.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
+        elif isinstance(choice, Tool):
+            names, mode = [choice.name], "required"
+        else:
+            names, mode = [] if choice == "none" else [*listed], choice
+        if listed.keys() < {*listed, *names} or (mode == "required" and not names):
+            raise ApiError("tool_choice asks for a function that tools does not list. Add it there.", "tool_choice")
+        self._offered = {name: listed[name] for name in names}
+        self.must_call, self.several_calls = mode == "required", request.parallel_tool_calls
+        self.is_strict = any(tool.is_strict for tool in self._offered.values())
+        self.shown = [tool.as_function() for tool in request.tools] if names else None
+        self.unused = [
+            f"tools[{number}].custom.format"  # The model is shown the grammar, but is not held to it.
+            for number, tool in enumerate(request.tools)
+            if tool.custom and "grammar" in (tool.custom.format or {})
+        ]
+        self.form: CallForm | None = habits.form if habits and names else None
+        if names and not (habits and habits.shows_tools):
+            raise ApiError(f"The chat template of {model} has no place for tools. Leave them out.", "tools")
+        if names and not self.form:
+            raise ApiError(
+                f"The chat template of {model} writes tool calls in a form that taut cannot read. Leave tools out.",
+                "tools",
+            )
+        self._schemas = {
+            name: {"type": "object"} | (tool.as_function()["function"].get("parameters") or _NO_PARAMETERS)
+            for name, tool in self._offered.items()
+        }
+
+    def schemas(self, *, strict_only: bool) -> dict[str, Schema]:
+        """With `strict_only`, the other functions take any arguments."""
+        return {
+            name: schema if self._offered[name].is_strict or not strict_only else {"type": "object"}
+            for name, schema in self._schemas.items()
+        }
+
+    def new_finder(self, *, is_constrained: bool) -> CallFinder:
+        """A call in another form would have escaped the grammar, so it does not count then."""
+        assert self.form
+        return CallFinder([self.form, *(() if is_constrained else COMMON)], self._schemas, exact=is_constrained)
+
+    def described(self, call: Call) -> dict[str, Any]:
+        """Return the call as the OpenAI API reports it."""
+        name, arguments = call
+        call_id, text = secrets.token_hex(5)[:9], json.dumps(arguments, ensure_ascii=False)
+        if self._offered[name].type == "function":
+            return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+        given = arguments.get("input")
+        return {
+            "id": call_id,
+            "type": "custom",
+            "custom": {"name": name, "input": given if isinstance(given, str) else text},
+        }
