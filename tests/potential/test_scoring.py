@@ -120,6 +120,59 @@ def test_bad_data(frame, scored):
         scored(good, keys={"energy": "typo"})
 
 
+def test_a_weight_of_zero_means_no_label(frame, scored):
+    with pytest.warns(taut.TautWarning, match=r"no label with a weight above zero in frames 5 and 6 of .*data"):
+        found = scored(
+            frame("energy=0 stress={six} config_energy_weight=0")
+            + frame("energy=none Energy_Weight=0.0 virial={virial} weight=2")
+            + frame("energy={energy} stress={swapped} virial={virial} config_stress_weight=0 config_forces_weight=0")
+            + frame("energy={energy} virial={negated} config_virials_weight=0 config_weight=7")
+            + frame('energy={energy} virial="' + "-1e6 " * 9 + '"')
+            + frame("energy=0 config_weight=0").replace("\nO ", "\nAu ")
+            + frame("energy=0 weight=0")
+        )
+    assert [found[kind]["frames"] for kind in ("energy", "forces", "stress")] == [3, 4, 3]
+    assert max(found[kind]["max"] for kind in ("energy", "forces", "stress")) < 1e-5
+    with pytest.raises(taut.InputError, match=r"Every label of .* has a weight of zero"):
+        scored(frame("energy=0 weight=0"))
+
+
+@pytest.mark.parametrize("weight", ["-1", "nan", "inf", "heavy", "T", '"1 2"'])
+def test_a_bad_weight_is_refused(frame, scored, weight):
+    with pytest.raises(taut.InputError, match=r"Frame 1 of .*Its config_forces_weight is .*one number from 0"):
+        scored(frame("energy={energy}") + frame(f"config_forces_weight={weight}"))
+
+
+@pytest.mark.parametrize(
+    ("info", "message"),
+    [
+        ("force_weight=2 energy_sigma=0.1", "has energy_sigma, force_weight, which taut does not use"),
+        ("virial={virial} config_stress_weight=0", "config_stress_weight without that label.*config_virials_weight"),
+    ],
+)
+def test_a_weight_that_has_no_effect_is_named(frame, scored, info, message):
+    with pytest.warns(taut.TautWarning, match=message):
+        scored(frame(info))
+
+
+def test_a_frame_without_labels_is_named(frame, scored):
+    with pytest.warns(taut.TautWarning, match="no energy, forces or stress in frame 1 of"):
+        scored(frame("energy={energy}") + frame("energy=nan", "unrelated"))
+
+
+def test_far_off_labels_are_named_and_move_no_fit(frame, scored):
+    frames = [frame("energy={energy} stress={six}")] * 20
+    exact = float(frame("{energy}").splitlines()[1].split()[-1])
+    frames[3], frames[8] = frame(f"energy={exact + 8}"), frame('stress="9 9 9 0 0 0"')
+    with pytest.warns(taut.TautWarning, match=r"frame 3 of .*energy is far off.*frame 8 of .*stress is far") as caught:
+        found = scored("".join(frames))
+    assert len(caught) == 1
+    assert [(one["frame"], one["label"]) for one in found["outliers"]] == [(3, "energy"), (8, "stress")]
+    assert (found["energy"]["max"], found["energy"]["shifted"]["max"]) == pytest.approx((2, 2), abs=1e-5)
+    assert max(found[kind]["without_outliers"]["max"] for kind in ("energy", "stress")) < 1e-5
+    assert list(found["stress"]["slopes"].values()) == pytest.approx([1] * 6, abs=1e-3)
+
+
 def test_a_plain_key_standing_in_for_a_prefixed_one_gets_a_warning(frame, scored):
     with pytest.warns(taut.TautWarning, match="lack 'REF_energy' take their energy from 'energy'"):
         scored(frame("energy=0 REF_energy={energy}") + frame("energy=0"))

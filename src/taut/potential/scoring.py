@@ -7,27 +7,29 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ase import Atoms, units
+from ase import Atoms
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from taut.errors import InputError, TautWarning
 from taut.potential.calculator import volume_of
 from taut.potential.charge_state import state_of
+from taut.potential.energy_fit import element_shares
 from taut.potential.evaluator import Evaluator
+from taut.potential.labels import SHOWN as SHOWN
 from taut.potential.labels import LabelReader, Labels, check_named_keys
 from taut.potential.model import State
+from taut.potential.outliers import Outlier, Pairs, describe_outliers, find_outliers, frame_errors
+from taut.potential.places import Place, with_places
 from taut.potential.structures import read_frames
 
 COMPONENTS = ("xx", "yy", "zz", "yz", "xz", "xy")
 UNITS = {"energy": "eV/atom", "forces": "eV/Å", "stress": "eV/Å³"}
-# For people: a factor from the units above, and its name.
-SHOWN = {"energy": (1e3, "meV/atom"), "forces": (1e3, "meV/Å"), "stress": (1 / units.GPa, "GPa")}
 
 
 @dataclass(frozen=True)
 class Scored:
     numbers: np.ndarray
-    pairs: dict[str, tuple[np.ndarray, np.ndarray]]  # Labelled and predicted rows, for each kind that the frame has.
+    pairs: Pairs  # Labelled and predicted rows, for each kind that the frame has.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Scores:
     scored: list[Scored]
     comparisons: dict[str, Comparison]  # Only the kinds that some frame has.
     keys: dict[str, Counter[str]] = field(default_factory=dict)  # By kind: how many frames had it under each key.
+    places: list[Place] = field(default_factory=list)  # Of each frame.
+    outliers: list[Outlier] = field(default_factory=list)
 
     @classmethod
     def of(cls, scored: list[Scored]) -> "Scores":
@@ -57,19 +61,32 @@ class Scores:
             },
         )
 
+    def without_outliers(self) -> "Scores":
+        if not self.outliers:
+            return self
+        far_off = {(outlier.frame, outlier.kind) for outlier in self.outliers}
+        return Scores.of(
+            [
+                Scored(frame.numbers, {kind: pair for kind, pair in frame.pairs.items() if (at, kind) not in far_off})
+                for at, frame in enumerate(self.scored)
+            ]
+        )
+
     def shifted_energy(self) -> dict[str, float] | None:
         """Errors after the best shift for each element, by which DFT codes differ. None with too few frames."""
-        compositions = [Counter(frame.numbers.tolist()) for frame in self.scored if "energy" in frame.pairs]
-        elements = sorted(set().union(*compositions))
-        if not compositions or len(compositions) < 5 * len(elements):
+        frames = [index for index, frame in enumerate(self.scored) if "energy" in frame.pairs]
+        if not frames:
             return None
-        shares = np.array([[counts[element] / counts.total() for element in elements] for counts in compositions])
+        shares = element_shares([self.scored[index].numbers for index in frames])
+        if len(frames) < 5 * shares.shape[1]:
+            return None
         differences = self.comparisons["energy"].predicted - self.comparisons["energy"].labelled
-        return error_sizes(differences - shares @ np.linalg.lstsq(shares, differences)[0])
+        sound = ~np.isin(frames, [outlier.frame for outlier in self.outliers if outlier.kind == "energy"])
+        return error_sizes(differences - shares @ np.linalg.lstsq(shares[sound], differences[sound])[0])
 
     def stress_slopes(self) -> dict[str, float | None]:
-        """Predicted against labelled; None where the labels are all zero."""
-        if (stress := self.comparisons.get("stress")) is None:
+        """Predicted against labelled, without labels that are far off; None where the labels are all zero."""
+        if (stress := self.without_outliers().comparisons.get("stress")) is None:
             return {}
         return {
             name: float(labelled @ predicted / (labelled @ labelled)) if np.abs(labelled).max() > 1e-7 else None
@@ -86,7 +103,11 @@ class Scores:
         for kind, comparison in self.comparisons.items():
             counts = {"unit": UNITS[kind], "frames": self.keys[kind].total(), "keys": dict(self.keys[kind])}
             data[kind] = comparison.errors() | counts | extras.get(kind, {})
-        return data
+        others = self.without_outliers()
+        for kind in {outlier.kind for outlier in self.outliers}:
+            shifted = {"shifted": others.shifted_energy()} if kind == "energy" else {}
+            data[kind]["without_outliers"] = others.comparisons[kind].errors() | shifted
+        return data | {"outliers": [outlier.data(self.places) for outlier in self.outliers]}
 
 
 def error_sizes(differences: np.ndarray) -> dict[str, float]:
@@ -100,14 +121,27 @@ def describe_errors(kind: str, errors: dict[str, float]) -> str:
 
 
 def score_frame(evaluator: Evaluator, atoms: Atoms, labels: Labels, state: State) -> Scored:
-    result, pairs = evaluator(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, state), {}
+    result = evaluator(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, state)
+    return Scored(atoms.numbers, paired(atoms, labels, result.energy, result.forces, result.virial))
+
+
+def paired(atoms: Atoms, labels: Labels, energy: float, forces: np.ndarray, virial: np.ndarray) -> Pairs:
+    """Set each label beside its prediction, in the `UNITS`."""
+    pairs = {}
     if labels.energy is not None:
-        pairs["energy"] = np.array([labels.energy / len(atoms)]), np.array([result.energy / len(atoms)])
+        pairs["energy"] = np.array([labels.energy / len(atoms)]), np.array([energy / len(atoms)])
     if labels.forces is not None:
-        pairs["forces"] = labels.forces, result.forces
+        pairs["forces"] = labels.forces, forces
     if labels.stress is not None:
-        pairs["stress"] = np.array([labels.stress]), full_3x3_to_voigt_6_stress(result.virial[None]) / -volume_of(atoms)
-    return Scored(atoms.numbers, pairs)
+        pairs["stress"] = np.array([labels.stress]), full_3x3_to_voigt_6_stress(virial[None]) / -volume_of(atoms)
+    return pairs
+
+
+def without_pressure(pairs: Pairs) -> Pairs:
+    if "stress" not in pairs:
+        return pairs
+    labelled, predicted = (stress - stress[:, :3].mean() * np.array([1, 1, 1, 0, 0, 0]) for stress in pairs["stress"])
+    return pairs | {"stress": (labelled, predicted)}
 
 
 def score(
@@ -119,16 +153,25 @@ def score(
     charge: int | None = None,
     multiplicity: int | None = None,
 ) -> Scores:
-    reader, scored = LabelReader(keys or {}), []
-    for index, atoms in enumerate(read_frames(path, kind)):
+    reader, scored, places, structures = LabelReader(keys or {}), [], [], []
+    for place, atoms, labels in reader.read_all(with_places(read_frames(path, kind), path, str(path))):
+        places.append(place)
+        structures.append(_bare(atoms))
+        if not labels.kinds:
+            scored.append(Scored(atoms.numbers, {}))
+            continue
         try:
             state = state_of(evaluator.model.architecture, atoms, charge, multiplicity)
-            scored.append(score_frame(evaluator, atoms, reader.read(atoms), state))
+            scored.append(score_frame(evaluator, atoms, labels, state))
         except InputError as problem:
-            raise InputError(f"Frame {index} of {path}: {problem}") from None
+            raise InputError(f"{place}: {problem}") from None
     check_named_keys(reader.chosen, reader.seen, path)
+    if reader.switched_off and not any(reader.used.values()):
+        raise InputError(f"Every label of {path} has a weight of zero, so there is nothing to score. Use other data.")
     reader.check(path)
-    scores = Scores(scored, Scores.of(scored).comparisons, reader.used)
+    outliers = find_outliers(structures, np.array([frame_errors(frame.pairs) for frame in scored]))
+    scores = Scores(scored, Scores.of(scored).comparisons, reader.used, places, outliers)
+    _warn_of_outliers(scores)
     slopes = scores.stress_slopes()
     if odd := [f"{name} {slope:.2g}" for name, slope in slopes.items() if slope is not None and not 0.5 < slope < 2]:
         warnings.warn(
@@ -138,3 +181,21 @@ def score(
             stacklevel=2,
         )
     return scores
+
+
+def _bare(atoms: Atoms) -> Atoms:
+    """Return the geometry alone, since the frames of a large file are all kept until its end."""
+    return Atoms(numbers=atoms.numbers, positions=atoms.positions, cell=atoms.cell, pbc=atoms.pbc, info=atoms.info)
+
+
+def _warn_of_outliers(scores: Scores) -> None:
+    if not scores.outliers:
+        return
+    others, kinds = scores.without_outliers(), dict.fromkeys(outlier.kind for outlier in scores.outliers)
+    errors = "; ".join(f"{kind} {describe_errors(kind, others.comparisons[kind].errors())}" for kind in kinds)
+    warnings.warn(
+        f"{'. '.join(describe_outliers(scores.outliers, scores.places))}. Either these labels are wrong, or the model "
+        f"does not cover such structures. The reported errors include them. Without them: {errors}.",
+        TautWarning,
+        stacklevel=3,
+    )

@@ -13,6 +13,7 @@ from taut.errors import InputError
 from taut.extras import require_extra
 from taut.kernels.choice import choose_device
 from taut.potential.calculator import Calculator
+from taut.potential.places import Place, with_places
 from taut.potential.source import open_potential
 from taut.potential.structures import choose_structure, read_frames
 from taut.potential.training.options import Options, Watcher
@@ -97,14 +98,15 @@ def distill(
     `teacher` is an ASE calculator, a potential that taut opens, or "MODULE:NAME" of something that makes a calculator.
     """
     options = Options(variant=variant, minutes=minutes, steps=steps, batch=batch, rate=rate, seed=seed)
-    folder, chosen, frames = _prepare(output, force), choose_device(_of_this_rank(device), threads), list[Atoms]()
-    for given in [structures] if isinstance(structures, str | os.PathLike | Atoms) else structures:
+    folder, chosen = _prepare(output, force), choose_device(_of_this_rank(device), threads)
+    frames: list[tuple[Place, Atoms]] = []
+    for index, given in enumerate([structures] if isinstance(structures, str | os.PathLike | Atoms) else structures):
         if isinstance(given, Atoms):
-            frames.append(given)
+            frames.append((Place("the given structures", index), given))
         elif (path := as_path("A structure", given)).exists():
-            frames += read_frames(path, format)
+            frames += with_places(read_frames(path, format), path, str(path))
         else:
-            frames.append(choose_structure(os.fspath(given)))
+            frames.append((Place(os.fspath(given), 0), choose_structure(os.fspath(given))))
     from taut.potential.training.exploration import TeacherSupply
     from taut.potential.training.job import run_job
 

@@ -84,6 +84,18 @@ def test_the_loss_masks_missing_labels_and_has_its_gradient():
     assert (np.abs(np.trace(gradient.virials, axis1=1, axis2=2)) > 1e-12).tolist() == [True, False, False]
 
 
+def test_weights_multiply_each_labels_part_of_the_gradient():
+    random, gradients = np.random.default_rng(0), []
+    values = [(1.0, random.normal(size=(size, 3)), random.normal(0, 0.01, 6)) for size in (4, 8, 1)]
+    found = Prediction(*(random.normal(size=shape) for shape in (3, (13, 3), (3, 3, 3))))
+    for weights in [(1, 1, 1), (2, 3, 5)]:
+        batch = small_batch(labels=[Labels(*values[0], weights), Labels(*values[1]), Labels(*values[2])])
+        gradients.append(vars(loss_of(batch, found, 5, with_stress=True)[1]).values())
+    for plain, weighted, factor, rows in zip(*gradients, (2, 3, 5), (1, 4, 1), strict=True):
+        assert weighted[:rows] == pytest.approx(factor * plain[:rows])
+        assert np.array_equal(weighted[rows:], plain[rows:])
+
+
 @given(strategies.integers(0, 2**32), strategies.tuples(*[strategies.booleans()] * 3))
 def test_the_edges_of_a_frame_are_ases(seed, periodic):
     random = np.random.default_rng(seed)

@@ -31,7 +31,8 @@ def _watched() -> Iterator[dict[str, Any]]:
 
 
 def _finish(summary: dict[str, Any] | None, output: str, as_json: bool) -> None:
-    from taut.potential.report import REPORT_PAGE, training_rows
+    from taut.potential.report import REPORT_PAGE
+    from taut.potential.training.summary import training_rows
 
     if summary and as_json:
         print_json(summary)

@@ -44,14 +44,15 @@ def guessed_frames(given: Dataset, student: Architecture, seed: int, device: Dev
     teacher = new_learner(start.refit_energies(trainer.best_model(), data, device), device)
 
     random, copies = np.random.default_rng([seed, 5]), min(_MOST_COPIES, int(_MOST_ATOMS / atoms))
-    frames = [copy for frame in data.training * copies if (copy := _rattled(frame, data, random))]
+    frames = [copy for frame in data.evidence * copies if (copy := _rattled(frame, data, random))]
     has_energies = any(frame.labels.energy is not None for frame in data.training)
     for batch in data.batches(frames):
         found = teacher.predict(batch)[0]
         forces = np.split(found.forces.astype(np.float64), batch.starts[1:])
         for frame, energy, own_forces, virial in zip(batch.frames, found.energies, forces, found.virials, strict=True):
             stress = None if frame.labels.stress is None else full_3x3_to_voigt_6_stress(virial) / -frame.volume
-            frame.labels = Labels(float(energy) if has_energies else None, own_forces, stress)
+            weights = tuple(weight or data.mean_weight for weight in frame.labels.weights)
+            frame.labels = Labels(float(energy) if has_energies else None, own_forces, stress, weights)
     return frames
 
 

@@ -16,10 +16,13 @@ from taut.errors import OutputError
 from taut.potential.architecture import Architecture
 from taut.potential.labels import Labels
 from taut.potential.model import Model
+from taut.potential.places import Place
 from taut.potential.training.frames import Frame
+from taut.store.leftovers import remove_abandoned
 from taut.store.staging import START_OVER, claim, explaining, staged_file
 
-VERSION = 1
+VERSION = 2  # Version 1 lacks the labels' weights, the frames' places and the outliers.
+_DAMAGED = "is damaged, or is not a checkpoint"
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,10 @@ class Checkpoint:
     def claimed(self) -> Iterator[None]:
         lock = self.path.with_name(f".{self.path.name}.lock")
         with explaining(self.path):
-            file = lock.open("w")
+            file = lock.open("a")
         with file:
             claim(file.fileno(), self.path)
+            remove_abandoned(self.path.parent, self.path.name)
             try:
                 yield
             finally:
@@ -53,21 +57,36 @@ class Checkpoint:
             return None
         try:
             with np.load(self.path) as file:
+                if file.zip.testzip():  # NumPy alone would miss damage to an array's header.
+                    raise ValueError("A checksum is wrong.")
                 arrays = dict(file)
             facts = json.loads(arrays.pop("facts").item())
-            earlier = {"version": facts["version"]} | facts["identity"]
-            changed = [
-                name for name, value in ({"version": VERSION} | self._identity).items() if earlier.get(name) != value
-            ]
+            if not all(np.isfinite(array).all() for array in arrays.values()):
+                raise ValueError("Some numbers are not finite.")
+            changed = self._differences(facts["version"], facts["identity"])
             if not changed:
                 start = Model(Architecture.from_json(facts["architecture"]), _section(arrays, "start."))
                 return Snapshot(start, facts["run"], _section(arrays, "run."), _unpack(facts["frames"], arrays))
             problem = f"is from an unfinished run that differs in its {changed[0]}"
         except Exception:  # Whatever the damage, the advice is the same.
-            problem = "is damaged, or is not a checkpoint"
+            problem = _DAMAGED
         if force:
             return None
         raise OutputError(f"{self.path} {problem}. {START_OVER}")
+
+    def _differences(self, version: int, earlier: dict[str, Any]) -> list[str]:
+        if version not in (1, VERSION):
+            return ["version"]
+        names = [name for name in self._identity if version > 1 or name != "label weights"]
+        return [name for name in names if earlier.get(name) != self._identity[name]]
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Explains the failure to use a snapshot that was read whole, but does not hold what this run needs."""
+        try:
+            yield
+        except (ValueError, TypeError, KeyError):
+            raise OutputError(f"{self.path} {_DAMAGED}. Delete it to start over, or choose another output.") from None
 
     def save(self, snapshot: Snapshot) -> None:
         frames = snapshot.frames
@@ -81,7 +100,7 @@ class Checkpoint:
         arrays: dict[str, Any] = {f"start.{name}": weight for name, weight in snapshot.start.weights.items()}
         arrays |= {f"run.{name}": array for name, array in snapshot.arrays.items()}
         if frames:
-            columns = [(frame.atoms.numbers, frame.atoms.positions, frame.labels.forces) for frame in frames]
+            columns = [(frame.atoms.numbers, frame.atoms.positions, frame.given_labels.forces) for frame in frames]
             arrays["atoms"] = np.concatenate([np.column_stack(parts) for parts in columns])  # type: ignore[arg-type]
         with staged_file(self.path) as staging, staging.open("wb") as file:
             np.savez(file, facts=json.dumps(facts).encode(), **arrays)
@@ -92,24 +111,28 @@ def _section(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray
 
 
 def _describe(frame: Frame) -> list[Any]:
-    atoms, stress = frame.atoms, None if frame.labels.stress is None else frame.labels.stress.tolist()
+    atoms, labels = frame.atoms, frame.given_labels
     shape = [len(atoms), atoms.cell.array.tolist(), atoms.pbc.tolist()]
-    return [*shape, frame.labels.energy, stress, frame.source, frame.group, frame.held_out, frame.guessed]
+    stress = None if labels.stress is None else labels.stress.tolist()
+    roles = [frame.source, frame.group, frame.held_out, frame.guessed]
+    return [*shape, labels.energy, stress, *roles, labels.weights, frame.place]
 
 
 def _unpack(descriptions: list[list[Any]], arrays: dict[str, np.ndarray]) -> list[Frame]:
-    frames, start = [], 0
-    for count, cell, periodic, energy, stress, source, group, held_out, guessed in descriptions:
+    frames, start = list[Frame](), 0
+    for count, cell, periodic, energy, stress, source, group, held_out, guessed, *added in descriptions:
+        weights, place = added or ((1.0, 1.0, 1.0), (source, len(frames)))
         numbers, positions, forces = np.split(arrays["atoms"][start : start + count], [1, 4], axis=1)
         atoms = Atoms(numbers=numbers[:, 0].astype(int), positions=positions, cell=cell, pbc=periodic)
         frames.append(
             Frame(
                 atoms,
-                Labels(energy, forces, stress and np.array(stress)),
+                Labels(energy, forces, stress and np.array(stress), tuple(weights)),
                 source,
                 group,
                 held_out=held_out,
                 guessed=guessed,
+                place=Place(*place),
             )
         )
         start += count

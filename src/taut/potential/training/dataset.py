@@ -1,7 +1,7 @@
 """The frames of a run: which are held out, what they cover, and the order in which they are drawn."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from ase import Atoms
@@ -9,6 +9,8 @@ from ase.data import atomic_numbers, chemical_symbols
 
 from taut.errors import InputError
 from taut.potential.calculator import volume_of
+from taut.potential.outliers import Outlier
+from taut.potential.places import name_frames
 from taut.potential.training.frames import Batch, Edges, Frame
 
 _CACHE_BYTES = 3 << 30  # Beyond it, edges are found again whenever their frame is drawn.
@@ -16,18 +18,23 @@ _MOST_HELD_OUT = 1000
 
 
 def hold_out(frames: list[Frame], share: float, seed: int) -> None:
-    """Evenly over sources and configuration types, and never the last frame that has some element."""
+    """Evenly over sources and configuration types, and never the last frame, or last energy, of some element."""
     random, groups = np.random.default_rng([seed, 2]), defaultdict(list)
     for frame in frames:
         groups[frame.source, frame.group].append(frame)
     ordered = [group[index] for group in groups.values() for index in random.permutation(len(group))]
     count = min(max(round(share * len(frames)), int(share > 0)), _MOST_HELD_OUT)
-    left = np.bincount(np.concatenate([np.unique(frame.atoms.numbers) for frame in frames]))
+    left = Counter(need for frame in frames for need in _needs_met(frame))
     for place in range(count):
         frame = ordered[int((place + 0.5) * len(ordered) / count)]
-        if (left[present := np.unique(frame.atoms.numbers)] > 1).all():
+        if all(left[need] > 1 for need in _needs_met(frame)):
             frame.held_out = True
-            left[present] -= 1
+            left.subtract(_needs_met(frame))
+
+
+def _needs_met(frame: Frame) -> list[tuple[int, str]]:
+    needs = ["frame"] + ["energy"] * (frame.labels.energy is not None)
+    return [(number, need) for number in set(frame.atoms.numbers.tolist()) for need in needs]
 
 
 def elements_of(frames: list[Frame]) -> tuple[str, ...]:
@@ -42,7 +49,7 @@ class Dataset:
         self.cutoff = cutoff
         self.frames: list[Frame] = []
         self.training: list[Frame] = []
-        self.evidence: list[Frame] = []  # The training frames that are not guessed.
+        self.evidence: list[Frame] = []  # The training frames that are not guessed, and have a label in use.
         self.closest = np.full((len(elements),) * 2, cutoff)  # The cutoff, for a pair that never meets.
         self._rows = np.zeros(len(chemical_symbols), np.intp)
         self._rows[[atomic_numbers[symbol] for symbol in elements]] = range(len(elements))
@@ -54,8 +61,7 @@ class Dataset:
             try:
                 edges = frame.edges(self.cutoff)
             except InputError as problem:
-                index = sum(other.source == frame.source for other in self.frames)
-                raise InputError(f"Frame {index} of {frame.source}: {problem}") from None
+                raise InputError(f"{frame.place}: {problem}") from None
             self._room -= edges.offsets.nbytes + edges.neighbours.nbytes
             if self._room > 0:
                 frame.keep(edges)
@@ -63,11 +69,34 @@ class Dataset:
             self.frames.append(frame)
             if not frame.held_out:
                 self.training.append(frame)
-            if not (frame.held_out or frame.guessed):
-                self.evidence.append(frame)
-                np.minimum.at(self.closest.ravel(), *self.pairs_and_lengths(frame.atoms, edges))
-        self.closest = np.minimum(self.closest, self.closest.T)
+            if _is_evidence(frame):
+                self._add_evidence(frame, edges)
         self.mean_size = float(np.mean([len(frame.atoms) for frame in self.training]))
+        given = (frame.given_labels for frame in self.training if not frame.guessed)
+        self.mean_weight = float(np.mean([weight for labels in given for weight in labels.weights if weight]))
+
+    def _add_evidence(self, frame: Frame, edges: Edges) -> None:
+        self.evidence.append(frame)
+        np.minimum.at(self.closest.ravel(), *self.pairs_and_lengths(frame.atoms, edges))
+        self.closest = np.minimum(self.closest, self.closest.T, order="C")
+
+    def set_aside(self, outliers: Iterable[Outlier]) -> None:
+        """Stop using the labels of these outliers, and use all others again."""
+        kinds = defaultdict(list)
+        for outlier in outliers:
+            kinds[outlier.frame].append(outlier.kind)
+        for index, frame in enumerate(self.frames):
+            frame.set_aside(kinds.get(index, ()))
+        evidence = list(filter(_is_evidence, self.frames))
+        if not any(frame.is_informative for frame in evidence):
+            places = name_frames(frame.place for frame in self.training if not frame.guessed)
+            raise InputError(
+                f"No sound energy or forces are left to train on, in {places}. Add data, or lower --validation."
+            )
+        if list(map(id, evidence)) != list(map(id, self.evidence)):
+            self.evidence, self.closest = [], np.full_like(self.closest, self.cutoff)
+            for frame in evidence:
+                self._add_evidence(frame, frame.edges(self.cutoff))
 
     def pairs_and_lengths(self, atoms: Atoms, edges: Edges) -> tuple[np.ndarray, np.ndarray]:
         """Of each edge; a pair is a place in the flattened `closest`."""
@@ -77,8 +106,9 @@ class Dataset:
 
     @property
     def validation(self) -> list[Frame]:
-        """Training frames stand in when none are held out."""
-        return [frame for frame in self.frames if frame.held_out] or spread(self.evidence, 5000)
+        """Training frames stand in when no frame that is held out has an energy or forces in use."""
+        held_out = [frame for frame in self.frames if frame.held_out and frame.labels.kinds]
+        return held_out if any(frame.is_informative for frame in held_out) else spread(self.evidence, 5000)
 
     def compositions(self, frames: list[Frame]) -> np.ndarray:
         """[frame][element]: shares of the atoms."""
@@ -108,6 +138,12 @@ class Dataset:
             frames.append(self.training[self._order[1][place]])
             atoms -= len(frames[-1].atoms)
         return frames
+
+
+def _is_evidence(frame: Frame) -> bool:
+    """A frame whose energy and forces are set aside says nothing reliable, whatever its stress."""
+    usable = frame.is_informative or frame.labels.kinds == frame.given_labels.kinds
+    return usable and not (frame.held_out or frame.guessed)
 
 
 def spread(frames: list[Frame], atoms: int) -> list[Frame]:

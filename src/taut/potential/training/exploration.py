@@ -18,6 +18,8 @@ from taut.potential.dynamics.integrator import Integrator, Settings
 from taut.potential.evaluator import Evaluator
 from taut.potential.labels import Labels
 from taut.potential.model import Model
+from taut.potential.places import Place
+from taut.potential.structures import formula_summary
 from taut.potential.table import tabulate
 from taut.potential.training.dataset import Dataset
 from taut.potential.training.frames import Frame
@@ -41,15 +43,19 @@ class TeacherSupply:
         teacher: Any,
         name: str,
         key: str,
-        structures: list[Atoms],
+        given: list[tuple[Place, Atoms]],
         temperature: float,
         options: Options,
         device: Device,
     ) -> None:
         """`key` tells this teacher from another, when a run is resumed."""
         check_number("--temperature", temperature, 1, 1e5, "K")
-        if not structures or not all(len(atoms) for atoms in structures):
-            raise InputError("Distilling needs at least one structure, and each needs atoms.")
+        if not given:
+            raise InputError("Distilling needs at least one structure.")
+        self._places, structures = zip(*given, strict=True)
+        if empty := [place for place, atoms in given if not len(atoms)]:
+            raise InputError(f"{empty[0]} has no atoms. Remove it.")
+        self._formulas = formula_summary(structures)
         self._teacher, self._name, self._key = teacher, name, key
         if len({repr(carried_state(atoms)) for atoms in structures}) > 1:
             raise InputError(
@@ -75,20 +81,24 @@ class TeacherSupply:
     def origin(self) -> list[str]:
         count = f"{len(self._structures):,} structure{'s' * (len(self._structures) > 1)}"
         return [
-            f"Distilled from {self._name}, whose licence may apply, around {count} at up to {self._temperature:g} K."
+            f"Distilled from {self._name}, whose licence may apply, around {count} at up to {self._temperature:g} K; "
+            f"formulas {self._formulas}."
         ]
 
     def first_frames(self) -> list[Frame]:
-        random, frames = np.random.default_rng([self._options.seed, 4]), []
-        for atoms in self._structures:
+        random, frames = np.random.default_rng([self._options.seed, 4]), list[Frame]()
+        for place, atoms in zip(self._places, self._structures, strict=True):
             if not (frame := self._label(atoms, "given", held_out=False)):
                 raise InputError(
-                    f"The teacher's forces on a structure are not finite or pass {_WILD_FORCE:g} eV/Å. Relax it first."
+                    f"{place}: The teacher's labels are not finite, or its forces pass {_WILD_FORCE:g} eV/Å. Relax the "
+                    "structure first, or remove it."
                 )
+            frame.place = place
             frames.append(frame)
         for index in self._budget(least=8, atoms_each=len(atoms), atoms_so_far=0):
             rattled = self._disturbed(random, rattle=0.15)
             frames += filter(None, [self._label(rattled, "rattled", held_out=index % 20 == 1)])
+        self._number(frames[len(self._structures) :], len(self._structures))
         return frames
 
     def more_frames(self, student: Model, data: Dataset, stage: int) -> list[Frame]:
@@ -101,7 +111,12 @@ class TeacherSupply:
             # Whole walks are held out, since their frames resemble each other.
             held_out = (index + stage) % _WALKS_A_VALIDATION == 0
             frames += self._walk(evaluator, data, random, held_out)
+        self._number(frames, len(data.frames))
         return frames
+
+    def _number(self, explored: list[Frame], frames_before: int) -> None:
+        for number, frame in enumerate(explored, frames_before - len(self._structures)):
+            frame.place = Place(f"the explored structures that {self._name} labelled", number)
 
     def _budget(self, least: int, atoms_each: float, atoms_so_far: int) -> Iterator[int]:
         """Counts pieces of work for one stage: by the clock, or so that each frame is learned from often enough."""

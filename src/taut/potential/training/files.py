@@ -1,5 +1,6 @@
 """Training frames from the user's files."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from taut.errors import InputError, check_number
 from taut.potential.charge_state import carried_state
 from taut.potential.labels import LabelReader, check_named_keys
 from taut.potential.model import Model
-from taut.potential.structures import read_frames
+from taut.potential.places import with_places
+from taut.potential.structures import formula_summary, read_frames
 from taut.potential.training.dataset import Dataset, hold_out
 from taut.potential.training.frames import Frame
 
@@ -37,44 +39,48 @@ class FileSupply:
         for path, reader in zip(paths, readers, strict=True):
             self._read(path, path.name if distinct and path.name else str(path), kind, reader)
         check_named_keys(keys, set().union(*(reader.seen for reader in readers)), "the data")
-        if all(frame.labels.energy is None and frame.labels.forces is None for frame in self._frames):
+        self._usable = [frame for frame in self._frames if frame.labels.kinds]
+        if not any(frame.is_informative for frame in self._usable):
+            if any(reader.switched_off for reader in readers):
+                raise InputError("The data has no energy or forces with a weight above zero. Training needs some.")
             raise InputError("The data has only stresses. Training needs energies or forces too.")
-        hold_out(self._frames, validation, seed)
+        hold_out(self._usable, validation, seed)
 
     def _read(self, path: Path, name: str, kind: str | None, reader: LabelReader) -> None:
         frames = []
-        for index, atoms in enumerate(read_frames(path, kind)):
-            try:
-                labels = reader.read(atoms)
-            except InputError as problem:
-                raise InputError(f"Frame {index} of {path}: {problem}") from None
+        for place, atoms, labels in reader.read_all(with_places(read_frames(path, kind), path, name)):
             atoms.calc = None
-            frames.append(Frame(atoms, labels, name, str(atoms.info.get("config_type", "unnamed"))))
+            frames.append(Frame(atoms, labels, name, str(atoms.info.get("config_type", "unnamed")), place=place))
         reader.check(path)
-        found = [
-            f"{label} from " + " and ".join(f"{key!r} ({count:,})" for key, count in keys.items())
-            if keys
-            else f"no {label}"
-            for label, keys in reader.used.items()
-        ]
+        found = [f"{label} from {_counted(keys)}" if keys else f"no {label}" for label, keys in reader.used.items()]
+        parts = [", ".join(found)]
+        parts += [f"weights from {_counted(reader.weight_keys)}"] * bool(reader.weight_keys)
+        parts += [f"a weight of zero switches off {_counted(reader.switched_off)}"] * bool(reader.switched_off)
+        parts += [f"formulas {formula_summary(frame.atoms for frame in frames)}"]
         atom_count = sum(len(frame.atoms) for frame in frames)
-        self._lines.append(f"{name}: {len(frames):,} frames, {atom_count:,} atoms; {', '.join(found)}.")
+        self._lines.append(f"{name}: {len(frames):,} frames, {atom_count:,} atoms; {'; '.join(parts)}.")
         self._frames += frames
 
     def identity(self) -> dict[str, Any]:
-        checksum = xxhash.xxh3_64()
+        checksum, weights = xxhash.xxh3_64(), xxhash.xxh3_64()
         for frame in self._frames:
-            atoms = frame.atoms
+            atoms, labels = frame.atoms, frame.given_labels
+            values = (labels.energy, labels.forces, labels.stress)
             checksum.update(repr((frame.source, frame.group, carried_state(atoms))).encode())
-            for part in (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, *vars(frame.labels).values()):
+            for part in (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, *values):
                 checksum.update(np.asarray(part, np.float64).tobytes())
-        return self._settings | {"data": checksum.hexdigest()}
+            weights.update(np.array(labels.weights).tobytes())
+        return self._settings | {"data": checksum.hexdigest(), "label weights": weights.hexdigest()}
 
     def first_frames(self) -> list[Frame]:
-        return self._frames
+        return self._usable
 
     def more_frames(self, student: Model, data: Dataset, stage: int) -> list[Frame]:
         return []
 
     def origin(self) -> list[str]:
         return self._lines
+
+
+def _counted(keys: Counter[str]) -> str:
+    return " and ".join(f"{key!r} ({count:,})" for key, count in keys.items())

@@ -1,6 +1,8 @@
 """Labelled structures with their edges, and batches of them."""
 
+import dataclasses
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from taut.errors import InputError
 from taut.potential.cell import SearchBasis
 from taut.potential.labels import Labels
 from taut.potential.model import State
+from taut.potential.places import Place
 
 _MAX_IMAGES = 20_000
 
@@ -54,7 +57,7 @@ def search_edges(atoms: Atoms, cutoff: float) -> Edges:
 @dataclass
 class Frame:
     atoms: Atoms
-    labels: Labels
+    labels: Labels  # Those that are in use.
     source: str
     group: str  # The configuration type.
     state: State = None
@@ -62,7 +65,24 @@ class Frame:
     guessed: bool = False  # Labelled by a model of this run's own, and so no evidence of anything.
     stress_use: str = "all"  # Or "shear", which leaves out the pressure, or "none".
     volume: float = 0.0
+    place: Place = Place("the data", 0)  # noqa: RUF009 (it is immutable)
     _edges: Edges | None = field(default=None, repr=False)
+    _given: Labels | None = field(default=None, repr=False)
+
+    @property
+    def given_labels(self) -> Labels:
+        """All labels, including those that are set aside."""
+        return self._given or self.labels
+
+    @property
+    def is_informative(self) -> bool:
+        return self.labels.energy is not None or self.labels.forces is not None
+
+    def set_aside(self, kinds: Collection[str]) -> None:
+        """Stop using these kinds of label, and use all others again."""
+        given = self.given_labels
+        self._given = given if kinds else None
+        self.labels = dataclasses.replace(given, **dict.fromkeys(kinds)) if kinds else given  # type: ignore[arg-type]
 
     def edges(self, cutoff: float) -> Edges:
         return self._edges or search_edges(self.atoms, cutoff)

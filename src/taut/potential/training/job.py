@@ -17,14 +17,17 @@ from taut.potential.architecture import Architecture
 from taut.potential.charge_state import state_of, state_or_neutral
 from taut.potential.evaluator import check_elements
 from taut.potential.model import Model, State
+from taut.potential.outliers import Outlier
 from taut.potential.source import Potential
 from taut.potential.training import augmentation, start
 from taut.potential.training.checkpoint import Checkpoint, Snapshot
 from taut.potential.training.dataset import Dataset, elements_of
 from taut.potential.training.frames import Frame
+from taut.potential.training.label_check import LabelCheck
+from taut.potential.training.learner import new_learner
 from taut.potential.training.options import Options, Watcher
 from taut.potential.training.ranks import Ranks, joined_ranks
-from taut.potential.training.results import write_results
+from taut.potential.training.results import describe_findings, write_results
 from taut.potential.training.trainer import Trainer
 from taut.store.staging import check_destination
 
@@ -69,17 +72,13 @@ def run_job(
             frames = supply.first_frames() + (saved.frames if saved else [])
         for line in supply.origin():
             watcher.note(line)
-        architecture = _architecture(frames, options, parent)
+        architecture = _architecture(frames, options, parent, saved)
         stack.enter_context(_torch_threads(architecture, options, device, ranks))
         data = Dataset(architecture.elements, architecture.cutoff)
         data.add(frames)
-        if saved:
-            model = saved.start
-        elif parent:
-            model = start.adapted_model(parent.model, architecture.elements, data, device)
-        else:
-            model = start.fresh_model(architecture, data, device, options.seed)
-
+        model, suspects = (
+            (saved.start, []) if saved else _first_model(architecture, parent, data, options, device, ranks)
+        )
         trainer = Trainer(
             model,
             data,
@@ -89,6 +88,12 @@ def run_job(
             ranks,
             decays=not parent,
         )
+        if saved:
+            with checkpoint.restoring():
+                trainer.restore(saved)
+            watcher.note(f"Resuming at step {trainer.position.step:,}.")
+        else:
+            trainer.set_aside(suspects)
 
         def more_frames() -> list[Frame]:
             if supply.made_here:
@@ -101,17 +106,37 @@ def run_job(
             watcher.note("The run is long for this data, so a larger model is trained first, to label rattled copies.")
             return augmentation.guessed_frames(data, architecture, options.seed, device)
 
-        _train(trainer, supply, data, more_frames, checkpoint, saved, ranks, watcher)
+        _train(trainer, supply, data, more_frames, checkpoint, ranks, watcher)
         if ranks.own:
             return None
+        if parent:
+            parent = dataclasses.replace(parent, model=start.with_energies_of(parent.model, model))
         model = start.guarded(start.refit_energies(trainer.best_model(), data, device), data)
         origin = supply.origin() + ([f"Fine-tuned from {parent.path.name}, whose licence applies."] if parent else [])
-        summary = write_results(output, model, data, trainer, origin, device, force=force)
+        summary = write_results(output, model, data, trainer, origin, device, parent, force=force)
         checkpoint.path.unlink(missing_ok=True)
         return summary
 
 
-def _architecture(frames: list[Frame], options: Options, parent: Potential | None) -> Architecture:
+def _first_model(
+    architecture: Architecture, parent: Potential | None, data: Dataset, options: Options, device: Device, ranks: Ranks
+) -> tuple[Model, list[Outlier]]:
+    """Return the model to start from, and the labels that are so far off that it was made without them."""
+
+    def make() -> Model:
+        if parent:
+            return start.adapted_model(parent.model, architecture.elements, data, device)
+        return start.fresh_model(architecture, data, device, options.seed)
+
+    model = make()
+    outliers = ranks.from_first(lambda: LabelCheck(data, new_learner(model, device)).outliers(trained=False))
+    data.set_aside(outliers)
+    return (make() if outliers else model), outliers
+
+
+def _architecture(
+    frames: list[Frame], options: Options, parent: Potential | None, saved: Snapshot | None
+) -> Architecture:
     """Also gives each frame its charge state."""
     elements = elements_of(frames)
     if parent:
@@ -125,12 +150,12 @@ def _architecture(frames: list[Frame], options: Options, parent: Potential | Non
     elif differ and not architecture.charge_state:
         message = "The frames differ in charge or multiplicity, and the starting model cannot tell them apart."
         warnings.warn(message, TautWarning, stacklevel=1)
-    for index, frame in enumerate(frames):
+    architecture = saved.start.architecture if saved else architecture
+    for frame in frames:
         try:
             frame.state = state_of(architecture, frame.atoms)
         except InputError as problem:
-            number = sum(other.source == frame.source for other in frames[:index])
-            raise InputError(f"Frame {number} of {frame.source}: {problem}") from None
+            raise InputError(f"{frame.place}: {problem}") from None
     return architecture
 
 
@@ -163,20 +188,19 @@ def _train(
     data: Dataset,
     more_frames: Callable[[], list[Frame]],
     checkpoint: Checkpoint,
-    saved: Snapshot | None,
     ranks: Ranks,
     watcher: Watcher,
 ) -> None:
-    if saved:
-        trainer.restore(saved)
-        watcher.note(f"Resuming at step {trainer.position.step:,}.")
-    position, told = trainer.position, set[str]()
+    position, told = trainer.position, set[object]()
     last_save = last_progress = time.monotonic()
 
     def after_stage() -> None:
-        for finding in [] if ranks.own else [text for text in map(str, trainer.findings) if text not in told]:
-            warnings.warn(finding, TautWarning, stacklevel=1)
-            told.add(finding)
+        if trainer.has_checked_labels and not ranks.own:
+            findings = [finding for finding in trainer.findings if str(finding) not in told]
+            outliers = [outlier for outlier in trainer.outliers if (outlier.frame, outlier.kind) not in told]
+            told.update(map(str, findings), ((outlier.frame, outlier.kind) for outlier in outliers))
+            for message in describe_findings(findings, outliers, data):
+                warnings.warn(message, TautWarning, stacklevel=1)
         if frames := ranks.from_first(more_frames):
             trainer.grow(frames)
 

@@ -13,7 +13,7 @@ _ROUNDING = {"energy": 2e-3, "force": 2e-2, "virial": 1e-2}
 
 @dataclass(frozen=True)
 class Prediction:
-    """Also the gradient of a loss in one."""
+    """What a model predicts for a batch, or the gradient of a loss with respect to that."""
 
     energies: np.ndarray  # By frame.
     forces: np.ndarray
@@ -35,13 +35,24 @@ def errors_of(batch: Batch, found: Prediction) -> Prediction:
     return errors
 
 
-def loss_of(batch: Batch, found: Prediction, frame_weight: float, with_stress: bool) -> tuple[float, Prediction]:
-    """A sum over atoms, in which a frame's energy and virial count as `frame_weight` atoms; and its gradient."""
+def loss_of(
+    batch: Batch, found: Prediction, frame_weight: float, with_stress: bool, unit_weight: float = 1.0
+) -> tuple[float, Prediction]:
+    """Return the loss and its gradient.
+
+    The loss is a sum over atoms, in which a frame's energy and virial count as `frame_weight` atoms. Each label's term
+    is multiplied by its own weight, in units of `unit_weight`.
+    """
     errors, loss, gradients = errors_of(batch, found), 0.0, []
-    weights = (ENERGY_WEIGHT * frame_weight, 1.0, VIRIAL_WEIGHT * frame_weight * with_stress)
+    of_energies, of_forces, of_virials = np.array([frame.labels.weights for frame in batch.frames]).T / unit_weight
+    weights = (
+        ENERGY_WEIGHT * frame_weight * of_energies,
+        np.repeat(of_forces, batch.sizes).astype(found.forces.dtype),
+        VIRIAL_WEIGHT * frame_weight * with_stress * of_virials,
+    )
     for error, weight, rounding in zip(vars(errors).values(), weights, _ROUNDING.values(), strict=True):
         rows = error.reshape(len(error), -1)
         lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows) + rounding**2)
-        loss += weight * float((lengths - rounding).sum())
+        loss += float((weight * (lengths - rounding)).sum())
         gradients.append((rows * (weight / lengths)[:, None]).reshape(error.shape))
     return loss, Prediction(gradients[0] / batch.sizes, gradients[1], gradients[2] / batch.sizes[:, None, None])

@@ -11,39 +11,56 @@ from ase.data import chemical_symbols
 from taut.kernels.device import Device
 from taut.potential.evaluator import Evaluator
 from taut.potential.model import Model
-from taut.potential.report import REPORT_PAGE, trained_card
-from taut.potential.scoring import Scored, Scores, error_sizes, score_frame
-from taut.potential.source import open_potential, write_potential
+from taut.potential.outliers import Outlier, describe_outliers
+from taut.potential.report import REPORT_PAGE
+from taut.potential.scoring import Scored, Scores, error_sizes, score_frame, without_pressure
+from taut.potential.source import Potential, open_potential, write_potential
 from taut.potential.table import tabulate
 from taut.potential.training.dataset import Dataset
 from taut.potential.training.frames import Frame
-from taut.potential.training.page import report_page
+from taut.potential.training.page import report_page, trained_card
+from taut.potential.training.stress_check import Finding
+from taut.potential.training.summary import caution
 from taut.potential.training.trainer import Trainer
 from taut.store.folder import CARD
 from taut.store.staging import staged_folder
 
 
 def write_results(
-    output: Path, model: Model, data: Dataset, trainer: Trainer, origin: list[str], device: Device, *, force: bool
+    output: Path,
+    model: Model,
+    data: Dataset,
+    trainer: Trainer,
+    origin: list[str],
+    device: Device,
+    parent: Potential | None,
+    *,
+    force: bool,
 ) -> dict[str, Any]:
+    """The `parent` of a fine-tuned model is scored on the same frames."""
     table, position, frames = tabulate(model), trainer.position, data.validation
+    places = [frame.place for frame in data.frames]
     with staged_folder(output, force=force, needed_bytes=8 * model.parameters + 1_000_000) as folder:
         write_potential(folder, model, table, {})
         written = open_potential(folder)
-        evaluator = Evaluator(written.model, written.table, device, skin=0, warns=False)
-        scored = [_score(evaluator, frame) for frame in frames]
-        scores = Scores.of(scored)
+        scored = _score_all(written, frames, device)
+        scores, held_out = Scores.of(scored), sum(frame.held_out for frame in frames)
+        counts = {kind: sum(kind in frame.pairs for frame in scored) for kind in scores.comparisons}
         summary = {
             "origin": origin,
-            "findings": [str(finding) for finding in trainer.findings],
+            "findings": describe_findings(trainer.findings, trainer.outliers, data),
+            "outliers": [outlier.data(places) for outlier in trainer.outliers],
             "training_frames": len(data.evidence),
-            "guessed_frames": len(data.training) - len(data.evidence),
-            "held_out_frames": len(data.frames) - len(data.training),
+            "guessed_frames": sum(frame.guessed for frame in data.training),
+            "held_out_frames": held_out,
+            "scored_frames": counts,
+            "caution": caution(held_out, counts),
             "steps": position.step,
             "best_step": position.best_step,
             "seconds": position.seconds,
             "atoms_per_s": position.atoms / max(position.seconds, 1e-9),
             "errors": _errors(scores),
+            "parent_errors": parent and _errors(Scores.of(_score_all(parent, frames, device))),
             "by_element": _by_element(scored),
             "by_type": _by_type(frames, scored),
             "curve": position.curve,
@@ -54,14 +71,22 @@ def write_results(
     return summary
 
 
+def describe_findings(findings: list[Finding], outliers: list[Outlier], data: Dataset) -> list[str]:
+    far_off = describe_outliers(outliers, [frame.place for frame in data.frames] if outliers else [])
+    advice = "Such labels are left out of training and of the reported errors. Check how they were calculated."
+    return [*map(str, findings), *(f"{sentence}. {advice}" for sentence in far_off)]
+
+
+def _score_all(potential: Potential, frames: list[Frame], device: Device) -> list[Scored]:
+    evaluator = Evaluator(potential.model, potential.table, device, skin=0, warns=False)
+    return [_score(evaluator, frame) for frame in frames]
+
+
 def _score(evaluator: Evaluator, frame: Frame) -> Scored:
     """Only what training took from a stress is scored."""
     labels = dataclasses.replace(frame.labels, stress=None) if frame.stress_use == "none" else frame.labels
     scored = score_frame(evaluator, frame.atoms, labels, frame.state)
-    if frame.stress_use == "shear" and "stress" in scored.pairs:
-        for stress in scored.pairs["stress"]:
-            stress[:, :3] -= stress[:, :3].mean()
-    return scored
+    return Scored(scored.numbers, without_pressure(scored.pairs)) if frame.stress_use == "shear" else scored
 
 
 def _errors(scores: Scores) -> dict[str, dict[str, float]]:

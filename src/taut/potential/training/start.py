@@ -6,6 +6,7 @@ import numpy as np
 
 from taut.kernels.device import Device
 from taut.potential.architecture import Architecture
+from taut.potential.energy_fit import fit_constants
 from taut.potential.initial import initial_model
 from taut.potential.model import Model
 from taut.potential.training.dataset import Dataset, spread
@@ -26,7 +27,7 @@ def fresh_model(architecture: Architecture, data: Dataset, device: Device, seed:
     """Calibrated on the data, so that each input of the network is about as large as the embedding."""
     model = initial_model(dataclasses.replace(architecture, floor=_floor(data)), seed)
     learner = new_learner(model, device)
-    entries = np.concatenate([learner.entries(batch) for batch in data.batches(spread(data.training, 5000))])
+    entries = np.concatenate([learner.entries(batch) for batch in data.batches(spread(data.evidence, 5000))])
     mean, deviation = np.zeros_like(model["mean"]), np.ones_like(model["stddev"])
     norms = slice(architecture.invariants - 2, architecture.invariants)
     mean[norms] = entries[:, norms].mean(axis=0)
@@ -60,8 +61,15 @@ def refit_energies(model: Model, data: Dataset, device: Device) -> Model:
     learner = new_learner(model, device)
     found = np.concatenate([learner.predict(batch)[0].energies for batch in data.batches(frames)])
     missing = (np.array([frame.labels.energy for frame in frames]) - found) / [len(frame.atoms) for frame in frames]
-    shifts = np.linalg.lstsq(data.compositions(frames), missing, rcond=1e-6)[0]
+    shifts = fit_constants(data.compositions(frames), missing, np.array([frame.labels.weights[0] for frame in frames]))
     return _with(model, reference_energies=model["reference_energies"] + shifts)
+
+
+def with_energies_of(parent: Model, adapted: Model) -> Model:
+    """Return the parent with the reference energies that were fitted for `adapted`, and no other change."""
+    energies = parent["reference_energies"].copy()
+    energies[parent.rows_of(adapted.architecture.elements)] = adapted["reference_energies"]
+    return _with(parent, reference_energies=energies)
 
 
 def guarded(model: Model, data: Dataset) -> Model:

@@ -37,7 +37,7 @@ class Finding:
         )
 
 
-def check_stresses(frames: list[Frame], predicted: np.ndarray) -> list[Finding]:
+def check_stresses(frames: list[Frame], labelled: np.ndarray, predicted: np.ndarray) -> list[Finding]:
     """`frames` all have a stress. Labels are never corrected, since the diagnosis is a guess."""
     places: dict[tuple[str, ...], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     sizes = Counter(frame.source for frame in frames)
@@ -45,10 +45,7 @@ def check_stresses(frames: list[Frame], predicted: np.ndarray) -> list[Finding]:
     for index, frame in enumerate(frames):
         small = sizes[frame.source] < _LEAST_FRAMES  # Such files are judged together.
         places[tuple(small_sources) if small else (frame.source,)][frame.group].append(index)
-    labelled, volumes = (
-        np.array([frame.labels.stress for frame in frames]),
-        np.array([frame.volume for frame in frames]),
-    )
+    volumes = np.array([frame.volume for frame in frames])
     findings = []
     for source, groups in places.items():
         problems = {group: _misreading(labelled[at], predicted[at], volumes[at]) for group, at in groups.items()}
@@ -102,7 +99,7 @@ def _excess_tensions(frames: list[Frame]) -> np.ndarray:
     """
     families = defaultdict(list)
     for frame in frames:
-        if frame.labels.energy is not None and frame.atoms.pbc.all():
+        if {"energy", "stress"} <= set(frame.labels.kinds) and frame.atoms.pbc.all():
             fractions = np.round(frame.atoms.get_scaled_positions() * 997).astype(int) % 997
             families[frame.atoms.numbers.tobytes(), fractions.tobytes()].append(frame)
     excesses = []

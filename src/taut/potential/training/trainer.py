@@ -9,22 +9,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from ase.stress import full_3x3_to_voigt_6_stress
 
 from taut.errors import InputError
 from taut.kernels.device import Device
 from taut.potential.model import Model
+from taut.potential.outliers import Outlier
 from taut.potential.training.checkpoint import Snapshot
 from taut.potential.training.dataset import Dataset, spread
-from taut.potential.training.frames import Frame
+from taut.potential.training.frames import Batch, Frame
+from taut.potential.training.label_check import LabelCheck
 from taut.potential.training.learner import new_learner
-from taut.potential.training.loss import errors_of, loss_of
+from taut.potential.training.loss import Prediction, errors_of, loss_of
 from taut.potential.training.optimizer import Soap
 from taut.potential.training.options import STAGES, Options
 from taut.potential.training.ranks import Ranks
-from taut.potential.training.stress_check import Finding, check_stresses
+from taut.potential.training.stress_check import Finding
 
 _STAGES_WITHOUT_STRESS = 6  # Stress labels are checked against what these have learned.
+# All labels are checked after those stages and at the end. A run of enough passes through its data checks them after
+# these stages too, since a better model sees smaller faults.
+_LATER_CHECKS, _EPOCHS_FOR_LATER_CHECKS = (16, 32), 5
 _WARM_UP_STEPS, _CLIP = 100, 5.0
 # Weights decay over this many passes through the data, so small data sets, which overfit, are held back more.
 _DECAY_EPOCHS = 25
@@ -41,6 +45,7 @@ class Position:
     best_step: int = 0
     curve: list[dict[str, Any]] = field(default_factory=list)
     findings: list[dict[str, Any]] = field(default_factory=list)
+    outliers: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Trainer:
@@ -48,7 +53,7 @@ class Trainer:
         self, start: Model, data: Dataset, options: Options, rate: float, device: Device, ranks: Ranks, *, decays: bool
     ) -> None:
         """Decay would make a fine-tuned model forget."""
-        self._decays = decays
+        self._decays, self._started = decays, 0.0
         self._start, self._data, self._options, self._rate, self._ranks = start, data, options, rate, ranks
         self._learner, self._averaged = new_learner(start, device), new_learner(start, device)
         self._optimizer = Soap(self._learner.values, self._learner.gradients, self._learner.views)
@@ -69,6 +74,22 @@ class Trainer:
     def findings(self) -> list[Finding]:
         return [Finding(**finding) for finding in self.position.findings]
 
+    @property
+    def outliers(self) -> list[Outlier]:
+        return [Outlier(**outlier) for outlier in self.position.outliers]
+
+    @property
+    def has_checked_labels(self) -> bool:
+        """Until then, the outliers are only the suspicions of the starting model."""
+        return self.position.stage >= _STAGES_WITHOUT_STRESS
+
+    def set_aside(self, outliers: list[Outlier]) -> None:
+        before = [(id(frame), frame.labels.kinds) for frame in self._data.validation]
+        self.position.outliers = [dataclasses.asdict(outlier) for outlier in outliers]
+        self._data.set_aside(outliers)
+        if before != [(id(frame), frame.labels.kinds) for frame in self._data.validation]:
+            self.position.best_loss = math.inf  # Losses on different labels do not compare.
+
     def current_model(self) -> Model:
         return self._averaged.export()
 
@@ -81,10 +102,15 @@ class Trainer:
         return Snapshot(self._start, dataclasses.asdict(self.position), arrays, frames)
 
     def restore(self, snapshot: Snapshot) -> None:
+        """Raises ValueError if the snapshot is not one of a run like this."""
+        shapes = {name: tuple(tensor.shape) for name, tensor in self._state.items()}
+        if shapes != {name: array.shape for name, array in snapshot.arrays.items()}:
+            raise ValueError("The arrays have other names or shapes.")
         self.position = Position(**snapshot.facts)
         for name, tensor in self._state.items():
             tensor.copy_(torch.from_numpy(snapshot.arrays[name]))
         self._apply(self.findings, self._data.frames)
+        self._data.set_aside(self.outliers)
 
     def grow(self, frames: list[Frame]) -> None:
         self._data.add(frames)
@@ -94,15 +120,15 @@ class Trainer:
             self.position.best_loss = math.inf  # Losses on different frames do not compare.
 
     def run(self, after_step: Callable[[], None], after_stage: Callable[[], None]) -> None:
-        position, started = self.position, time.monotonic() - self.position.seconds
+        position, self._started = self.position, time.monotonic() - self.position.seconds
         while position.stage < STAGES:
-            self._step(started)
+            self._step()
             if (stage := int(self.share_done * STAGES + 1e-9)) > position.stage:
                 self._end_stage(stage)
                 after_stage()
             after_step()
 
-    def _step(self, started: float) -> None:
+    def _step(self) -> None:
         position, options, learner, ranks = self.position, self._options, self._learner, self._ranks
         frames = self._data.draw(options.seed, position.drawn, options.batch)
         learner.gradients.zero_()
@@ -110,8 +136,8 @@ class Trainer:
             batch = self._data.batch(own)
             with np.errstate(all="ignore"):
                 found, learn = learner.predict(batch)
-                learn(loss_of(batch, found, self._data.mean_size, position.stage >= _STAGES_WITHOUT_STRESS)[1])
-        seconds = time.monotonic() - started
+                learn(self._loss(batch, found, with_stress=self.has_checked_labels)[1])
+        seconds = time.monotonic() - self._started
         if ranks.count > 1:  # The first rank's clock rides along, so that all stop together.
             message = torch.cat([learner.gradients, torch.tensor([0.0 if ranks.own else seconds])])
             ranks.add_up(message)
@@ -131,15 +157,22 @@ class Trainer:
         self._optimizer.step(position.step, rate, self._decays * rate / self._rate / (_DECAY_EPOCHS * epoch))
         self._averaged.values.lerp_(learner.values, max(0.002, min(1, 10 / position.step)))
 
+    def _loss(self, batch: Batch, found: Prediction, *, with_stress: bool) -> tuple[float, Prediction]:
+        return loss_of(batch, found, self._data.mean_size, with_stress, self._data.mean_weight)
+
     def _end_stage(self, stage: int) -> None:
         position = self.position
         if self._ranks.count > 1:  # Unlike machines round differently, and would drift apart.
             for name, values in self._ranks.from_first(lambda: self._state).items():
                 self._state[name].copy_(values)
-        if position.stage < _STAGES_WITHOUT_STRESS <= stage:
-            findings = self._ranks.from_first(self._check_stresses)
+        is_long = position.atoms >= _EPOCHS_FOR_LATER_CHECKS * len(self._data.training) * self._data.mean_size
+        if any(position.stage < due <= stage for due in (_STAGES_WITHOUT_STRESS, *_LATER_CHECKS * is_long, STAGES)):
+            before = time.monotonic()
+            findings, outliers = self._ranks.from_first(self._check_labels)
             position.findings = [dataclasses.asdict(finding) for finding in findings]
             self._apply(findings, self._data.frames)
+            self.set_aside(outliers)
+            self._started += time.monotonic() - before  # On much data, the checks would eat into a timed run.
         position.stage = stage
         loss, validation = self._measure(self._data.validation)
         training = self._measure(spread(self._data.evidence, 3000))[1]
@@ -154,7 +187,7 @@ class Trainer:
         for batch in self._data.batches(frames):
             found = self._averaged.predict(batch)[0]
             errors = errors_of(batch, found)
-            loss += loss_of(batch, found, self._data.mean_size, with_stress=False)[0]
+            loss += self._loss(batch, found, with_stress=False)[0]
             energy_squares += float(np.sum(errors.energies**2))
             force_squares += float(np.sum(errors.forces**2))
         energies = sum(frame.labels.energy is not None for frame in frames)
@@ -162,14 +195,11 @@ class Trainer:
         squares = {"energy": (energy_squares, energies), "forces": (force_squares, forces)}
         return loss, {kind: math.sqrt(total / count) if count else None for kind, (total, count) in squares.items()}
 
-    def _check_stresses(self) -> list[Finding]:
-        frames = spread(
-            [frame for frame in self._data.frames if frame.labels.stress is not None and not frame.guessed], 300_000
-        )
-        if not frames:
-            return []
-        virials = np.concatenate([self._averaged.predict(batch)[0].virials for batch in self._data.batches(frames)])
-        return check_stresses(frames, full_3x3_to_voigt_6_stress(virials) / [[-frame.volume] for frame in frames])
+    def _check_labels(self) -> tuple[list[Finding], list[Outlier]]:
+        check = LabelCheck(self._data, self._averaged)
+        findings = self.findings if self.has_checked_labels else check.stress_findings()
+        self._apply(findings, self._data.frames)
+        return findings, check.outliers()
 
     @staticmethod
     def _apply(findings: list[Finding], frames: list[Frame]) -> None:

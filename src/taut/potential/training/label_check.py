@@ -1,0 +1,61 @@
+"""Comparing every label of a run with a model's predictions, to find those that should not be learned."""
+
+from collections import Counter
+
+import numpy as np
+
+from taut.potential.outliers import Outlier, find_outliers, frame_errors
+from taut.potential.scoring import paired, without_pressure
+from taut.potential.training.dataset import Dataset
+from taut.potential.training.frames import Frame
+from taut.potential.training.learner import Learner
+from taut.potential.training.stress_check import Finding, check_stresses
+
+_UNTRAINED_LENIENCY = 10.0
+
+
+class LabelCheck:
+    def __init__(self, data: Dataset, learner: Learner) -> None:
+        """Predicts all frames once. The guessed ones come last in the data, and need no check."""
+        self._cutoff, self._frames = data.cutoff, [frame for frame in data.frames if not frame.guessed]
+        self._errors: list[list[float]] = []
+        self._stresses: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # Labelled and predicted, by frame.
+        for batch in data.batches(self._frames):
+            with np.errstate(all="ignore"):
+                found = learner.predict(batch)[0]
+            predictions = zip(found.energies, np.split(found.forces, batch.starts[1:]), found.virials, strict=True)
+            for frame, prediction in zip(batch.frames, predictions, strict=True):
+                pairs = paired(frame.atoms, frame.given_labels, *prediction)
+                if "stress" in pairs:
+                    self._stresses[len(self._errors)] = pairs["stress"]
+                self._errors.append(frame_errors(pairs))
+
+    def outliers(self, *, trained: bool = True) -> list[Outlier]:
+        """Before training, only gross errors are found. Stresses count as far as training uses them."""
+        errors = np.array(self._errors)
+        for index, pair in self._stresses.items():
+            if (use := self._frames[index].stress_use) != "all":
+                errors[index, -1] = frame_errors(without_pressure({"stress": pair}) if use == "shear" else {})[-1]
+        return find_outliers(
+            [frame.atoms for frame in self._frames],
+            errors,
+            lambda index: self._frames[index].edges(self._cutoff),
+            1.0 if trained else _UNTRAINED_LENIENCY,
+        )
+
+    def stress_findings(self) -> list[Finding]:
+        """Judge each file and type as a whole. A few wrong stresses in one would hide what is true of the rest."""
+        far_off = {outlier.frame for outlier in self.outliers() if outlier.kind == "stress"}
+        frames = {index: self._frames[index] for index in self._stresses}
+        sizes, wrong = (Counter(_part(frames[index]) for index in indices) for indices in (frames, far_off))
+        judged = [
+            at for at, frame in frames.items() if at not in far_off or 2 * wrong[_part(frame)] >= sizes[_part(frame)]
+        ]
+        if not judged:
+            return []
+        labelled, predicted = np.concatenate([self._stresses[index] for index in judged], axis=1)
+        return check_stresses([frames[index] for index in judged], labelled, predicted)
+
+
+def _part(frame: Frame) -> tuple[str, str]:
+    return frame.source, frame.group
