@@ -14,7 +14,7 @@ from taut.lm.compression.report import ModuleReport, Report
 from taut.lm.compression.texts import Progress
 from taut.lm.recipes.file import find_recipe
 from taut.lm.source import open_source
-from taut.store.hub import as_path
+from taut.store.hub import as_path, with_revision
 from taut.store.staging import check_destination
 
 
@@ -22,6 +22,7 @@ def compress(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     recipe: str | os.PathLike[str] | None = None,
     size: int | str | None = None,
     bits: float | None = None,
@@ -35,6 +36,9 @@ def compress(
 ) -> Report | ModuleReport:
     """Compresses `model`, a folder or a name on the Hugging Face Hub, into the folder `output`.
 
+    `revision` is a branch, a tag or a commit on the Hub, which may also be given as "NAME@REVISION". A PEFT adapter
+    is merged into its base model.
+
     Give at most one of: `recipe`, a name or a TOML file; `size` for the whole folder, in bytes or like "92MB"; `bits`
     for each weight; and `max_kl`. `calibration` is a file of plain text or JSON Lines; without one the model writes its
     own text. `kv` prepares the cache methods that need calibration: "palu", "kvtc", or a list of both.
@@ -45,6 +49,7 @@ def compress(
     A transformers model that the engine does not run gets packed layers instead, and a ModuleReport. Its
     `calibration` may also be a folder of images or of WAV files.
     """
+    model = with_revision(model, revision)
     wishes = {"recipe": recipe, "size": size, "bits": bits, "max_kl": max_kl}
     if len(given := [name for name, wish in wishes.items() if wish is not None]) > 1:
         raise InputError(f"Both {given[0]} and {given[1]} are given, and each decides the formats. Give only one.")

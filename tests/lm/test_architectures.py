@@ -17,6 +17,7 @@ MODELS = {
     "llama, explicit head size": ("llama", {"hidden_size": 64, "head_dim": 32}),
     "mistral": ("mistral", {"sliding_window": 20}),
     "mistral, no window": ("mistral", {"sliding_window": None}),
+    "ministral": ("ministral", {"sliding_window": 20, "head_dim": 18, "layer_types": GEMMA["layer_types"]}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
     "granite": ("granite", {"tie_word_embeddings": True}),

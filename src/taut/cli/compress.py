@@ -12,7 +12,12 @@ from taut.cli.options import Device, Json, Threads
 from taut.cli.output import note, print_json, print_rows, printable, progress_display
 from taut.lm.compression.report import ModuleReport, report_data, report_rows
 
-Original = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub.")]
+Original = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A folder, or NAME[@REVISION] on the Hugging Face Hub. It may hold a PEFT adapter."
+    ),
+]
 OutputFolder = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 Calibration = Annotated[
     str | None,

@@ -20,6 +20,9 @@ class Config:
         """For keys that are absent. A key set to null stays so, as in transformers."""
         return Config(defaults | self.values, self.path)
 
+    def changed(self, **changes: Any) -> "Config":
+        return Config(self.values | changes, self.path)
+
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 

@@ -14,7 +14,7 @@ from taut.formats.grouped import GroupedMatrix
 from taut.formats.stored import read_metadata
 from taut.lm.compression.packaging import carry_files
 from taut.lm.plan import Linear, Plan
-from taut.lm.source import EDITABLE_FILES, LICENCE_FILES, ORIGINS_KEY, SEALED_FILES, Source
+from taut.lm.source import ORIGINS_KEY, Source, carried_names
 from taut.lm.weights import Weights
 from taut.store.checkpoint import ENTRY_FILES
 from taut.store.dtypes import dtype_name
@@ -22,8 +22,6 @@ from taut.store.marking import CONFIG, unmarked_config
 from taut.store.staging import staged_folder
 from taut.store.tensor_file import Deferred, Tensors, write_tensors
 from taut.store.text import FETCH_AGAIN
-
-_CARRIED = (*LICENCE_FILES, *SEALED_FILES, *EDITABLE_FILES)
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,7 @@ def write_checkpoint(
     output: Path,
     advance: Callable[[float], None],
     release: Callable[[], None],
-    carried: tuple[str, ...] = _CARRIED,
+    carried: tuple[str, ...] | None = None,
 ) -> int:
     """Returns the bytes of its weights."""
     total, written = sum(tensor.nbytes for tensor in tensors.values()), 0
@@ -114,7 +112,7 @@ def write_checkpoint(
 
     watched = {name: reporting(tensor) if isinstance(tensor, Deferred) else tensor for name, tensor in tensors.items()}
     with staged_folder(output, force=False, needed_bytes=total) as folder:
-        carry_files(source, folder, carried)
+        carry_files(source, folder, carried or carried_names(source))
         (folder / CONFIG).write_bytes(config)
         write_tensors(folder / ENTRY_FILES[0], watched, {"format": "pt"}, aligned=False)
     advance(1.0)

@@ -206,6 +206,7 @@ class Plan:
         head_stride: int | None = None,
     ) -> Value:
         if rope and rope not in self._angles:
+            self.context = max(self.context, rope.context)
             self._angles[rope] = self._emit(Angles((), (self._new(2 * len(rope.frequencies)),), rope))
         inputs = (*qkv, self._angles[rope]) if rope else tuple(qkv)
         output = self._new(heads.queries * heads.size)
@@ -216,6 +217,13 @@ class Plan:
     @property
     def result(self) -> Value:
         return self.steps[-1].outputs[0]
+
+    @property
+    def context_note(self) -> str:
+        """A sentence to add when a text exceeds the context, if the model's config promises a longer one."""
+        if any(isinstance(step, Angles) and step.rope.is_dynamic for step in self.steps):
+            return " Its config.json asks for dynamic RoPE scaling beyond that length, which taut does not apply."
+        return ""
 
     @property
     def vocabulary(self) -> int:

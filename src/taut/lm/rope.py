@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from taut.lm.config import Config
+from taut.lm.config import MAX_EXTENT, Config
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Rope:
     # For exporting: the unscaled frequencies' base, and the stretch and trained length of YaRN with its usual settings.
     base: float = field(default=0.0, compare=False)
     yarn: tuple[float, int] | None = field(default=None, compare=False)
+    context: int = field(default=0, compare=False)  # The most positions that it is meant for.
+    is_dynamic: bool = field(default=False, compare=False)
 
 
 def rope_settings(config: Config) -> Config:
@@ -30,12 +32,15 @@ def rope_settings(config: Config) -> Config:
     return Config(values, config.path)
 
 
-def read_rope(settings: Config, head_size: int, context: int) -> Rope:
-    rotary = int(head_size * settings.number("partial_rotary_factor", 1.0))
+def read_rope(settings: Config, head_size: int, context: int, *, partial: bool = False) -> Rope:
+    """`context` is max_position_embeddings. As in transformers, only some architectures rotate a `partial` head."""
+    rotary = int(head_size * settings.number("partial_rotary_factor", 1.0)) if partial else head_size
     if rotary % 2 or not 0 < rotary <= head_size:
-        raise settings.refuse("partial_rotary_factor", f"a share of the head size, {head_size}, that is even")
+        key = "partial_rotary_factor" if partial else "head_dim"
+        raise settings.refuse(key, f"an even number of rotated dimensions, at most the head size of {head_size}")
     base = settings.number("rope_theta", 10000.0, above=1)
-    return replace(_scaled(settings, base, rotary, context), base=base)
+    rope = _scaled(settings, base, rotary, context)
+    return replace(rope, base=base, context=min(max(context, rope.context), MAX_EXTENT))
 
 
 def _scaled(settings: Config, base: float, rotary: int, context: int) -> Rope:
@@ -46,7 +51,11 @@ def _scaled(settings: Config, base: float, rotary: int, context: int) -> Rope:
     implied = None if settings.has("factor") else "default"
     match settings.choice(key, ["default", "linear", "dynamic", "llama3", "yarn", "longrope"], implied):
         case "linear":
-            return Rope(tuple(plain / settings.number("factor")))
+            # Without the trained length, max_position_embeddings may well be the stretched one already.
+            stretch, is_named = settings.number("factor"), settings.has("original_max_position_embeddings")
+            return Rope(tuple(plain / stretch), context=int(stretch * trained) if is_named else context)
+        case "dynamic":  # It starts beyond the context, where it would change every cached key with each new token.
+            return Rope(tuple(plain), is_dynamic=True)
         case "llama3":
             low = settings.number("low_freq_factor")
             turns = trained * plain / (2 * math.pi)
@@ -59,7 +68,7 @@ def _scaled(settings: Config, base: float, rotary: int, context: int) -> Rope:
             factor = settings.number("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(trained)))
             short, long = (plain / settings.numbers(name, len(plain)) for name in ("short_factor", "long_factor"))
             return Rope(tuple(short), factor, tuple(long), trained)
-    return Rope(tuple(plain))  # Dynamic scaling starts only beyond the context, which is never passed.
+    return Rope(tuple(plain))
 
 
 def _blend(plain: np.ndarray, stretch: float, kept: np.ndarray) -> tuple[float, ...]:
@@ -89,4 +98,5 @@ def _yarn(settings: Config, plain: np.ndarray, base: float, trained: int, stretc
         True,
     )
     factor = settings.number("attention_factor", factor)
-    return Rope(_blend(plain, stretch, kept), factor, yarn=(stretch, trained) if usual and stretch > 1 else None)
+    yarn = (stretch, trained) if usual and stretch > 1 else None
+    return Rope(_blend(plain, stretch, kept), factor, yarn=yarn, context=round(stretch * trained))

@@ -1,20 +1,35 @@
 """Opening a language model's folder, compressed or not, and checking all of it before any work starts."""
 
 import os
-from dataclasses import dataclass, field
+import warnings
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from taut.errors import ModelError
+from taut.errors import ModelError, TautWarning
 from taut.formats.stored import read_matrices, read_metadata
-from taut.lm.architectures import ForeignModelError, find_architecture
+from taut.lm.adapters.checkpoints import merge_into
+from taut.lm.adapters.locating import Located, locate_with_adapter
+from taut.lm.adapters.reading import adapter_weights_in, split_adapter, warn_of_unmerged
+from taut.lm.architectures import ForeignModelError, build_plan, find_architecture, unapplied_key
 from taut.lm.config import Config
 from taut.lm.exchange.quantized import quantized_with, read_quantized
 from taut.lm.plan import Plan
 from taut.lm.slicing import check_sliceable, sliced_plan
+from taut.lm.unused import warn_of_unused
 from taut.lm.weights import Weights
-from taut.store.checkpoint import Checkpoint, open_checkpoint
-from taut.store.folder import MODULE, POTENTIAL, WEIGHTS, Manifest, is_taut_folder, open_tensor_files, read_manifest
-from taut.store.hub import as_path, locate
+from taut.store.checkpoint import ENTRY_FILES, Checkpoint, open_checkpoint
+from taut.store.folder import (
+    MODULE,
+    NAMED_TEMPLATES,
+    POTENTIAL,
+    WEIGHTS,
+    Manifest,
+    is_taut_folder,
+    named_templates,
+    open_tensor_files,
+    read_manifest,
+)
+from taut.store.hub import is_local
 from taut.store.marking import CONFIG, QUANTIZATION_KEY
 from taut.store.tensor_file import TensorFile
 from taut.store.text import read_object
@@ -29,6 +44,11 @@ CACHE_FILES = {"palu": "palu.safetensors", "kvtc": "kvtc.safetensors"}  # Option
 ORIGINS_KEY = "taut.origins"
 SLICED_KEY = "taut.sliced"
 _GPTQ_SETTINGS = "quantize_config.json"  # Early releases of AutoGPTQ left config.json as it was.
+_WEIGHTS_KEY = "transformers_weights"  # Makes transformers read another file than the usual one.
+_SMALL_FILES = (
+    *(*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values()),
+    *(f"{NAMED_TEMPLATES}/*.jinja", POTENTIAL, MODULE, _GPTQ_SETTINGS),
+)
 
 
 @dataclass(frozen=True)
@@ -43,10 +63,11 @@ class Source:
     sliced_width: int | None = None
     quantized_with: str | None = None  # Another tool's method.
     cache_files: dict[str, TensorFile] = field(default_factory=dict)  # By the method that each one prepares.
+    located: Located | None = None  # For an adapter apart from its base, this keeps `folder` in existence.
 
     @property
     def is_local(self) -> bool:
-        return as_path("The model", self.name) == self.folder
+        return self.located.is_local(self.name) if self.located else is_local(self.name, self.folder)
 
 
 def _refuse_other_kinds(folder: Path) -> None:
@@ -65,7 +86,16 @@ def read_config(folder: Path) -> Config:
     _refuse_other_kinds(folder)
     config = Config(read_object(folder / CONFIG), folder / CONFIG)
     find_architecture(config)
+    if key := unapplied_key(config):
+        problem = f"{config.path} sets {key} to {config.values[key]!r:.80}, which taut's engine does not apply."
+        if not is_taut_folder(folder):
+            raise ForeignModelError(
+                f"{problem} `taut compress` packs it for use in transformers.", f"a model with {key}"
+            )
+        warnings.warn(f"{problem} Compress the original again, for use in transformers.", TautWarning, stacklevel=2)
     if not is_taut_folder(folder):
+        if config.values.get(_WEIGHTS_KEY) not in (None, *ENTRY_FILES[:2]):
+            raise config.refuse(_WEIGHTS_KEY, f"none, with the weights named {ENTRY_FILES[0]}")
         if not config.has(QUANTIZATION_KEY) and (settings := read_object(folder / _GPTQ_SETTINGS, optional=True)):
             config = Config(config.values | {QUANTIZATION_KEY: {"quant_method": "gptq"} | settings}, config.path)
         quantized_with(config)
@@ -83,31 +113,54 @@ def _sliced_width(file: TensorFile, plan: Plan, name: str) -> int | None:
     return Config(read_metadata(file, SLICED_KEY), file.path).integer("width")
 
 
+def carried_names(folder: Path) -> tuple[str, ...]:
+    """The files that go with the weights into a compressed or exported folder, if `folder` has them."""
+    return (*LICENCE_FILES, *SEALED_FILES, *named_templates(folder), *EDITABLE_FILES)
+
+
 def open_source(model: str | os.PathLike[str], *, private: bool = False) -> Source:
     """`private` copies the weights into memory, so that overwriting their files cannot change a running model."""
-    folder = locate(
-        model,
-        (*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values(), POTENTIAL, MODULE, _GPTQ_SETTINGS),
-        vet=read_config,
-    )
-    _refuse_other_kinds(folder)
-    manifest = read_manifest(folder) if is_taut_folder(folder) else None
-    prepared = {method: name for method, name in CACHE_FILES.items() if manifest and name in manifest.files}
-    files = open_tensor_files(folder, manifest, [WEIGHTS, *prepared.values()], private=private) if manifest else {}
-    packed = packed_weights(files[WEIGHTS]) if manifest else None
-    config = read_config(folder)
-    method = None if packed else quantized_with(config)
-    weights = packed or Weights(open_checkpoint(folder, private=private))
-    if method:
-        weights.packed = read_quantized(weights.checkpoint, config, method)
-    plan = find_architecture(config)(config, weights)
-    for router in (step.router for step in plan.mixtures if method and step.router.name in weights.packed):
+    located = locate_with_adapter(model, _SMALL_FILES, vet=read_config)
+    _refuse_other_kinds(located.base)
+    opener = _open_compressed if is_taut_folder(located.base) else _open_original
+    source = opener(os.fspath(model), located, private)
+    settings = {name: read_object(source.folder / name, optional=True) for name in EDITABLE_FILES}
+    generation = Config(settings["generation_config.json"], source.folder / "generation_config.json")
+    ends = source.config.integers("eos_token_id") + generation.integers("eos_token_id")
+    return replace(source, end_tokens=frozenset(ends))
+
+
+def _open_compressed(name: str, located: Located, private: bool) -> Source:
+    manifest = read_manifest(folder := located.base)
+    prepared = {method: file for method, file in CACHE_FILES.items() if file in manifest.files}
+    files = open_tensor_files(folder, manifest, [WEIGHTS, *prepared.values()], private=private)
+    weights, config = packed_weights(files[WEIGHTS]), read_config(folder)
+    plan = build_plan(config, weights)
+    width = _sliced_width(files[WEIGHTS], plan, name)
+    weights.check(plan := sliced_plan(plan, width) if width else plan)
+    if adapter := adapter_weights_in(folder):
+        warn_of_unmerged(adapter, "taut merges an adapter only into uncompressed weights")
+    cache_files = {method: files[file] for method, file in prepared.items()}
+    return Source(name, folder, config, plan, weights, frozenset(), manifest, width, cache_files=cache_files)
+
+
+def _open_original(name: str, located: Located, private: bool) -> Source:
+    config = read_config(located.base)
+    method, checkpoint = quantized_with(config), open_checkpoint(located.base, private=private)
+    checkpoint.tensors, adapter = split_adapter(checkpoint, located.adapter)
+    weights = Weights(checkpoint, read_quantized(checkpoint, config, method) if method else None)
+    if adapter and method:
+        raise ModelError(
+            f"{name} has an adapter beside weights that are quantized with {method}, and taut merges an adapter only "
+            "into BF16, fp16 or fp32 weights. Put it beside those instead."
+        )
+    if adapter:
+        weights, config = merge_into(weights, config, adapter)
+    plan = build_plan(config, weights)
+    for router in (step.router for step in plan.mixtures if step.router.name in weights.packed):
         weights.checkpoint.tensors[router.tensor] = weights.packed.pop(router.name).decode()
-    width = _sliced_width(packed.checkpoint.files[0], plan, os.fspath(model)) if packed else None
-    plan = sliced_plan(plan, width) if width else plan
     weights.check(plan)
-    settings = {name: Config(read_object(folder / name, optional=True), folder / name) for name in EDITABLE_FILES}
-    generation = settings["generation_config.json"]
-    end_tokens = frozenset(config.integers("eos_token_id") + generation.integers("eos_token_id"))
-    cache_files = {method: files[name] for method, name in prepared.items()}
-    return Source(os.fspath(model), folder, config, plan, weights, end_tokens, manifest, width, method, cache_files)
+    warn_of_unused(weights, plan)
+    return Source(
+        name, located.folder, config, plan, weights, frozenset(), None, quantized_with=method, located=located
+    )

@@ -14,6 +14,7 @@ import torch
 
 from taut.errors import ModelError, TautWarning
 from taut.kernels.device import Device
+from taut.lm.adapters.locating import locate_with_adapter
 from taut.lm.compression.packaging import carry_files, label_folder
 from taut.lm.compression.report import ModuleReport, module_card
 from taut.lm.compression.texts import Progress
@@ -21,11 +22,10 @@ from taut.lm.recipes.recipe import Recipe
 from taut.nn.files import write_module
 from taut.nn.kernel import torch_cpu
 from taut.nn.layers import Packed
-from taut.nn.pretrained import explaining, load_pretrained, open_model, open_noting_extras, quietly, read_config
+from taut.nn.pretrained import explaining, load_pretrained, open_original, quietly, read_config
 from taut.nn.samples import Sample, random_samples, read_samples
 from taut.nn.swapping import check_recipe, pack_module
-from taut.store.folder import FORMAT_VERSION, Manifest, describe_files, is_taut_folder, write_manifest
-from taut.store.hub import as_path, locate
+from taut.store.folder import FORMAT_VERSION, Manifest, describe_files, is_taut_folder, named_templates, write_manifest
 from taut.store.marking import CONFIG, QUANTIZATION_KEY
 from taut.store.module_folder import CARRIED_PATTERNS, carried_files
 from taut.store.staging import staged_folder
@@ -72,8 +72,9 @@ def _compress(
     device: Device,
     progress: Progress,
 ) -> ModuleReport:
-    source = locate(name, CARRIED_PATTERNS, _vet)
-    model, extra = open_noting_extras(source, _vet(source))
+    located = locate_with_adapter(name, CARRIED_PATTERNS, _vet)
+    model, extra, changes = open_original(located, _vet(located.base))
+    source = located.folder
     if extra:
         problem = f"{type(model).__name__} does not use {len(extra)} of the stored tensors, such as {extra[0]}."
         warnings.warn(f"{problem} They are left out; keep the original if you need them.", TautWarning, stacklevel=2)
@@ -81,23 +82,26 @@ def _compress(
     fitting, held_out, held_out_kind = _samples(model, source, calibration)
     with staged_folder(output, force=force, needed_bytes=source_bytes // 2) as folder:
         carried = carry_files(source, folder, carried_files(source))
-        if (config := read_object(folder / CONFIG)).get("architectures") != [type(model).__name__]:
-            (folder / CONFIG).write_text(json.dumps(config | {"architectures": [type(model).__name__]}, indent=2))
+        config = read_object(folder / CONFIG)
+        if (changed := config | changes | {"architectures": [type(model).__name__]}) != config:
+            (folder / CONFIG).write_text(json.dumps(changed, indent=2))
         pack_module(
             model, recipe, fitting or None, partial(progress, "Packing for PyTorch"), device if device.is_gpu else None
         )
         kernels = {layer.kernel for layer in model.modules() if isinstance(layer, Packed)}
         packed_weights, kind = sum(kernel.outputs * kernel.inputs for kernel in kernels), type(model).__name__
         sealed = write_module(model, folder)
-        files = describe_files(folder, sealed, [file for file in carried if file not in sealed and "/" not in file])
+        editable = [file for file in carried if file not in sealed and "/" not in file] + named_templates(folder)
+        files = describe_files(folder, sealed, editable)
         write_manifest(folder, Manifest(files, {}, FORMAT_VERSION))
         del model, kernels
         cosine = speedup = 0.0
         if held_out:
-            pair = load_pretrained(folder), open_model(source, _vet(source), dtype=torch.float32)
+            with warnings.catch_warnings(action="ignore", category=TautWarning):  # They were given the first time.
+                pair = load_pretrained(folder), open_original(located, _vet(located.base), dtype=torch.float32)[0]
             cosine, speedup = _measure(*pair, held_out, partial(progress, "Measuring"))
         report = ModuleReport(
-            source=Path(os.path.abspath(source)).name if source == as_path("The model", name) else os.fspath(name),  # noqa: PTH100
+            source=Path(os.path.abspath(source)).name if located.is_local(name) else os.fspath(name),  # noqa: PTH100
             recipe=recipe.name,
             model_class=kind,
             weights=weights,

@@ -17,7 +17,7 @@ from taut.nn.kernel import Kernel
 from taut.nn.layers import Packed, can_pack, check_fit, guard_saving, is_pretrained, pack, untie
 from taut.nn.tensors import as_array, as_tensor
 from taut.store.dtypes import DTYPES
-from taut.store.folder import FORMAT_VERSION, MODULE, WEIGHTS, Manifest, describe_files, write_manifest
+from taut.store.folder import FORMAT_VERSION, MODULE, WEIGHTS, Manifest, describe_files, named_templates, write_manifest
 from taut.store.hub import as_path
 from taut.store.marking import CONFIG, marked_config
 from taut.store.module_folder import Contents, carried_files
@@ -101,7 +101,9 @@ def save(module: nn.Module, path: str | os.PathLike[str], *, force: bool = False
 
             write_configs(module, folder)
         sealed = write_module(module, folder)
-        editable = sorted({file.name for file in folder.iterdir() if file.is_file()} - {*sealed})
+        editable = sorted({file.name for file in folder.iterdir() if file.is_file()} - {*sealed}) + named_templates(
+            folder
+        )
         write_manifest(folder, Manifest(describe_files(folder, sealed, editable), {}, FORMAT_VERSION))
 
 

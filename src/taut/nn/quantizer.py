@@ -4,6 +4,7 @@ Without this import it finds no weights file that it knows, and fails.
 """
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from taut.errors import InputError, ModelError
+from taut.errors import InputError, ModelError, TautWarning
 from taut.lm.exchange.modules import open_module
 from taut.lm.plan import Experts
 from taut.lm.source import open_source
@@ -125,7 +126,9 @@ def _open(folder: Path) -> tuple[Weights, dict[str, str], list[Experts]]:
     """The weights, each packed layer's matrix, and the mixtures of experts."""
     if module := open_module(folder):
         return module.weights, module.contents.layers, []
-    source = open_source(folder)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The adapter", TautWarning)  # Here transformers attaches it.
+        source = open_source(folder)
     if source.sliced_width:
         raise ModelError(
             f"{folder} is sliced, and transformers has no place for its extra matrices. Run it with taut.load."

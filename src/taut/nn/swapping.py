@@ -15,11 +15,12 @@ from torch import nn
 from taut.errors import InputError, ModelError
 from taut.fit.method import Method, Site
 from taut.kernels.device import Device
+from taut.lm.compression.zeros import count_zeros, is_pruned, spread_sample, warn_of_lost_zeros
 from taut.lm.plan import Linear, Role
 from taut.lm.recipes.file import find_recipe
 from taut.lm.recipes.recipe import Recipe, warn_of_stand_ins
 from taut.nn.kernel import Kernel, gpu_of, torch_cpu
-from taut.nn.layers import can_pack, guard_saving, is_transposed, pack, shape_of, untie
+from taut.nn.layers import Packed, can_pack, guard_saving, is_transposed, pack, shape_of, untie
 from taut.nn.tensors import as_array
 
 DEFAULT_RECIPE = "q8"
@@ -44,6 +45,11 @@ class _Target:
     @property
     def kept_rows(self) -> int:
         return min(self.rows, max(8192, 4 * self.linear.inputs))
+
+    def weights(self) -> np.ndarray:
+        """[output][input], until the layer is packed."""
+        weights = as_array(self.layers[0].get_parameter("weight"))
+        return weights.T if is_transposed(self.layers[0]) else weights
 
 
 def compress(
@@ -81,6 +87,8 @@ def pack_module(
     )
     warn_of_stand_ins(methods, linears)
     total, done = sum(w.outputs * w.inputs for w in linears.values()), 0
+    pruned = spread_sample([t for t in targets if t.linear.role == "other" and is_pruned(t.weights())])
+    originals = {target: target.weights().copy() for target in pruned}
     with _restored_on_failure(targets), evaluating(module), threadpool_limits(torch.get_num_threads(), "blas"):
         calibrated = [target for target in targets if samples and methods[target.linear.name].needs_inputs]
         for batch in _batches(_in_order_of_use(module, calibrated, samples), targets):
@@ -90,6 +98,9 @@ def pack_module(
                 advance((done := done + target.linear.outputs * target.linear.inputs) / total)
     untie(module, [layer for target in targets for layer in target.layers])
     guard_saving(module)
+    packed = {target: layer.kernel.matrix for target in pruned if isinstance(layer := target.layers[0], Packed)}
+    counts = (count_zeros(originals[target], matrix) for target, matrix in packed.items())
+    warn_of_lost_zeros(f"This {type(module).__name__}", recipe.name, counts)
 
 
 def _find_targets(module: nn.Module) -> list[_Target]:
@@ -241,10 +252,9 @@ def _collect(module: nn.Module, targets: Sequence[_Target], samples: list[Any]) 
 
 
 def _fit(target: _Target, method: Method, parts: list[np.ndarray] | None, gpu: Device | None) -> None:
-    weights = as_array(weight := target.layers[0].get_parameter("weight"))
-    device = gpu or gpu_of(weight) or torch_cpu()
+    device = gpu or gpu_of(target.layers[0].get_parameter("weight")) or torch_cpu()
     # An exact format may keep this array, which must not follow later changes to the original's.
-    weights = np.array(weights.T if is_transposed(target.layers[0]) else weights, order="C")
+    weights = np.array(target.weights(), order="C")
     inputs = np.concatenate(parts) if parts and any(map(len, parts)) else None
     kernel = Kernel(method.fit(weights, Site(target.linear.name, [weights], inputs, device, target.is_looked_up)))
     for layer in target.layers:

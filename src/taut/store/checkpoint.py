@@ -20,6 +20,7 @@ class Checkpoint:
     entry: Path
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     files: list[TensorFile] = field(default_factory=list)
+    is_private: bool = False  # Its tensors are copies, which a change to its files does not reach.
 
     def release(self) -> None:
         for file in self.files:
@@ -52,7 +53,7 @@ def read_checkpoint(entry: Path, *, private: bool = False) -> Checkpoint:
     """`entry` is one file of weights, or an index of shards."""
     checkpoint, index = Checkpoint(entry), read_index(entry) if entry.suffix == ".json" else None
     paths = [entry.parent / shard for shard in sorted(set(index.values()))] if index else [entry]
-    private = private and fit_in_memory(paths)
+    checkpoint.is_private = private = private and fit_in_memory(paths)
 
     def open_shard(path: Path) -> dict[str, np.ndarray]:
         if ".bin" in entry.suffixes:

@@ -15,12 +15,14 @@ from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, read_object
 
 FORMAT_VERSION = 3
+_SUBFOLDER_VERSION = 4  # Only for a folder with named templates, so that earlier releases still open the others.
 MANIFEST = "taut.json"
 # Not model.safetensors: a loader that does not know the format must find no weights, rather than wrong ones.
 WEIGHTS = "weights.safetensors"
 CARD = "README.md"
 POTENTIAL = "potential.json"  # Only the folder of an interatomic potential has it.
 MODULE = "module.json"  # Only the folder of a PyTorch module has it.
+NAMED_TEMPLATES = "additional_chat_templates"  # A subfolder, with a NAME.jinja for each template but the default one.
 
 
 @dataclass(frozen=True)
@@ -50,19 +52,30 @@ def describe_files(folder: Path, sealed: list[str], editable: list[str]) -> dict
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    content = {"format": "taut", "version": manifest.version, "files": manifest.files, "about": manifest.about}
+    version = _SUBFOLDER_VERSION if any("/" in name for name in manifest.files) else manifest.version
+    content = {"format": "taut", "version": version, "files": manifest.files, "about": manifest.about}
     (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def _is_own_name(name: str) -> bool:
+    """A manifest must not lead outside its folder."""
+    own = name.removeprefix(f"{NAMED_TEMPLATES}/")
+    return own == Path(own).name
+
+
+def named_templates(folder: Path) -> list[str]:
+    return sorted(f"{NAMED_TEMPLATES}/{path.name}" for path in folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))
 
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     match read_object(path):
-        case {"format": "taut", "version": int(version)} if version > FORMAT_VERSION:
+        case {"format": "taut", "version": int(version)} if version > _SUBFOLDER_VERSION:
             raise ModelError(
-                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade taut."
+                f"{path} has format version {version}, and this release reads up to {_SUBFOLDER_VERSION}. Upgrade taut."
             )
-        case {"format": "taut", "version": 1 | 2 | 3 as version, "files": dict(files), "about": dict(about)}:
-            plain = all(name == Path(name).name and isinstance(entry, dict) for name, entry in files.items())
+        case {"format": "taut", "version": 1 | 2 | 3 | 4 as version, "files": dict(files), "about": dict(about)}:
+            plain = all(_is_own_name(name) and isinstance(entry, dict) for name, entry in files.items())
             if plain and files.get(WEIGHTS):
                 return Manifest(files, about, version)
     raise ModelError(f"{path} is damaged: expected a format, a version and a list of files. {FETCH_AGAIN}")
@@ -99,4 +112,5 @@ def open_tensor_files(
 
 
 def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in [*folder.iterdir(), *folder.glob("[0-9]_*/*")] if path.is_file())
+    paths = [*folder.iterdir(), *folder.glob("[0-9]_*/*"), *(folder / name for name in named_templates(folder))]
+    return sum(path.stat().st_size for path in paths if path.is_file())

@@ -10,11 +10,11 @@ from typing import TypeVar
 
 from taut.errors import InputError, ModelError
 from taut.store.checkpoint import ENTRY_FILES, read_index
-from taut.store.folder import CARD, MANIFEST, WEIGHTS
+from taut.store.folder import CARD, MANIFEST, NAMED_TEMPLATES, WEIGHTS
 
 _REVISION = re.compile(r"(?!.*\.\.)[^\s\x00-\x1f/~^:?*\[\\][^\s\x00-\x1f~^:?*\[\\]*")  # What git allows in a reference.
 _HUB_NAME = re.compile(rf"\w[\w.-]*(/\w[\w.-]*)?(@{_REVISION.pattern})?", re.ASCII)
-_DISPENSABLE = ("LICENSE", "NOTICE", CARD, "pytorch_model.bin.index.json")
+_DISPENSABLE = ("LICENSE", "NOTICE", CARD, "pytorch_model.bin.index.json", NAMED_TEMPLATES)
 _Answer = TypeVar("_Answer")
 
 
@@ -47,6 +47,15 @@ def with_revision(model: str | os.PathLike[str], revision: str | None) -> str | 
 
 def locate(model: str | os.PathLike[str], small_files: Sequence[str], vet: Callable[[Path], object]) -> Path:
     """`vet` sees a hub model's small files, and may refuse it before any weights are downloaded."""
+    return complete(model, locate_small_files(model, small_files), vet)
+
+
+def is_local(model: str | os.PathLike[str], folder: Path) -> bool:
+    """Whether `folder`, which `model` led to, is the user's own and not a download."""
+    return as_path("The model", model) == folder
+
+
+def locate_small_files(model: str | os.PathLike[str], small_files: Sequence[str]) -> Path:
     path = as_path("The model", model)
     if os.path.isdir(path):  # noqa: PTH112 (Path's version raises for an overlong name)
         return path
@@ -54,9 +63,15 @@ def locate(model: str | os.PathLike[str], small_files: Sequence[str], vet: Calla
         raise ModelError(f"{path} is a file, and a model is a folder. Give the folder that holds config.json.")
     if not isinstance(model, str) or not is_hub_name(model):
         raise ModelError(f"There is no folder {path}. Give a model's folder, or its name on the Hugging Face Hub.")
+    return download(model, [*small_files, MANIFEST, *(name for name in ENTRY_FILES if name.endswith(".json"))])
 
-    folder = download(model, [*small_files, MANIFEST, *(name for name in ENTRY_FILES if name.endswith(".json"))])
+
+def complete(name: str | os.PathLike[str], folder: Path, vet: Callable[[Path], object]) -> Path:
+    """Fetches the weights of a Hub model whose small files are in `folder`, from the same commit."""
+    if is_local(name, folder):
+        return folder
     vet(folder)
+    model = os.fspath(name)
     if (folder / MANIFEST).exists():
         return download(model, [WEIGHTS, CARD], folder.name)
     for entry in ENTRY_FILES:

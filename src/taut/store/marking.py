@@ -1,7 +1,9 @@
 """The line in a folder's config.json by which transformers knows to hand the weights to taut."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from taut.store.text import read_object
 
@@ -11,10 +13,11 @@ METHOD = "taut"
 _MARK = f'\n  "{QUANTIZATION_KEY}": {{"quant_method": "{METHOD}"}},'.encode()
 
 
-def marked_config(path: Path) -> bytes:
-    """The file's own bytes around the mark, unless that would not be plain JSON with one such key."""
-    values, data = read_object(path), path.read_bytes()
-    if QUANTIZATION_KEY in values or not data.lstrip().startswith(b"{") or b"\0" in data:
+def marked_config(path: Path, changes: Mapping[str, Any] | None = None) -> bytes:
+    """The file's own bytes around the mark, unless there are changes or that would not be JSON with one such key."""
+    own, data = read_object(path), path.read_bytes()
+    values = own | dict(changes or {})
+    if values != own or QUANTIZATION_KEY in values or not data.lstrip().startswith(b"{") or b"\0" in data:
         values.pop(QUANTIZATION_KEY, None)
         data = json.dumps(values, indent=2).encode() + b"\n"
     return data.replace(b"{", b"{" + _MARK, 1)

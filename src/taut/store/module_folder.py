@@ -5,19 +5,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from taut.errors import ModelError
-from taut.store.folder import MODULE
+from taut.store.folder import MODULE, NAMED_TEMPLATES
 from taut.store.text import FETCH_AGAIN, read_object
 
 SUBFOLDERS = "[0-9]_*/*"  # sentence-transformers keeps its pooling there.
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.jinja", "LICENSE*", "NOTICE*")
-CARRIED_PATTERNS = (*_SMALL_FILES, *(f"{SUBFOLDERS}.{ending}" for ending in ("json", "safetensors", "bin")))
+CARRIED_PATTERNS = (
+    *_SMALL_FILES,
+    f"{NAMED_TEMPLATES}/*.jinja",
+    *(f"{SUBFOLDERS}.{ending}" for ending in ("json", "safetensors", "bin")),
+)
+# An adapter is merged, so transformers must not look for its weights.
+_NEVER_CARRIED = (MODULE, "taut.json", "adapter_config.json")
 
 
 def carried_files(folder: Path) -> tuple[str, ...]:
     """What a tokenizer or a processor may need, and the terms. Never code."""
     paths = {path for pattern in CARRIED_PATTERNS for path in folder.glob(pattern) if path.is_file()}
     names = sorted(path.relative_to(folder).as_posix() for path in paths)
-    return tuple(name for name in names if name not in (MODULE, "taut.json") and not name.endswith(".index.json"))
+    return tuple(name for name in names if name not in _NEVER_CARRIED and not name.endswith(".index.json"))
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,24 @@ import contextlib
 import json
 import math
 import mmap
+import os
+import shutil
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from taut.errors import ModelError
+from taut.errors import ModelError, OutputError
 from taut.store.dtypes import DTYPES, raw_bytes
 from taut.store.private import read_into_memory
 from taut.store.text import FETCH_AGAIN, parse_object, refuse_lfs_pointer
 
 ALIGNMENT = 64
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_LARGE_FILES = "/var/tmp"
 
 
 class TensorFile:
@@ -135,8 +139,32 @@ def _bytes_of(tensor: np.ndarray | Deferred) -> np.ndarray:
 
 def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str], *, aligned: bool = True) -> None:
     """One tensor at a time, each at a multiple of 64 bytes if `aligned`."""
-    header, order = _lay_out(tensors, metadata, aligned)
     with path.open("wb") as file:
-        file.write(header)
-        for tensor in order:
-            file.write(_bytes_of(tensor).data)
+        _write(file, *_lay_out(tensors, metadata, aligned))
+
+
+def _write(
+    file: BinaryIO, header: bytes, order: list[np.ndarray | Deferred], after_each: Callable[[], None] = lambda: None
+) -> None:
+    file.write(header)
+    for tensor in order:
+        file.write(_bytes_of(tensor).data)
+        after_each()
+
+
+def temporary_tensor_file(tensors: Tensors, what: str, after_each: Callable[[], None]) -> TensorFile:
+    """Maps the tensors from a file without a name: nothing else can change it, and it ends with the process."""
+    # /tmp is often held in memory, and /var/tmp is the usual place for large files.
+    on_disk = "TMPDIR" not in os.environ and os.access(_LARGE_FILES, os.W_OK)
+    folder, needed = _LARGE_FILES if on_disk else tempfile.gettempdir(), file_bytes(tensors, {})
+    try:
+        if (free := shutil.disk_usage(folder).free) < needed:
+            raise OSError(0, f"they take {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
+        with tempfile.TemporaryFile(dir=folder) as file:
+            _write(file, *_lay_out(tensors, {}, aligned=True), after_each)
+            file.flush()
+            return TensorFile(Path(folder), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as problem:
+        raise OutputError(
+            f"Cannot keep {what} in {folder}: {problem.strerror}. Set TMPDIR to a folder with room for them."
+        ) from None

@@ -17,6 +17,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "granite": granite.granite,
     "granitemoe": granite.granite_moe,
     "llama": llama.llama,
+    "ministral": llama.mistral,
     "mistral": llama.mistral,
     "mixtral": llama.mixtral,
     "phi3": phi3.phi3,
@@ -49,3 +50,14 @@ def find_architecture(config: Config) -> Architecture:
             f"a {classes[0]!s:.80}",
         )
     return ARCHITECTURES[name]
+
+
+def unapplied_key(config: Config) -> str | None:
+    """A key that transformers obeys in any architecture, and that no plan expresses."""
+    if not config.flag("is_causal", True):
+        return "is_causal"
+    return "per_layer_config" if config.values.get("per_layer_config") else None
+
+
+def build_plan(config: Config, weights: Weights) -> Plan:
+    return find_architecture(config)(config, weights)

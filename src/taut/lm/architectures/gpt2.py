@@ -5,13 +5,22 @@ from taut.lm.config import Config
 from taut.lm.plan import Linear, Plan, Role, Value
 from taut.lm.weights import Weights
 
+# transformers takes the usual name of a key before GPT-2's own.
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
 
 def gpt2(config: Config, weights: Weights) -> Plan:
+    config = config.changed(**{own: config.values[usual] for usual, own in _ALIASES.items() if config.has(usual)})
     plan = Plan(config.integer("n_positions", 1024))
     hidden = config.integer("n_embd")
     inner, epsilon = config.integer("n_inner", 4 * hidden), config.number("layer_norm_epsilon", 1e-5)
     function = parts.read_function(config, "activation_function", "gelu_new")
-    heads = parts.read_heads(config, hidden, "n_head")
+    heads = parts.read_plain_heads(config, hidden, "n_head")
     scale = heads.size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     embedding, head = parts.embedding_and_head(config, weights, hidden, "transformer.wte", tied=True)
 

@@ -11,11 +11,12 @@ def gpt_neox(config: Config, weights: Weights) -> Plan:
     plan = Plan(config.integer("max_position_embeddings", 2048))
     hidden, inner = config.integer("hidden_size"), config.integer("intermediate_size")
     epsilon, function = config.number("layer_norm_eps", 1e-5), parts.read_function(config, "hidden_act", "gelu")
-    heads, bias = parts.read_heads(config, hidden), config.flag("attention_bias", True)
-    settings = rope_settings(config).with_defaults(
+    heads, bias = parts.read_plain_heads(config, hidden), config.flag("attention_bias", True)
+    # At the top of the file, only its own older names for these two count.
+    settings = rope_settings(config.changed(rope_theta=None, partial_rotary_factor=None)).with_defaults(
         rope_theta=config.number("rotary_emb_base", 10000), partial_rotary_factor=config.number("rotary_pct", 0.25)
     )
-    rope = read_rope(settings, heads.size, plan.context)
+    rope = read_rope(settings, heads.size, plan.context, partial=True)
     head_name = "lm_head" if weights.has_matrix("lm_head") else "embed_out"
     embedding, head = parts.embedding_and_head(config, weights, hidden, "gpt_neox.embed_in", head_name)
 

@@ -32,8 +32,10 @@ def llama(config: Config, weights: Weights) -> Plan:
 
 
 def mistral(config: Config, weights: Weights) -> Plan:
+    """Also Ministral, which is a Mistral with layer_types."""
     config = config.with_defaults(max_position_embeddings=131072, num_key_value_heads=8, sliding_window=4096)
-    return decoder(config, weights, [parts.read_window(config) for _ in parts.read_layers(config)])
+    sliding = parts.read_sliding_layers(config, [True for _ in parts.read_layers(config)])
+    return decoder(config, weights, [parts.read_window(config) if slides else None for slides in sliding])
 
 
 def qwen2(config: Config, weights: Weights) -> Plan:
@@ -48,7 +50,9 @@ def qwen3(config: Config, weights: Weights) -> Plan:
 
 
 def mixtral(config: Config, weights: Weights) -> Plan:
-    config = config.with_defaults(max_position_embeddings=131072, num_key_value_heads=8, rope_theta=1e6)
+    config = config.with_defaults(
+        max_position_embeddings=131072, num_key_value_heads=8, rope_theta=1e6, rms_norm_eps=1e-5
+    )
 
     def experts(plan: Plan, x: Value, layer: int) -> Value:
         return mixture(plan, x, config, weights, layer, [_MIXTRAL, _FUSED], config.integer("intermediate_size"))

@@ -34,6 +34,11 @@ def read_heads(config: Config, hidden: int, key: str = "num_attention_heads") ->
     return Heads(queries, kv, config.integer("head_dim", hidden // queries, most=MAX_HEAD_SIZE))
 
 
+def read_plain_heads(config: Config, hidden: int, key: str = "num_attention_heads") -> Heads:
+    """For an architecture whose heads always divide the hidden size, and each have their own keys and values."""
+    return read_heads(config.changed(num_key_value_heads=None, head_dim=None), hidden, key)
+
+
 def read_window(config: Config) -> int | None:
     return config.integer("sliding_window") if config.has("sliding_window") else None
 

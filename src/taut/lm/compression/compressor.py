@@ -22,10 +22,11 @@ from taut.lm.compression.packaging import complete_folder, most_label_bytes, wri
 from taut.lm.compression.report import Report
 from taut.lm.compression.sensitivity import probe_losses
 from taut.lm.compression.texts import DRAFT, Progress, Text, Texts
+from taut.lm.compression.zeros import count_zeros, is_pruned, spread_sample, warn_of_lost_zeros
 from taut.lm.engine import Engine
 from taut.lm.evaluation import Quality, compare
 from taut.lm.recipes.catalogue import RECIPES
-from taut.lm.recipes.recipe import Recipe, warn_of_stand_ins
+from taut.lm.recipes.recipe import TABLES, Recipe, warn_of_stand_ins
 from taut.lm.source import CACHE_FILES, Source, packed_weights
 from taut.lm.speed import measure_speed
 from taut.lm.weights import Weights
@@ -209,12 +210,27 @@ class Compressor:
         self.source.weights.checkpoint.release()
         return quality
 
+    def _check_zeros(self, recipe: str, fit: _Fit) -> None:
+        original, fitted, pruned = self.source.weights, fit.source.plan.linears(), []
+        for linear in self.source.plan.linears().values():
+            if linear.role not in TABLES and is_pruned(original.dense(linear)):
+                pruned.append(linear)
+            original.checkpoint.release()
+        counts = (
+            count_zeros(original.dense(w), fit.weights.packed[w.name], fit.source.weights.dense(fitted[w.name]))
+            for w in spread_sample(pruned)
+        )
+        warn_of_lost_zeros(self.source.name, recipe, counts)
+        fit.weights.checkpoint.release()
+
     def _measure(self, name: str, fit: _Fit, folder: Path) -> Report:
         plan, advance, original = fit.source.plan, partial(self.progress, "Measuring"), self.source
         weights = packed_weights(TensorFile(folder / WEIGHTS))
         advance(0.0)
         if fit.exact:
             (check_same_codes if original.quantized_with else check_same_bits)(original, weights)
+        else:
+            self._check_zeros(name, fit)
         engine = Engine(plan, weights, self.device)
         quality = None if fit.exact else self._quality(engine, lambda share: advance(0.8 * share))
         speed = measure_speed(engine, min(512, plan.context), min(64, plan.context), repetitions=2)

@@ -1,5 +1,6 @@
 """Putting fitted matrices, the model's other files and the report into a folder."""
 
+import json
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,15 +12,25 @@ import numpy as np
 from taut.formats.matrix import Matrix
 from taut.formats.stored import compact_json, describe_matrices
 from taut.lm.compression.report import ModuleReport, Report, model_card, report_data
-from taut.lm.source import CACHE_FILES, EDITABLE_FILES, LICENCE_FILES, ORIGINS_KEY, SEALED_FILES, SLICED_KEY, Source
+from taut.lm.source import CACHE_FILES, EDITABLE_FILES, LICENCE_FILES, ORIGINS_KEY, SLICED_KEY, Source, carried_names
 from taut.store.dtypes import same_bits
-from taut.store.folder import CARD, FORMAT_VERSION, WEIGHTS, Manifest, describe_files, folder_bytes, write_manifest
+from taut.store.folder import (
+    CARD,
+    FORMAT_VERSION,
+    WEIGHTS,
+    Manifest,
+    describe_files,
+    folder_bytes,
+    named_templates,
+    write_manifest,
+)
 from taut.store.marking import CONFIG, marked_config
 from taut.store.tensor_file import file_bytes, write_tensors
 
 _Report = TypeVar("_Report", Report, ModuleReport)
 _LABEL_BYTES = 3000  # The card and the manifest, without the names that the user gave.
 _NAME_GROWTH = 40  # Bytes for each character of such a name: escaped, and in several places.
+_ENTRY_BYTES = 80  # A file's size and checksum in the manifest.
 
 
 def _contents(
@@ -52,9 +63,19 @@ def weights_bytes(source: Source, matrices: Mapping[str, Matrix], *, whole: bool
     return file_bytes(*_contents(source, matrices, whole))
 
 
+def _config_of(source: Source) -> bytes:
+    """Merging an adapter may have changed some values."""
+    return marked_config(source.folder / CONFIG, source.config.values)
+
+
 def carried_bytes(source: Source) -> int:
-    carried = [source.folder / name for name in (*LICENCE_FILES, *SEALED_FILES, *EDITABLE_FILES) if name != CONFIG]
-    return len(marked_config(source.folder / CONFIG)) + sum(path.stat().st_size for path in carried if path.is_file())
+    """Includes the manifest's entries for named templates, since a model may have any number of those."""
+    carried = [source.folder / name for name in carried_names(source.folder) if name != CONFIG]
+    return (
+        len(_config_of(source))
+        + sum(path.stat().st_size for path in carried if path.is_file())
+        + sum(_ENTRY_BYTES + len(json.dumps(name)) for name in named_templates(source.folder))
+    )
 
 
 def most_label_bytes(*names: str) -> int:
@@ -71,10 +92,10 @@ def carry_files(source: Path, folder: Path, names: tuple[str, ...]) -> list[str]
 
 def complete_folder(source: Source, report: Report, folder: Path) -> Report:
     """The manifest comes last, so the folder does not load until it is whole."""
-    _, sealed, editable = (
-        carry_files(source.folder, folder, names) for names in (LICENCE_FILES, SEALED_FILES, EDITABLE_FILES)
-    )
-    (folder / CONFIG).write_bytes(marked_config(source.folder / CONFIG))
+    carried = carry_files(source.folder, folder, carried_names(source.folder))
+    editable = [name for name in carried if name in EDITABLE_FILES]
+    sealed = [name for name in carried if name not in (*EDITABLE_FILES, *LICENCE_FILES)]
+    (folder / CONFIG).write_bytes(_config_of(source))
     prepared = [name for name in CACHE_FILES.values() if (folder / name).exists()]
     return label_folder(folder, describe_files(folder, [WEIGHTS, *prepared, *sealed], editable), report, model_card)
 

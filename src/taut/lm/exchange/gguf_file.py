@@ -16,6 +16,7 @@ from taut.lm.exchange.gguf_model import LLAMAS, Description
 from taut.lm.exchange.gguf_tokenizer import add_tokenizer
 from taut.lm.export import Exported, advice_to_refit, original_of
 from taut.lm.plan import Experts, Linear, Normalize
+from taut.lm.sampling import read_declared_sampling
 from taut.lm.source import Source
 from taut.store.dtypes import raw_bytes
 from taut.store.staging import check_free_space, staged_file
@@ -123,6 +124,19 @@ class _Tensors:
                 yield replace(tensor, shape=(len(family), *tensor.shape))
 
 
+def _add_sampling(writer: gguf.GGUFWriter, source: Source) -> None:
+    """llama.cpp samples with these unless its user names others."""
+    adders: dict[str, Callable[[float], None]] = {
+        "temperature": lambda value: writer.add_sampling_temp(float(value)),
+        "top_k": lambda value: writer.add_sampling_top_k(min(int(value), source.plan.vocabulary)),
+        "top_p": lambda value: writer.add_sampling_top_p(float(value)),
+        "min_p": lambda value: writer.add_sampling_min_p(float(value)),
+        "repetition_penalty": lambda value: writer.add_sampling_penalty_repeat(float(value)),
+    }
+    for name, value in read_declared_sampling(source.folder).items():
+        adders[name](value)
+
+
 def export_gguf(source: Source, output: Path, advance: Callable[[float], None]) -> Exported:
     description = Description(source)
     writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[description.architecture])
@@ -130,6 +144,7 @@ def export_gguf(source: Source, output: Path, advance: Callable[[float], None]) 
     of_settings = [_floats(*named) for named in description.write(writer).items()]
     tensors = [*_Tensors(description), *of_settings]
     add_tokenizer(writer, source, original_of(source, quoted=False))
+    _add_sampling(writer, source)
     matrices, weights = Counter[Kind](), Counter[Kind]()
     for tensor in tensors:
         size = int(np.prod(tensor.byte_shape))

@@ -18,6 +18,7 @@ ARCHITECTURES = {
     "granite": MODEL_ARCH.GRANITE,
     "granitemoe": MODEL_ARCH.GRANITE_MOE,
     "llama": MODEL_ARCH.LLAMA,
+    "ministral": MODEL_ARCH.LLAMA,
     "mistral": MODEL_ARCH.LLAMA,
     "mixtral": MODEL_ARCH.LLAMA,
     "phi3": MODEL_ARCH.PHI3,

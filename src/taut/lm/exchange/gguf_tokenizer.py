@@ -8,9 +8,9 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from taut.errors import OutputError, TautWarning
-from taut.lm.chat import TOOLS_TEMPLATE, read_template_text
 from taut.lm.prompts import Prompts
 from taut.lm.source import Source
+from taut.lm.templates import read_template_texts
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -102,9 +102,9 @@ def add_tokenizer(writer: GGUFWriter, source: Source, model_name: str) -> None:
     writer.add_token_types(types)
     _add_name(writer, model_name, described["added_tokens"])
     _add_special_tokens(writer, source, prompts)
-    if template := read_template_text(tokenizer):
-        named = {"default": template, TOOLS_TEMPLATE: read_template_text(tokenizer, TOOLS_TEMPLATE)}
-        writer.add_chat_template([{"name": name, "template": found[1]} for name, found in named.items() if found])
+    writer.add_chat_template(
+        [{"name": name, "template": text} for name, (_, text) in read_template_texts(tokenizer).items()]
+    )
 
 
 def _add_name(writer: GGUFWriter, name: str, added_tokens: list[dict[str, Any]]) -> None:

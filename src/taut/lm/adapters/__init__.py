@@ -1,0 +1,1 @@
+"""PEFT adapters: finding one and its base model, reading it, and merging it into the weights."""

@@ -1,0 +1,50 @@
+"""A temporary folder of links, which shows the files of several folders as those of one."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+
+from taut.errors import OutputError
+
+_PREFIX = "taut-overlay-"
+
+
+class Overlay:
+    """The folder lasts as long as this object. One that a killed process left is removed by the next."""
+
+    def __init__(self, name: str, files: Mapping[str, Path]) -> None:
+        try:
+            _remove_abandoned()
+            root = Path(tempfile.mkdtemp(prefix=_PREFIX))
+            descriptor = os.open(root, os.O_RDONLY)
+            weakref.finalize(self, _remove, root, descriptor, os.getpid())
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            self.folder = root / (name or "model")
+            self.folder.mkdir()
+            for link, target in files.items():
+                (self.folder / link).symlink_to(target.absolute())
+        except OSError as problem:
+            raise OutputError(
+                f"Cannot make a temporary folder for {name}: {problem.strerror}. Set TMPDIR to a writable folder."
+            ) from None
+
+
+def _remove(root: Path, descriptor: int, owner: int) -> None:
+    if os.getpid() == owner:  # Not a forked child.
+        shutil.rmtree(root, ignore_errors=True)
+    os.close(descriptor)
+
+
+def _remove_abandoned() -> None:
+    for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            if any(root.iterdir()):  # An empty one may be about to be locked.
+                stack.callback(os.close, descriptor := os.open(root, os.O_RDONLY | os.O_NOFOLLOW))
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(root, ignore_errors=True)
