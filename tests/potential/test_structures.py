@@ -72,3 +72,71 @@ def test_a_cell_in_vec_lines_and_a_dump_without_an_energy(tmp_path):
     (tmp_path / "a.dump").write_text(f"{DUMP} element fx fy fz\n1 1 0 0 0 Cu 0.5 0 0\n")
     labels = LabelReader().read(next(read_frames(tmp_path / "a.dump")))
     assert (labels.energy, labels.forces.tolist()) == (None, [[0.5, 0, 0]])
+
+
+def one_atom(tmp_path, comment, row="Cu 0 0 0"):
+    (tmp_path / "a.xyz").write_text(f'1\n{comment} lattice="3 0 0 0 3 0 0 0 3"\n{row}\n')
+    return read_structure(tmp_path / "a.xyz")
+
+
+@pytest.mark.parametrize("pbc", ['"t t f"', '"1 1 0"', "[true, TRUE, fAlse]", '"TTF"', '" .T. .t. .false. "'])
+def test_pbc_in_any_spelling(tmp_path, pbc):
+    assert one_atom(tmp_path, f"Pbc = {pbc}").pbc.tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("comment", ['pbc="p p f"', 'pbc="T T"', "pbc=T T F", "pbc=no", "by=O'Neil"])
+def test_a_cell_or_pbc_that_cannot_be_read_is_refused(tmp_path, comment):
+    with pytest.raises(taut.InputError, match=r"pbc|hides Lattice"):
+        one_atom(tmp_path, comment)
+
+
+def test_other_flags_and_keys_in_any_letter_case(tmp_path):
+    atoms = one_atom(tmp_path, "CHARGE=1 properties=species:s:1:pos:r:3:move_mask:l:3", "Cu 0 0 0 t f TRUE")
+    assert (atoms.constraints[0].mask.tolist(), atoms.info["charge"]) == ([False, True, False], 1)
+    (tmp_path / "POSCAR").write_text("a\n1\n3 0 0\n0 3 0\n0 0 3\nCu\n1\nselective\ndirect\n0 0 0 t f .FALSE.\n")
+    assert read_structure(tmp_path / "POSCAR").constraints[0].mask.tolist() == [False, True, True]
+    (tmp_path / "a.xyz").write_text('1\ncell="3 0 0 0 3 0 0 0 3"\nCu 0 0 0\n')
+    with pytest.warns(taut.TautWarning, match="read without a cell"):
+        read_structure(tmp_path / "a.xyz")
+
+
+@pytest.mark.parametrize("name", ["a.extxyz", "a.pdb", "a.cif", "a.traj", "XDATCAR"])
+def test_skipped_frames_are_named(tmp_path, name):
+    ase.io.write(tmp_path / name, [COPPER] * 3)
+    with pytest.warns(taut.TautWarning, match="has 3 frames. Only the last is used"):
+        assert read_structure(tmp_path / name).pbc.all()
+
+
+def test_every_model_of_a_pdb_or_gro_file_is_read_with_its_cell(tmp_path):
+    ase.io.write(tmp_path / "a.pdb", COPPER)
+    cell, _, model = (tmp_path / "a.pdb").read_text().partition("\n")
+    for ending in (model + "END\n", model.replace("ENDMDL", "")):
+        (tmp_path / "a.pdb").write_text(f"{cell}\n{model}{ending}")
+        assert [(len(atoms), atoms.pbc.all()) for atoms in read_frames(tmp_path / "a.pdb")] == [(4, True)] * 2
+    ase.io.write(tmp_path / "a.gro", COPPER)
+    (tmp_path / "a.gro").write_text((tmp_path / "a.gro").read_text() * 2)
+    assert [len(atoms) for atoms in read_frames(tmp_path / "a.gro")] == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("XDATCAR", lambda text: text + "\n" + text, "starts 2 frames, but only 1"),
+        ("POSCAR", lambda text: text * 2, "holds 2 structures"),
+    ],
+)
+def test_a_reader_that_stops_early_says_so(tmp_path, name, damage, message):
+    ase.io.write(tmp_path / name, COPPER)
+    (tmp_path / name).write_text(damage((tmp_path / name).read_text()))
+    with pytest.warns(taut.TautWarning, match=message):
+        assert len(list(read_frames(tmp_path / name))) == 1
+
+
+def test_a_dump_with_a_blank_line_or_a_cut_frame(tmp_path):
+    frame = DUMP.replace("ATOMS\n1", "ATOMS\n2") + " element\n1 1 0 0 0 Cu\n2 1 1.5 0 0 Cu\n"
+    (tmp_path / "a.dump").write_text(f"{frame}\n{frame}")
+    assert [len(atoms) for atoms in read_frames(tmp_path / "a.dump")] == [2, 2]
+    for cut in (frame[:30], frame[: frame.rindex("2 1")], frame[:-6], frame[: frame.rindex("2 1")] + frame):
+        (tmp_path / "a.dump").write_text(frame + cut)
+        with pytest.raises(taut.InputError, match="Cannot read frame 1"):
+            list(read_frames(tmp_path / "a.dump"))

@@ -1,11 +1,11 @@
 """Structure files, in any format that ASE knows."""
 
 import contextlib
-import io
 import itertools
 import re
 import tempfile
-from collections import Counter
+import warnings
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -15,16 +15,15 @@ from ase import Atoms
 from ase.data import chemical_symbols
 from ase.io import formats
 
-from taut.errors import InputError, OutputError, TautError
+from taut.errors import InputError, OutputError, TautError, TautWarning
+from taut.potential.elements import UnknownElementError
 from taut.potential.npy_data import find_systems, read_system
+from taut.potential.readers.formats import how_to_name_elements, read_format
+from taut.potential.readers.lammps import write_data
 from taut.store.hub import as_path
 from taut.store.staging import staged_file
 
 _FORMULAS_SHOWN = 4
-_HIDDEN = "hidden_from_ase_"
-_KEYS = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
-_COLUMNS = ("species", "pos", "mass", "masses", "momenta", "move_mask")
-_FORTRAN_EXPONENT = re.compile(r"""(?<![^\s="'\[,])([-+]?\d*\.\d*)[dD]([-+]?\d+)(?![^\s"'\],])""")
 
 
 def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
@@ -41,18 +40,18 @@ def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
                 system.relative_to(path).as_posix() if system != path else system.absolute().name for system in systems
             )
             frames = itertools.chain.from_iterable(map(read_system, systems, names))
-        elif (kind := kind or formats.filetype(name)) == "extxyz":
-            frames = itertools.chain(_read_xyz(name))
         else:
-            frames = ase.io.iread(name, ":", kind, do_not_split_by_at_sign=True)
+            kind = kind or formats.filetype(name)
+            frames = itertools.chain(read_format(path, kind))
         for atoms in frames:
-            _check_identities(atoms, path, kind)
-            if kind.startswith("lammps-dump") and atoms.calc:
-                atoms.calc.results.pop("energy", None)  # A dump has none, and ASE makes up a zero.
+            _check_identities(atoms, path)
             yield atoms
             count += 1
-    except (TautError, MemoryError):
+    except (TautError, TautWarning, MemoryError):
         raise
+    except UnknownElementError as problem:
+        place = f"frame {count} of {path}" if count else path
+        raise InputError(f"Cannot tell the elements in {place}: {problem}. {how_to_name_elements(kind)}") from None
     except formats.UnknownFileTypeError:
         raise InputError(
             f"Cannot tell the format of {path}. Give it a usual ending, or name one with --format."
@@ -70,7 +69,7 @@ def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
         )
 
 
-def _check_identities(atoms: Atoms, path: Path, kind: str) -> None:
+def _check_identities(atoms: Atoms, path: Path) -> None:
     """ASE guesses where a file does not say what each atom is."""
     sites = atoms.info.get("occupancy")
     for site in sites.values() if isinstance(sites, dict) else ():
@@ -79,52 +78,20 @@ def _check_identities(atoms: Atoms, path: Path, kind: str) -> None:
             raise InputError(
                 f"{path} has a partly occupied site ({shares}). Give a supercell with one atom on each site."
             )
-    by_type = np.array_equal(atoms.arrays.get("type", ()), atoms.numbers) and not atoms.has("masses")
-    if kind.startswith("lammps-dump"):
-        with formats.open_with_compression(str(path), "rb") as file:
-            by_type = not re.search(rb"ITEM: ATOMS.* (element|mass)\b", file.read(4096))
-    if kind.startswith("lammps") and by_type:
-        raise InputError(
-            f"{path} has atom types but no elements. Add a Masses section, or an element column to a dump."
-        )
-
-
-def _read_xyz(name: str) -> Iterator[Atoms]:
-    """Frame by frame, because ASE would take a blank line for the end of the file."""
-    with formats.open_with_compression(name, "rb") as file, io.TextIOWrapper(file, "utf-8-sig", "replace") as lines:
-        filled = filter(str.strip, lines)
-        header = next(filled, "")
-        while header:
-            if not header.strip().isdecimal():
-                raise ValueError(f"found {header.strip()[:40]!r} where the number of atoms belongs")
-            comment, *rows = list(itertools.islice(lines, int(header) + 1)) or [""]
-            if len(rows) < int(header):
-                raise ValueError(f"the file ends after {len(rows)} of its {int(header)} atoms")
-            frame = [header, _respelled(comment), *rows]
-            while (header := next(filled, "")).lstrip().startswith("VEC"):
-                frame.append(header)
-            atoms = ase.io.read(io.StringIO(_FORTRAN_EXPONENT.sub(r"\1e\2", "".join(frame))), format="extxyz")
-            atoms.info = {key.removeprefix(_HIDDEN): value for key, value in atoms.info.items()}
-            if atoms.has("mass") and not atoms.has("masses"):
-                atoms.set_masses(atoms.arrays.pop("mass"))
-            yield atoms
-
-
-def _respelled(comment: str) -> str:
-    """ASE knows its keys and columns in one letter case only, and would take a crystal for a cluster."""
-
-    def column(match: re.Match[str]) -> str:
-        return f"{match[1].lower() if match[1].lower() in _COLUMNS else match[1]}:{match[2].upper()}:"
-
-    comment = re.sub(r"(?i)(?<!\S)(lattice|properties|pbc)(?=\s*=)", lambda key: _KEYS[key[1].lower()], comment)
-    comment = re.sub(r"Properties\s*=\s*\S+", lambda own: re.sub(r"(?i)(\w+):([rils]):", column, own[0]), comment)
-    return re.sub(r"(?<!\S)(stress|virial)(?=\s*=)", _HIDDEN + r"\1", comment)  # Under these it refuses six numbers.
+    if not atoms.numbers.all():
+        raise UnknownElementError(f"atom {atoms.numbers.argmin()} has no element")
 
 
 def read_structure(path: Path, kind: str | None = None) -> Atoms:
     """The last frame, without the results that it carries, which would go stale when an atom moves."""
-    for frame in read_frames(path, kind):
-        atoms = frame
+    ((count, atoms),) = deque(enumerate(read_frames(path, kind), 1), maxlen=1)
+    if count > 1:
+        warnings.warn(
+            f"{path} has {count:,} frames. Only the last is used, with {count - 1:,} skipped. To use another, write "
+            "it to a file of its own: ase convert -n INDEX FILE NEW_FILE",
+            TautWarning,
+            stacklevel=2,
+        )
     if not len(atoms):
         raise InputError(f"{path} holds no atoms. Give a structure with at least one.")
     stale = re.compile(r"(^|_)(energy|energies|forces?|stress|stresses|virials?)($|_)", re.IGNORECASE)
@@ -188,7 +155,10 @@ def write_structure(path: Path, atoms: Atoms) -> None:
 def _write(file: Path, named: Path, atoms: Atoms) -> None:
     kind = format_to_write(named)
     try:
-        ase.io.write(str(file), atoms, format=kind, **({"masses": True} if kind == "lammps-data" else {}))
+        if kind == "lammps-data":
+            write_data(file, atoms)
+        else:
+            ase.io.write(str(file), atoms, format=kind)
     except (OSError, MemoryError):
         raise
     except Exception as problem:
