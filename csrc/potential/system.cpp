@@ -40,14 +40,18 @@ void System::run(const Record& batch) {
                           batch.optional_array<double>("virials", 9 * atoms)};
     double* sums = batch.array<double>("totals", 8);
     int32_t* status = batch.array<int32_t>("status", 6);
+    int32_t* neighbours = batch.optional_array<int32_t>("neighbours", atoms);  // Filled when the list is built.
     std::fill_n(results.forces, atoms, Vector{});
     if (results.virials) std::fill_n(results.virials, 9 * atoms, 0.);
 
     Totals totals;
     ThreadPool::Region region(pool_);
+    const int earlier_builds = list_.builds();
     list_.update(structure, skin, batch.flag("afresh"), region, totals);
     const std::vector<Chunk>& chunks = list_.chunks();
     if (totals.fault == Fault::none) reserve(results.virials);
+    if (totals.fault == Fault::none && neighbours && list_.builds() != earlier_builds)
+        region.run(int(chunks.size()), [&](int task, int) { count_neighbours(chunks[task], neighbours); });
     for (size_t first = 0; first < chunks.size() && totals.fault == Fault::none; first += shares_.size()) {
         const int count = int(std::min(shares_.size(), chunks.size() - first));
         region.run(count, [&](int task, int worker) {
@@ -59,6 +63,20 @@ void System::run(const Record& batch) {
     std::copy_n(totals.virial, 6, sums + 1);
     status[0] = int32_t(totals.fault), status[1] = totals.site, status[2] = totals.other, status[3] = list_.builds();
     status[4] = totals.novel_site, status[5] = totals.novel_other, sums[7] = totals.novel_distance;
+}
+
+void System::count_neighbours(const Chunk& chunk, int32_t* counts) const {
+    const double cutoff = operator_.potential().cutoff;
+    for (int atom = 0; atom < chunk.atoms; ++atom) {
+        const Site& here = list_.site(chunk.halo[atom]);
+        int count = 0;
+        for (uint32_t k = chunk.starts[atom]; k < chunk.starts[atom + 1]; ++k) {
+            const Site& there = list_.site(chunk.halo[chunk.listed[k]]);
+            const double x = there.x - here.x, y = there.y - here.y, z = there.z - here.z;
+            count += x * x + y * y + z * z < cutoff * cutoff;
+        }
+        counts[list_.atom_of(chunk.halo[atom])] = count;
+    }
 }
 
 // Tasks may not throw, so whatever they need is set aside before them.

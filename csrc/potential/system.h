@@ -32,6 +32,7 @@ class System final : public Program {
         Totals totals;
     };
 
+    void count_neighbours(const Chunk& chunk, int32_t* counts) const;
     void reserve(bool with_virials);
     void compute(const Chunk& chunk, bool with_virials, Worker& worker, Share& share) const;
     void collect(const Chunk& chunk, const Share& share, const Results& results, Totals& totals) const;

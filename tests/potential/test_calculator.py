@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from ase.build import molecule
 from ase.calculators.calculator import PropertyNotImplementedError
-from ase.calculators.fd import calculate_numerical_stress
+from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 from ase.md.verlet import VelocityVerlet
 from potentials import ELEMENTS, VECTORS
 
@@ -80,3 +80,26 @@ def test_the_charge_state(potential):
             Calculator(VECTORS / "charge.pt", charge=charge)
     with pytest.raises(taut.InputError, match="no charge state"):
         Calculator(potential, charge=1)
+
+
+def test_the_base_classes_arguments(potential, tmp_path):
+    atoms = rattled_crystal(ELEMENTS, 4)
+    calculator = Calculator(potential, atoms=atoms, directory=tmp_path / "work", label="job", restart=None)
+    assert (atoms.calc, calculator.directory, calculator.prefix) == (calculator, str(tmp_path / "work"), "job")
+    assert atoms.get_potential_energy() == Calculator(potential).get_potential_energy(atoms)
+    with pytest.warns(taut.TautWarning, match="nothing to read for restart"):
+        Calculator(potential, restart="job")
+    with pytest.raises(taut.InputError, match="no parameter cutoff"):
+        Calculator(potential, cutoff=5)
+
+
+def test_a_trajectory_records_the_model(atoms, potential, tmp_path):
+    energy = atoms.get_potential_energy()
+    ase.io.write(tmp_path / "a.traj", atoms)
+    recorded = ase.io.read(tmp_path / "a.traj").calc.parameters
+    assert (recorded["model"], Calculator().todict()["model"]) == (str(potential), "starter")
+    assert Calculator(**recorded).get_potential_energy(atoms) == energy
+
+
+def test_numerical_forces_at_the_documented_step(atoms):
+    assert np.abs(calculate_numerical_forces(atoms, eps=0.01) - atoms.get_forces()).max() < 1e-3

@@ -7,7 +7,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase import Atoms
-from ase.build import bulk
+from ase.build import bulk, fcc110
 from commands import command
 from potentials import ELEMENTS, assert_same, fused, random_model
 
@@ -16,7 +16,7 @@ from taut.kernels.cpu import choose_cpu
 from taut.potential import Calculator
 from taut.potential.compression import compress
 from taut.potential.core import guards_of, repulsion
-from taut.potential.reference import Reference
+from taut.potential.reference import Reference, find_edges
 from taut.potential.samples import rattled_crystal
 from taut.potential.source import STARTER, open_potential
 from taut.store.folder import folder_bytes
@@ -95,3 +95,28 @@ def test_md_on_a_built_in_crystal_and_its_one_warning(tmp_path):
         "potential", "md", "starter", tmp_path / "alloy.cif", "--steps", 50, "-o", tmp_path / "b.traj"
     )
     assert (status, errors.count("never trained on")) == (0, 1)
+
+
+def test_the_starter_warns_once_of_an_atom_with_few_neighbours():
+    calculator, slab = Calculator(), fcc110("Cu", (2, 2, 6), vacuum=15)
+    calculator.get_potential_energy(slab)  # Surfaces are in its training data.
+    slab.positions[-1, 2] += 9
+    with pytest.warns(taut.TautWarning, match=r"Atom 23 \(Cu\) has 0 neighbours .* fewer than 39"):
+        calculator.get_potential_energy(slab)
+    calculator.get_potential_energy(Atoms("Cu"))
+
+
+def test_neighbours_are_counted_within_the_cutoff():
+    atoms = rattled_crystal(ELEMENTS, 256, rattle=0.3)
+    atoms.pbc[0] = False
+    counts = np.bincount(find_edges(atoms, BARE.architecture.cutoff)[0])
+    fewest = int(counts[atoms.symbols == "Ni"].min())
+    fused(dataclasses.replace(BARE, fewest_neighbours={"Ni": 2 * fewest}), choose_cpu())(atoms)
+    with pytest.warns(taut.TautWarning, match=rf"\(Ni\) has {fewest} neighbours"):
+        fused(dataclasses.replace(BARE, fewest_neighbours={"Ni": 2 * fewest + 1}), choose_cpu())(atoms)
+
+
+def test_a_reference_energy_that_is_only_a_rounding_error_counts_as_none():
+    model = dataclasses.replace(BARE, weights=BARE.weights | {"reference_energies": np.array([-3.7, 0, -2.8e-14])})
+    with pytest.warns(taut.TautWarning, match="no reference energy for O"):
+        fused(model, choose_cpu())(pair("CuO", 2))

@@ -1,6 +1,7 @@
 """The ASE calculator."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from ase import Atoms
 from ase.calculators import calculator as ase_calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from taut.errors import InputError
+from taut.errors import InputError, TautWarning
 from taut.kernels.choice import choose_device
 from taut.potential.charge_state import choose_state, state_of
 from taut.potential.evaluator import Evaluator
@@ -33,7 +34,9 @@ class Calculator(ase_calculator.Calculator):
     The default is the small built-in `starter`, which knows eight elements and is not universal.
 
     For a model with a charge state, `charge` and `multiplicity` override what `atoms.info` says.
-    `device` is "cpu", "cuda" or "cuda:N".
+    `device` is "cpu", "cuda" or "cuda:N". Other arguments, such as `atoms` and `directory`, go to ASE's base class.
+
+    Energies have the precision of float32, so finite differences need a step of about 0.01 Å, not ASE's 1e-6.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # noqa: RUF012
@@ -46,12 +49,18 @@ class Calculator(ase_calculator.Calculator):
         multiplicity: int | None = None,
         threads: int | None = None,
         device: str = "cpu",
+        **base_arguments: Any,
     ) -> None:
-        super().__init__()
+        if base_arguments.get("restart") is not None:
+            message = "The calculator keeps no files, so there is nothing to read for restart, and it is ignored."
+            warnings.warn(message, TautWarning, stacklevel=2)
         self._potential, self._threads, self._device = open_potential(model), threads, device
         self._evaluator = self._new_evaluator()
         self._state: State = None
-        self.set(charge=charge, multiplicity=multiplicity)
+        self._model_name = os.fspath(self._potential.path.absolute() if os.path.exists(model) else model)  # noqa: PTH110
+        if self._potential.path == STARTER:
+            self._model_name = "starter"
+        super().__init__(charge=charge, multiplicity=multiplicity, **base_arguments)
 
     def _new_evaluator(self) -> Evaluator:
         return Evaluator(self._potential.model, self._potential.table, choose_device(self._device, self._threads))
@@ -59,11 +68,15 @@ class Calculator(ase_calculator.Calculator):
     def _get_name(self) -> str:
         return "taut"
 
+    def todict(self, skip_default: bool = True) -> dict[str, Any]:
+        """Return the arguments that make this calculator again. ASE stores them in trajectories and databases."""
+        return {"model": self._model_name, **super().todict(skip_default)}
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_evaluator"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update({"_model_name": str(state["_potential"].path)} | state)
         self._evaluator = self._new_evaluator()
 
     def set(self, **parameters: Any) -> dict[str, Any]:

@@ -56,8 +56,9 @@ class Evaluator:
     """For one caller at a time. It keeps a neighbour list, and builds it again whenever that is needed."""
 
     def __init__(self, model: Model, table: Table, device: Device, skin: float = SKIN, *, warns: bool = True) -> None:
-        """If it `warns`, it does so once, on a pair of atoms outside what the model was trained on."""
+        """If it `warns`, it does so once for a pair of atoms, and once for a lone atom, unlike any in training."""
         self._warns = warns
+        self._counts_neighbours = warns and bool(model.fewest_neighbours)
         self.model, self.device, self.skin = model, device, skin
         self.builds = 0  # Of the present operator's neighbour list.
         self._compile = _compiler(model, table, device)
@@ -85,6 +86,8 @@ class Evaluator:
         results: dict[str, np.ndarray] = {"forces": forces, "energies": energies, "totals": totals, "status": status}
         if atom_virials:
             results["virials"] = np.empty((count, 3, 3))
+        if self._counts_neighbours:
+            results["neighbours"] = np.full(count, -1, np.int32)  # Filled only when the neighbour list is built.
         if count:
             self._prepare(numbers, state)
             arrays = {
@@ -101,7 +104,24 @@ class Evaluator:
             if totals[7] and self._warns:
                 self._warns = False
                 warnings.warn(_novelty(self.model, numbers, sorted(novel), totals[7]), TautWarning, stacklevel=2)
+            if self._counts_neighbours and results["neighbours"][0] >= 0:
+                self._check_neighbours(results["neighbours"])
         return Result(float(totals[0]), energies, forces, totals[_VIRIAL_PLACES], results.get("virials"))
+
+    def _check_neighbours(self, counts: np.ndarray) -> None:
+        limits = np.array([self.model.sparse_below(symbol) for symbol in self._symbols])
+        if not (sparse := np.flatnonzero(counts < limits[self._elements])).size:
+            return
+        self._counts_neighbours = False
+        atom = sparse[counts[sparse].argmin()]
+        symbol = self._symbols[self._elements[atom]]
+        warnings.warn(
+            f"Atom {atom} ({symbol}) has {counts[atom]} neighbours within the cutoff, and the model was trained on no "
+            f"{symbol} atom with fewer than {(self.model.fewest_neighbours or {})[symbol]}. Results for lone atoms, "
+            "molecules and small clusters may be far off. This is said only once.",
+            TautWarning,
+            stacklevel=3,
+        )
 
     def _prepare(self, numbers: np.ndarray, state: State) -> None:
         if not np.array_equal(numbers, self._numbers):

@@ -76,6 +76,7 @@ class GpuOperator:
             if (atom := _first(~(positions.abs() < _MOST_COORDINATE).all(1))) is not None:
                 status[:2] = NOT_FINITE, atom
                 return
+            earlier_builds = near.builds
             try:
                 skin, afresh = batch.numbers["skin"], bool(batch.numbers["afresh"])
                 sites = near.update(positions, given["cell"], given["periodic"].astype(bool), skin, afresh)
@@ -97,6 +98,8 @@ class GpuOperator:
                 self._run_tile(common | {"first_atom": first}, features[elements[first:][: self.tile]], shortest, found)
             found["energies"] += constants[elements]
             status[3] = near.builds
+            if "neighbours" in batch.results and near.builds != earlier_builds:
+                download(near.starts.diff().int(), batch.results["neighbours"])  # Those in the skin count too.
             _report(batch, found, shortest)
 
     def _run_tile(self, common: dict[str, Any], features: Tensor, shortest: Tensor, found: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """A DPA4C model's weights, and the parts of it that depend on one distance or on two elements alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,6 +44,8 @@ class Model:
 
     architecture: Architecture
     weights: dict[str, np.ndarray]
+    # By element: the fewest neighbours within the cutoff that any atom had in training, if that was recorded.
+    fewest_neighbours: Mapping[str, int] | None = None
 
     def __post_init__(self) -> None:
         shapes = self.architecture.shapes()
@@ -87,12 +89,16 @@ class Model:
     @property
     def unfitted_elements(self) -> list[str]:
         """Those without a reference energy, where others have one: the training sample did not hold them."""
-        unfitted = self["reference_energies"] == 0
+        unfitted = np.abs(self["reference_energies"]) < 1e-9  # A least-squares fit leaves rounding errors, not zeros.
         return (
             []
             if unfitted.all() or "closest" in self.weights
             else [self.architecture.elements[row] for row in np.flatnonzero(unfitted)]
         )
+
+    def sparse_below(self, symbol: str) -> int:
+        """Return the number of neighbours below which an atom is far from the training data; zero if unknown."""
+        return ((self.fewest_neighbours or {}).get(symbol, 0) + 1) // 2
 
     def rows_of(self, symbols: Iterable[str]) -> np.ndarray:
         return np.array([self.architecture.elements.index(symbol) for symbol in symbols], np.intp)

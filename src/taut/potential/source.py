@@ -35,7 +35,8 @@ LAYOUT = "dpa4c-bspline5"
 STARTER = Path(__file__).with_name("starter")
 _KNOTS = "table.knots"
 _KINDS = (
-    "starter, a taut folder, a DeePMD .pt, .dp, .yaml or .pt2 file, or OWNER/REPOSITORY[/FILE] on the Hugging Face Hub"
+    "starter, a taut folder, a DeePMD .pt, .dp, .yaml or .pt2 file, or OWNER/REPOSITORY[/FILE][@REVISION] on the "
+    "Hugging Face Hub"
 )
 
 
@@ -72,9 +73,11 @@ def _locate(name: str | os.PathLike[str]) -> Path:
         return path
     if os.fspath(name) == "starter":
         return STARTER
-    parts = os.fspath(name).split("/")
-    repository, file = "/".join(parts[:2]), "/".join(parts[2:])
-    on_hub = len(parts) > 1 and hub.is_hub_name(repository) and Path(repository).suffix not in READERS
+    place, at, revision = os.fspath(name).partition("@")
+    parts = place.split("/")
+    owner_and_name, file = "/".join(parts[:2]), "/".join(parts[2:])
+    repository = owner_and_name + at + revision
+    on_hub = len(parts) > 1 and hub.is_hub_name(repository) and Path(owner_and_name).suffix not in READERS
     if not isinstance(name, str) or not on_hub or ".." in parts:
         raise ModelError(f"There is no model {path}. Give {_KINDS}.")
     if not file:
@@ -89,7 +92,7 @@ def _locate(name: str | os.PathLike[str]) -> Path:
         files = [file for file in listed if Path(file).suffix in (".pt", ".dp", ".pt2")]
         if len(files) != 1:
             found = f"several models: {', '.join(files[:12])}" if files else "no potential"
-            raise ModelError(f"{repository} holds {found}. Name a file, as {repository}/FILE.")
+            raise ModelError(f"{repository} holds {found}. Name a file, as {owner_and_name}/FILE{at}{revision}.")
         file = files[0]
     path = hub.download(repository, [glob.escape(file)]) / file
     if not path.is_file():
@@ -115,9 +118,19 @@ def _read_folder(folder: Path) -> Potential:
         sound = knots.dtype == np.float32 and knots.shape[1:] == (architecture.channels + architecture.modes,)
         if not (sound and KNOTS_READ <= len(knots) <= 1 << 16 and np.isfinite(knots).all()):
             raise ValueError("its table is missing or malformed")
-        return Potential(folder, Model(architecture, weights), Table(architecture.cutoff, knots), manifest.about)
+        model = Model(architecture, weights, _fewest_neighbours(manifest.about))
+        return Potential(folder, model, Table(architecture.cutoff, knots), manifest.about)
     except (TypeError, ValueError) as problem:
         raise ModelError(f"{folder} is damaged: {problem}. {FETCH_AGAIN}") from None
+
+
+def _fewest_neighbours(about: dict[str, Any]) -> dict[str, int] | None:
+    """They are kept in the training summary, so that they change neither the weights nor the fingerprint."""
+    training = about.get("training")
+    counts = training.get("fewest_neighbours") if isinstance(training, dict) else None
+    if not isinstance(counts, dict):
+        return None
+    return {symbol: count for symbol, count in counts.items() if type(count) is int and 0 <= count < 1 << 16}
 
 
 def write_potential(folder: Path, model: Model, table: Table, about: dict[str, Any]) -> None:
