@@ -65,7 +65,8 @@ if(SKBUILD)
   taut_target(taut_potential)
   target_link_libraries(taut_potential PRIVATE taut_core)
   install(TARGETS taut_potential LIBRARY DESTINATION taut/kernels)
-  install(FILES csrc/potential/interface.h csrc/bindings/pair_taut.cpp DESTINATION taut/kernels)
+  install(FILES csrc/potential/interface.h csrc/bindings/pair_taut.cpp csrc/bindings/lammps_exclusions.h
+    DESTINATION taut/kernels)
 
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)

@@ -6,11 +6,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <climits>
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <memory>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -20,6 +23,7 @@
 #include "force.h"
 #include "interface.h"
 #include "lammps.h"
+#include "lammps_exclusions.h"
 #include "memory.h"
 #include "neigh_list.h"
 #include "neighbor.h"
@@ -65,6 +69,18 @@ std::string ask_python(const std::vector<std::string>& arguments) {
     return answer;
 }
 
+// What the pair style checks the atoms against. taut.potential.lammps.emit prints a line for each element.
+struct ElementFacts {
+    double lightest, heaviest, mass;  // The masses that fit the element's name, and its standard mass.
+    int sparse_below, fewest_neighbours;
+};
+
+std::string rounded(double value) {
+    char text[32];
+    std::snprintf(text, sizeof text, "%.5g", value);
+    return text;
+}
+
 class PairTaut : public Pair {
    public:
     explicit PairTaut(LAMMPS* lammps) : Pair(lammps) {
@@ -77,6 +93,7 @@ class PairTaut : public Pair {
         if (!allocated) return;
         memory->destroy(setflag);
         memory->destroy(cutsq);
+        memory->destroy(scales_);
     }
 
     void settings(int count, char** words) override {
@@ -98,17 +115,25 @@ class PairTaut : public Pair {
         if (!allocated) {
             memory->create(setflag, types + 1, types + 1, "pair:setflag");
             memory->create(cutsq, types + 1, types + 1, "pair:cutsq");
+            memory->create(scales_, types + 1, types + 1, "pair:scale");
             map = new int[types + 1];
             allocated = 1;
         }
         map_element2type(types, words + 3);
         map[0] = -1;
+        std::fill_n(scales_[0], (types + 1) * (types + 1), 1.);
+        checked_masses_.assign(types + 1, 0);
 
         std::vector<std::string> arguments = {words[2], charge_, multiplicity_};
         arguments.insert(arguments.end(), elements, elements + nelements);
         const std::string answer = share(comm->me == 0 ? ask_python(arguments) : "");
         if (answer[0] != kModelFollows) refuse(answer.substr(1));
-        potential_.reset(taut_potential_open(answer.data() + 1, answer.size() - 1));
+        const size_t records = answer.find("\n\n") + 2;
+        std::istringstream lines(answer.substr(1, records - 1));
+        facts_.resize(nelements);
+        for (ElementFacts& facts : facts_)
+            lines >> facts.lightest >> facts.heaviest >> facts.mass >> facts.sparse_below >> facts.fewest_neighbours;
+        potential_.reset(taut_potential_open(answer.data() + records, answer.size() - records));
         if (!potential_) stop(std::string("cannot load the model: ") + taut_potential_error());
     }
 
@@ -119,7 +144,15 @@ class PairTaut : public Pair {
                    ", and the model works in eV and Angstrom. Use units metal.");
         if (!force->newton_pair) refuse("newton is off, which would lose the forces on ghost atoms. Use newton on.");
         neighbor->add_request(this, NeighConst::REQ_FULL);
+        if (comm->me == 0) check_masses();
     }
+
+    // For fix adapt and compute fep. They change the scales in place, and nothing else depends on them.
+    void* extract(const char* name, int& dimensions) override {
+        dimensions = 2;
+        return std::strcmp(name, "scale") ? nullptr : scales_;
+    }
+    void reinit() override {}
 
     double init_one(int i, int j) override {
         if (!setflag[i][j]) refuse("an atom type is NULL. Name its element, or cover it with pair_style hybrid.");
@@ -129,12 +162,17 @@ class PairTaut : public Pair {
     void compute(int energy_flags, int virial_flags) override {
         ev_init(energy_flags, virial_flags);
         const int sites = atom->nlocal + atom->nghost;
+        const double scale = common_scale();
         if (!list->inum) return;
+        const int* types = types_of_present_atoms(sites);
+        if (neighbor->ago == 0) check_list(types);
+        if (scale != 1) forces_.assign(3 * size_t(sites), 0);
+        if (eflag_atom) energies_.assign(sites, 0);
         const bool by_atom = vflag_atom || cvflag_atom;
         if (by_atom) virials_.assign(9 * size_t(sites), 0);
         const taut_frame frame{sites,
                                atom->x[0],
-                               atom->type,
+                               types,
                                atom->ntypes + 1,
                                map,
                                list->inum,
@@ -142,27 +180,37 @@ class PairTaut : public Pair {
                                list->numneigh,
                                list->firstneigh,
                                NEIGHMASK,
-                               atom->f[0],
-                               eflag_atom ? eatom : nullptr,
+                               scale == 1 ? atom->f[0] : forces_.data(),
+                               eflag_atom ? energies_.data() : nullptr,
                                by_atom ? virials_.data() : nullptr};
         taut_totals totals;
         check(taut_potential_compute(potential_.get(), &frame, &totals), totals);
-        if (eflag_global) eng_vdwl += totals.energy;
-        for (int k = 0; vflag_global && k < 6; ++k) virial[k] += totals.virial[k];
+        if (eflag_global) eng_vdwl += scale * totals.energy;
+        for (int k = 0; vflag_global && k < 6; ++k) virial[k] += scale * totals.virial[k];
+        for (size_t k = 0; scale != 1 && k < forces_.size(); ++k) atom->f[0][k] += scale * forces_[k];
+        for (int site = 0; eflag_atom && site < sites; ++site) eatom[site] += scale * energies_[site];
 
         constexpr int kEntries[] = {0, 4, 8, 1, 2, 5, 3, 6, 7};  // xx, yy, zz, xy, xz, yz, yx, zx, zy
         for (int site = 0; by_atom && site < sites; ++site) {
             const double* tensor = &virials_[9 * size_t(site)];
-            for (int k = 0; cvflag_atom && k < 9; ++k) cvatom[site][k] += tensor[kEntries[k]];
+            for (int k = 0; cvflag_atom && k < 9; ++k) cvatom[site][k] += scale * tensor[kEntries[k]];
             for (int k = 0; vflag_atom && k < 6; ++k)
-                vatom[site][k] += (tensor[kEntries[k]] + tensor[kEntries[k < 3 ? k : k + 3]]) / 2;
+                vatom[site][k] += scale * (tensor[kEntries[k]] + tensor[kEntries[k < 3 ? k : k + 3]]) / 2;
         }
     }
 
    private:
     // On every rank at once, or on one.
     [[noreturn]] void refuse(const std::string& message) { error->all(FLERR, "Pair style taut: " + message); }
-    [[noreturn]] void stop(const std::string& message) { error->one(FLERR, "Pair style taut: " + message); }
+    [[noreturn]] void stop(const std::string& message) {
+        if (comm->nprocs == 1) refuse(message);  // That ends without MPI_Abort.
+        error->one(FLERR, "Pair style taut: " + message);
+    }
+    void warn(const std::string& message) { error->warning(FLERR, "Pair style taut: " + message); }
+
+    std::string now() const { return "at step " + std::to_string(update->ntimestep) + ", "; }
+    std::string id_of(int site) const { return atom->tag_enable ? std::to_string(atom->tag[site]) : "(no ID)"; }
+    std::string name_of(int site) const { return id_of(site) + " (" + elements[map[atom->type[site]]] + ")"; }
 
     // From rank 0 to all, so that a thousand ranks do not each start Python.
     std::string share(std::string bytes) {
@@ -174,32 +222,99 @@ class PairTaut : public Pair {
         return received;
     }
 
+    // A many-body energy cannot be divided among pairs of types, so all pairs must have the same scale.
+    double common_scale() {
+        const double* first = nullptr;
+        for (int i = 1; i <= atom->ntypes; ++i)
+            for (int j = i; j <= atom->ntypes; ++j) {
+                if (map[i] < 0 || map[j] < 0) continue;
+                if (!first) first = &scales_[i][j];
+                if (scales_[i][j] != *first)
+                    refuse("the scale of types " + std::to_string(i) + " " + std::to_string(j) + " is " +
+                           rounded(scales_[i][j]) + " and that of others " + rounded(*first) +
+                           ", but the model can only be scaled as a whole. Name all its types, as in: fix ID all "
+                           "adapt 1 pair taut scale * * v_name");
+            }
+        return first ? *first : 1;
+    }
+
+    // Type 0 hides an atom. Without that, an excluded atom would keep the energy of a lone atom.
+    const int* types_of_present_atoms(int sites) {
+        const int absent = taut_lammps::absent_groups(*neighbor);
+        if (!absent) return atom->type;
+        types_.resize(sites);
+        for (int site = 0; site < sites; ++site) types_[site] = atom->mask[site] & absent ? 0 : atom->type[site];
+        return types_.data();
+    }
+
+    // Names in the wrong order give a plausible energy, and the masses are the only sign of it.
+    void check_masses() {
+        for (int type = 1; atom->mass && type <= atom->ntypes; ++type) {
+            const double mass = atom->mass[type];
+            if (map[type] < 0 || !atom->mass_setflag[type] || mass == checked_masses_[type]) continue;
+            checked_masses_[type] = mass;
+            const ElementFacts& facts = facts_[map[type]];
+            const bool is_rounded = std::abs(mass - std::round(facts.mass)) < 1e-5;
+            if (!is_rounded && (mass < facts.lightest || mass > facts.heaviest))
+                warn("type " + std::to_string(type) + " weighs " + rounded(mass) + " but is named " +
+                     elements[map[type]] + ", which weighs " + rounded(facts.mass) +
+                     ". Unless that mass is intended, check the order of the elements in pair_coeff.");
+        }
+    }
+
+    void check_list(const int* types) {
+        const taut_lammps::Exclusions exclusions{*atom, *neighbor, *group, types, map};
+        for (const std::string& found : {exclusions.of_bonded_atoms(), exclusions.of_neigh_modify()})
+            if (!found.empty()) stop(found);
+        if (comm->me == 0 && !warned_of_hybrid_)
+            if (const std::string found = exclusions.of_hybrid(*list); !found.empty())
+                warned_of_hybrid_ = true, warn(found);
+        for (int k = 0; k < list->inum && !warned_of_sparse_; ++k) check_neighbour_count(list->ilist[k], types);
+    }
+
+    void check_neighbour_count(int site, const int* types) {
+        if (map[types[site]] < 0) return;
+        const ElementFacts& facts = facts_[map[types[site]]];
+        const double cutoff = taut_potential_cutoff(potential_.get()), *here = atom->x[site];
+        int count = 0;
+        for (int k = 0; k < list->numneigh[site] && count < facts.sparse_below; ++k) {
+            const int other = list->firstneigh[site][k] & NEIGHMASK;
+            const double* there = atom->x[other];
+            const double x = there[0] - here[0], y = there[1] - here[1], z = there[2] - here[2];
+            count += map[types[other]] >= 0 && x * x + y * y + z * z < cutoff * cutoff;
+        }
+        if (count >= facts.sparse_below) return;
+        warned_of_sparse_ = true;
+        warn(now() + "atom " + name_of(site) + " has " + std::to_string(count) +
+             " neighbours within the cutoff, and the model was trained on no such atom with fewer than " +
+             std::to_string(facts.fewest_neighbours) + ". This is said only once.");
+    }
+
     void check(int fault, const taut_totals& totals) {
-        if (fault == TAUT_FINE && (warned_ || !totals.novel_distance)) return;
-        const std::string when = "at step " + std::to_string(update->ntimestep) + ", ";
-        auto name = [&](int site) { return atom->tag_enable ? std::to_string(atom->tag[site]) : "(no ID)"; };
         if (fault == TAUT_FINE) {
-            auto both = [&](int site) { return name(site) + " (" + elements[map[atom->type[site]]] + ")"; };
-            warned_ = true;
-            return error->warning(FLERR, "Pair style taut: " + when + "atoms " + both(totals.novel_site) + " and " +
-                                             both(totals.novel_other) + " are " +
-                                             std::to_string(totals.novel_distance) +
-                                             " Angstrom apart, and the model was not trained on these elements so "
-                                             "close. This is said only once.");
+            if (warned_of_distance_ || !totals.novel_distance) return;
+            warned_of_distance_ = true;
+            return warn(
+                now() + "atoms " + name_of(totals.novel_site) + " and " + name_of(totals.novel_other) + " are " +
+                std::to_string(totals.novel_distance) +
+                " Angstrom apart, and the model was not trained on these elements so close. This is said only once.");
         }
         if (fault == TAUT_COINCIDENT)
-            stop(when + "atoms " + name(totals.site) + " and " + name(totals.other) +
+            stop(now() + "atoms " + id_of(totals.site) + " and " + id_of(totals.other) +
                  " coincide. Remove one of them, for example with delete_atoms overlap.");
         if (fault == TAUT_NOT_FINITE)
-            stop(when + "the position, energy or forces of atom " + name(totals.site) +
+            stop(now() + "the position, energy or forces of atom " + id_of(totals.site) +
                  " are not finite. Check the structure, or shorten the time step.");
-        stop(when + taut_potential_error());
+        stop(now() + taut_potential_error());
     }
 
     std::string charge_, multiplicity_;
     std::unique_ptr<taut_potential, void (*)(taut_potential*)> potential_{nullptr, taut_potential_close};
-    std::vector<double> virials_;
-    bool warned_ = false;
+    std::vector<ElementFacts> facts_;
+    double** scales_ = nullptr;
+    std::vector<int> types_;
+    std::vector<double> forces_, energies_, virials_, checked_masses_;
+    bool warned_of_distance_ = false, warned_of_sparse_ = false, warned_of_hybrid_ = false;
 };
 
 // What LAMMPS reads when a plugin registers a style. The header that declares it is not always installed.

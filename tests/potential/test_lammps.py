@@ -1,7 +1,10 @@
 """pair_style taut in the real LAMMPS, on one rank and on two."""
 
+import dataclasses
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 
@@ -12,7 +15,9 @@ from ase import Atoms, units
 from commands import command, output
 from potentials import ELEMENTS, VECTORS
 
+import taut
 from taut.potential import Calculator
+from taut.potential.lammps import check, plugin
 from taut.potential.lammps.check import find_program
 from taut.potential.samples import rattled_crystal
 
@@ -178,6 +183,15 @@ REFUSED = {
     "There is no model $(touch x).pt": ("units metal", pair(model="'$(touch x).pt'")),
     "no charge state": ("units metal", pair(options="charge 1")),
     "expected pair_style taut [charge": ("units metal", pair(options="model.pt")),
+    "neigh_modify exclude type 1 2 hides": ("units metal", pair() + "neigh_modify exclude type 1 2\n"),
+    "neigh_modify exclude group a a hides": (
+        "units metal",
+        pair() + "group a id 1:3\nneigh_modify exclude group a a\n",
+    ),
+    "can only be scaled as a whole": (
+        "units metal",
+        pair() + "variable s equal 0.5\nfix s all adapt 1 pair taut scale 1 1 v_s\n",
+    ),
     "at step 7, atoms": ("units metal", pair() + "set atom 1*2 x 1 y 1 z 1\nreset_timestep 7\n"),
 }
 
@@ -185,7 +199,13 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 def test_refusals(lammps, tmp_path, message):
     before, script = REFUSED[message]
-    printed = lammps(rattled_crystal(ELEMENTS, 4), script + "run 0", 1 if "step" in message else 2, before, fails=True)
+    printed = lammps(
+        rattled_crystal(ELEMENTS, 4),
+        script + "run 0",
+        1 if "step" in message or "hides" in message else 2,
+        before,
+        fails=True,
+    )
     assert any(part in printed for part in message.split("|")), printed
     assert not (tmp_path / "x").exists()
 
@@ -220,3 +240,131 @@ def test_the_starter_with_its_core_and_its_warning(lammps, tmp_path):
     atoms.calc = Calculator()
     assert np.abs(atoms.get_forces()).max() > 3
     assert np.abs(measured(tmp_path)[1][:, :3] - atoms.get_forces()).max() < 1e-4
+
+
+def test_the_starter_warns_of_a_lone_atom(lammps):
+    printed = lammps(Atoms("Cu", cell=[20] * 3, pbc=True), pair("Cu", "starter") + "run 2", types=["Cu"])
+    assert printed.count("atom 1 (Cu) has 0 neighbours") == 1
+
+
+def test_a_name_that_does_not_fit_its_mass(lammps):
+    script = f"{pair('Ni Cu O')}mass 3 16\nrun 0\nrun 0\n{pair()}mass 2 59\nrun 0"
+    found = re.findall(r"type (\d) weighs (\S+) but is named (\w+)", lammps(rattled_crystal(ELEMENTS, 4), script, 2))
+    assert found == [("1", "63.546", "Ni"), ("2", "58.693", "Cu")]
+
+
+BONDED = "units metal\natom_style bond"
+CHAIN = "3 atoms\n2 bonds\n3 atom types\n1 bond types\n0 20 xlo xhi\n0 20 ylo yhi\n0 20 zlo zhi\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "refusal"),
+    [
+        (pair(), "hides the 1-2 neighbours of atom 1"),
+        (pair() + "special_bonds lj/coul 1 0 0", "hides the 1-3 neighbours"),
+        (pair() + "special_bonds lj/coul 1 1 1\nneigh_modify exclude molecule/intra all", "molecule/intra all hides"),
+        (pair() + "special_bonds lj/coul 1e-50 1e-50 0", None),
+        (
+            "pair_style hybrid/overlay taut zero 3\npair_coeff * * zero\npair_coeff * * taut 'my model' Cu NULL NULL",
+            None,
+        ),
+    ],
+)
+def test_bonded_neighbours(lammps, tmp_path, potential, script, refusal):
+    atoms = Atoms("CuNiO", [(5, 5, 5), (7.3, 5, 5), (7.3, 7, 5)], cell=[20] * 3, pbc=True)
+    rows = "".join(f"{k} 1 {k} {x} {y} {z}\n" for k, (x, y, z) in enumerate(atoms.positions, 1))
+    masses = "".join(f"{k} {mass}\n" for k, mass in enumerate(atoms.get_masses(), 1))
+    (tmp_path / "chain").write_text(f"\n{CHAIN}\nMasses\n\n{masses}\nAtoms\n\n{rows}\nBonds\n\n1 1 1 2\n2 1 2 3\n")
+    start = f"clear\n{BONDED}\nread_data chain\nbond_style zero\nbond_coeff *\n"
+    printed = lammps(atoms, f"{start}{script}\n{MEASURE}", fails=bool(refusal))
+    if refusal:
+        assert refusal in printed
+    else:
+        assert_agrees(tmp_path, atoms, Calculator(potential), slice(1 if "NULL" in script else 3))
+
+
+def test_a_pair_of_types_given_to_another_style_is_named(lammps):
+    script = "pair_style hybrid taut zero 3\npair_coeff * * taut 'my model' Cu Ni O\npair_coeff 1 2 zero\nrun 0"
+    assert "pair of types 1 2 belongs to another style" in lammps(rattled_crystal(ELEMENTS, 4), script)
+
+
+def test_an_atom_excluded_from_all_others_is_absent(lammps, tmp_path, potential):
+    atoms = rattled_crystal(ELEMENTS, 32)
+    lammps(atoms, pair() + "group gone id 1:5\nneigh_modify exclude group gone all\n" + MEASURE, 2)
+    assert_agrees(tmp_path, atoms, Calculator(potential), slice(5, None))
+    assert not measured(tmp_path)[1][:5].any()
+
+
+def test_gcmc_and_widom_of_an_ideal_gas(lammps, tmp_path, potential):
+    """The chemical potential includes the energy of a lone atom, which is many times the thermal energy."""
+    atoms, kelvin = Atoms("Cu", cell=[3000] * 3, pbc=True), 100
+    lone, thermal = Calculator(potential).get_potential_energy(atoms), units.kB * kelvin
+    assert abs(lone) > 5 * thermal
+    planck = units._hplanck * units.J * units.s
+    wavelength = planck / np.sqrt(2 * np.pi * atoms.get_masses()[0] * thermal)
+    chemical_potential = lone + thermal * np.log(10 * wavelength**3 / atoms.get_volume())
+    script = f"""neighbor 0 nsq
+atom_modify sort 0 0
+{pair("Cu")}
+variable count equal atoms
+fix exchange all gcmc 1 40 0 1 7 {kelvin} {chemical_potential} 0.5
+fix mean all ave/time 1 250 300 v_count
+run 300
+print $(f_mean) file count
+unfix exchange
+fix trial all widom 1 10 1 7 {kelvin}
+thermo_style custom step f_trial[1]
+run 2
+print $(f_trial[1]) file excess
+"""
+    lammps(atoms, script, types=["Cu"])
+    assert float((tmp_path / "count").read_text()) == pytest.approx(10, abs=1)
+    assert float((tmp_path / "excess").read_text()) == pytest.approx(lone, abs=1e-4)
+
+
+def test_fix_adapt_scales_everything(lammps, tmp_path):
+    atoms, found = rattled_crystal(ELEMENTS, 32), []
+    for script in ("", "variable s equal 0.25\nfix s all adapt 1 pair taut scale * * v_s\n"):
+        lammps(atoms, pair() + script + MEASURE, 2)
+        found.append(measured(tmp_path))
+    for whole, scaled in zip(*found, strict=True):
+        np.testing.assert_allclose(scaled, 0.25 * np.array(whole), rtol=1e-9, atol=1e-12)
+
+
+def test_the_python_module_needs_no_environment_variable(tmp_path, potential):
+    commands = (
+        "units metal\nlattice fcc 3.6\nregion b block 0 1 0 1 0 1\ncreate_box 1 b\ncreate_atoms 1 box\nmass 1 63.5\n"
+    )
+    script = f"""from lammps import lammps
+run = lammps(cmdargs=["-log", "none", "-screen", "none"])
+run.commands_string({commands + pair("Cu", potential) + "run 0"!r})
+print(run.get_thermo("pe"))"""
+    environment = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=tmp_path)
+    expected = Calculator(potential).get_potential_energy(rattled_crystal(["Cu"], 4, 3.6, rattle=0))
+    assert float(printed) == pytest.approx(expected, abs=1e-4)
+
+
+def test_incomplete_headers_are_named(tmp_path):
+    installed = plugin.installed_lammps()
+    shutil.copytree(installed.headers, tmp_path / "headers", ignore=shutil.ignore_patterns("json_fwd.h"))
+    with pytest.raises(taut.TautError, match=r"incomplete: they lack json_fwd.h. Run `pip install"):
+        plugin.build(plugin.Lammps(tmp_path / "headers", installed.version))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only libstdc++ has two ABIs.")
+def test_the_check_finds_the_abi_that_loads(monkeypatch):
+    installed = plugin.installed_lammps()
+    right = plugin.build(installed)
+    assert plugin._has_old_abi(right) is installed.old_abi
+    built = []
+
+    def build(lammps, again):
+        built.append(plugin._has_old_abi(path := plugin.build(lammps)))
+        return path
+
+    monkeypatch.setattr(check, "build", build)
+    monkeypatch.setattr(
+        check, "installed_lammps", lambda: dataclasses.replace(installed, old_abi=not installed.old_abi)
+    )
+    assert (check.rebuild_and_check().plugin, built) == (right, [not installed.old_abi, installed.old_abi])

@@ -1,5 +1,6 @@
 """Rebuilding the pair style, and checking in a real LAMMPS that it agrees with the ASE calculator."""
 
+import dataclasses
 import os
 import re
 import shutil
@@ -58,7 +59,6 @@ def rebuild_and_check(lmp: str | None = None, headers: Path | None = None) -> Ch
             f"{program} is LAMMPS {version}, and the headers in this Python are of {lammps.version}. "
             "Give that program's headers with --headers."
         )
-    plugin = build(lammps, again=True)
 
     model = initial_model(Architecture.of_variant("nano", ("Cu", "Ni")), seed=0)
     atoms = rattled_crystal(["Cu", "Ni"], 32)
@@ -68,7 +68,12 @@ def rebuild_and_check(lmp: str | None = None, headers: Path | None = None) -> Ch
         write_potential(work / "model", model, tabulate(model), {})
         ase.io.write(work / "atoms.data", atoms, format="lammps-data", specorder=["Cu", "Ni"], masses=True)
         (work / "input").write_text(_INPUT)
-        result = _run([program, "-in", "input", "-log", "none"], work, {"LAMMPS_PLUGIN_PATH": str(plugin.parent)})
+        for old_abi in (lammps.old_abi, not lammps.old_abi):  # Headers do not tell which a program was built with.
+            plugin = build(dataclasses.replace(lammps, old_abi=old_abi), again=True)
+            result = _run([program, "-in", "input", "-log", "none"], work, {"LAMMPS_PLUGIN_PATH": str(plugin.parent)})
+            if not re.search(rf"{re.escape(str(plugin))}: undefined symbol", result.stdout):
+                break
+            plugin.unlink()
         if result.returncode or not (work / "energy.txt").exists():
             lines = [line for line in result.stdout.splitlines() if re.search("error|failed|taut was", line, re.I)]
             raise TautError(

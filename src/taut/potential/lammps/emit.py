@@ -1,6 +1,7 @@
 """What the pair style runs on its first rank: emit MODEL CHARGE MULTIPLICITY ELEMENT...
 
-It prints "+" and the operator's records, or "-" and an error. An empty charge or multiplicity is the model's default.
+It prints "+", a line of facts for each element, an empty line and the operator's records; or "-" and an error.
+An empty charge or multiplicity is the model's default.
 """
 
 import os
@@ -8,10 +9,14 @@ import sys
 import warnings
 from pathlib import Path
 
+from ase.data import atomic_masses, atomic_numbers
+
 from taut.errors import InputError, TautError
 from taut.kernels.program import serialize
 from taut.potential.charge_state import choose_state
+from taut.potential.elements import mass_range
 from taut.potential.evaluator import check_elements
+from taut.potential.model import Model
 from taut.potential.operator import OperatorBuilder
 from taut.potential.source import open_potential
 
@@ -23,12 +28,21 @@ def _number(name: str, word: str) -> int | None:
         raise InputError(f"The {name} is {word!r}; give a whole number.") from None
 
 
+def _facts(model: Model, symbol: str) -> str:
+    """Return the fields of the pair style's ElementFacts. A model may have a type that is no element."""
+    number = atomic_numbers.get(symbol)
+    masses = (*mass_range(symbol), atomic_masses[number]) if number else (0, 1e300, 0)
+    return " ".join(map(str, [*masses, model.sparse_below(symbol), (model.fewest_neighbours or {}).get(symbol, 0)]))
+
+
 def emit(name: str, charge: str, multiplicity: str, *symbols: str) -> bytes:
     shelved = (Path(folder, name) for folder in os.environ.get("LAMMPS_POTENTIALS", "").split(os.pathsep) if folder)
     potential = open_potential(next((path for path in [Path(name), *shelved] if os.path.exists(path)), name))  # noqa: PTH110
     state = choose_state(potential.model.architecture, _number("charge", charge), _number("multiplicity", multiplicity))
     check_elements(potential.model, list(symbols), ["An element in pair_coeff"] * len(symbols))
-    return b"".join(map(serialize, OperatorBuilder(potential.model, potential.table).records(symbols, state)))
+    facts = "\n".join(_facts(potential.model, symbol) for symbol in symbols)
+    records = OperatorBuilder(potential.model, potential.table).records(symbols, state)
+    return f"{facts}\n\n".encode() + b"".join(map(serialize, records))
 
 
 def main() -> None:

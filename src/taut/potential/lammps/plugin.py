@@ -1,13 +1,17 @@
 """Compiling the pair style against the user's LAMMPS: once, however many ranks start together."""
 
 import contextlib
+import ctypes
 import datetime
 import fcntl
 import hashlib
 import importlib.metadata
 import importlib.util
+import mmap
 import os
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +21,9 @@ from pathlib import Path
 from taut.errors import TautError
 
 PLUGIN = "tautplugin.so"  # LAMMPS loads every file in its plugin path whose name ends in plugin.so.
+_SOURCES = ("pair_taut.cpp", "lammps_exclusions.h", "interface.h")
+_TAKES_A_STRING = b"_ZN9LAMMPS_NS5Error7warningERK"
+_MPI_LIBRARY = "libmpi.so.12"
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 # LAMMPS's headers name these types, but the pair style reaches no member whose place depends on them.
 _MPI_TYPES = "#pragma once\ntypedef int MPI_Comm, MPI_Request, MPI_Datatype;\n"
@@ -26,6 +33,7 @@ _MPI_TYPES = "#pragma once\ntypedef int MPI_Comm, MPI_Request, MPI_Datatype;\n"
 class Lammps:
     headers: Path
     version: str  # As LAMMPS prints it: "22 Jul 2025".
+    old_abi: bool = False  # Whether it has libstdc++'s strings from before C++11, which a plugin must share.
 
 
 def installed_lammps() -> Lammps:
@@ -38,14 +46,40 @@ def installed_lammps() -> Lammps:
             "LAMMPS is not installed in this Python. "
             "Run `pip install 'taut[lammps]'`, or name yours with --lmp and --headers."
         ) from None
-    return Lammps(
-        Path(str(package.locate_file("lammps/include/lammps"))), f"{date.day} {_MONTHS[date.month - 1]} {date.year}"
-    )
+    folder, version = Path(str(package.locate_file("lammps"))), f"{date.day} {_MONTHS[date.month - 1]} {date.year}"
+    return Lammps(folder / "include/lammps", version, _has_old_abi(folder / "liblammps.so"))
+
+
+def _has_old_abi(library: Path) -> bool:
+    """The mangled name of a function that takes a string tells: the old std::string is spelled Ss."""
+    try:
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            start = data.rfind(_TAKES_A_STRING)
+            return start >= 0 and data[start : start + len(_TAKES_A_STRING) + 2].endswith(b"Ss")
+    except (OSError, ValueError):
+        return False
+
+
+def _load_mpi() -> None:
+    """LAMMPS's Python module cannot find the mpich package's library, unless it is loaded already."""
+    if sys.platform != "linux":
+        return
+    try:
+        ctypes.CDLL(_MPI_LIBRARY)  # One that the user's environment provides comes first.
+    except OSError:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError, OSError, StopIteration):
+            files = importlib.metadata.files("mpich") or []
+            ctypes.CDLL(str(next(file for file in files if file.name == _MPI_LIBRARY).locate()))
 
 
 def folder_for_lammps() -> str:
-    """The `lammps.plugins` entry point. An exception here would stop LAMMPS for those who never asked for taut."""
+    """The `lammps.plugins` entry point, which `import lammps` calls.
+
+    An exception here would stop LAMMPS for those who never asked for taut.
+    """
     try:
+        if Path(sys.argv[0]).name != "lmp":  # That script only starts another program, which finds MPI.
+            _load_mpi()
         return str(build(installed_lammps()).parent)
     except Exception as problem:
         print(f"pair_style taut is not available. {problem}", file=sys.stderr)
@@ -63,8 +97,8 @@ def build(lammps: Lammps, *, again: bool = False) -> Path:
         f'constexpr char {name}[] = "{_escaped(value)}";\n'
         for name, value in {"kPython": sys.executable, "kLammpsVersion": lammps.version}.items()
     )
-    key = hashlib.sha256(repr((settings, shipped, lammps.headers.resolve())).encode())
-    for source in [shipped / "pair_taut.cpp", shipped / "interface.h", *sorted(lammps.headers.glob("*.h"))]:
+    key = hashlib.sha256(repr((settings, shipped, lammps.headers.resolve(), lammps.old_abi)).encode())
+    for source in [*(shipped / name for name in _SOURCES), *sorted(lammps.headers.glob("*.h"))]:
         key.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     plugin = cache.absolute() / "taut" / f"lammps-{key.hexdigest()[:16]}" / PLUGIN
@@ -75,6 +109,8 @@ def build(lammps: Lammps, *, again: bool = False) -> Path:
         with (plugin.parent / "lock").open("w") as lock:
             with contextlib.suppress(OSError):  # Without locks each rank compiles, and the renames still cannot clash.
                 fcntl.flock(lock, fcntl.LOCK_EX)
+                for leftover in plugin.parent.glob("tmp*"):  # Of a compilation that was killed.
+                    shutil.rmtree(leftover)
             if again or not plugin.exists():
                 _compile(lammps, shipped, settings, plugin)
     except OSError as problem:
@@ -90,13 +126,14 @@ def _escaped(text: str) -> str:
 
 def _compile(lammps: Lammps, shipped: Path, settings: str, plugin: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    with tempfile.TemporaryDirectory(dir=plugin.parent) as name:
+    with tempfile.TemporaryDirectory(prefix="tmp", dir=plugin.parent) as name:
         work = Path(name)
         (work / "mpi.h").write_text(_MPI_TYPES)
         (work / "taut_build.h").write_text(settings)
         command = [*compiler, "-std=c++17", "-O2", "-fPIC", "-shared", "-DLAMMPS_SMALLBIG", "-o", work / "built"]
         command += ["-I", work, "-iquote", lammps.headers, shipped / "pair_taut.cpp"]
         command += ["-L", shipped, "-ltaut_potential", "-Xlinker", "-rpath", "-Xlinker", shipped]
+        command += ["-D_GLIBCXX_USE_CXX11_ABI=0"] if lammps.old_abi else []
         command += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
         advice = "then run `taut potential lammps`"
         try:
@@ -108,6 +145,12 @@ def _compile(lammps: Lammps, shipped: Path, settings: str, plugin: Path) -> None
         if result.returncode:
             lines = result.stderr.decode(errors="replace").splitlines() or ["no message"]
             first = next((line for line in lines if "error" in line), lines[0])
+            if missing := re.search(r"error: '?([\w/]+\.h(pp)?)(: No such file|' file not found)", first):
+                raise TautError(
+                    f"The LAMMPS headers in {lammps.headers} are incomplete: they lack {missing[1]}. Run `pip install "
+                    "'lammps[mpi]>=2025.7.22.4,<2025.7.23'`, or give the src folder of your LAMMPS to "
+                    "`taut potential lammps --headers`."
+                )
             raise TautError(
                 f"{compiler[0]} could not compile the pair style against {lammps.headers} ({first.strip()}). "
                 f"Check that these are the headers of LAMMPS {lammps.version}, {advice}."
