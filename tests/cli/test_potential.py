@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import time
@@ -103,3 +104,17 @@ def test_bad_input_gets_one_line(potential, structure, tmp_path):
         status, printed, errors = command("potential", *arguments)
         assert (status, printed, errors.count("\n"), message in errors) == (1, "", 1, True), errors
     assert set(tmp_path.iterdir()) == before
+
+
+def test_every_command_prints_the_formula(potential, tmp_path):
+    atoms = bulk("NiO", "rocksalt", 4.2, cubic=True)
+    atoms.info["energy"] = -1.0
+    ase.io.write(file := tmp_path / "in.extxyz", atoms)
+    commands = {
+        "Ni4O4": ["relax", potential, file, "--fmax", 100, "-o", tmp_path / "out.xyz", "--force"],
+        "Ni8O8": ["md", potential, file, "--repeat", 2, 1, 1, "--steps", 1, "-o", tmp_path / "md.xyz", "--force"],
+        "Cu32": ["bench", potential, "--atoms", 32, "--seconds", 0],
+    }
+    for formula, arguments in [*commands.items(), ("Ni4O4", ["test", potential, file])]:
+        assert re.search(rf"^Formula +{formula}\b", output("potential", *arguments), re.MULTILINE)
+        assert json.loads(output("potential", *arguments, "--json"))["formula"] == formula

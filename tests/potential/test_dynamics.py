@@ -9,8 +9,9 @@ import ase.io
 import numpy as np
 import pytest
 from ase import Atoms, units
+from ase.build import bulk
 from ase.constraints import FixAtoms, FixBondLengths, FixCartesian, FixScaled
-from commands import output
+from commands import command, output
 from potentials import ELEMENTS, fused, random_model
 
 import taut
@@ -191,3 +192,42 @@ def test_the_golden_run_resumes(tmp_path):
     resumed, whole = (ase.io.read(folder / name, ":") for name in ("md.extxyz", "whole.extxyz"))
     assert len(resumed) == 7
     np.testing.assert_allclose(resumed[-1].positions, whole[-1].positions, atol=1e-3)
+
+
+@pytest.mark.parametrize("suffix", [".extxyz", ".traj"])
+def test_the_state_of_a_run_killed_at_once_does_not_vouch_for_other_files(run, tmp_path, monkeypatch, suffix):
+    output = tmp_path / f"a{suffix}"
+    interrupt_at(monkeypatch, 40, press_control_c)
+    with pytest.raises(KeyboardInterrupt):
+        run(output, 250)
+    ase.io.write(output, rattled_crystal(ELEMENTS, 8, seed=5))
+    before = output.read_bytes()
+    with pytest.raises(taut.OutputError, match="no longer what the run wrote"):
+        run(output, 250)
+    assert output.read_bytes() == before
+
+
+def test_an_edited_log_is_not_cut(run, tmp_path):
+    run(tmp_path / "a.extxyz", 100)
+    log = tmp_path / "a.extxyz.log"
+    log.write_text("# My notes.\n" + log.read_text())
+    with pytest.raises(taut.OutputError, match="log is no longer what the run wrote"):
+        run(tmp_path / "a.extxyz", 200)
+
+
+def test_npt_names_the_stress_that_it_cannot_relax(tmp_path):
+    def md(stretch):
+        atoms = bulk("Cu", a=3.62, cubic=True)
+        atoms.set_cell(atoms.cell * [1, 1, stretch], scale_atoms=True)
+        ase.io.write(tmp_path / "in.cif", atoms)
+        options = ["--repeat", 2, 2, 2, "--ensemble", "npt", "--timestep", 4, "--steps", 1000, "--threads", 1]
+        files = ["starter", tmp_path / "in.cif", "-o", tmp_path / "a.traj", "--force"]
+        _, printed, errors = command("potential", "md", *files, *options, "--json")
+        return json.loads(printed)["mean_stress_gpa"], errors
+
+    assert "Warning" not in md(1)[1]
+    stress, errors = md(1.04)
+    frames = ase.io.read(tmp_path / "a.traj", "51:")
+    expected = np.mean([frame.get_stress(include_ideal_gas=True) for frame in frames], axis=0) / units.GPa
+    assert list(stress.values()) == pytest.approx(expected, abs=0.1)
+    assert (stress["zz"] - stress["xx"] > 1, "anisotropic stress of xx -" in errors) == (True, True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms
+from threadpoolctl import threadpool_limits
 
 from taut.errors import InputError, check_integer, check_number
 
@@ -21,6 +22,14 @@ class Relaxed:
 
 def relax(atoms: Atoms, *, cell: bool, fmax: float, steps: int, watch: Callable[[int, float, float], None]) -> Relaxed:
     """In place, with the atoms' calculator. `watch` gets each step's number, energy and largest force."""
+    import scipy.linalg  # noqa: F401 (its BLAS must be loaded before it can be limited)
+
+    # The optimizer's matrices are tiny, and BLAS's waiting threads would only take cores from the potential.
+    with threadpool_limits(1, "blas"):
+        return _relax(atoms, cell, fmax, steps, watch)
+
+
+def _relax(atoms: Atoms, cell: bool, fmax: float, steps: int, watch: Callable[[int, float, float], None]) -> Relaxed:
     from ase.filters import FrechetCellFilter
     from ase.optimize import FIRE
 

@@ -63,10 +63,13 @@ def test(
     as_json: Json = False,
 ) -> None:
     """Measure errors in energy, forces and stress on labelled structures."""
+    from ase import Atoms
+
     from taut.potential import parity
     from taut.potential.evaluator import Evaluator
     from taut.potential.scoring import SHOWN, describe_errors, score
     from taut.potential.source import open_potential
+    from taut.potential.structures import formula_summary
 
     plot_file = None if plot is None else as_path("--plot", plot)
     if plot_file:
@@ -77,10 +80,10 @@ def test(
     scores = score(evaluator, as_path("DATA", data), kind=kind, keys=keys, charge=charge, multiplicity=multiplicity)
     if plot_file:
         parity.save_plots(scores, plot_file)
-    found = scores.data()
+    found = {"formula": formula_summary(Atoms(numbers=frame.numbers) for frame in scores.scored)} | scores.data()
     if as_json:
         return print_json(found)
-    rows = [("Data", f"{found['frames']:,} frames, {found['atoms']:,} atoms")]
+    rows = [("Data", f"{found['frames']:,} frames, {found['atoms']:,} atoms"), ("Formula", found["formula"])]
     for label in SHOWN:
         if found[label] is None:
             rows.append((label.capitalize(), "no labels"))
@@ -110,10 +113,12 @@ def bench(
     check_integer("--atoms", atoms, 1, 100_000_000)
     check_number("--seconds", seconds, 0, 3600, "s")
     speed = measure_speed(open_potential(model), choose_device(device, threads), atoms, seconds)
+    formula = f"{speed.element}{speed.atoms}"
     if as_json:
-        return print_json(dataclasses.asdict(speed))
+        return print_json({"formula": formula} | dataclasses.asdict(speed))
     print_rows(
         [
+            ("Formula", formula),
             ("System", f"{speed.atoms:,} atoms of {speed.element}, {speed.edges_per_atom:.0f} neighbours each"),
             ("Kernels", f"{speed.kernels}, {speed.threads} thread{'s' * (speed.threads > 1)}"),
             ("Speed", f"{speed.atom_steps_per_s:,.0f} atom-steps/s, {speed.ns_per_day:.3g} ns/day at 1 fs"),

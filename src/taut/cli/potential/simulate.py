@@ -3,6 +3,7 @@
 import dataclasses
 import shlex
 import time
+import warnings
 from typing import Annotated
 
 import typer
@@ -10,7 +11,7 @@ import typer
 from taut.cli.options import Device, Json, Threads
 from taut.cli.output import note, print_json, print_rows, progress_display
 from taut.cli.potential.options import Charge, Format, ModelName, Multiplicity, Structure
-from taut.errors import InputError, OutputError, TautError, check_integer
+from taut.errors import InputError, OutputError, TautError, TautWarning, check_integer
 from taut.kernels.choice import choose_device
 from taut.store.hub import as_path
 
@@ -35,7 +36,7 @@ def relax(
     from taut.store.staging import check_file_destination
 
     file = as_path("The output", output)
-    check_file_destination(file, force=force)
+    check_file_destination(file, force=force, inputs=[as_path("The model", model)])
     atoms = structures.choose_structure(structure, kind)
     structures.check_writable(file, atoms)
     atoms.calc = Calculator(model, charge=charge, multiplicity=multiplicity, threads=threads, device=device)
@@ -49,10 +50,13 @@ def relax(
 
     result = relaxation.relax(atoms, cell=cell, fmax=fmax, steps=steps, watch=watch)
     structures.write_structure(file, atoms)
+    formula = structures.formula_summary([atoms])
     if as_json:
-        print_json({name: value for name, value in dataclasses.asdict(result).items() if name != "failure"})
+        found = {name: value for name, value in dataclasses.asdict(result).items() if name != "failure"}
+        print_json({"formula": formula} | found)
     else:
         rows = [
+            ("Formula", formula),
             ("Steps", str(result.steps)),
             ("Energy", f"{result.energy:.6f} eV, from {result.first_energy:.6f}"),
             ("Largest force", f"{result.largest_force:.2g} eV/Å"),
@@ -100,7 +104,7 @@ def md(
     from taut.potential.dynamics.integrator import Settings
     from taut.potential.dynamics.run import Progress, Run
     from taut.potential.source import open_potential
-    from taut.potential.structures import choose_structure
+    from taut.potential.structures import choose_structure, formula_summary
 
     kelvin = 300.0 if temperature is None else temperature
     settings = Settings(ensemble.lower(), kelvin, pressure, timestep, thermostat_time, barostat_time, seed)
@@ -120,7 +124,7 @@ def md(
         )
     keep_velocities = moving and (temperature is None or settings.ensemble != "nve")
     atoms = atoms if repeat == (1, 1, 1) else atoms.repeat(repeat)
-    potential = open_potential(model)
+    formula, potential = formula_summary([atoms]), open_potential(model)
     run = Run(
         potential,
         choose_device(device, threads),
@@ -137,12 +141,21 @@ def md(
                 note(f"Resuming at step {now.step:,}." if now.step else "Starting from the structure's own velocities.")
             share = (now.step - now.first_step) / (steps - now.first_step) if steps > now.first_step else 1
             detail = f"step {now.step:,}, {now.temperature:.0f} K, {now.ns_per_day:.3g} ns/day"
-            show(f"{len(atoms):,} atoms, {settings.ensemble}", share, detail)
+            show(f"{formula}, {settings.ensemble}", share, detail)
 
         end = run.to_step(steps, interval=interval, keep_velocities=keep_velocities, force=force, watch=watch)
+    stress = run.stress.mean()
+    if leftover := run.describe_leftover_stress():
+        warnings.warn(leftover, TautWarning, stacklevel=1)
     if as_json:
-        return print_json(dataclasses.asdict(end))
-    rows = [("Reached", f"step {end.step:,}, {end.step * timestep / 1000:g} ps, at {end.temperature:.0f} K")]
+        return print_json({"formula": formula} | dataclasses.asdict(end) | {"mean_stress_gpa": stress})
+    rows = [
+        ("Formula", f"{formula}, {len(atoms):,} atoms"),
+        ("Reached", f"step {end.step:,}, {end.step * timestep / 1000:g} ps, at {end.temperature:.0f} K"),
+    ]
+    if stress:
+        components = ", ".join(f"{name} {value:.2f}" for name, value in stress.items())
+        rows.append(("Mean stress", f"{components} GPa, after step {run.stress.first_step:,}"))
     if end.step > end.first_step:
         rows.append(("Speed", f"{end.ns_per_day:.3g} ns/day, {end.atom_steps_per_s:,.0f} atom-steps/s"))
     print_rows([*rows, ("Trajectory", f"{output}, {end.frames:,} frames"), ("Log", f"{output}.log")])

@@ -110,6 +110,12 @@ class Integrator:
     def pressure(self) -> float:
         return (2 * self.kinetic_energy + float(self.result.virial.trace())) / (3 * self.volume)
 
+    @property
+    def stress(self) -> np.ndarray:
+        """3 x 3, with the atoms' motion, and tension positive."""
+        kinetic = self.velocities.T @ (self._masses * self.velocities)
+        return np.asarray((kinetic + self.result.virial) / -self.volume)
+
     def start(self) -> None:
         self._random = np.random.default_rng([self.settings.seed, 1, self.step])
         self._evaluator.forget()

@@ -5,6 +5,7 @@ The state is replaced in one step, and says how much of the other two belongs to
 
 import contextlib
 import io
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -17,7 +18,8 @@ import numpy as np
 import xxhash
 from ase import Atoms
 
-from taut.errors import OutputError
+from taut.errors import InputError, OutputError
+from taut.potential.structures import read_frames
 from taut.store.staging import START_OVER, check_file_destination, claim, explaining, staged_file
 
 STATE_VERSION = 1
@@ -83,6 +85,8 @@ class Records:
                 if not resumes:
                     self._write_state(saved)
                 with self.trajectory.open("ab", buffering=0) as self._frames:
+                    if resumes and not saved.frames and self._frames.tell() and not self._starts_at(saved):
+                        raise self._changed(self.trajectory)
                     self._cut_back(saved)
                     yield
 
@@ -91,13 +95,32 @@ class Records:
             if path.stat().st_size < size:
                 raise OutputError(f"Cannot resume: {path} is shorter than it was at step {saved.step}. {START_OVER}")
         if saved.frames and self._find_ending(saved) != saved.ending:
-            raise OutputError(f"Cannot resume: {self.trajectory} is no longer what the run wrote. {START_OVER}")
+            raise self._changed(self.trajectory)
+        if saved.frames and not self._log_has_its_lines(saved):
+            raise self._changed(self.log)
         if self._binary and saved.frames:
             self._keep_binary_frames(saved)
         else:
             self._frames.truncate(saved.text_bytes)
         self._log.truncate(saved.log_bytes)
         self.frames, self._ending = saved.frames, saved.ending
+
+    def _changed(self, path: Path) -> OutputError:
+        return OutputError(f"Cannot resume: {path} is no longer what the run wrote. {START_OVER}")
+
+    def _log_has_its_lines(self, saved: Saved) -> bool:
+        """The saved length must end just after the header and a line for each frame."""
+        with self.log.open("rb") as log:
+            return sum(map(len, itertools.islice(log, saved.frames + 1))) == saved.log_bytes
+
+    def _starts_at(self, saved: Saved) -> bool:
+        """Whether the trajectory is this run's, when the run was killed before it saved a checksum."""
+        try:
+            first = next(read_frames(self.trajectory, "traj" if self._binary else "extxyz"))
+        except InputError:
+            return not self.log.stat().st_size  # The log's first line follows the first whole frame.
+        same_size = first.positions.shape == saved.positions.shape
+        return first.info.get("step") == 0 and same_size and np.allclose(first.positions, saved.positions, atol=1e-6)
 
     def _find_ending(self, saved: Saved) -> str | None:
         if not self._binary:

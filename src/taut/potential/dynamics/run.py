@@ -16,6 +16,7 @@ from taut.errors import InputError, OutputError, check_integer
 from taut.kernels.device import Device
 from taut.potential.dynamics.integrator import STRETCH, Integrator, Settings
 from taut.potential.dynamics.records import Records, Saved
+from taut.potential.dynamics.stress import StressAverage
 from taut.potential.evaluator import Evaluator
 from taut.potential.model import State
 from taut.potential.source import Potential
@@ -40,6 +41,7 @@ class Run:
         self, potential: Potential, device: Device, atoms: Atoms, state: State, settings: Settings, output: Path
     ) -> None:
         self.records = Records(output)
+        self.stress = StressAverage(0, 0)  # Gathered in npt only.
         self._atoms = atoms
         self._motion = Integrator(Evaluator(potential.model, potential.table, device), atoms, state, settings)
         given = [atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, atoms.get_masses(), self._motion.free]
@@ -66,6 +68,7 @@ class Run:
 
         first, started = motion.step, time.monotonic()
         last_save = last_watch = started
+        self.stress = StressAverage(max(first, steps // 2), steps)
 
         def progress() -> Progress:
             rate = (motion.step - first) / max(time.monotonic() - started, 1e-9)
@@ -88,6 +91,8 @@ class Run:
                     raise InputError(
                         f"{problem} The {records.frames} frames so far are in {records.trajectory}."
                     ) from None
+                if motion.settings.ensemble == "npt" and self.stress.wants(motion.step):
+                    self.stress.add(motion.step, motion.stress)
                 if motion.step % interval == 0:
                     self._record()
                 now = time.monotonic()
@@ -103,6 +108,9 @@ class Run:
                 self._record()
             records.save(dataclasses.replace(latest, reached=steps))
         return progress()
+
+    def describe_leftover_stress(self) -> str | None:
+        return self.stress.describe_leftover(len(self._atoms), self._motion.volume, self._motion.settings.temperature)
 
     def _resume(self, saved: Saved, steps: int, interval: int | None) -> None:
         motion, output = self._motion, self.records.trajectory
