@@ -1,5 +1,5 @@
 """Kills compress, train and md at random moments, and stops their writes as a full disk does. Each must leave nothing
-half-written that loads, and then finish with the result of a run that was left alone."""
+half-written that loads, and then finish with the result of a run that was left alone, and with nothing left over."""
 
 import argparse
 import contextlib
@@ -44,6 +44,7 @@ def stress(name: str, arguments: list[object], work: Path, rounds: int) -> None:
         if not output.is_dir():
             output_of(*command(output))
         assert result_of(output) == expected, f"{output} differs from {whole}"
+        assert not (left := [*work.glob(".taut-*"), *work.glob("*.replaced-*")]), f"{left} were left behind"
     print(f"{name}: the same result after {stops} kills and {failed_writes} failed writes", flush=True)
 
 

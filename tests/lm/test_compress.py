@@ -152,3 +152,23 @@ def test_the_licence_comes_along_and_settings_may_be_edited(original, copy, tmp_
     assert (tmp_path / "out/LICENSE").read_text() == "terms"
     (tmp_path / "out/generation_config.json").write_text(json.dumps({"eos_token_id": [9]}))
     assert 9 in open_source(tmp_path / "out").end_tokens
+
+
+@pytest.mark.parametrize("pattern", ["*/*/1.safetensors", "*/text-*.json", "*/losses.json", "*/palu.safetensors"])
+def test_damaged_work_of_a_killed_run_is_done_again(original, tmp_path, pattern):
+    def interrupt(stage, share):
+        if stage == "Measuring":
+            raise KeyboardInterrupt
+
+    (tmp_path / "text").write_text(PROSE[:800])
+    options = {"calibration": tmp_path / "text", "bits": 8, "kv": "palu", "threads": 1}
+    with pytest.raises(KeyboardInterrupt):
+        taut.compress(original, tmp_path / "out", progress=interrupt, **options)
+    (path,) = tmp_path.glob(f".taut-resume-*/{pattern}")
+    whole = path.read_bytes()
+    # The file stays well-formed: a digit or a weight changes.
+    place = max(whole.rfind(digit) for digit in b"2345") if path.suffix == ".json" else len(whole) - 1
+    path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+    with pytest.raises(KeyboardInterrupt):
+        taut.compress(original, tmp_path / "out", progress=interrupt, **options)
+    assert path.read_bytes() == whole

@@ -1,20 +1,18 @@
 """Writing a folder or a file so that it appears whole or not at all, and never at the cost of something else."""
 
 import contextlib
-import ctypes
-import errno
-import fcntl
 import os
-import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from taut.errors import ModelError, OutputError
-from taut.store.folder import MANIFEST, read_manifest
+from taut.errors import OutputError
+from taut.store.folder import MANIFEST
+from taut.store.leftovers import opened, partial_folder, remove_abandoned, remove_if_abandoned, resume_folder, try_lock
+from taut.store.ownership import WrittenFiles, stamp
+from taut.store.replacing import finish_abandoned, replace_model
 
 START_OVER = "Add --force to start over, or choose another output."
-_PARTIAL = ".taut-partial-"
 
 
 @contextlib.contextmanager
@@ -22,39 +20,40 @@ def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[P
     """Yields a hidden folder beside the destination, and renames it into place on success."""
     with explaining(output):
         target = check_destination(output, force=force)
-        _remove_abandoned(target.parent)
         check_free_space(output, needed_bytes)
-        staging = target.with_name(_PARTIAL + secrets.token_hex(8))
-        staging.mkdir()
-        try:
-            with _opened(staging) as descriptor:
-                with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-                yield staging
-                _publish(staging, check_destination(target, force=force))
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+        with partial_folder(target) as staging:
+            yield staging
+            stamp(staging)
+            _flush(*staging.rglob("*"), staging)
+            if (check_destination(target, force=force) / MANIFEST).exists():
+                replace_model(staging, target)
+            else:
+                staging.rename(target)
+        remove_if_abandoned(resume_folder(target))  # From a killed run that made another kind of model here.
 
 
 @contextlib.contextmanager
 def staged_file(output: Path) -> Iterator[Path]:
-    """Yields a hidden name with the same ending, and renames it over the destination on success."""
+    """Yields a path of the same name in a hidden folder, and renames that file over the destination on success."""
     target = Path(os.path.realpath(output))
-    staging = target.with_name(f"{_PARTIAL}{secrets.token_hex(4)}-{output.name[-100:]}")
     with explaining(output):
-        try:
-            yield staging
-            with _opened(staging) as descriptor:
-                os.fsync(descriptor)
+        remove_abandoned(target.parent, output.name)
+        with partial_folder(target) as folder:
+            yield (staging := folder / output.name)
+            _flush(staging)
+            with contextlib.suppress(OSError):  # A private file stays private when it is replaced.
+                shutil.copymode(target, staging)
             staging.replace(target)
-        finally:
-            staging.unlink(missing_ok=True)
 
 
-def check_file_destination(output: Path, *, force: bool) -> None:
+def check_file_destination(output: Path, *, force: bool, inputs: Iterable[Path | None] = ()) -> None:
+    """Even `force` does not replace one of the run's `inputs`."""
     with explaining(output):
         target = Path(os.path.realpath(output))
         _check_parent(output, target)
+        remove_abandoned(target.parent, output.name)
+        if target.exists() and any(path and path.exists() and path.samefile(target) for path in inputs):
+            raise OutputError(f"Cannot write {output}: it is also an input. Choose another name.")
         if target.exists() and not target.is_file():
             raise OutputError(f"Cannot write {output}: it is not an ordinary file. Choose another name.")
         if target.exists() and not force:
@@ -65,17 +64,23 @@ def check_file_destination(output: Path, *, force: bool) -> None:
 
 def claim(descriptor: int, output: Path) -> None:
     """Locks an open file for as long as it stays open, to keep a second run from writing `output`."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as problem:  # Some network file systems have no locks.
-        if problem.errno in (errno.EAGAIN, errno.EACCES):
-            raise OutputError(f"Another run is writing {output}. Wait for it, or choose another output.") from None
+    if try_lock(descriptor) is False:
+        raise another_run_error(output)
+
+
+def another_run_error(output: Path) -> OutputError:
+    return OutputError(f"Another run is writing {output}. Wait for it, or choose another output.")
 
 
 def check_destination(output: Path, *, force: bool) -> Path:
-    """Returns the real path, if a model may be written there."""
+    """Returns the real path, if a model may be written there. What killed runs left there is tidied up first."""
     with explaining(output):
         target = Path(os.path.realpath(output))
+        _check_parent(output, target)
+        if target.name:
+            finish_abandoned(target)
+        for folder in (target.parent, target):
+            remove_abandoned(folder)
         _check_target(output, target, force)
     return target
 
@@ -93,6 +98,7 @@ def check_free_space(output: Path, needed_bytes: int, *, already_in: Path | None
 def check_empty_destination(output: Path) -> None:
     """For a folder that is no taut model, and so is never replaced."""
     with explaining(output):
+        remove_abandoned(output)
         if output.is_dir() and any(output.iterdir()):
             raise OutputError(f"Cannot write {output}: it already holds files. Choose a new or empty folder.")
     check_destination(output, force=False)
@@ -114,7 +120,6 @@ def _check_parent(output: Path, target: Path) -> None:
 
 
 def _check_target(output: Path, target: Path, force: bool) -> None:
-    _check_parent(output, target)
     if not target.exists():
         return
     if not target.is_dir():
@@ -123,70 +128,17 @@ def _check_target(output: Path, target: Path, force: bool) -> None:
         raise OutputError(f"Cannot write {output}: a mount point cannot be replaced. Name a folder inside it.")
     if not any(target.iterdir()):
         return
-    if not (target / MANIFEST).is_file():
+    if not WrittenFiles(target).is_model():
+        stray = f" (its {MANIFEST} is not a manifest of them)" if (target / MANIFEST).exists() else ""
         raise OutputError(
-            f"Cannot write {output}: it holds files that are not a taut model, and even --force leaves those alone. "
-            "Choose a new or empty folder."
+            f"Cannot write {output}: it holds files that are not a taut model{stray}, and even --force leaves those "
+            "alone. Choose a new or empty folder."
         )
     if not force:
         raise OutputError(f"{output} already holds a model. Add --force to replace it, or choose another folder.")
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _remove_abandoned(parent: Path) -> None:
-    """A killed run leaves its folder but not its lock. An empty one may be about to be locked."""
-    for leftover in parent.glob(_PARTIAL + "?" * 16):
-        with contextlib.suppress(OSError), _opened(leftover) as descriptor:
-            if any(leftover.iterdir()):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(leftover)
-
-
-def _publish(staging: Path, target: Path) -> None:
-    for path in [*staging.iterdir(), staging]:
-        with _opened(path) as descriptor:
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        with opened(path) as descriptor:
             os.fsync(descriptor)
-    if (target / MANIFEST).exists():
-        _keep_other_files(target, staging)
-        _exchange(staging, target)
-    else:
-        staging.rename(target)
-
-
-def _keep_other_files(old: Path, new: Path) -> None:
-    """Replacing a model keeps whatever else its owner put in the folder."""
-    replaced = {path.name for path in new.iterdir()}
-    with contextlib.suppress(ModelError):
-        replaced |= set(read_manifest(old).files)
-
-    def skip(folder: str, names: list[str]) -> set[str]:
-        return replaced if Path(folder) == old else set()
-
-    shutil.copytree(old, new, symlinks=True, ignore=skip, dirs_exist_ok=True)
-
-
-def _swap_at_once(new: Path, old: Path) -> bool:
-    current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return bool(rename and rename(current_folder, bytes(new), current_folder, bytes(old), exchange) == 0)
-
-
-def _exchange(new: Path, old: Path) -> None:
-    """Swaps two folders: in one step where the system can, else so that both exist at every moment."""
-    if _swap_at_once(new, old):
-        return
-    aside = old.rename(old.with_name(f"{old.name}.replaced-{secrets.token_hex(4)}"))
-    try:
-        new.rename(old)
-    except BaseException:
-        aside.rename(old)
-        raise
-    aside.rename(new)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar, cast
@@ -11,9 +10,11 @@ from typing import TypeVar, cast
 import xxhash
 
 from taut.errors import TautError
-from taut.store.staging import claim, explaining, staged_file
+from taut.store.folder import describe_files
+from taut.store.leftovers import locked_folder, remove, resume_folder
+from taut.store.staging import another_run_error, explaining, staged_file
 
-_PREFIX = ".taut-resume-"
+_CHECKSUM = ".checksum"
 _Json = TypeVar("_Json")
 
 
@@ -22,38 +23,69 @@ def key_of(*facts: object) -> str:
     return xxhash.xxh3_64_hexdigest(ascii(facts).encode())
 
 
+def mark_finished(path: Path) -> None:
+    """Records the checksum of a file or a folder in a workspace. A later run keeps only what still matches one."""
+    with explaining(path):
+        path.with_name(path.name + _CHECKSUM).write_bytes(_checksum_of(path))
+
+
+@contextlib.contextmanager
+def finished_file(path: Path) -> Iterator[Path]:
+    """Like `staged_file`, for a result that a later run may resume from."""
+    with staged_file(path) as staging:
+        yield staging
+    mark_finished(path)
+
+
 def remembered(path: Path, work_out: Callable[[], _Json]) -> _Json:
-    """What `path` holds, if it can be read; otherwise the result is worked out and kept there."""
+    """What `path` in a workspace holds, if it is there; otherwise the result is worked out and kept there."""
     with contextlib.suppress(FileNotFoundError, ValueError):
         return cast("_Json", json.loads(path.read_bytes()))
     result = work_out()
-    with staged_file(path) as staging:
+    with finished_file(path) as staging:
         staging.write_text(json.dumps(result))
     return result
 
 
 @contextlib.contextmanager
 def workspace(output: Path, key: str) -> Iterator[Path]:
-    """Work under another key is dropped. A folder that holds any work is removed only on success."""
-    target = Path(os.path.realpath(output))
-    root = target.with_name(_PREFIX + key_of(target.name))
-    with explaining(output):
-        root.mkdir(exist_ok=True)
-        descriptor = os.open(root, os.O_RDONLY | os.O_NOFOLLOW)
+    """Yields a folder that holds only intact, finished work under this key. It is removed on success, or if empty."""
+    root = resume_folder(Path(os.path.realpath(output)))
+    with explaining(output), locked_folder(root) as is_ours:
+        if not is_ours:
+            raise another_run_error(output)
+        for other in set(root.iterdir()) - {root / key}:
+            remove(other)
+        _remove_unverified(root / key)
+        (root / key).mkdir(exist_ok=True)
         try:
-            claim(descriptor, output)
-            for other in set(root.iterdir()) - {root / key}:
-                shutil.rmtree(other, ignore_errors=True)
-            (root / key).mkdir(exist_ok=True)
-            try:
-                with explaining(output):
-                    yield root / key
-            except BaseException as problem:
-                if not any(path.is_file() for path in root.rglob("*")):
-                    shutil.rmtree(root, ignore_errors=True)
-                elif isinstance(problem, TautError):
-                    problem.args = (f"{problem} The same command resumes from {root}; delete that to give up.",)
-                raise
-            shutil.rmtree(root, ignore_errors=True)
-        finally:
-            os.close(descriptor)
+            with explaining(output):
+                yield root / key
+        except BaseException as problem:
+            if not any(path.is_file() for path in root.rglob("*")):
+                remove(root)
+            elif isinstance(problem, TautError):
+                problem.args = (f"{problem} The same command resumes from {root}; delete that to give up.",)
+            raise
+        remove(root)
+
+
+def _checksum_of(path: Path) -> bytes:
+    files = [path, *sorted(path.rglob("*"))]
+    names = [file.relative_to(path.parent).as_posix() for file in files if file.is_file()]
+    return key_of(describe_files(path.parent, names, [])).encode()
+
+
+def _remove_unverified(path: Path) -> None:
+    """Removes all that does not match a recorded checksum, and the folders that this leaves empty."""
+    record = path.with_name(path.name + _CHECKSUM)
+    with contextlib.suppress(OSError):
+        if record.read_bytes() == _checksum_of(path):
+            return
+    remove(record)
+    if path.is_dir() and not path.is_symlink():
+        for name in {inner.name.removesuffix(_CHECKSUM) or inner.name for inner in path.iterdir()}:
+            _remove_unverified(path / name)
+        if any(path.iterdir()):
+            return
+    remove(path)

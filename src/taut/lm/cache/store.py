@@ -12,6 +12,7 @@ from taut.errors import ModelError, OutputError, TautWarning
 from taut.formats.stored import compact_json, read_metadata
 from taut.lm.cache.kvtc import CHUNK_TOKENS, FIRST_EXACT, Parked
 from taut.lm.cache.sequence import Chunk, shared_length
+from taut.store.leftovers import remove_abandoned
 from taut.store.staging import explaining, staged_file
 from taut.store.tensor_file import TensorFile, write_tensors
 from taut.store.workspace import key_of
@@ -42,6 +43,7 @@ class Store:
                         f"Cannot keep conversations in {folder}: it is no folder that may be written. Choose another."
                     )
                 folder.mkdir(mode=0o700, exist_ok=True)
+                remove_abandoned(folder)
             self._scan(folder)
 
     @property

@@ -10,7 +10,7 @@ from taut.lm.compression.report import Report
 from taut.lm.recipes.catalogue import DEFAULT_RECIPE, RECIPES
 from taut.lm.source import CACHE_FILES
 from taut.store.staging import check_free_space, staged_folder
-from taut.store.workspace import workspace
+from taut.store.workspace import mark_finished, workspace
 
 
 def compress_language_model(
@@ -24,8 +24,9 @@ def compress_language_model(
         threadpool_limits(compressor.device.threads),
     ):
         check_free_space(destination, needed, already_in=work)
-        if methods:
-            compressor.prepare_cache(methods, work)
+        for method in methods:
+            compressor.prepare_cache([method], work)
+            mark_finished(work / CACHE_FILES[method])
             compressor.check(choice)
         return compressor.write(choice, work, folder)
 

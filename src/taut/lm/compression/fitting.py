@@ -19,8 +19,8 @@ from taut.lm.plan import Embed, Experts, Linear, Project, Step
 from taut.lm.source import Source
 from taut.lm.weights import Weights
 from taut.store.checkpoint import Checkpoint
-from taut.store.staging import staged_file
 from taut.store.tensor_file import TensorFile, write_tensors
+from taut.store.workspace import finished_file
 
 _LEAST_TOKENS_A_CHANNEL = 2  # With fewer, error feedback fits the noise of an expert's second moment.
 
@@ -51,7 +51,7 @@ def fit_model(
             activations.advance(index, fitted)
             inputs = activations[step.inputs[0]]
         matrices = fitter.experts(step, inputs) if isinstance(step, Experts) else fitter.readers(linears, inputs)
-        with staged_file(path) as staging:
+        with finished_file(path) as staging:
             write_tensors(staging, *describe_matrices(matrices))
 
     def keep(path: Path) -> bool:

@@ -1,0 +1,93 @@
+"""Hidden folders for unfinished work. A live run holds a lock on its own, so those of killed runs can be told apart."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+_PARTIAL = ".taut-partial-"
+_RESUME = ".taut-resume-"
+_IDLE_SECONDS = 3600
+
+
+def resume_folder(target: Path) -> Path:
+    """Where the finished steps of the work on `target` are kept."""
+    return target.with_name(_RESUME + xxhash.xxh3_64_hexdigest(ascii((target.name,)).encode()))
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def try_lock(descriptor: int) -> bool | None:
+    """False if another run holds the lock, and None on a file system without locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as problem:
+        return False if problem.errno in (errno.EAGAIN, errno.EACCES) else None
+    return True
+
+
+@contextlib.contextmanager
+def locked_folder(path: Path) -> Iterator[bool]:
+    """Creates the folder if need be, and locks it. Yields False if another run holds it or has just removed it."""
+    path.mkdir(exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = stack.enter_context(opened(path))
+            is_ours = try_lock(descriptor) is not False and os.path.samestat(os.fstat(descriptor), path.stat())
+        except FileNotFoundError:
+            is_ours = False
+        yield is_ours
+
+
+@contextlib.contextmanager
+def partial_folder(target: Path) -> Iterator[Path]:
+    """Yields a new, locked folder beside `target`, and removes it afterwards unless it was renamed."""
+    while True:  # Another run may take it for abandoned in the instant before it is locked.
+        folder = target.with_name(_PARTIAL + secrets.token_hex(8))
+        with locked_folder(folder) as is_ours:
+            if is_ours:
+                try:
+                    yield folder
+                finally:
+                    remove(folder)
+                return
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a whole folder, as far as it can. Links are not followed."""
+    with contextlib.suppress(OSError):
+        path.unlink()
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def remove_if_abandoned(path: Path) -> None:
+    with contextlib.suppress(OSError), opened(path) as descriptor:
+        if try_lock(descriptor):
+            remove(path)
+
+
+def remove_abandoned(folder: Path, output_name: str | None = None) -> None:
+    """Removes what killed runs were writing in `folder`."""
+    for path in folder.glob(_PARTIAL + "?" * 16):
+        if path.is_dir():
+            remove_if_abandoned(path)
+    # Release 0.1.0 wrote single files without a lock, so only a file's name or its age shows that its run is over.
+    for path in folder.glob(_PARTIAL + "?" * 8 + "-*"):
+        with contextlib.suppress(OSError):
+            is_superseded = output_name is not None and path.name[len(_PARTIAL) + 9 :] == output_name[-100:]
+            if is_superseded or time.time() - path.stat().st_mtime > _IDLE_SECONDS:
+                path.unlink()

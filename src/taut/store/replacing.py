@@ -1,0 +1,198 @@
+"""Putting a new model in place of an old one, while the other files in its folder stay the very same files.
+
+Those files are first hard-linked into the new folder, so they are in place at every moment. Then the folders trade
+names, and whatever the old one alone still holds is moved over. Until it is empty it is NAME.replaced-XXXXXXXX. It is
+only ever emptied file by file, so the next run can finish what a killed one began.
+"""
+
+import contextlib
+import ctypes
+import filecmp
+import glob
+import itertools
+import os
+import secrets
+import shutil
+import stat
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from taut.errors import TautWarning
+from taut.store.folder import MANIFEST, WEIGHTS
+from taut.store.leftovers import opened, try_lock
+from taut.store.ownership import WrittenFiles
+
+_MOST_NAME_BYTES = 230  # Leaves room for the ending in a name of 255 bytes.
+
+
+def replace_model(new: Path, target: Path) -> None:
+    """`new` is a complete folder beside `target`, and the caller holds its lock."""
+    aside = target.with_name(_aside_prefix(target) + secrets.token_hex(4))
+    with opened(target) as descriptor:
+        try_lock(descriptor)  # Keeps other runs from taking the old folder for abandoned.
+        _link_other_files(target, new)
+        try:
+            new.rename(aside)
+            if not _swap_at_once(aside, target):
+                aside.rename(new)
+                target.rename(aside)
+                new.rename(target)
+        finally:
+            if aside.exists():
+                _finish(aside, target)
+
+
+def finish_abandoned(target: Path) -> None:
+    """Finishes or undoes a replacement of `target` that was killed."""
+    for aside in sorted(target.parent.glob(glob.escape(_aside_prefix(target)) + "[0-9a-f]" * 8)):
+        with contextlib.suppress(OSError), opened(aside) as descriptor:
+            if not try_lock(descriptor):
+                continue
+            if not any(aside.iterdir()):
+                aside.rmdir()
+            elif WrittenFiles(aside).entries and (_is_vacant(target) or WrittenFiles(target).entries):
+                _finish(aside, target)
+
+
+def _aside_prefix(target: Path) -> str:
+    name = os.fsencode(target.name)
+    return f"{target.name if len(name) <= _MOST_NAME_BYTES else xxhash.xxh3_64_hexdigest(name)}.replaced-"
+
+
+def _swap_at_once(first: Path, second: Path) -> bool:
+    current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(rename and rename(current_folder, bytes(first), current_folder, bytes(second), exchange) == 0)
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _is_vacant(path: Path) -> bool:
+    return not path.exists() or not any(path.iterdir())
+
+
+def _link_other_files(old: Path, new: Path) -> None:
+    """What cannot be linked, as on FAT, is left to be moved afterwards."""
+    written = WrittenFiles(old)
+
+    def link(folder: Path) -> None:
+        for path in folder.iterdir():
+            name = path.relative_to(old).as_posix()
+            with contextlib.suppress(OSError):
+                if _is_folder(path):
+                    (new / name).mkdir(path.stat().st_mode | stat.S_IRWXU, exist_ok=True)
+                    link(path)
+                    if any(listed.startswith(f"{name}/") for listed in written.entries):
+                        (new / name).rmdir()  # Succeeds only if it held nothing but the old model's files.
+                elif not written.is_outdated(name):
+                    os.link(path, new / name, follow_symlinks=False)
+
+    link(old)
+    with contextlib.suppress(OSError):
+        shutil.copystat(old, new)
+
+
+def _finish(aside: Path, target: Path) -> None:
+    if _is_vacant(target):
+        aside.rename(target)
+        return
+    with contextlib.suppress(OSError), opened(target.parent) as descriptor:
+        os.fsync(descriptor)  # The new names must be on disk before any old file goes.
+    emptying = _Emptying(aside, target)
+    try:
+        emptying.run()
+    except OSError as problem:
+        warnings.warn(
+            f"{target} is complete, but {problem.filename} could not be moved or removed ({problem.strerror}). "
+            f"Take what you need from {aside}, and delete it.",
+            TautWarning,
+            stacklevel=2,
+        )
+    if emptying.kept:
+        warnings.warn(
+            f"Files that you had edited in {target} were replaced: {', '.join(emptying.kept)}. "
+            f"Your versions are kept there as {', '.join(emptying.kept.values())}.",
+            TautWarning,
+            stacklevel=2,
+        )
+
+
+class _Emptying:
+    """Removes the old model's files, and moves every other file to `target`."""
+
+    def __init__(self, aside: Path, target: Path) -> None:
+        self._aside, self._target = aside, target
+        self._old, self._new = WrittenFiles(aside), WrittenFiles(target)
+        self.kept: dict[str, str] = {}  # Each edited file, and the name that it has now.
+
+    def run(self) -> None:
+        read_only = {
+            path.relative_to(self._aside): path.stat().st_mode
+            for path in self._aside.rglob("*")
+            if _is_folder(path) and not path.stat().st_mode & stat.S_IWUSR
+        }
+        for relative, mode in read_only.items():  # Nothing can be moved out of those, nor they themselves.
+            (self._aside / relative).chmod(mode | stat.S_IWUSR)
+        self._return_subfolders()
+        # Edits are judged against the sealed files and the manifest, so everything is judged before those go.
+        names = sorted(self._files_in(self._aside), key=lambda name: (name == MANIFEST, name == WEIGHTS, name))
+        moves = [(name, self._place_for(name)) for name in names]
+        folders = [path for path in self._aside.rglob("*") if _is_folder(path)]
+        for name, place in moves:
+            if place:
+                place.parent.mkdir(parents=True, exist_ok=True)
+                (self._aside / name).rename(place)
+            elif name != MANIFEST:
+                (self._aside / name).unlink()
+        for folder in sorted(folders, reverse=True):
+            folder.rmdir()
+        (self._aside / MANIFEST).unlink()
+        self._aside.rmdir()
+        for relative, mode in read_only.items():
+            (self._target / relative).chmod(mode)
+
+    def _return_subfolders(self) -> None:
+        """The user's own folders go back whole, so that a program that works inside one can go on."""
+        listed = {name.partition("/")[0] for name in (*self._old.entries, *self._new.entries)}
+        for folder in [*filter(_is_folder, self._aside.iterdir())]:
+            twin = self._target / folder.name
+            with contextlib.suppress(OSError):
+                if folder.name in listed:
+                    continue
+                if not os.path.lexists(twin):
+                    folder.rename(twin)
+                elif _is_folder(twin) and all(self._is_linked(name) for name in self._files_in(twin)):
+                    _swap_at_once(folder, twin)
+
+    def _files_in(self, folder: Path) -> Iterator[str]:
+        root = self._aside if folder.is_relative_to(self._aside) else self._target
+        return (path.relative_to(root).as_posix() for path in folder.rglob("*") if not _is_folder(path))
+
+    def _is_linked(self, name: str) -> bool:
+        try:
+            return os.path.samestat((self._aside / name).lstat(), (self._target / name).lstat())
+        except OSError:
+            return False
+
+    def _place_for(self, name: str) -> Path | None:
+        """Where an old file goes, or None if it is to be removed."""
+        path, place = self._aside / name, self._target / name
+        if name in (MANIFEST, WEIGHTS) or self._is_linked(name):
+            return None
+        if not os.path.lexists(place) and not self._old.is_outdated(name):
+            return place
+        is_same = path.is_file() and place.is_file() and filecmp.cmp(path, place, shallow=False)
+        if is_same or not self._old.is_edited(name):
+            return None
+        endings = itertools.chain([".edited"], (f".edited-{number}" for number in itertools.count(2)))
+        self.kept[name] = next(
+            free
+            for free in (name + ending for ending in endings)
+            if not any(os.path.lexists(folder / free) for folder in (self._aside, self._target))
+        )
+        return self._target / self.kept[name]
