@@ -96,3 +96,34 @@ def test_bad_wishes_are_refused_before_any_work(original, tmp_path, monkeypatch,
     with pytest.raises(taut.TautError, match=complaint):
         compare(original, recipes=recipes, progress=pytest.fail, **({"page": "report.html"} | options))
     assert [path.name for path in tmp_path.iterdir()] == ["text"]
+
+
+def test_damaged_work_of_an_interrupted_comparison_is_done_again(original, tmp_path):
+    def interrupt(stage, share):
+        if stage == "Timing":
+            raise KeyboardInterrupt
+
+    def saved_work():
+        with pytest.raises(KeyboardInterrupt):
+            compare(original, tmp_path / "page", ["q4"], calibration=text, threads=1, progress=interrupt)
+        patterns = ("expected-*.npy", "point-*.json", "model-*/weights.safetensors")
+        return {path: path.read_bytes() for pattern in patterns for path in tmp_path.rglob(pattern)}
+
+    text = str(tmp_path / "text")
+    (tmp_path / "text").write_text(PROSE * 2)
+    whole = saved_work()
+    assert len(whole) == 6
+    for path, data in whole.items():
+        path.write_bytes(data.replace(b'"kl": 0', b'"kl": 1') if path.suffix == ".json" else data[:-4] + b"1234")
+    assert saved_work() == whole
+
+
+def test_scoring_on_the_calibration_text_under_another_name_is_noticed(original, tmp_path):
+    (tmp_path / "texts").mkdir()
+    for name in ("texts/a.txt", "copy.txt"):
+        (tmp_path / name).write_text(PROSE)
+    options = {"calibration": tmp_path / "texts", "progress": pytest.fail}
+    with pytest.raises(taut.InputError, match="both to calibrate and to score"):
+        compare(original, tmp_path / "page", ["q4"], text=tmp_path / "texts/a.txt", **options)
+    with pytest.raises(taut.TautWarning, match="also in"):
+        compare(original, tmp_path / "page", ["q4"], text=tmp_path / "copy.txt", **options)

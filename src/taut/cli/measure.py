@@ -79,7 +79,9 @@ def info(folder: Folder, as_json: Json = False) -> None:
 
 def evaluate(
     folder: Folder,
-    text: Annotated[str, typer.Option(metavar="FILE", help="Plain text that the model was not calibrated on.")],
+    text: Annotated[
+        str, typer.Option(metavar="FILE", help="Text, a data set or a folder that the model was not calibrated on.")
+    ],
     reference: Annotated[
         str | None,
         typer.Option(
@@ -210,7 +212,7 @@ def analyze(
         str | None, typer.Option("--output", "-o", metavar="FILE", help="An HTML page to write, with charts.")
     ] = None,
     text: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Plain text, or JSON Lines.  [default: the model's own]")
+        str | None, typer.Option(metavar="FILE", help="Text, a data set or a folder.  [default: the model's own]")
     ] = None,
     chunks: Annotated[int, typer.Option(metavar="N", help="The most chunks of 512 tokens to read.")] = 16,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE.")] = False,
@@ -221,12 +223,11 @@ def analyze(
     from taut.lm import analysis
 
     cpu, page = choose_cpu(threads), None if output is None else as_path("The output", output)
+    path = None if text is None else as_path("--text", text)
     if page:
-        check_file_destination(page, force=force)
+        check_file_destination(page, force=force, inputs=[path])
     with progress_display() as progress:
-        found = analysis.analyze(
-            open_source(model), None if text is None else as_path("--text", text), chunks, cpu, progress
-        )
+        found = analysis.analyze(open_source(model), path, chunks, cpu, progress)
     if page:
         with staged_file(page) as staging:
             staging.write_text(analysis.analysis_page(found), encoding="utf-8", errors="replace")

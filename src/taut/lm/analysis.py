@@ -15,6 +15,7 @@ from taut.kernels.device import Device
 from taut.lm.cache.layout import SIDES
 from taut.lm.compression import calibration
 from taut.lm.compression.texts import OWN_TEXT
+from taut.lm.documents.reading import name_of, read_documents, spread
 from taut.lm.engine import Engine
 from taut.lm.evaluation import CHUNK_TOKENS
 from taut.lm.prompts import Prompts
@@ -64,9 +65,7 @@ def analyze(
     check_integer("chunks", chunks, 1)
     prompts, size = Prompts(source), min(CHUNK_TOKENS, source.plan.context)
     if text:
-        texts = calibration.spread(
-            calibration.chunks_of(calibration.read_documents(text), prompts.tokenizer, size), chunks
-        )
+        texts = spread(calibration.chunks_of(read_documents(text), prompts.tokenizer, size), chunks)
         if not texts:
             raise InputError(f"{text} holds no text. Give some, or leave out --text.")
     else:
@@ -81,7 +80,7 @@ def analyze(
             for layer, side in np.ndindex(len(moments), len(SIDES)):
                 moments[layer][side].add(found[layer][side])
         spectra = np.array([[moment.singular_values() for moment in layer] for layer in moments])
-    return Analysis(source.name, text.name if text else OWN_TEXT, sum(map(len, texts)), spectra)
+    return Analysis(source.name, name_of(text) if text else OWN_TEXT, sum(map(len, texts)), spectra)
 
 
 def analysis_page(found: Analysis) -> str:

@@ -12,10 +12,11 @@ import numpy as np
 from taut.errors import InputError, ModelError, check_integer
 from taut.lm.cache import sequence
 from taut.lm.cache.prefixes import run_through
+from taut.lm.documents.reading import read_first_documents
+from taut.lm.documents.tokens import encode_documents, template_for
 from taut.lm.engine import Engine, Feed
 from taut.lm.source import Source
 from taut.lm.tokenizer import Tokenizer
-from taut.store.text import read_text
 
 if TYPE_CHECKING:
     from taut.lm.cache.kvtc import Codec
@@ -138,9 +139,10 @@ def read_chunks(
     size = context or min(CHUNK_TOKENS, most)
     usual = 16 if size <= CHUNK_TOKENS else 4
     # No tokenizer averages 32 characters a token, and a long file need not be encoded whole.
-    content = read_text(text)[: 32 * size * ((chunks or usual) + 1)]
+    documents = read_first_documents(text, 32 * size * ((chunks or usual) + 1))
     tokenizers = [Tokenizer(source.folder, source.plan.vocabulary) for source in (model, reference)]
-    tokens, reference_tokens = (tokenizer.encode(content, add_special_tokens=False) for tokenizer in tokenizers)
+    template = template_for(documents, tokenizers[0])
+    tokens, reference_tokens = (encode_documents(documents, tokenizer, template) for tokenizer in tokenizers)
     if tokens != reference_tokens:
         raise InputError(
             f"{model.name} and {reference.name} split {text} into different tokens. "

@@ -9,7 +9,12 @@ import transformers
 
 from taut.errors import InputError
 from taut.extras import require_extra
-from taut.lm.compression.calibration import read_documents
+from taut.lm.compression.calibration import chunks_of
+from taut.lm.documents.omissions import Omissions
+from taut.lm.documents.reading import read_documents, spread
+from taut.lm.documents.records import Chat
+from taut.lm.documents.tokens import as_texts
+from taut.lm.tokenizer import Tokenizer
 from taut.nn.pretrained import explaining
 
 Sample = dict[str, torch.Tensor]
@@ -32,20 +37,22 @@ def read_samples(model: Any, folder: Path, path: Path, most: int = MOST_SAMPLES)
             f"This model reads {kind}, which taut cannot make from files. Give inputs to taut.nn.compress in Python."
         )
     else:
-        files = sorted(
-            file for file in (path.iterdir() if path.is_dir() else ()) if file.suffix.lower() in _ENDINGS[kind]
-        )
-        if not files:
-            raise InputError(
-                f"{path} is not a folder with {', '.join(_ENDINGS[kind])} files for this model. Give one, or none."
-            )
-        samples = (_images if kind == "pixel_values" else _sounds)(folder, _spread(files, most))
+        files = _files_in(path, _ENDINGS[kind])
+        samples = (_images if kind == "pixel_values" else _sounds)(folder, spread(files, most))
     return [_complete(model, sample) for sample in samples]
 
 
-def _spread(items: list[Any], most: int) -> list[Any]:
-    count = min(most, len(items))
-    return [items[index * len(items) // count] for index in range(count)]
+def _files_in(folder: Path, endings: tuple[str, ...]) -> list[Path]:
+    files, omissions = [], Omissions()
+    for path in sorted(folder.iterdir() if folder.is_dir() else ()):
+        if path.suffix.lower() in endings and not path.name.startswith("._"):  # macOS keeps attributes in those.
+            files.append(path)
+        else:
+            omissions.add(f"Only the {', '.join(endings)} files directly in {folder} are read, and not", path.name)
+    if not files:
+        raise InputError(f"{folder} is not a folder with {', '.join(endings)} files for this model. Give one, or none.")
+    omissions.warn()
+    return files
 
 
 def _processor(kind: Any, folder: Path) -> Any:
@@ -55,14 +62,15 @@ def _processor(kind: Any, folder: Path) -> Any:
 
 def _texts(folder: Path, path: Path, most: int) -> list[Sample]:
     """Short lines are joined, and long ones cut, to about the length of a paragraph."""
-    words, step = " ".join(read_documents(path)).split(), _TEXT_TOKENS * 3 // 4
-    if not words:
-        raise InputError(f"{path} holds no text. Give some, or leave out the calibration file.")
-    tokenizer, options = _processor(transformers.AutoTokenizer, folder), {"truncation": True, "return_tensors": "pt"}
-    texts = (" ".join(words[start : start + step]) for start in _spread([*range(0, len(words), step)], most))
-    return [
-        dict(tokenizer(text, max_length=min(_TEXT_TOKENS, tokenizer.model_max_length), **options)) for text in texts
-    ]
+    documents, tokenizer = read_documents(path), _processor(transformers.AutoTokenizer, folder)
+    length = min(_TEXT_TOKENS, tokenizer.model_max_length)
+    takes_chats = tokenizer.chat_template and (folder / "tokenizer.json").exists()
+    if takes_chats and any(isinstance(document, Chat) for document in documents):
+        chunks = spread(chunks_of(documents, Tokenizer(folder, len(tokenizer)), length), most)
+        return [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.tensor(chunks)[:, None]]
+    words, step = " ".join(as_texts(documents)).split(), _TEXT_TOKENS * 3 // 4
+    texts = (" ".join(words[start : start + step]) for start in spread([*range(0, len(words), step)], most))
+    return [dict(tokenizer(text, max_length=length, truncation=True, return_tensors="pt")) for text in texts]
 
 
 def _images(folder: Path, files: list[Path]) -> list[Sample]:

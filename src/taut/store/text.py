@@ -2,8 +2,10 @@
 
 import codecs
 import html
+import io
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from taut.errors import InputError, ModelError, TautError
 
 FETCH_AGAIN = "Download or copy the model again."
 _MOST_MODEL_TEXT_BYTES = 250_000_000  # The largest tokenizers have 35 MB.
+_PEEKED_CHARACTERS = 4_000_000  # Enough for the first record of a data set.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -34,14 +37,65 @@ def read_text(path: Path, error: type[TautError] = InputError) -> str:
     except OSError as problem:
         raise error(f"Cannot read {path}: {problem.strerror}. {advice}") from None
     refuse_lfs_pointer(path, data)
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(_encoding_of(data))
     except UnicodeDecodeError as problem:
         raise error(f"{path} is not UTF-8 text: byte {problem.start} cannot be decoded. {advice}") from None
     if "\0" in text:
         raise error(f"{path} is not UTF-8 text: it holds zero bytes. {advice}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding_of(start: bytes) -> str:
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+
+
+class TextStream:
+    """Decodes as `read_text` does, for a file that may be too large to hold, or a pipe. Errors name the line."""
+
+    def __init__(self, file: io.BufferedReader, path: Path, advice: str) -> None:
+        self.path, self._advice = path, advice
+        self.lines_read = 0
+        refuse_lfs_pointer(path, start := file.peek(64))
+        self._file = io.TextIOWrapper(file, _encoding_of(start), errors="surrogateescape")
+        self._start = self._decoded(self._file.read, _PEEKED_CHARACTERS)
+        self._unread = io.StringIO(self._start, newline="\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+    def peek(self) -> str:
+        """The start of the text, however much has been read."""
+        return self._start
+
+    def read(self, characters: int) -> str:
+        return self._checked(self._unread.read(characters) or self._decoded(self._file.read, characters))
+
+    def read_line(self, most_characters: int = -1) -> str:
+        line = self._unread.readline(most_characters)
+        if not line.endswith("\n") and len(line) != most_characters:
+            line += self._decoded(self._file.readline, max(-1, most_characters - len(line)))
+        return self._checked(line)
+
+    def _decoded(self, read: Callable[[int], str], characters: int) -> str:
+        try:
+            return read(characters)
+        except UnicodeError as problem:
+            raise InputError(
+                f"{self.path} is damaged after line {self.lines_read} ({problem}). {self._advice}"
+            ) from None
+
+    def _checked(self, text: str) -> str:
+        place, reason = text.find("\0"), "it holds zero bytes"
+        try:
+            text.encode()
+        except UnicodeEncodeError as problem:
+            place, reason = problem.start, f"the byte {ord(text[problem.start]) & 0xFF:#x} cannot be decoded"
+        if place >= 0:
+            line = self.lines_read + text.count("\n", 0, place) + 1
+            raise InputError(f"{self.path}, line {line}, is not UTF-8 text: {reason}. {self._advice}")
+        self.lines_read += text.count("\n")
+        return text
 
 
 def parse_object(text: str | bytes, what: object) -> dict[str, Any]:

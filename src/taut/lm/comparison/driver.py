@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 import statistics
+import warnings
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from taut.errors import InputError
+from taut.errors import InputError, TautWarning
 from taut.kernels.cpu import choose_cpu
 from taut.lm.comparison.page import comparison_page
 from taut.lm.comparison.results import Comparison, Point
@@ -21,6 +22,7 @@ from taut.lm.compression.compressor import Choice, Compressor
 from taut.lm.compression.packaging import carried_bytes
 from taut.lm.compression.sensitivity import output_errors
 from taut.lm.compression.texts import HELD_OUT_CHUNKS, Progress, Text
+from taut.lm.documents.reading import name_of
 from taut.lm.engine import Engine
 from taut.lm.evaluation import CHUNK_TOKENS, log_probabilities, read_chunks, score, scored_count
 from taut.lm.plan import Embed, Experts, Project
@@ -32,7 +34,7 @@ from taut.lm.speed import measure_speed
 from taut.store.folder import folder_bytes
 from taut.store.hub import as_path
 from taut.store.staging import check_file_destination, check_free_space, staged_file, staged_folder
-from taut.store.workspace import key_of, remembered, workspace
+from taut.store.workspace import finished_file, key_of, mark_finished, remembered, workspace
 
 DEFAULT_RECIPES = ("q3", "q4", "q5", "q8", "lossless", "higgs", "nf4", "sparsegpt-2of4-q4", "low-rank")
 ORIGINAL = "original"
@@ -56,17 +58,11 @@ def compare_recipes(
     if chunks is not None and text is None:
         raise InputError("--chunks counts the chunks of --text, which is not given. Give both, or neither.")
     choices = _read_choices(recipes)
-    check_file_destination(destination, force=force)
     file = None if calibration is None else as_path("The calibration file", calibration)
+    path = None if text is None else as_path("--text", text)
+    check_file_destination(destination, force=force, inputs=(file, path))
     compressor = Compressor(open_source(model), file, cpu, progress)
-    scored = None
-    if text is not None:
-        path = as_path("--text", text)
-        scored = Text(path.name, read_chunks(compressor.source, compressor.source, path, chunks))
-        if file and path.samefile(file):
-            raise InputError(
-                f"{text} is given both to calibrate and to score on. Leave out --text, or give other text."
-            )
+    scored = _read_scored(compressor, path, chunks, file) if path else None
     compressor.check_finite()
     needed = [compressor.check(choice) for choice in choices.values()]
     with workspace(destination, compressor.key()) as work, threadpool_limits(cpu.threads):
@@ -96,6 +92,23 @@ def compare_recipes(
         with staged_file(destination) as staging:
             staging.write_text(comparison_page(found), encoding="utf-8", errors="replace")
     return found
+
+
+def _read_scored(compressor: Compressor, path: Path, chunks: int | None, calibration: Path | None) -> Text:
+    scored = Text(name_of(path), read_chunks(compressor.source, compressor.source, path, chunks))
+    if not calibration:
+        return scored
+    outer, inner = sorted((path.resolve(), calibration.resolve()), key=lambda given: len(given.parts))
+    if path.samefile(calibration) or inner.is_relative_to(outer):
+        raise InputError(f"{inner} is given both to calibrate and to score on. Leave out --text, or give other text.")
+    if shared := sum(chunk in compressor.texts.fitting.chunks for chunk in scored.chunks):
+        warnings.warn(
+            f"{shared} of the {len(scored.chunks)} chunks of {path} are also in {calibration}, so the calibrated "
+            "recipes will score too well. Give other text.",
+            TautWarning,
+            stacklevel=2,
+        )
+    return scored
 
 
 def _report_share(progress: Progress, done: int, count: int, stage: str, share: float) -> None:
@@ -133,6 +146,7 @@ class _Trials:
         if not folder.exists():
             with staged_folder(folder, force=False, needed_bytes=0) as staging:
                 self._compressor.write(choice, self._work, staging)
+            mark_finished(folder)
         return folder
 
     def point(self, choice: Choice, folder: Path) -> Point:
@@ -151,7 +165,7 @@ class _Trials:
     def _expected(self, chunk: list[int]) -> np.ndarray:
         saved = self._work / f"expected-{key_of(chunk)}.npy"
         if not saved.exists():
-            with staged_file(saved) as staging:
+            with finished_file(saved) as staging:
                 np.save(
                     staging, log_probabilities(Engine(self._source.plan, self._source.weights, self._device), chunk)
                 )

@@ -1,68 +1,30 @@
 """Text to calibrate on, and other text to score on: from a file, or written by the model itself."""
 
 import contextlib
-import json
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
 from taut.errors import InputError
 from taut.lm.chat import ChatTemplate
+from taut.lm.documents.reading import read_documents, spread
+from taut.lm.documents.records import Document
+from taut.lm.documents.tokens import encode_documents, template_for
 from taut.lm.engine import Engine, Feed
 from taut.lm.evaluation import cut_chunks
 from taut.lm.sampling import Sampler, Sampling
 from taut.lm.tokenizer import Tokenizer
-from taut.store.text import read_text
+
+__all__ = ["chunks_of", "openings", "read_documents", "spread", "write_texts"]
 
 _WRITING_CACHE_BYTES = 2_000_000_000
-_MOST_CHARACTERS = 4_000_000  # A longer file is sampled evenly before it is tokenized.
 
 
-def read_documents(path: Path) -> list[str]:
-    """The `text` fields of a JSON Lines file, or all of a plain one."""
-    text = read_text(path)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines:
-        raise InputError(f"{path} is empty. Give some text, or leave out the calibration file.")
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not isinstance(_parse(lines[0][1]), dict):
-        return [text]
-    documents = []
-    for number, line in lines:
-        match _parse(line):
-            case {"text": str(document)}:
-                documents.append(document)
-            case _:
-                raise InputError(
-                    f'{path}, line {number}, is {line!r:.60}; expected one JSON object a line, like {{"text": "..."}}. '
-                    "Correct the line, or give plain text."
-                )
-    return documents
-
-
-def _parse(line: str) -> object:
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-
-
-def chunks_of(documents: list[str], tokenizer: Tokenizer, size: int) -> list[list[int]]:
+def chunks_of(documents: list[Document], tokenizer: Tokenizer, size: int) -> list[list[int]]:
     """A text shorter than one chunk is a single short one."""
-    text = "\n\n".join(documents)
-    if len(text) > _MOST_CHARACTERS:
-        starts = range(0, len(text), len(text) // 100)[:100]
-        text = "\n\n".join(text[start : start + _MOST_CHARACTERS // 100] for start in starts)
-    tokens = tokenizer.encode(text, add_special_tokens=False) if text.strip() else []
-    if not tokens:
+    if not (tokens := encode_documents(documents, tokenizer, template_for(documents, tokenizer))):
         return []
     return cut_chunks(tokens, tokenizer.opening, size) or [tokenizer.opening + tokens]
-
-
-def spread(chunks: list[list[int]], count: int) -> list[list[int]]:
-    """At most `count`, evenly from first to last."""
-    count = min(count, len(chunks))
-    return [chunks[index * len(chunks) // count] for index in range(count)]
 
 
 def openings(

@@ -9,7 +9,7 @@ from taut.fit.transform_coding import SIDE_BITS, allocate, measure_runs
 from taut.kernels.device import Device
 from taut.lm.cache.kvtc import FIRST_EXACT
 from taut.lm.cache.layout import SIDES
-from taut.lm.compression.calibration import spread
+from taut.lm.documents.reading import spread
 from taut.lm.source import Source
 from taut.lm.spectra import Moment, Sides, attention_steps, keys_and_values
 

@@ -19,10 +19,10 @@ from taut.errors import ModelError
 from taut.fit.rotated import Rotated
 from taut.kernels.device import Device
 from taut.lm.compression.activations import run_steps
-from taut.lm.compression.calibration import spread
 from taut.lm.compression.fitting import fit_model
 from taut.lm.compression.gradients import columns_of, walk_back
 from taut.lm.compression.texts import Progress
+from taut.lm.documents.reading import spread
 from taut.lm.plan import Embed, Experts, Project, Value
 from taut.lm.source import Source
 from taut.lm.weights import Weights

@@ -13,6 +13,8 @@ from taut.kernels.device import Device
 from taut.lm.chat import ChatTemplate, read_chat_template
 from taut.lm.compression import calibration
 from taut.lm.compression.fitting import fit_model
+from taut.lm.documents.reading import name_of
+from taut.lm.documents.records import Document
 from taut.lm.engine import Engine
 from taut.lm.evaluation import CHUNK_TOKENS
 from taut.lm.source import Source
@@ -43,7 +45,7 @@ class Text:
 class Texts:
     """A file's text is read at once. The model writes what is missing only when it is needed."""
 
-    def __init__(self, source: Source, file: Path | None, documents: list[str] | None) -> None:
+    def __init__(self, source: Source, file: Path | None, documents: list[Document] | None) -> None:
         self._source = source
         self._tokenizer, self._template = _text_tools(source, needed=file is not None)
         self._size = min(CHUNK_TOKENS, source.plan.context)
@@ -54,8 +56,10 @@ class Texts:
                 raise InputError(f"{file} holds no text. Give some, or leave out the calibration file.")
             # The end of the file is held out, if it can spare enough to give a steady figure.
             spare = HELD_OUT_CHUNKS if len(chunks) >= 4 * HELD_OUT_CHUNKS else 0
-            self.fitting = Text(file.name, calibration.spread(chunks[: len(chunks) - spare], FILE_CHUNKS))
-            self.held_out = Text(file.name, chunks[-spare:]) if spare else self.held_out
+            self.fitting = Text(name_of(file), calibration.spread(chunks[: len(chunks) - spare], FILE_CHUNKS))
+            # A file that repeats itself may end with chunks that are also fitted on.
+            if unseen := [chunk for chunk in chunks[len(chunks) - spare :] if chunk not in self.fitting.chunks]:
+                self.held_out = Text(name_of(file), unseen)
 
     def complete(self, *, fitting: bool, work: Path, device: Device, progress: Progress) -> None:
         if fitting and self.fitting.origin != OWN_TEXT:

@@ -1,0 +1,238 @@
+"""Streams the documents of a file or a folder. No format is ever held in memory beyond one record."""
+
+import bz2
+import contextlib
+import csv
+import gzip
+import io
+import itertools
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from taut.errors import InputError, TautError
+from taut.lm.documents.json_values import MOST_RECORD_CHARACTERS, json_lines, json_values, parse_or_none
+from taut.lm.documents.omissions import Omissions
+from taut.lm.documents.records import EXPECTED, Document, checked_text, fields_to_read, read_record
+from taut.store.text import TextStream
+
+PIECE_CHARACTERS = 16_000
+_FORMATS = "Give UTF-8 text, JSON Lines, a JSON array, CSV, TSV or Parquet, or a folder of those."
+_OPENERS: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
+_ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
+_MOST_TITLE_LINES = 10
+_PARQUET_BATCH_BYTES = 1_000_000
+_MOST_FIELDS_NAMED = 1000
+
+
+class Continuation(str):
+    """A piece of text that follows the one before it with nothing between them."""
+
+
+class DocumentStream:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._unused: set[str] = set()
+        self.omissions = Omissions()
+
+    def documents(self) -> Generator[Document, None, None]:
+        """A long text comes as a first piece and its continuations."""
+        for document in self._folder() if self._path.is_dir() else self._file(self._path):
+            if isinstance(document, str) and len(document) > PIECE_CHARACTERS:
+                for start in range(0, len(document), PIECE_CHARACTERS):
+                    yield (Continuation if start else type(document))(document[start : start + PIECE_CHARACTERS])
+            else:
+                yield document
+
+    def _folder(self) -> Iterator[Document]:
+        """A file that cannot be read from its start is taken for something other than data, and skipped."""
+        for path in self._files_in_folder():
+            documents = self._file(path)
+            try:
+                first = [*itertools.islice(documents, 1)]
+            except TautError as problem:
+                self._skip(path, str(problem).replace(str(path), "it").partition(". ")[0])
+            else:
+                yield from itertools.chain(first, documents)
+
+    def _files_in_folder(self) -> Iterator[Path]:
+        def unreadable(problem: OSError) -> None:
+            self._skip(Path(problem.filename), str(problem.strerror))
+
+        for folder, subfolders, files in os.walk(self._path, onerror=unreadable):
+            for path in sorted(Path(folder, name) for name in (*files, *subfolders)):
+                if path.name.startswith("."):
+                    self._skip(path, "hidden")
+                elif path.is_file():
+                    yield path
+                elif path.is_symlink() or not path.is_dir():
+                    self._skip(path, "a link to a folder, or no ordinary file")
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+
+    def _skip(self, path: Path, reason: str) -> None:
+        self.omissions.add(f"These files in {self._path} were skipped", f"{path.relative_to(self._path)} ({reason})")
+
+    def _file(self, path: Path) -> Iterator[Document]:
+        ending = path.suffix.lower()
+        try:
+            with contextlib.ExitStack() as stack:
+                file: io.BufferedReader = stack.enter_context(path.open("rb"))
+                if ending == ".parquet" or file.peek(5).startswith(b"PAR1\x15"):
+                    yield from self._parquet(path)
+                    return
+                if opener := _OPENERS.get(ending):
+                    file, ending = stack.enter_context(opener(file)), Path(path.stem).suffix.lower()
+                yield from self._text(stack.enter_context(contextlib.closing(TextStream(file, path, _FORMATS))), ending)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as problem:
+            raise InputError(
+                f"Cannot read {path}: {getattr(problem, 'strerror', None) or problem}. {_FORMATS}"
+            ) from None
+
+    def _text(self, stream: TextStream, ending: str) -> Iterator[Document]:
+        start = stream.peek().lstrip()
+        if not start:
+            raise InputError(f"{stream.path} is empty. Give a file that holds text.")
+        if ending in (".csv", ".tsv"):
+            return self._table(stream)
+        first_line, _, rest = start.partition("\n")
+        first = parse_or_none(first_line)
+        is_array = start.startswith("[") if ending in _JSON_ENDINGS else not ending and _ARRAY_OF_OBJECTS.match(start)
+        has_whole_lines = first is not None and bool(rest.strip())
+        if (is_array or ending == ".json") and not has_whole_lines:
+            return self._records(json_values(stream))
+        if ending in _JSON_ENDINGS or (isinstance(first, dict) and fields_to_read(first)):
+            return self._records(json_lines(stream))
+        if isinstance(first, dict):
+            self.omissions.add(f"Read as plain text, since the JSON there has none of {EXPECTED}", str(stream.path))
+        return _plain_text(stream)
+
+    def _records(self, records: Iterable[tuple[str, object]]) -> Iterator[Document]:
+        for place, record in records:
+            if isinstance(record, str):
+                yield checked_text(record, place)
+                continue
+            record = {"messages": record} if isinstance(record, list) else record
+            if not isinstance(record, dict) or not (fields := fields_to_read(record)):
+                found = f"has the fields {[*record]!r:.100}" if isinstance(record, dict) else f"is {record!r:.60}"
+                raise InputError(f"{place}, {found}; expected an object with {EXPECTED}. Rename or correct it.")
+            if len(record) > len(fields):  # Numbers, such as ids and scores, are no text that could have been used.
+                self._name_unused(
+                    fields, (name for name, v in record.items() if v and isinstance(v, str | list | dict))
+                )
+            yield from self._document(record, fields, place)
+
+    def _document(self, record: Mapping[str, Any], fields: list[str], place: str) -> Iterator[Document]:
+        if (document := read_record(record, fields, place)) is None:
+            self.omissions.add("These records hold no text, and were skipped", place)
+        else:
+            yield document
+
+    def _name_unused(self, fields: list[str], names: Iterable[str]) -> None:
+        for name in names:
+            if name not in fields and name not in self._unused and len(self._unused) < _MOST_FIELDS_NAMED:
+                self._unused.add(name)
+                self.omissions.add(
+                    f"In {self._path}, taut reads {', '.join(map(repr, fields))} and not", f"{name!r:.60}"
+                )
+
+    def _table(self, stream: TextStream) -> Iterator[Document]:
+        if not (found := _find_header(stream.peek())):
+            sentence = f"Read whole as plain text, since no column is named {EXPECTED}"
+            self.omissions.add(sentence, f"{stream.path}, which starts with {stream.peek().splitlines()[0]!r:.100}")
+            yield from _plain_text(stream)
+            return
+        titles, delimiter, names = found
+        for _ in range(titles + 1):
+            if stream.read_line().strip(f" \n{delimiter}") and stream.lines_read <= titles:
+                self.omissions.add("Skipped above the header", f"{stream.path}, line {stream.lines_read}")
+        fields = self._columns_to_read(names, stream.path)
+        for place, row in _table_rows(stream, delimiter, len(names)):
+            yield from self._document(
+                {name: cell or None for name, cell in zip(names, row, strict=False)}, fields, place
+            )
+
+    def _columns_to_read(self, names: list[str], path: Path) -> list[str]:
+        fields = fields_to_read(names)
+        if repeated := [name for name in fields if names.count(name) > 1]:
+            raise InputError(f"{path} has several columns named {repeated[0]!r}. Rename all but the one to read.")
+        self._name_unused(fields, filter(None, names))
+        return fields
+
+    def _parquet(self, path: Path) -> Iterator[Document]:
+        import pyarrow
+        import pyarrow.parquet
+
+        number = 0
+        try:
+            # With a buffer, a row group is streamed instead of being read whole.
+            with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                schema, sizes = file.schema_arrow, file.metadata
+                names = _column_names(schema.names)
+                strings = [name for name, kind in zip(names, schema.types, strict=True) if str(kind).endswith("string")]
+                if not fields_to_read(names):
+                    if len(strings) != 1:
+                        raise InputError(
+                            f"{path} is a Parquet file with the columns {schema.names!r:.200}; expected {EXPECTED}. "
+                            'Rename the column to read to "text".'
+                        )
+                    names[names.index(strings[0])] = "text"
+                fields = self._columns_to_read(names, path)
+                columns = [schema.names[names.index(name)] for name in fields]
+                groups = (sizes.row_group(group) for group in range(sizes.num_row_groups))
+                row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
+                rows = max(1, min(64, _PARQUET_BATCH_BYTES // max(1, row_bytes)))
+                for batch in file.iter_batches(rows, columns=columns, use_threads=False):
+                    for values in zip(*(batch[column].to_pylist() for column in columns), strict=True):
+                        number += 1
+                        yield from self._document(
+                            dict(zip(fields, values, strict=True)), fields, f"{path}, row {number}"
+                        )
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as problem:
+            after = f" after row {number}" if number else ""
+            raise InputError(f"Cannot read {path} as Parquet{after} ({problem}). Copy or export it again.") from None
+
+
+def _plain_text(stream: TextStream) -> Iterator[Document]:
+    yield stream.read(PIECE_CHARACTERS)
+    while piece := stream.read(PIECE_CHARACTERS):
+        yield Continuation(piece)
+
+
+def _column_names(cells: Sequence[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells]
+
+
+def _find_header(start: str) -> tuple[int, str, list[str]] | None:
+    """The number of lines above the first that names a known column, its delimiter, and its names."""
+    lines = start.split("\n", _MOST_TITLE_LINES + 1)[: _MOST_TITLE_LINES + 1]
+    for number, line in enumerate(lines):
+        for delimiter in sorted(",\t;|", key=line.count, reverse=True):
+            with contextlib.suppress(csv.Error):
+                *titles, header = (next(csv.reader([each], delimiter=delimiter)) for each in lines[: number + 1])
+                # A line as full as this one would be the real header, and this a row that happens to say "text".
+                is_fullest = all(sum(map(bool, title)) < sum(map(bool, header)) for title in titles)
+                if is_fullest and fields_to_read(names := _column_names(header)):
+                    return number, delimiter, names
+    return None
+
+
+def _table_rows(stream: TextStream, delimiter: str, width: int) -> Iterator[tuple[str, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_RECORD_CHARACTERS))
+    rows = csv.reader(iter(stream.read_line, ""), delimiter=delimiter, strict=True)
+    advice = f"Put a cell that holds {delimiter!r} or a quote in double quotes, and double the quotes inside it."
+    while True:
+        place = f"{stream.path}, line {stream.lines_read + 1}"
+        try:
+            if (row := next(rows, None)) is None:
+                return
+        except csv.Error as problem:
+            raise InputError(f"{place}, is not a valid row ({problem}). {advice}") from None
+        if any(cell.strip() for cell in row[width:]):
+            raise InputError(f"{place}, has {len(row)} cells, and the header has {width}. {advice}")
+        if any(cell.strip() for cell in row):
+            yield place, row
