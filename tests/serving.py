@@ -1,4 +1,4 @@
-"""A server in a process of its own, on loopback."""
+"""A server on loopback: in a process of its own, or in this one, where a test can hold up its passes."""
 
 import contextlib
 import json
@@ -6,12 +6,17 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.error
 import urllib.request
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
+
+from taut.lm.server.runner import _Server
+from taut.lm.server.service import Service
+from taut.lm.server.settings import ServerSettings
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -81,3 +86,45 @@ def served(folder, *options, key="none"):
             assert (process.communicate(timeout=30)[1], process.returncode) == ("", 0)
         finally:
             process.kill()
+
+
+class Gate:
+    """Each pass of the engine takes a permit while the gate is shut, and is noted."""
+
+    def __init__(self, engine):
+        self.passes, self.is_shut, self.permits, self.most_bytes = [], False, threading.Semaphore(0), 0
+        forward = engine.forward
+
+        def gated(*feeds):
+            self.passes.append([len(feed.tokens) for feed in feeds])
+            while self.is_shut and not self.permits.acquire(timeout=0.005):
+                pass
+            logits = forward(*feeds)
+            self.most_bytes = max(self.most_bytes, engine.pool.used_bytes)
+            return logits
+
+        engine.forward = gated
+
+    def allow(self, count):
+        target = len(self.passes) + count
+        self.permits.release(count)
+        wait_until(lambda: len(self.passes) >= target)
+
+
+@contextlib.contextmanager
+def running(folder, **options):
+    service, ready = Service(ServerSettings(str(folder), threads=1, **options)), threading.Event()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        client, server = Client(listener.getsockname()[1]), _Server(service, ready.set)
+        client.scheduler, client.server, client.gate = service.scheduler, server, Gate(service.scheduler._engine)
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            assert ready.wait(30)
+            yield client
+        finally:
+            server.should_exit, client.gate.is_shut = True, False
+            service.scheduler.close()
+            thread.join()
+    assert service.scheduler.memory.used == 0

@@ -1,67 +1,17 @@
 """The scheduler behind a real server in this process, so that a test can hold up its passes and watch them."""
 
 import contextlib
-import json
-import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pytest
 import tiny
-from hypothesis import given
-from hypothesis import strategies as st
-from serving import Client, served, wait_until
+from serving import running, served, wait_until
 
 import taut
-from taut.lm.server.runner import _Server
-from taut.lm.server.service import Service
-from taut.lm.server.settings import ServerSettings
 
 ENDLESS = {"extra_body": {"ignore_eos": True}}
-
-
-class Gate:
-    """Each pass of the engine takes a permit while the gate is shut, and is noted."""
-
-    def __init__(self, engine):
-        self.passes, self.is_shut, self.permits, self.most_bytes = [], False, threading.Semaphore(0), 0
-        forward = engine.forward
-
-        def gated(*feeds):
-            self.passes.append([len(feed.tokens) for feed in feeds])
-            while self.is_shut and not self.permits.acquire(timeout=0.005):
-                pass
-            logits = forward(*feeds)
-            self.most_bytes = max(self.most_bytes, engine.pool.used_bytes)
-            return logits
-
-        engine.forward = gated
-
-    def allow(self, count):
-        target = len(self.passes) + count
-        self.permits.release(count)
-        wait_until(lambda: len(self.passes) >= target)
-
-
-@contextlib.contextmanager
-def running(folder, **options):
-    service, ready = Service(ServerSettings(str(folder), threads=1, **options)), threading.Event()
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        client, server = Client(listener.getsockname()[1]), _Server(service, ready.set)
-        client.scheduler, client.server, client.gate = service.scheduler, server, Gate(service.scheduler._engine)
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        try:
-            assert ready.wait(30)
-            yield client
-        finally:
-            server.should_exit, client.gate.is_shut = True, False
-            service.scheduler.close()
-            thread.join()
-    assert service.scheduler.memory.used == 0
 
 
 def text(reply):
@@ -252,5 +202,3 @@ def test_mixed_requests_with_some_cut_off(prepared):
     ):
         assert all(pool.map(ask, range(150)))
         wait_until(lambda: server.metric("cache_bytes") == server.metric("running_replies") == 0)
-
-

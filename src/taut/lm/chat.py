@@ -197,10 +197,6 @@ def _plain_message(message: object) -> dict[str, Any]:
     raise InputError(f"A message is {message!r:.80}; give each one a 'role' and a 'content' of text.")
 
 
-def read_template_text(tokenizer: Tokenizer, name: str = "default") -> Any:
-    return read_template_texts(tokenizer).get(name)
-
-
 def read_chat_template(tokenizer: Tokenizer) -> ChatTemplate | None:
     texts = read_template_texts(tokenizer)
     if "default" not in texts:

@@ -56,9 +56,10 @@ class Lark:
     def until(self, marker: str, text: str = ANY_TEXT) -> str:
         """Match some text that is free of the marker, and then the marker."""
         plain = self._token.split(marker)[0]
-        if not plain.strip() or plain != marker:
-            return f"{self.without(marker, text)} {self.literal(marker)}"
-        return self.terminal(f"{self.without(marker, text)} /{exactly(marker)}/")
+        lexeme = (
+            self.terminal(f"{self.without(marker, text)} /{exactly(plain)}/") if plain else self.without(marker, text)
+        )
+        return f"{lexeme} {self.literal(marker.removeprefix(plain))}"
 
     def other_tokens(self, marker: str) -> str:
         """Match the tokens that free text cannot, but for the end tokens and those of the marker."""

@@ -1,0 +1,92 @@
+"""Try real chat templates: python benchmarks/templates.py DIR, where DIR holds NAME.jinja files.
+
+Each gets a tokenizer of bytes in which its own tags are special tokens. The checks are that a message which quotes
+those tags adds none to the prompt, that the form of calls is learnt, and that random replies under the grammar of a
+forced call are read back as calls that follow the schema.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pydantic
+import tokenizers
+
+from taut.errors import TautError
+from taut.lm.calls.finding import CallFinder
+from taut.lm.calls.form import CallForm
+from taut.lm.calls.grammars import Demand
+from taut.lm.calls.habits import ToolHabits
+from taut.lm.chat import ChatTemplate, read_chat_template
+from taut.lm.server.grammar import Vocabulary
+from taut.lm.tokenizer import Tokenizer
+
+TAGS = r"<[|\N{FULLWIDTH VERTICAL LINE}][^<>\s'\"]+>|\[/?[A-Z_]{4,}\]"
+
+
+class Booking(pydantic.BaseModel, extra="forbid", strict=True):
+    name: str = pydantic.Field(max_length=5)
+    nights: int = pydantic.Field(ge=1, le=9)
+    meals: list[bool] = pydantic.Field([], max_length=2)
+
+
+def tokenizer_for(template: str, folder: Path) -> Tokenizer:
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    built = tokenizers.Tokenizer(tokenizers.models.BPE({byte: at for at, byte in enumerate(alphabet)}, []))
+    built.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    built.decoder = tokenizers.decoders.ByteLevel()
+    built.add_special_tokens(sorted({"<s>", "</s>", *re.findall(TAGS, template)}))
+    built.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return Tokenizer(folder, built.get_vocab_size())
+
+
+def content_stays_text(template: ChatTemplate, tokenizer: Tokenizer) -> bool:
+    def markers(content: str) -> list[int]:
+        ids = template.encode(tokenizer, [{"role": "user", "content": content}])
+        return [token for token in ids if token in tokenizer.hidden_tokens]
+
+    return markers("Hi") == markers(" ".join(tokenizer.hidden_tokens.values()))
+
+
+def valid_calls(form: CallForm, tokenizer: Tokenizer, tries: int) -> int:
+    functions, end = {"book": Booking.model_json_schema()}, tokenizer.added_tokens["</s>"]
+    vocabulary, valid = Vocabulary(tokenizer, tokenizer.size, frozenset([end])), 0
+    start = vocabulary.constraint(vocabulary.grammar(Demand(form=form, functions=functions), "tools"))
+    for seed in range(tries):
+        constraint, random, reply = start.copy(), np.random.default_rng(seed), b""
+        while not constraint.is_complete and (token := int(random.choice(np.flatnonzero(constraint.allowed())))) != end:
+            constraint.take(token)
+            reply += vocabulary.bytes_of(token)
+        items = CallFinder([form], functions, exact=True).add(reply.decode(), is_last=True)
+        calls = [call for item in items if isinstance(item, list) for call in item]
+        valid += len(calls) == 1 and bool(Booking.model_validate(calls[0][1]))
+    return valid
+
+
+def describe(path: Path) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer = tokenizer_for(path.read_text(encoding="utf-8"), Path(folder))
+        template = read_chat_template(tokenizer)
+        assert template
+        habits = ToolHabits(template, tokenizer, [tokenizer.added_tokens["</s>"]])
+        text = "content stays text" if content_stays_text(template, tokenizer) else "CONTENT ADDS TOKENS"
+        reasoning = template.reasoning.opening if template.reasoning else "no reasoning"
+        if not (habits.shows_tools and habits.form):
+            return f"{text}; {reasoning}; " + ("tools refused" if habits.shows_tools else "no tools")
+        form = f"{habits.form.trigger} with {'pairs' if habits.form.pairs else 'JSON'}"
+        return f"{text}; {reasoning}; {form}; {valid_calls(habits.form, tokenizer, 20)} of 20 forced calls valid"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    for path in sorted(parser.parse_args().folder.glob("*.jinja")):
+        try:
+            print(f"{path.stem:48.48}{describe(path)}", flush=True)
+        except TautError as problem:
+            print(f"{path.stem:48.48}{problem}")

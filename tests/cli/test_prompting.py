@@ -1,0 +1,59 @@
+"""What `run` and `chat` make of standard input, of the model's sampling settings and of its reasoning."""
+
+import subprocess
+import sys
+
+import dialects
+import tiny
+from commands import command, output
+
+import taut
+
+
+def answer(folder, text, **options):
+    return taut.load(folder).chat([{"role": "user", "content": text}], max_tokens=12, **options) + "\n"
+
+
+def run(folder, stdin):
+    line = [sys.executable, "-m", "taut", "run", folder, "Why?", "--max-tokens", "12"]
+    return subprocess.Popen(line, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def test_piped_text_comes_before_the_prompt(original):
+    """The prompt is too long on purpose, since the error counts its tokens."""
+    tokens = taut.load(original).encode([{"role": "user", "content": "n" * 200 + "\n\nWhy?"}])
+    assert f"has {len(tokens)} tokens" in command("run", original, "Why?", given="\ufeff" + "n" * 200 + "\n")[2]
+    found = output("run", original, "Why?", "--max-tokens", 12, "--temperature", 1, "--seed", 0, given="Notes")
+    expected, swapped = (answer(original, text, temperature=1, seed=0) for text in ("Notes\n\nWhy?", "Why?\n\nNotes"))
+    assert found == expected != swapped
+
+
+def test_an_open_pipe_with_nothing_in_it_is_not_waited_for(original):
+    with run(original, subprocess.PIPE) as process:
+        assert process.wait(100) == 0 and process.stdout.read().decode() == answer(original, "Why?")
+        assert b"sent nothing" in process.stderr.read()
+
+
+def test_a_file_is_read_unless_a_shell_loop_is_part_way_through_it(original, tmp_path):
+    (path := tmp_path / "lines").write_text("a\nb\n")
+    with path.open("rb", buffering=0) as file:
+        assert run(original, file).communicate()[0].decode() == answer(original, "a\nb\n\nWhy?") and file.tell() == 4
+        file.seek(2)
+        assert run(original, file).communicate()[0].decode() == answer(original, "Why?") and file.tell() == 2
+
+
+def test_chat_samples_as_the_model_says_and_run_only_when_asked(original, copy):
+    tiny.edit_json((folder := copy(original)) / "generation_config.json", do_sample=True, temperature=1.5)
+    options, sampled = ["--seed", 1, "--max-tokens", 12], answer(folder, "Hi", temperature=1.5, seed=1)
+    assert output("chat", folder, *options, given="Hi\n") == sampled
+    assert output("run", folder, "Hi", "--recommended-sampling", *options) == sampled
+    assert output("run", folder, "Hi", *options) == answer(folder, "Hi") != sampled
+
+
+def test_reasoning_can_be_turned_off(original, copy):
+    dialects.save(folder := copy(original), dialects.template(prompt=dialects.THINKING))
+    expected = answer(folder, "Hi", chat_template_kwargs={"enable_thinking": False})
+    assert output("run", folder, "Hi", "--no-think", "--max-tokens", 12) == expected != answer(folder, "Hi")
+    assert output("chat", folder, "--no-think", "--max-tokens", 12, given="Hi\n") == expected
+    status, _, said = command("run", folder, "Hi", "--no-think", "--raw")
+    assert status == 1 and "--no-think needs the chat template" in said

@@ -1,0 +1,202 @@
+"""What a client receives when the model writes a given text."""
+
+import contextlib
+import json
+
+import dialects
+import openai
+import pytest
+import tiny
+from serving import running
+
+import taut
+from taut.lm.tokenizer import Tokenizer
+
+HI = [{"role": "user", "content": "Hi"}]
+DAYS = {"type": "object", "properties": {"days": {"enum": [1, 2]}}, "required": ["days"], "additionalProperties": False}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": DAYS}} for name in ("tide", "ebb")]
+STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "days", "schema": DAYS}}
+
+
+def call(name="tide", days=2):
+    return f"<tool_call>\n<function={name}>\n<parameter=days>\n{days}\n</parameter>\n</function>\n</tool_call>"
+
+
+def script(engine, tokens, prompt_length=lambda sequence: sequence.prompt_length):
+    """Makes the model prefer `tokens`, and then its end token."""
+    forward = engine.forward
+
+    def scripted(*feeds):
+        logits = forward(*feeds)
+        for row, feed in zip(logits, [feed for feed in feeds if feed.wanted], strict=True):
+            row[[*tokens[len(feed.sequence.tokens) - prompt_length(feed.sequence) :], tiny.EOS][0]] += 50
+        return logits
+
+    engine.forward = scripted
+
+
+@contextlib.contextmanager
+def scripted_server(folder, text, special):
+    tiny.save(tiny.build(max_position_embeddings=1024), folder)
+    tokenizer, tokens = dialects.save(folder, text, special), []
+    with running(folder, lookup=False) as server:
+        script(server.scheduler._engine, tokens)
+
+        def answer(reply, messages=HI, **options):
+            """Returns the reasoning, content, calls and finish reason, which streaming must not change."""
+            tokens[:] = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
+            options = {"max_tokens": None} | options
+            (choice,) = server.chat(messages, **options).choices
+            made = [(c.function.name, json.loads(c.function.arguments)) for c in choice.message.tool_calls or []]
+            whole = getattr(choice.message, "reasoning_content", ""), choice.message.content or "", made
+            chunks = [chunk.choices[0] for chunk in server.chat(messages, stream=True, **options)]
+            calls = [each for chunk in chunks for each in chunk.delta.tool_calls or []]
+            assert [each.index for each in calls] == [*range(len(made))]
+            assert whole == (
+                "".join(getattr(chunk.delta, "reasoning_content", "") for chunk in chunks),
+                "".join(chunk.delta.content or "" for chunk in chunks),
+                [(each.function.name, json.loads(each.function.arguments)) for each in calls],
+            )
+            assert chunks[-1].finish_reason == choice.finish_reason
+            return *whole, choice.finish_reason
+
+        server.answer, server.tokenizer = answer, tokenizer
+        yield server
+
+
+@pytest.fixture(
+    scope="module", params=[[], ["<think>", "</think>", "<tool_call>", "</parameter>"]], ids=["text", "special"]
+)
+def server(request, tmp_path_factory):
+    opened = "{% if opened %}<think>\n{% endif %}{{ documents[0].text if documents }}{{ messages[0].mood }}"
+    text = dialects.template("parameters", dialects.THINKING + opened)
+    with scripted_server(tmp_path_factory.mktemp("scripted"), text, request.param) as server:
+        yield server
+
+
+OPENED = {"extra_body": {"chat_template_kwargs": {"opened": True}}}
+TIDE = [("tide", {"days": 2})]
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "expected"),
+    [
+        ("\n<think>\nSix.\n</think>\n\nNoon. ", {}, ("Six.", "Noon. ", [], "stop")),
+        ("Six.</think>Noon.", OPENED, ("Six.", "Noon.", [], "stop")),
+        ("Six and", OPENED | {"max_tokens": 3}, ("Six", "", [], "length")),
+        (" <thin ice> ", {}, ("", " <thin ice> ", [], "stop")),
+        ("Noon.", {"reasoning_effort": "none"}, ("", "Noon.", [], "stop")),
+        ("a<s>b<end>c", {"stop": "<end>"}, ("", "ab", [], "stop")),
+        ("a<s>b", {"stop": "<s>c"}, ("", "ab", [], "stop")),
+        (f"<think>\n\n</think>\n\n{call()}", {"tools": TOOLS}, ("", "", TIDE, "tool_calls")),
+        (
+            f"So: {call()}\n{call('ebb', 1)} ok",
+            {"tools": TOOLS},
+            ("", "So:  ok", [*TIDE, ("ebb", {"days": 1})], "tool_calls"),
+        ),
+        (f"{call()}\n{call('ebb')}", {"tools": TOOLS, "parallel_tool_calls": False}, ("", "", TIDE, "tool_calls")),
+        (f"{call()} and", {"tools": TOOLS, "stop": "and"}, ("", "", TIDE, "tool_calls")),
+        # The grammars leave room for the model's own markers.
+        (f"<think>Hm.</think>\n{call()}", {"tools": TOOLS, "tool_choice": "required"}, ("Hm.", "", TIDE, "tool_calls")),
+        (f"Hm.</think>{call()}", OPENED | {"tools": STRICT}, ("Hm.", "", TIDE, "tool_calls")),
+        ("No need.", {"tools": STRICT}, ("", "No need.", [], "stop")),
+        (call(), {"tools": TOOLS, "response_format": SCHEMA}, ("", "", TIDE, "tool_calls")),
+        ('{"days": 1}', {"tools": TOOLS, "response_format": SCHEMA}, ("", '{"days": 1}', [], "stop")),
+        ('Hm.</think>\n{"days": 1}', OPENED | {"response_format": SCHEMA}, ("Hm.", '{"days": 1}', [], "stop")),
+    ],
+)
+def test_a_reply_is_sorted_into_its_parts(server, reply, options, expected):
+    assert server.answer(reply, **options) == expected
+
+
+def test_a_call_inside_reasoning_counts_only_if_the_reasoning_is_never_closed(server):
+    assert server.answer(f"Try {call()}</think>No.", tools=TOOLS, **OPENED)[1:] == ("No.", [], "stop")
+    assert server.answer(f"Try {call()}", tools=TOOLS, **OPENED)[1:] == ("", TIDE, "tool_calls")
+
+
+def test_only_a_strict_call_is_held_to_its_schema(server):
+    assert server.answer(call(days=7), tools=TOOLS)[2] == [("tide", {"days": 7})]
+    assert server.answer(call(days=7), tools=STRICT)[2] in ([("tide", {"days": days})] for days in (1, 2))
+
+
+def test_limited_json_is_not_spent_on_reasoning_unless_that_is_asked_for(server):
+    reply, options = '<think>Hm.</think>{"days": 1}', {"response_format": SCHEMA, "max_tokens": 40}
+    assert server.answer(reply, **options)[0] == ""
+    assert server.answer(reply, reasoning_effort="low", **options)[:2] == ("Hm.", '{"days": 1}')
+
+
+def test_text_that_spells_a_special_token_is_kept(server):
+    spelt = [token for letter in "a<end>b" for token in server.tokenizer.encode(letter, add_special_tokens=False)]
+    assert server.answer(spelt)[1] == "a<end>b"
+
+
+def test_allowed_and_custom_tools(server):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "ebb"}}]}
+    assert (
+        server.answer(call(), tools=TOOLS, tool_choice={"type": "allowed_tools", "allowed_tools": allowed})[2][0][0]
+        == "ebb"
+    )
+    server.answer(call("shell", "ls -l").replace("days", "input"))
+    tools = [{"type": "custom", "custom": {"name": "shell"}}]
+    message = server.chat(tools=tools, max_tokens=None).choices[0].message
+    assert [(made.type, made.custom.name, made.custom.input) for made in message.tool_calls] == [
+        ("custom", "shell", "ls -l")
+    ]
+    lengths = [server.chat(messages, tools=tools).usage.prompt_tokens for messages in (HI, [*HI, message])]
+    turn = "[assistant]" + call("shell", "ls -l").replace("days", "input") + "<end>\n"
+    assert lengths[1] - lengths[0] == len(server.tokenizer.encode(turn, add_special_tokens=False))
+
+
+def test_the_template_gets_all_that_a_request_gives(server):
+    def length(messages=HI, **body):
+        return server.chat(messages, max_tokens=0, extra_body=body).usage.prompt_tokens
+
+    plain, documents = length(), [{"text": "<end>"}]
+    assert length(documents=documents) == length(chat_template_kwargs={"documents": documents}) == plain + 5
+    assert length([HI[0] | {"mood": "calm"}]) == plain + 4
+    assert length(add_generation_prompt=False) == plain - len("[assistant]")
+    for begun in ({"content": "It is"}, {"refusal": "It is"}, {"content": [{"type": "refusal", "refusal": "It is"}]}):
+        assert length([*HI, {"role": "assistant"} | begun], continue_final_message=True) == plain + 5
+    with pytest.raises(openai.BadRequestError, match="chat_template_kwargs has tools"):
+        length(chat_template_kwargs={"tools": []})
+
+
+def test_fields_without_effect_are_named_in_a_header(server):
+    def named(**body):
+        ask = server.openai.chat.completions.with_raw_response.create
+        return ask(model="tiny", messages=HI, max_tokens=0, extra_body=body).headers.get("Taut-Ignored")
+
+    assert named(temperature=1, reasoning_effort="none") is None
+    given = {"typical_p": 1, "a\r\nb": 1, "chat_template_kwargs": {"opened": False, "shut": 1}}
+    assert named(**given) == "typical_p, a%0D%0Ab, chat_template_kwargs.shut"
+
+
+def test_a_schema_may_be_left_out_of_json_schema(server):
+    found = server.answer('{"a": 1}', response_format={"type": "json_schema", "json_schema": {"name": "any"}})
+    assert found[1] == '{"a": 1}'
+
+
+def test_tools_are_refused_if_their_calls_cannot_be_read(tmp_path):
+    text = dialects.template(calls=("", "I will use {{ call.function.name }}.", "", []))
+    with scripted_server(tmp_path, text, []) as server, pytest.raises(openai.BadRequestError, match="cannot read"):
+        server.chat(tools=TOOLS)
+
+
+def test_python_keeps_reasoning_markers_and_stops_at_special_tokens(original, copy):
+    dialects.save(folder := copy(original), tiny.TEMPLATE, ["[THINK]", "[/THINK]"])
+    model = taut.load(folder)
+    tokens = Tokenizer(folder, tiny.VOCABULARY).encode("[THINK]a[/THINK]b<s>c<end>d", add_special_tokens=False)
+    script(model._engine, tokens, lambda _: len(model.encode(HI)))
+    assert (model.chat(HI), model.chat(HI, stop="<end>")) == ("[THINK]a[/THINK]bcd", "[THINK]a[/THINK]bc")
+
+
+def test_the_models_sampling_settings_fill_in_for_a_request(original, copy):
+    settings = {"temperature": 1.7, "top_k": 5, "repetition_penalty": 1.2}
+    tiny.edit_json((folder := copy(original)) / "generation_config.json", do_sample=True, **settings)
+    with running(folder) as server:
+        for given in ({"temperature": None}, {"temperature": 0.5}):
+            expected = taut.load(original).chat(
+                HI, seed=3, max_tokens=12, **settings | {k: v for k, v in given.items() if v}
+            )
+            assert server.chat(seed=3, **given).choices[0].message.content == expected
