@@ -1,6 +1,9 @@
 import re
+from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy.special import log_softmax
 from tiny import reference_logits
 
 import taut
@@ -9,6 +12,7 @@ from taut.lm.source import open_source
 pytestmark = pytest.mark.hub
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
 TEXT = (
     "The lighthouse keeper kept a log of every ship that passed. In 1911 he counted 4,302 of them, most bound for "
     "the southern ports with timber and salt fish, and he noted the weather beside each name. "
@@ -34,6 +38,22 @@ def test_predictions_equal_transformers(name):
     p = torch.tensor(reference_logits(open_source(name).folder, tokens)).double().log_softmax(-1)
     q = torch.tensor(model.logits(tokens)).double().log_softmax(-1)
     assert (p.exp() * (p - q)).sum(-1).mean() < 1e-4
+
+
+def test_the_default_recipe_keeps_a_real_models_predictions(tmp_path):
+    """The KL is 0.024 to 0.026, and 0.062 without error feedback. It never skips, since every mirror has the model.
+
+    The model writes its own calibration text, which differs between instruction sets, and so does the text behind the
+    report's figure. The tight bound is therefore on a fixed text, which was written for this test.
+    """
+    report = taut.compress(DISTILGPT2, tmp_path / "out")
+    assert report.folder_bytes < 50.5e6
+    assert report.kl < 0.02
+    paragraphs = Path(__file__).with_name("unseen.txt").read_text().split("\n\n")
+    model = taut.load(tmp_path / "out")
+    tokens = model.encode("\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs))
+    p, q = (log_softmax(each.logits(tokens).astype(np.float64), axis=1) for each in (taut.load(DISTILGPT2), model))
+    assert (np.exp(p) * (p - q)).sum(axis=1).mean() < 0.029
 
 
 @pytest.mark.slow
