@@ -17,6 +17,7 @@ _NO_PARAMETERS = {"additionalProperties": False}
 class Toolbox:
     def __init__(self, request: ChatRequest, habits: ToolHabits | None, model: str) -> None:
         choice, listed = request.tool_choice, {tool.name: tool for tool in request.tools}
+        mode: str
         if isinstance(choice, AllowedTools):
             names, mode = [tool.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
         elif isinstance(choice, Tool):
