@@ -27,6 +27,7 @@ from taut.lm.documents.reading import read_documents
 from taut.lm.evaluation import cut_chunks, read_chunks
 from taut.lm.source import open_source
 from taut.lm.tokenizer import Tokenizer
+from taut.nn.samples import read_samples
 
 TEXTS = ['Café, "one"; two', "over\ntwo lines\t\N{GRINNING FACE}", "x" * 200_000]
 ROWS = [{"text": text} for text in TEXTS]
@@ -84,7 +85,7 @@ def test_a_pipe_is_read_once():
     "record",
     [
         {"messages": CHAT},
-        {"conversations": [{"from": "human", "value": CHAT[0]["content"]}, {"from": "gpt", "value": "3"}]},
+        {"conversations": [{"from": "Human", "value": CHAT[0]["content"]}, {"from": "gpt", "value": "3"}]},
         {"prompt": CHAT[0]["content"], "completion": "3"},
         {"prompt": CHAT[0]["content"], "response": 3},
         {"instruction": "Add these.", "input": "1, 2", "output": "3"},
@@ -256,3 +257,10 @@ def test_scoring_and_compressing_take_a_data_set(original, tmp_path):
     report = taut.compress(original, tmp_path / "out", calibration=chats, threads=1)
     total = sum(2 * len(line) + len("[user]_\n[assistant]_\n") for line in lines)
     assert (report.held_out, report.calibration_tokens) == ("chat.jsonl.gz", (total // 160 - 4) * 160)
+
+
+def test_a_pytorch_module_gets_conversations_through_its_template(original, tokenizer, tmp_path):
+    file = write(tmp_path / "a.parquet", [{"messages": CHAT}] * 10)
+    samples = read_samples(tiny.build(), original, file)
+    assert [tuple(sample["input_ids"].shape) for sample in samples] == [(1, 128)] * 2
+    assert tokenizer.decode(samples[0]["input_ids"][0].tolist()).startswith("[user]Add these.")

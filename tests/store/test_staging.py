@@ -316,3 +316,16 @@ def test_a_replaced_file_keeps_its_permissions_and_is_never_an_input(tmp_path):
     assert (file.read_text(), file.stat().st_mode & 0o777) == ("new", 0o600)
     with pytest.raises(taut.OutputError, match="also an input"):
         check_file_destination(file, force=True, inputs=[None, file])
+
+
+@pytest.mark.parametrize("work_is_older", [True, False])
+def test_a_refused_run_removes_only_saved_work_that_the_model_supersedes(tmp_path, work_is_older):
+    with pytest.raises(KeyboardInterrupt), workspace(tmp_path / "m", "key") as work:
+        remembered(work / "result.json", lambda: 1)
+        folder = write_model(tmp_path / "m", "old")
+        raise KeyboardInterrupt
+    if not work_is_older:
+        os.utime(work / "result.json", (0, (folder / MANIFEST).stat().st_ctime + 1))
+    with pytest.raises(taut.OutputError, match="already holds a model"):
+        write_model(folder, "new", force=False)
+    assert work.exists() != work_is_older

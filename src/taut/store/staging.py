@@ -29,7 +29,7 @@ def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[P
                 replace_model(staging, target)
             else:
                 staging.rename(target)
-        remove_if_abandoned(resume_folder(target))  # From a killed run that made another kind of model here.
+        _remove_superseded_work(target)
 
 
 @contextlib.contextmanager
@@ -79,6 +79,7 @@ def check_destination(output: Path, *, force: bool) -> Path:
         _check_parent(output, target)
         if target.name:
             finish_abandoned(target)
+            _remove_superseded_work(target)
         for folder in (target.parent, target):
             remove_abandoned(folder)
         _check_target(output, target, force)
@@ -136,6 +137,14 @@ def _check_target(output: Path, target: Path, force: bool) -> None:
         )
     if not force:
         raise OutputError(f"{output} already holds a model. Add --force to replace it, or choose another folder.")
+
+
+def _remove_superseded_work(target: Path) -> None:
+    """Saved work that is older than the model in `target` was left by a killed run, and will never be resumed."""
+    with contextlib.suppress(OSError):
+        published, work = (target / MANIFEST).stat().st_ctime_ns, resume_folder(target)
+        if all(path.stat().st_mtime_ns <= published for path in work.rglob("*") if path.is_file()):
+            remove_if_abandoned(work)
 
 
 def _flush(*paths: Path) -> None:

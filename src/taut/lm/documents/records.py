@@ -125,4 +125,5 @@ def _read_message(turn: object, place: str) -> dict[str, Any]:
         match call:
             case {"function": {"arguments": str(arguments)} as function}:  # Templates take them as an object.
                 function["arguments"] = _parsed(arguments)
+    role = role.strip().lower()  # Some templates silently drop a turn whose role is "User".
     return message | {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
