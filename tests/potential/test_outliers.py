@@ -41,6 +41,14 @@ def test_a_structure_like_no_other_may_have_a_large_error_but_not_an_unphysical_
     assert found(structures, errors | {40: [400, 0, np.nan]}) == {(40, "energy")}
 
 
+def test_an_ordered_compound_is_unlike_its_solid_solutions():
+    ordered, random = bulk("MoTa", "cesiumchloride", a=3.23).repeat(2), np.random.default_rng(0)
+    solutions = [
+        Atoms(random.permutation(ordered.numbers), ordered.positions, cell=ordered.cell, pbc=True) for _ in range(40)
+    ]
+    assert found([*solutions, ordered], {(0, 0): -0.2, (40, 0): -0.2}) == {(0, "energy")}
+
+
 def test_a_model_that_fails_on_a_strange_structure_does_not_discredit_its_labels():
     structures = [*ORDINARY, Atoms("Cu2", [(0, 0, 0), (3, 0, 0)])]
     assert found(structures, {40: [30, -200, np.nan]}) == set()

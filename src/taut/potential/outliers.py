@@ -24,7 +24,7 @@ from taut.potential.training.frames import Edges, search_edges
 
 _RATIO = 15  # To the median error, of all frames and of the similar ones.
 # In eV/atom, eV/Å, and eV/atom of virial. No smaller error is far off.
-_LEAST_ERROR = {"energy": 0.05, "forces": 1.0, "stress": 0.3}
+_LEAST_ERROR = {"energy": 0.1, "forces": 1.0, "stress": 0.3}
 # In the same units: no structure explains a larger error, unless it is compressed or charged.
 _PHYSICAL_LIMIT = {"energy": 15.0, "forces": 50.0, "stress": 50.0}
 _SIMILAR_FRAMES, _CLOSEST_FRAMES, _MOST_COMPARED = 15, 3, 5000
@@ -120,7 +120,10 @@ def _describe(atoms: Atoms, edges: Edges, shares: np.ndarray) -> _Geometry:
     radii = covalent_radii[atoms.numbers]
     closeness = (radii[centres] + radii[edges.neighbours]) / lengths
     fade = np.maximum(0, 1 - (lengths / _RANGE) ** 2)
-    crowding = np.log(0.02 + np.bincount(centres, fade * closeness**6, len(atoms)))
+    pressing = fade * closeness**6
+    crowding = np.log(0.02 + np.bincount(centres, pressing, len(atoms)))
+    # An ordered compound can lie far below the solid solutions that have its lattice and composition.
+    unlike = pressing[atoms.numbers[centres] != atoms.numbers[edges.neighbours]].sum() / (0.02 + pressing.sum())
     neighbours = np.log(0.2 + np.bincount(centres, fade, len(atoms)))
     shells = np.exp(-(((lengths[:, None] - _SHELLS) / 0.4) ** 2)).sum(axis=0) / len(atoms)
     closest = closeness.max(initial=0.5)
@@ -136,6 +139,7 @@ def _describe(atoms: Atoms, edges: Edges, shares: np.ndarray) -> _Geometry:
         neighbours.min() / 0.2,
         np.log(closest) / 0.07,
         *np.log(2 + shells) / 0.15,
+        unlike / 0.05,
         10 * charge,
         10 * multiplicity,
     ]

@@ -17,7 +17,7 @@ from taut.potential.report import stored_rows
 from taut.potential.samples import rattled_crystal
 from taut.potential.source import open_potential
 from taut.potential.structures import read_frames
-from taut.potential.training import job, trainer
+from taut.potential.training import exploration, job, trainer
 from taut.potential.training.files import FileSupply
 from taut.potential.training.summary import caution, training_rows
 
@@ -140,12 +140,13 @@ def test_lone_atoms_dimers_and_high_pressure_are_kept_and_shift_nothing(frames, 
     assert abs(np.mean(errors)) < 0.05  # Least squares would move them by about 1 eV/atom.
 
 
-def test_a_teacher_that_fails_now_and_then(tmp_path):
+def test_a_teacher_that_fails_now_and_then(tmp_path, monkeypatch):
     class Unreliable(EMT):
         def calculate(self, atoms, *arguments):
             super().calculate(atoms, *arguments)
             self.results["energy"] += 5000 * np.allclose(atoms.cell.lengths(), 3.61 * 2)
 
+    monkeypatch.setattr(exploration, "_LAST_STAGE", 0)  # An untrained student would explore only wild structures.
     ase.io.write(tmp_path / "given.extxyz", [rattled_crystal(["Cu"], 32, constant) for constant in (3.6, 3.61)])
     notes = []
     with pytest.warns(taut.TautWarning, match=r"frame 1 of .*given.extxyz.*energy is far off"):
@@ -153,7 +154,7 @@ def test_a_teacher_that_fails_now_and_then(tmp_path):
     assert named(summary) == {(1, "energy")}
     atoms = rattled_crystal(["Cu"], 32, 3.6)
     error = Calculator(tmp_path / "model").get_potential_energy(atoms) - EMT().get_potential_energy(atoms)
-    assert abs(error) / 32 < 1  # The wrong label would add about 4 eV/atom to a mean.
+    assert abs(error) / 32 < 0.3  # The wrong label would add about 17 eV/atom to a mean.
     assert "formulas Cu32" in notes[0]
 
 

@@ -13,6 +13,9 @@ from taut.potential.scoring import COMPONENTS
 from taut.potential.training.frames import Frame
 
 _LEAST_FRAMES = 3
+# Smaller predicted stresses decide nothing. A model that has learned little predicts such ones, and a change of unit
+# that shrinks the labels may then fit them by chance.
+_LEAST_FOR_UNITS, _LEAST_FOR_ORDER = 0.05 * units.GPa, 0.01 * units.GPa
 _UNITS = {"eV/Å³": 1.0, "GPa": units.GPa, "kbar": units.GPa / 10, "bar": units.bar}
 
 
@@ -67,11 +70,13 @@ def _varying(stresses: np.ndarray) -> np.ndarray:
     return np.asarray(stresses - stresses[:, :3].mean() * np.array([1, 1, 1, 0, 0, 0]))
 
 
-def _better_reading(given: np.ndarray, readings: dict[str, np.ndarray], predicted: np.ndarray) -> str | None:
+def _better_reading(
+    given: np.ndarray, readings: dict[str, np.ndarray], predicted: np.ndarray, least: float
+) -> str | None:
     errors = {name: np.abs(values - predicted).mean() for name, values in readings.items()}
     best, size = min(errors, key=errors.__getitem__), np.abs(predicted).mean()
     clear = errors[best] < 0.5 * min(size, np.abs(given - predicted).mean())
-    return best if clear and size > 0.01 * units.GPa else None
+    return best if clear and size > least else None
 
 
 def _misreading(labelled: np.ndarray, predicted: np.ndarray, volumes: np.ndarray) -> str | None:
@@ -83,13 +88,13 @@ def _misreading(labelled: np.ndarray, predicted: np.ndarray, volumes: np.ndarray
         readings[f"seem to be in {name}" + " with the wrong sign" * (sign < 0)] = labelled * factor * sign
     readings["seem to have been converted from GPa twice"] = labelled / units.GPa
     varying = {name: _varying(values) for name, values in readings.items()}
-    if problem := _better_reading(_varying(labelled), varying, _varying(predicted)):
+    if problem := _better_reading(_varying(labelled), varying, _varying(predicted), _LEAST_FOR_UNITS):
         return problem
     orders = {
         f"seem to have the shear order {' '.join(COMPONENTS[k] for k in order)}": labelled[:, 3 + np.argsort(order)]
         for order in itertools.permutations((3, 4, 5))
     }
-    return _better_reading(labelled[:, 3:], orders, predicted[:, 3:])
+    return _better_reading(labelled[:, 3:], orders, predicted[:, 3:], _LEAST_FOR_ORDER)
 
 
 def _excess_tensions(frames: list[Frame]) -> np.ndarray:
