@@ -9,6 +9,7 @@ import lzma
 import os
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow
@@ -264,3 +265,11 @@ def test_a_pytorch_module_gets_conversations_through_its_template(original, toke
     samples = read_samples(tiny.build(), original, file)
     assert [tuple(sample["input_ids"].shape) for sample in samples] == [(1, 128)] * 2
     assert tokenizer.decode(samples[0]["input_ids"][0].tolist()).startswith("[user]Add these.")
+
+
+def test_images_that_are_not_read_are_named(tmp_path):
+    (tmp_path / "more").mkdir()
+    for name in ("a.png", "b.tiff", "labels.csv"):
+        (tmp_path / name).touch()
+    with pytest.raises(taut.TautWarning, match=r"and not: b\.tiff; more\.$"):
+        read_samples(SimpleNamespace(main_input_name="pixel_values"), tmp_path, tmp_path)

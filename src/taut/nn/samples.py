@@ -1,5 +1,6 @@
 """Inputs for a transformers model: from a text file, a folder of images or of WAV files, or made up."""
 
+import mimetypes
 from pathlib import Path
 from typing import Any
 
@@ -37,17 +38,18 @@ def read_samples(model: Any, folder: Path, path: Path, most: int = MOST_SAMPLES)
             f"This model reads {kind}, which taut cannot make from files. Give inputs to taut.nn.compress in Python."
         )
     else:
-        files = _files_in(path, _ENDINGS[kind])
+        files = _files_in(path, _ENDINGS[kind], "image/" if kind == "pixel_values" else "audio/")
         samples = (_images if kind == "pixel_values" else _sounds)(folder, spread(files, most))
     return [_complete(model, sample) for sample in samples]
 
 
-def _files_in(folder: Path, endings: tuple[str, ...]) -> list[Path]:
+def _files_in(folder: Path, endings: tuple[str, ...], medium: str) -> list[Path]:
+    """Names what may hold inputs too but is not read: subfolders, and files of this medium in other formats."""
     files, omissions = [], Omissions()
     for path in sorted(folder.iterdir() if folder.is_dir() else ()):
         if path.suffix.lower() in endings and not path.name.startswith("._"):  # macOS keeps attributes in those.
             files.append(path)
-        else:
+        elif path.is_dir() or (mimetypes.guess_type(path.name)[0] or "").startswith(medium):
             omissions.add(f"Only the {', '.join(endings)} files directly in {folder} are read, and not", path.name)
     if not files:
         raise InputError(f"{folder} is not a folder with {', '.join(endings)} files for this model. Give one, or none.")
