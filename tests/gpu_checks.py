@@ -31,6 +31,7 @@ from taut.store.dtypes import BF16
 
 EXACT, TF32, BF16_ROUNDING = 1e-5, 3e-3, 8e-3
 FLIPS = 3e-3  # A few inputs are rounded to int8 the other way.
+ALIGNED_SHAPE = 128, 768
 
 
 class Comparison(NamedTuple):
@@ -86,10 +87,12 @@ MATRICES = {
 }
 
 
-def check_product(gpu, make, row_counts=(3, 67)):
+def check_product(gpu, make, row_counts=(3, 67), aligned=False):
+    """An aligned product is like a Llama's, which has no bias either."""
     random = np.random.default_rng(0)
-    matrix, bias = make(random, 75, 685), random.normal(size=75).astype(np.float32)
-    steps, is_integer = product(gpu, matrix, bias), isinstance(matrix, GroupedMatrix)
+    matrix = make(random, *(ALIGNED_SHAPE if aligned else (75, 685)))
+    bias = random.normal(size=matrix.outputs).astype(np.float32) * (not aligned)
+    steps, is_integer = product(gpu, matrix, None if aligned else bias), isinstance(matrix, GroupedMatrix)
     rounds_otherwise = is_integer and (matrix.transform or matrix.input_bits < 8)
     for rows in row_counts:
         x = on_the_input_grid(random, rows, matrix.inputs)
@@ -99,8 +102,9 @@ def check_product(gpu, make, row_counts=(3, 67)):
         yield Comparison(steps.native(x), matrix.multiply(x) + bias, tolerance, on_hardware)
 
 
-def check_look_up(gpu, make):
-    matrix, ids = make(np.random.default_rng(0), 75, 301), [74, 0, 5, 5, *range(20, 35)]
+def check_look_up(gpu, make, aligned=False):
+    shape = ALIGNED_SHAPE if aligned else (75, 301)
+    matrix, ids = make(np.random.default_rng(0), *shape), [74, 0, 5, 5, *range(20, 35)]
     table = Linear("w", "embedding", matrix.outputs, matrix.inputs)
     found = Steps(gpu, weights_of(packed={"w": matrix}), [], lambda plan: plan.embed(table, 2.0)).native(tokens=ids)
     yield Comparison(found, 2 * matrix.decode()[ids], EXACT if matrix.exact_dtype is None else 0)
@@ -168,9 +172,10 @@ def random_language_model(width, inner, heads, layers, vocabulary, make):
     return plan, weights_of(tensors, {name: make(random, w.outputs, w.inputs) for name, w in plan.linears().items()})
 
 
-def check_decoding(gpu):
+def check_decoding(gpu, width=72, inner=100, vocabulary=90):
     """Two sequences are read together and then decoded together, which replays a graph."""
-    plan, weights = random_language_model(72, 100, Heads(2, 1, 64), 1, 90, partial(random_grouped, bits=4, block=128))
+    make = partial(random_grouped, bits=4, block=128)
+    plan, weights = random_language_model(width, inner, Heads(2, 1, 64), 1, vocabulary, make)
     engine, texts = Engine(plan, weights, gpu), [[*range(66)], [*range(80, 73, -1)]]
     sequences = [engine.new_sequence() for _ in texts]
     found = [engine.forward(*(Feed(own, text[:-3]) for own, text in zip(sequences, texts, strict=True)))]
@@ -263,4 +268,14 @@ CHECKS = {
     },
     "second moment": check_moment,
     **{f"potential, {name}": partial(check_potential, **sizes) for name, sizes in _POTENTIALS.items()},
+}
+# Triton compiles another variant of a kernel when its sizes are multiples of 16, as those of real models are.
+ALIGNED_CHECKS = {
+    **{
+        f"aligned {name}": partial(check, aligned=True)
+        for name, check in CHECKS.items()
+        if name.startswith(("product", "look-up"))
+    },
+    "aligned transform": partial(check_transform, block=4096, inputs=8192),
+    "aligned decoding": partial(check_decoding, width=128, inner=256, vocabulary=96),
 }

@@ -8,7 +8,7 @@ import packed
 import pytest
 import torch
 import triton
-from gpu_checks import CHECKS, check_attention, check_look_up, check_potential, check_product
+from gpu_checks import ALIGNED_CHECKS, CHECKS, check_attention, check_look_up, check_potential, check_product
 from triton.backends.compiler import GPUTarget
 
 from taut.kernels.triton.edges import NO_PAIR
@@ -18,6 +18,15 @@ from taut.lm.plan import Heads
 
 # sm_86 and sm_89 run sm_80's kernels with less shared memory than an A100, so theirs is the limit.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+# Every width of the usual recipes, and one format for each other way to decode. All of them would take minutes more.
+USUAL_ALIGNED = [
+    *(f"aligned product, {bits} bits" for bits in range(2, 9)),
+    *(f"aligned product, {name}" for name in ("stepped", "shifted 4", "4-bit pairs", "masked 4", "masked bf16")),
+    *(f"aligned product, {name}" for name in ("4 bits f32", "3 bits nested", "lossless", "bf16", "fp32")),
+    *(f"aligned look-up, {name}" for name in ("4 bits", "6 bits", "lossless")),
+    "aligned transform",
+    "aligned decoding",
+]
 
 
 class AbsentDriver:
@@ -38,14 +47,16 @@ class AbsentDriver:
 class CompilingLauncher(Launcher):
     def __init__(self, folder):
         super().__init__(torch.device("cpu"))
-        self.is_native, self.folder, self.seen, self.faults = True, folder, set(), []
+        self.is_native = self.uses_tf32 = True
+        self.folder, self.seen, self.faults = folder, set(), []
         self.driver = AbsentDriver()
         triton.runtime.driver.set_active(self.driver)
 
     def empty(self, *shape, dtype=torch.float32):
         return torch.full(shape, NO_PAIR.value if dtype == torch.int64 else 0, dtype=dtype)
 
-    def launch(self, kernel, grid, **arguments):
+    def _start(self, kernel, grid, arguments):
+        assert "enable_fp_fusion" in arguments, "Triton's default depends on its release"
         assert max(grid[1:], default=0) < 1 << 16
         multiplies = kernel.__name__ == "attend_kernel" or (arguments.get("pairs_each") and arguments["x"] is not None)
         for self.driver.capability in SHARED_BYTES:
@@ -72,7 +83,9 @@ def further_checks():
         for group in (32, 64, 128):
             for check in (check_product, check_look_up):
                 make = partial(packed.random_grouped, bits=bits, group=group)
-                yield f"{check.__name__}, {bits} bits in groups of {group}", partial(check, make=make)
+                name = f"{check.__name__}, {bits} bits in groups of {group}"
+                yield name, partial(check, make=make)
+                yield f"aligned {name}", partial(check, make=make, aligned=True)
     for size in (16, 32, 64, 80, 96, 128, 256):
         for encoding in ("f16", "q8", "q4"):
             settings = {"heads": Heads(2, 1, size), "rotary": size, "window": None, "encoding": encoding}
@@ -86,7 +99,10 @@ def further_checks():
 
 
 def pytest_generate_tests(metafunc):
-    checks = CHECKS | dict(further_checks() if metafunc.config.getoption("--every-configuration") else ())
+    if metafunc.config.getoption("--every-configuration"):
+        checks = CHECKS | ALIGNED_CHECKS | dict(further_checks())
+    else:
+        checks = CHECKS | {name: ALIGNED_CHECKS[name] for name in USUAL_ALIGNED}
     metafunc.parametrize("check", checks.values(), ids=checks)
 
 

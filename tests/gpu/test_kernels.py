@@ -1,22 +1,79 @@
 import re
+from functools import partial
 
 import numpy as np
 import pytest
-from gpu_checks import CHECKS
+import triton
+from gpu_checks import ALIGNED_CHECKS, CHECKS, MATRICES, Comparison, check_attention
 from hypothesis import given
 from hypothesis import strategies as st
+from steps import product
+from triton.runtime import interpreter
 
 import taut
 from taut.kernels.triton import gpu as gpu_module
 from taut.kernels.triton import matrix
 from taut.kernels.triton.products import table_assembly
+from taut.lm.plan import Heads
+
+# Alignment changes only what the compiler makes of a kernel.
+RUNNABLE = CHECKS if triton.knobs.runtime.interpret else CHECKS | ALIGNED_CHECKS
 
 
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", RUNNABLE)
 def test_a_kernel_matches_its_twin(gpu, name):
-    errors = [(comparison.error, comparison.limit(gpu)) for comparison in CHECKS[name](gpu)]
+    errors = [(comparison.error, comparison.limit(gpu)) for comparison in RUNNABLE[name](gpu)]
     assert errors
     assert all(error <= limit for error, limit in errors), errors
+
+
+@pytest.fixture
+def tensor_cores(gpu, monkeypatch):
+    """The GPU, with the interpreter made to truncate the operands of a TF32 product as the hardware does."""
+    multiply = interpreter.InterpreterBuilder.create_dot
+
+    def truncated(operand):
+        return interpreter.TensorHandle((operand.data.view(np.int32) & -0x2000).view(np.float32), operand.dtype)
+
+    def multiply_truncated(self, a, b, total, precision, *rest):
+        if a.data.dtype == np.float32 and precision.name == "TF32":
+            a, b = truncated(a), truncated(b)
+        return multiply(self, a, b, total, precision, *rest)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", multiply_truncated)
+    gpu.launcher.uses_tf32 = True
+    return gpu
+
+
+def check_dense_product(gpu, make):
+    random = np.random.default_rng(0)
+    matrix, x = make(random, 75, 200), random.normal(size=(16, 200)).astype(np.float32)
+    yield Comparison(product(gpu, matrix).native(x), matrix.multiply(x))
+
+
+TF32_CHECKS = {
+    **{name: partial(check_dense_product, make=MATRICES[name]) for name in ("fp16", "fp32")},
+    **{
+        f"heads of {size}": partial(check_attention, heads=Heads(1, 1, size), rotary=0, window=None, encoding="f16")
+        for size in (64, 256)
+    },
+}
+
+
+@pytest.mark.parametrize("name", TF32_CHECKS)
+def test_tf32_operands_are_rounded_so_that_results_do_not_shrink(tensor_cores, name):
+    """Truncating one operand takes away 3.5e-4 of it on average."""
+    (comparison,) = TF32_CHECKS[name](tensor_cores)
+    found, expected = (np.asarray(each, np.float64).ravel() for each in comparison[:2])
+    assert abs(found @ expected / (expected @ expected) - 1) < 4e-5
+    assert comparison.error < 1e-3
+
+
+def test_rounding_to_tf32_keeps_what_is_not_finite(tensor_cores):
+    x = np.ones((3, 40), np.float32)
+    x[0, 0], x[1, 0] = np.int32(0x7FFFFFFF).view(np.float32), np.inf  # The NaN that a GPU makes.
+    found = product(tensor_cores, np.ones((2, 40), np.float32)).native(x)
+    np.testing.assert_array_equal(found[:, 0], [np.nan, np.inf, 40])
 
 
 def permute_bytes(low, high, selector):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from typer.testing import CliRunner
 import taut
 import taut.nn
 import taut.potential
-from taut.cli.main import app
+from taut.cli.app import app
 from taut.kernels.cpu import choose_cpu
 from taut.kernels.triton.neighbours import NeighbourList
 from taut.lm.server.service import Service
@@ -87,15 +88,51 @@ def test_a_decode_step_is_captured_once_and_never_waits_for_the_gpu(gpu, monkeyp
     assert len(captures) == 1
 
 
-def test_the_callers_tf32_setting_is_set_aside(gpu):
-    matmul = torch.backends.cuda.matmul
-    matmul.allow_tf32 = True
-    try:
-        with gpu.launcher.working():
-            assert not matmul.allow_tf32
-        assert matmul.allow_tf32
-    finally:
-        matmul.allow_tf32 = False
+def tf32_settings():
+    """As torch's two interfaces read them. The older one raises when it finds that the two disagree."""
+    backends, found = torch.backends, []
+    for read in (torch.get_float32_matmul_precision, lambda: backends.cuda.matmul.allow_tf32):
+        try:
+            found.append(read())
+        except RuntimeError:
+            found.append("unreadable")
+    levels = (backends, backends.cudnn, backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.matmul)
+    return found + [level.fp32_precision for level in levels]
+
+
+def reset_tf32():
+    torch.set_float32_matmul_precision("highest")
+    for level in (torch.backends, torch.backends.cudnn, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        level.fp32_precision = "none"
+
+
+TF32_SWITCHES = {
+    "allow_tf32": partial(setattr, torch.backends.cuda.matmul, "allow_tf32", True),
+    "high": partial(torch.set_float32_matmul_precision, "high"),
+    "medium": partial(torch.set_float32_matmul_precision, "medium"),
+    "everything": partial(setattr, torch.backends, "fp32_precision", "tf32"),
+    "cuda": partial(setattr, torch.backends.cudnn, "fp32_precision", "tf32"),
+    "matmul": partial(setattr, torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+}
+
+
+@pytest.mark.parametrize("switches", [*TF32_SWITCHES, "everything and matmul", "everything and cuda"])
+def test_the_callers_tf32_setting_is_set_aside_and_left_as_it_was(gpu, switches, request):
+    def history(*, works):
+        """The settings afterwards, and as the caller then turns them off, from the most general one down."""
+        reset_tf32()
+        for name in switches.split(" and "):
+            TF32_SWITCHES[name]()
+        if works:
+            with gpu.launcher.working():
+                assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+        yield tf32_settings()
+        for level in (torch.backends, torch.backends.cudnn):
+            level.fp32_precision = "ieee"
+            yield tf32_settings()
+
+    request.addfinalizer(reset_tf32)
+    assert list(history(works=True)) == list(history(works=False))
 
 
 def test_what_has_no_kernel_is_refused_by_name(gpu, prepared):

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from taut.errors import ModelError
 from taut.kernels.device import PAGE_SLOTS
-from taut.kernels.triton.inputs import nearest
+from taut.kernels.triton.inputs import nearest, nearest_tf32
 from taut.kernels.triton.launcher import Launcher
 
 PIECE_FIELDS = ("first row", "tokens", "first slot", "start of its tables", "pages in a table")
@@ -217,6 +217,7 @@ def attend_kernel(
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
+    TF32: tl.constexpr,
 ):
     """A tile of the queries that share a KV head, over one split of the past: its mean, and log2 of its weight."""
     number, tile, kv_head, split = (
@@ -234,6 +235,8 @@ def attend_kernel(
             _rotated(queries + rows * query_stride + heads * head_stride, angles, rows, inside, SIZE, HALF, DIMS)
             * scale
         )
+        # Scores take three TF32 products, which are nearly exact. Wider queries do not fit in registers twice.
+        query = nearest_tf32(query, TF32 and DIMS > 128)
         first, last = tl.maximum(first_slot + 1 - window, 0) // SLOTS, tl.cdiv(end, SLOTS)
         each = tl.cdiv(last - first, tl.num_programs(2))
         peak, weight, total = (
@@ -245,18 +248,15 @@ def attend_kernel(
             page_number, seen = step * SLOTS // _PAGE, step * SLOTS + tl.arange(0, SLOTS)
             slots, is_sealed = seen % _PAGE, (page_number > 0) & (page_number < first_slot // _PAGE) & (BITS < 16)
             page = _page(arena, pieces, number, tables, first_table + kv_head, tl.where(is_sealed, 1, 0), page_number)
-            scores = tl.dot(
-                query,
-                tl.trans(_read(page, is_sealed, slots, seen < end, dims, 0, SIZE, PADDED, BITS)),
-                input_precision="tf32x3" if DIMS <= 128 else "tf32",  # Wider queries do not fit in registers twice.
-            )
+            keys = _read(page, is_sealed, slots, seen < end, dims, 0, SIZE, PADDED, BITS)
+            keys = tl.trans(nearest_tf32(keys, TF32 and DIMS > 128))
+            scores = tl.dot(query, keys, input_precision="tf32" if DIMS > 128 else "tf32x3")
             ages = own_slots[:, None] - seen[None, :]
             scores = tl.where((ages >= 0) & (ages < window), scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
-            shares, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-            total = tl.dot(
-                shares, _read(page, is_sealed, slots, seen < end, dims, 1, SIZE, PADDED, BITS), total * fade[:, None]
-            )
+            shares, fade = nearest_tf32(tl.exp2(scores - new_peak[:, None]), TF32), tl.exp2(peak - new_peak)
+            values = _read(page, is_sealed, slots, seen < end, dims, 1, SIZE, PADDED, BITS)
+            total = tl.dot(shares, nearest_tf32(values, TF32), total * fade[:, None])
             peak, weight = new_peak, weight * fade + tl.sum(shares, 1)
         places, weight = (split * all_rows + rows) * members * tl.num_programs(1) + heads, tl.maximum(weight, 1e-30)
         tl.store(
@@ -353,6 +353,7 @@ class Attention:
             scale=self._scale,
             BITS=self._bits,
             SLOTS=32 if dims <= 64 else 16,
+            TF32=launcher.uses_tf32,
             num_stages=1,
             **paged,
             **turned,

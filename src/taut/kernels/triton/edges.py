@@ -9,6 +9,8 @@ Twin:   taut.potential.reference.
 import triton
 import triton.language as tl
 
+from taut.kernels.triton.launcher import ALL_REGISTERS
+
 NO_PAIR = tl.constexpr(0x7F800000 << 32)
 
 
@@ -269,6 +271,9 @@ def forces_kernel(
     tl.atomic_add(forces + 3 * atom + axes, tl.sum(force, 0), axes < 3, "relaxed")
     tl.store(centre_virials + 9 * atom + entries, tl.sum(virial, 0), entries < 9)
     tl.store(energies + atom, tl.sum(core, 0).to(tl.float64))
+
+
+forces_kernel.launch_options = ALL_REGISTERS
 
 
 @triton.jit

@@ -20,6 +20,16 @@ def nearest(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nearest_tf32(x: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
+    """Keeps 10 bits of the mantissa. Left to themselves, tensor cores truncate, which shrinks every product."""
+    if ROUNDS:
+        rounded = (x.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
+        return tl.where(x == x, rounded, x)  # The carry would turn a GPU's NaN into zero.
+    else:
+        return x
+
+
+@triton.jit
 def transform_kernel(
     x: tl.tensor,
     stride: int,

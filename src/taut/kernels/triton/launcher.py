@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 _INTERPRETED_PROCESSORS = 2
+# Given no limit, ptxas may choose to spill a few bytes so that one more program fits on a processor.
+ALL_REGISTERS = {"maxnreg": 255}
 
 
 class Launcher:
@@ -19,6 +21,8 @@ class Launcher:
         self.place, self.is_real = place, place.type == "cuda"
         # The interpreter gets bf16 arithmetic and inline assembly wrong, so it runs kernels without them.
         self.is_native = self.is_real
+        # Tensor cores drop the low bits of a float32 operand, so kernels round it first. The interpreter keeps them.
+        self.uses_tf32 = self.is_real
         self.processors = (
             torch.cuda.get_device_properties(place).multi_processor_count if self.is_real else _INTERPRETED_PROCESSORS
         )
@@ -33,9 +37,12 @@ class Launcher:
                 settings.enter_context(setting(False))
             settings.enter_context(torch.autocast(self.place.type, enabled=False))
             settings.enter_context(torch.cuda.device(self.place) if self.is_real else np.errstate(all="ignore"))
-            if (matmul := torch.backends.cuda.matmul).fp32_precision == "tf32":  # Forces would keep three digits.
-                matmul.allow_tf32 = False
-                settings.callback(setattr, matmul, "allow_tf32", True)
+            # With TF32, forces would keep three digits. A setting that is left at "none" reads as the one before it,
+            # so going through them in this order changes only those that the caller has set.
+            for level in (torch.backends, torch.backends.cudnn, torch.backends.cuda.matmul):
+                if level.fp32_precision == "tf32":
+                    level.fp32_precision = "ieee"
+                    settings.callback(setattr, level, "fp32_precision", "tf32")
             try:
                 yield
             except torch.OutOfMemoryError:
@@ -50,8 +57,12 @@ class Launcher:
         return self.empty(*source.shape, dtype=source.dtype).copy_(source)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
+        """Multiplies and adds are fused unless the caller says otherwise, whatever Triton's own default is."""
         if all(grid):
-            kernel[grid](**arguments)
+            self._start(kernel, grid, {"enable_fp_fusion": True} | getattr(kernel, "launch_options", {}) | arguments)
+
+    def _start(self, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+        kernel[grid](**arguments)
 
     def new_pool(self) -> Any:
         """Memory that several graphs share. Each result must then be read before the next replay."""

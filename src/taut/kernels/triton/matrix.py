@@ -13,7 +13,7 @@ from taut.formats.matrix import Matrix
 from taut.formats.transform import padded
 from taut.kernels.triton import products
 from taut.kernels.triton.inputs import round_rows, transform
-from taut.kernels.triton.launcher import Launcher
+from taut.kernels.triton.launcher import ALL_REGISTERS, Launcher
 from taut.kernels.triton.repacking import repack
 
 FEW_ROWS = 16
@@ -81,10 +81,12 @@ class GpuMatrix:
             pairs_each=pairs_each,
             LOW_ASSEMBLY=self._assembly[0],
             HIGH_ASSEMBLY=self._assembly[1],
+            TF32=launcher.uses_tf32 and self._arithmetic == "tf32",
             OUTS=_OUTS,
             ROWS=tile_rows,
             num_warps=4 if is_few else 8,
             num_stages=3,
+            **(ALL_REGISTERS if self._arguments["BITS"] == 7 else {}),
         )
         if splits > 1:
             torch.sum(parts, 0, out=y)

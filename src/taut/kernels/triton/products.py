@@ -11,6 +11,8 @@ Twin:   Matrix.multiply and Matrix.decode.
 import triton
 import triton.language as tl
 
+from taut.kernels.triton.inputs import nearest_tf32
+
 # Where a weight comes from.
 CODES, PAIRS, MASKED, EXPONENTS, DENSE, NOTHING = map(tl.constexpr, range(6))
 
@@ -156,6 +158,7 @@ def multiply_kernel(
     GROUP_CHUNKS: tl.constexpr,
     LOW_ASSEMBLY: tl.constexpr,
     HIGH_ASSEMBLY: tl.constexpr,
+    TF32: tl.constexpr,
     OUTS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
@@ -186,7 +189,7 @@ def multiply_kernel(
                     total = tl.dot(weights.to(tl.bfloat16, bitcast=True), given, total)
                 else:
                     floats = _scaled(weights, scales, offsets, group * outputs + outs)
-                    total = tl.dot(floats.to(given.dtype), given, total)
+                    total = tl.dot(nearest_tf32(floats.to(given.dtype), TF32), nearest_tf32(given, TF32), total)
     if ends is not None:  # noqa: SIM102 (the outer test is made when compiling)
         if split == 0:
             firsts, counts = _outlier_runs(ends, outs)
