@@ -156,8 +156,8 @@ def interrupted(script, *arguments, number=signal.SIGINT):
 
 
 COMMAND = """
-import ctypes, hashlib, sys, time
-from taut.cli.app import app
+import concurrent.futures, ctypes, hashlib, time
+from taut.cli.app import app, potential
 from taut.cli.main import main
 from taut.interrupts import interruptible
 
@@ -186,9 +186,14 @@ def saving_slowly():
     finally:
         time.sleep(2)
 
+def waiting_for_a_pool():
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(endless).result()
+
 in_a_worker = interruptible(endless)
 
 @app.command()
+@potential.app.command()
 def stall(how: str):
     try:
         print("started")
@@ -201,18 +206,19 @@ main()
 
 
 @pytest.mark.parametrize(
-    ("how", "number", "printed"),
+    ("line", "number", "printed"),
     [
-        ("in_a_worker", signal.SIGINT, "cleaned up\n"),
-        ("in_a_worker", signal.SIGTERM, "cleaned up\n"),
-        ("in_a_finalizer", signal.SIGINT, "cleaned up\n"),
-        ("in_an_import", signal.SIGINT, "cleaned up\n"),
-        ("saving_slowly", signal.SIGINT, "cleaned up\n"),
-        ("holding_the_gil", signal.SIGINT, ""),
+        ("potential stall in_a_worker", signal.SIGINT, "cleaned up\n"),
+        ("stall in_a_worker", signal.SIGTERM, "cleaned up\n"),
+        ("stall in_a_finalizer", signal.SIGINT, "cleaned up\n"),
+        ("stall in_an_import", signal.SIGINT, "cleaned up\n"),
+        ("potential stall saving_slowly", signal.SIGINT, "cleaned up\n"),
+        ("stall holding_the_gil", signal.SIGINT, ""),
+        ("stall waiting_for_a_pool", signal.SIGINT, ""),
     ],
 )
-def test_a_signal_ends_a_command_quietly_whatever_it_is_doing(how, number, printed):
-    assert interrupted(COMMAND, "stall", how, number=number) == (128 + number, printed, "")
+def test_a_signal_ends_a_command_quietly_whatever_it_is_doing(line, number, printed):
+    assert interrupted(COMMAND, *line.split(), number=number) == (128 + number, printed, "")
 
 
 def test_ctrl_c_during_start_up_shows_no_traceback():

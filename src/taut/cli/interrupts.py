@@ -10,7 +10,7 @@ from types import FrameType
 
 from taut.errors import TautError
 
-_REACTION_MILLISECONDS = 1500  # For Python to get to its handler. Unwinding has no limit, since it may save work.
+_UNWINDING_MILLISECONDS = 1500  # From the signal to the end of the command's own clean-up.
 _SHUTDOWN_MILLISECONDS = 500  # For the interpreter to exit after that, which it does not while a thread is busy.
 
 
@@ -26,10 +26,11 @@ def exit_at_once_on_signals() -> None:
 
 
 @contextlib.contextmanager
-def unwinding_on_signals(*, watched: bool) -> Iterator[None]:
+def unwinding_on_signals(*, watched: bool, saves_work: bool) -> Iterator[None]:
     """Ctrl-C raises KeyboardInterrupt and SIGTERM raises SystemExit. Either ends as the status 128 + its number.
 
-    A `watched` command that is stuck in a library when the signal comes is ended as if it had been killed.
+    A `watched` command that takes too long over that is ended as if it had been killed. One that `saves_work` only has
+    to begin unwinding in time.
     """
     end_after: Callable[[int, int], None] = lambda milliseconds, status: None  # noqa: E731
     received = 0
@@ -37,7 +38,8 @@ def unwinding_on_signals(*, watched: bool) -> Iterator[None]:
     def unwind(number: int, _: FrameType | None) -> None:
         nonlocal received
         received = number
-        end_after(0, 0)
+        if saves_work:
+            end_after(0, 0)
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def send_again(unraisable: "sys.UnraisableHookArgs") -> None:
@@ -56,8 +58,8 @@ def unwinding_on_signals(*, watched: bool) -> Iterator[None]:
         sys.unraisablehook = send_again
         _handle(unwind)
         if watch and watched:
-            watch(signal.SIGINT, _REACTION_MILLISECONDS)
-            watch(signal.SIGTERM, _REACTION_MILLISECONDS)
+            watch(signal.SIGINT, _UNWINDING_MILLISECONDS)
+            watch(signal.SIGTERM, _UNWINDING_MILLISECONDS)
         yield
     except BaseException as problem:
         # A library may turn the interrupt into an error of its own, as an extension does while it is imported.

@@ -33,7 +33,7 @@ def main() -> None:
     # In a conversation Ctrl-C only stops the reply, however long that takes.
     is_conversation = sys.argv[1:2] == ["chat"] and os.isatty(0)
     try:
-        with unwinding_on_signals(watched=not is_conversation):
+        with unwinding_on_signals(watched=not is_conversation, saves_work=sys.argv[1:2] == ["potential"]):
             try:
                 app(prog_name="taut")
             finally:
