@@ -211,9 +211,10 @@ def test_the_golden_folder_opens_whole():
 
 
 def test_the_hub(monkeypatch, tmp_path, potential):
-    repositories = {"a/folder": potential, "a/files": VECTORS}
+    repositories, revisions = {"a/folder": potential, "a/files": VECTORS}, []
 
     def download(name, revision, allow_patterns, cache_dir):
+        revisions.append(revision)
         snapshot = tmp_path / name
         snapshot.mkdir(parents=True, exist_ok=True)
         for path in repositories[name].iterdir():
@@ -225,6 +226,8 @@ def test_the_hub(monkeypatch, tmp_path, potential):
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: sorted(os.listdir(repositories[name])))  # noqa: PTH208
     assert open_potential("a/folder").fingerprint() == open_potential(potential).fingerprint()
     assert open_potential("a/files/charge.pt").model.architecture.charge_state
+    assert open_potential("a/files/charge.pt@refs/pr/1").model.architecture.charge_state
+    assert revisions[-2:] == [None, "refs/pr/1"]
     assert [path.name for path in (tmp_path / "a/files").iterdir()] == ["charge.pt"]
     for name, message in {
         "a/files": "several models: charge.pt",

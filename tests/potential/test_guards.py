@@ -100,8 +100,8 @@ def test_md_on_a_built_in_crystal_and_its_one_warning(tmp_path):
 def test_the_starter_warns_once_of_an_atom_with_few_neighbours():
     calculator, slab = Calculator(), fcc110("Cu", (2, 2, 6), vacuum=15)
     calculator.get_potential_energy(slab)  # Surfaces are in its training data.
-    slab.positions[-1, 2] += 9
-    with pytest.warns(taut.TautWarning, match=r"Atom 23 \(Cu\) has 0 neighbours .* fewer than 39"):
+    slab.positions[-1, 2] += 9  # It still sees two of its own images.
+    with pytest.warns(taut.TautWarning, match=r"Atom 23 \(Cu\) has 2 neighbours .* fewer than 39"):
         calculator.get_potential_energy(slab)
     calculator.get_potential_energy(Atoms("Cu"))
 

@@ -113,6 +113,9 @@ def test_every_model_of_a_pdb_or_gro_file_is_read_with_its_cell(tmp_path):
     for ending in (model + "END\n", model.replace("ENDMDL", "")):
         (tmp_path / "a.pdb").write_text(f"{cell}\n{model}{ending}")
         assert [(len(atoms), atoms.pbc.all()) for atoms in read_frames(tmp_path / "a.pdb")] == [(4, True)] * 2
+    (tmp_path / "a.pdb").write_text(model.replace("\nATOM", "\n ATOM", 1))
+    with pytest.raises(taut.InputError, match="does not start in the first column"):
+        read_structure(tmp_path / "a.pdb")
     ase.io.write(tmp_path / "a.gro", COPPER)
     (tmp_path / "a.gro").write_text((tmp_path / "a.gro").read_text() * 2)
     assert [len(atoms) for atoms in read_frames(tmp_path / "a.gro")] == [4, 4]
@@ -134,9 +137,15 @@ def test_a_reader_that_stops_early_says_so(tmp_path, name, damage, message):
 
 def test_a_dump_with_a_blank_line_or_a_cut_frame(tmp_path):
     frame = DUMP.replace("ATOMS\n1", "ATOMS\n2") + " element\n1 1 0 0 0 Cu\n2 1 1.5 0 0 Cu\n"
-    (tmp_path / "a.dump").write_text(f"{frame}\n{frame}")
+    (tmp_path / "a.dump").write_text(f"{frame}\n{frame}".replace("\n", " \r\n"))
     assert [len(atoms) for atoms in read_frames(tmp_path / "a.dump")] == [2, 2]
-    for cut in (frame[:30], frame[: frame.rindex("2 1")], frame[:-6], frame[: frame.rindex("2 1")] + frame):
+    for cut in (
+        frame[:30],
+        frame[: frame.rindex("2 1")],
+        frame[:-6],
+        frame.replace(" pp", ""),
+        frame[: frame.rindex("2 1")] + frame,
+    ):
         (tmp_path / "a.dump").write_text(frame + cut)
         with pytest.raises(taut.InputError, match="Cannot read frame 1"):
             list(read_frames(tmp_path / "a.dump"))

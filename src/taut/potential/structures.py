@@ -18,7 +18,7 @@ from ase.io import formats
 from taut.errors import InputError, OutputError, TautError, TautWarning
 from taut.potential.elements import UnknownElementError
 from taut.potential.npy_data import find_systems, read_system
-from taut.potential.readers.formats import how_to_name_elements, read_format
+from taut.potential.readers.formats import find_format, how_to_name_elements, read_format
 from taut.potential.readers.lammps import write_data
 from taut.store.hub import as_path
 from taut.store.staging import staged_file
@@ -28,7 +28,7 @@ _FORMULAS_SHOWN = 4
 
 def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
     """`kind` is ASE's name for the format, where the file's name does not tell it."""
-    name, count = str(path.absolute()), 0
+    count = 0
     if kind is not None and kind not in formats.ioformats:
         raise InputError(f"ASE has no format {kind!r}. Run `ase info --formats` for their names.")
     try:
@@ -41,7 +41,7 @@ def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
             )
             frames = itertools.chain.from_iterable(map(read_system, systems, names))
         else:
-            kind = kind or formats.filetype(name)
+            kind = kind or find_format(path)
             frames = itertools.chain(read_format(path, kind))
         for atoms in frames:
             _check_identities(atoms, path)

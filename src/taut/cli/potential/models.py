@@ -80,7 +80,8 @@ def test(
     scores = score(evaluator, as_path("DATA", data), kind=kind, keys=keys, charge=charge, multiplicity=multiplicity)
     if plot_file:
         parity.save_plots(scores, plot_file)
-    found = {"formula": formula_summary(Atoms(numbers=frame.numbers) for frame in scores.scored)} | scores.data()
+    found = scores.data()
+    found["formula"] = formula_summary(Atoms(numbers=frame.numbers) for frame in scores.scored)
     if as_json:
         return print_json(found)
     rows = [("Data", f"{found['frames']:,} frames, {found['atoms']:,} atoms"), ("Formula", found["formula"])]

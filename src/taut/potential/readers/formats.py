@@ -8,6 +8,7 @@ from pathlib import Path
 
 import ase.io
 from ase import Atoms
+from ase.io import formats
 
 from taut.errors import TautWarning
 from taut.potential.readers import lammps, named_atoms, poscar, xyz
@@ -42,6 +43,7 @@ _FRAME_MARKS = {
     "runnerdata": r"begin\b",
     "espresso-out": r"Self-consistent Calculation",
 }
+_ENDINGS = {"dump": "lammps-dump-text", "lammpstrj": "lammps-dump-text", "data": "lammps-data", "lmp": "lammps-data"}
 _HOW_TO_NAME = {
     "extxyz": "Write chemical symbols, or declare atomic numbers with Properties=Z:I:1:pos:R:3.",
     "lammps-data": "Name each type in a Masses section, as in `1 40.078 # Ca`.",
@@ -51,6 +53,12 @@ _HOW_TO_NAME = {
     "cif": "Add an _atom_site_type_symbol column.",
     "proteindatabank": "Write each atom's element in columns 77 and 78.",
 }
+
+
+def find_format(path: Path) -> str:
+    """ASE knows a dump only by a first line that is spelled exactly, and a data file only by one ending."""
+    kind = formats.filetype(str(path.absolute()))
+    return str(_ENDINGS.get(kind, kind))
 
 
 def how_to_name_elements(kind: str | None) -> str:

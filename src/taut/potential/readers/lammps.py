@@ -89,7 +89,7 @@ def read_dump(path: Path) -> Iterator[Atoms]:
         )
 
     with open_lines(path) as file:
-        lines = (line.strip() + "\n" for line in file if line.strip())
+        lines = (" ".join(line.split()) + "\n" for line in file if line.strip())
         head: list[str] = []
         units, count = "metal", 0
         for line in lines:
@@ -99,6 +99,8 @@ def read_dump(path: Path) -> Iterator[Atoms]:
                 count = int(line)
             elif not head and not line.startswith("ITEM:"):
                 raise ValueError(f"found {line.strip()[:40]!r} where a frame should start")
+            elif line.startswith("ITEM: BOX BOUNDS") and not re.search(r"( (pp|[fsm]{2})){3}$", line):
+                raise ValueError("its BOX BOUNDS do not say which directions are periodic, as in pp pp ff")
             if not line.startswith("ITEM: ATOMS"):
                 head.append(line)
                 continue
@@ -127,11 +129,10 @@ def _parse_dump_frame(
     if "id" in columns:
         rows.sort(key=lambda row: int(row[columns.index("id")]))
     table = dict(zip(columns, zip(*rows, strict=True), strict=False))
-    if set(table.get("element", ())) == {"C"} and ("mass" in table or len(set(table.get("type", ()))) > 1):
-        # LAMMPS calls every type C until dump_modify names them.
-        if "mass" in table:
+    if set(table.get("element", ())) == {"C"}:  # LAMMPS calls every type C until dump_modify names them.
+        if not all(11.9 < float(mass) < 13.1 for mass in set(table.get("mass", ()))):
             del table["element"]
-        else:
+        elif "mass" not in table and len(set(table.get("type", ()))) > 1:
             message = f"Every type in {path} is named C. If that is LAMMPS's default, set dump_modify element."
             warnings.warn(message, TautWarning, stacklevel=2)
     names = [table[name] for name in _NAME_COLUMNS if name in table]

@@ -39,6 +39,8 @@ def read_pdb(path: Path) -> Iterator[Atoms]:
                 settings[line[:6]] = line
             elif line.startswith(("ATOM", "HETATM")):
                 frame.append(line.rstrip("\n").ljust(80))
+            elif line.lstrip().startswith(("ATOM", "HETATM")):
+                raise ValueError(f"the record {line.strip()[:30]!r} does not start in the first column")
             elif line.startswith(("END", "MODEL")) and frame:
                 yield _parse_pdb_frame(path, settings, frame)
                 frame = []
