@@ -15,10 +15,13 @@ def element_shares(numbers: Sequence[np.ndarray]) -> np.ndarray:
     return np.asarray(counts[:, counts.any(axis=0)] / counts.sum(axis=1, keepdims=True))
 
 
-def fit_constants(shares: np.ndarray, energies: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:
+def fit_constants(
+    shares: np.ndarray, energies: np.ndarray, weights: np.ndarray | float = 1.0, least_width: float = 0.0
+) -> np.ndarray:
     """Return the constants that best give the `energies` for each atom, by Huber's loss.
 
-    This is least squares if no error stands out. The width of the loss comes from a fit of least absolute errors.
+    This is least squares if no error stands out. The width of the loss comes from a fit of least absolute errors,
+    and is at least `least_width`, in eV/atom.
     """
     basis, sizes, directions = np.linalg.svd(shares, full_matrices=False)
     kept = sizes > 1e-6 * sizes[0]  # Elements that always come in one ratio cannot be told apart.
@@ -35,5 +38,5 @@ def fit_constants(shares: np.ndarray, energies: np.ndarray, weights: np.ndarray 
         return solution
 
     rough = refined(np.zeros(basis.shape[1]), _PRECISION)
-    width = max(_HUBER_WIDTH * float(np.median(np.abs(energies - basis @ rough))), _PRECISION)
+    width = max(_HUBER_WIDTH * float(np.median(np.abs(energies - basis @ rough))), least_width, _PRECISION)
     return np.asarray(directions[kept].T @ (refined(rough, width) / sizes[kept]))

@@ -13,6 +13,8 @@ from taut.potential.training.dataset import Dataset, spread
 from taut.potential.training.learner import new_learner
 
 _FLOOR = 0.8  # Of the shortest distance in the data.
+# In eV/atom. Smaller errors of an untrained model are real differences between structures, and all count in full.
+_UNTRAINED_ERROR = 2.0
 
 
 def _floor(data: Dataset) -> float:
@@ -36,9 +38,8 @@ def fresh_model(architecture: Architecture, data: Dataset, device: Device, seed:
     # Symmetry makes some entries vanish in a perfect crystal, and dividing by that would blow up any other structure.
     deviation[: architecture.invariants] = np.maximum(sizes, 1e-3) / np.sqrt(np.mean(model["embedding"] ** 2))
     calibration = {"mean": mean.astype(np.float32), "stddev": deviation.astype(np.float32)}
-    return refit_energies(
-        _with(model, **calibration, **{"output.weight": model.weights["output.weight"] / 10}), data, device
-    )
+    model = _with(model, **calibration, **{"output.weight": model.weights["output.weight"] / 10})
+    return refit_energies(model, data, device, _UNTRAINED_ERROR)
 
 
 def adapted_model(parent: Model, elements: tuple[str, ...], data: Dataset, device: Device) -> Model:
@@ -53,7 +54,7 @@ def adapted_model(parent: Model, elements: tuple[str, ...], data: Dataset, devic
     )
 
 
-def refit_energies(model: Model, data: Dataset, device: Device) -> Model:
+def refit_energies(model: Model, data: Dataset, device: Device, least_width: float = 0.0) -> Model:
     """Adds to each element's reference energy what best removes the training frames' errors."""
     frames = spread([frame for frame in data.evidence if frame.labels.energy is not None], 300_000)
     if not frames:
@@ -61,7 +62,8 @@ def refit_energies(model: Model, data: Dataset, device: Device) -> Model:
     learner = new_learner(model, device)
     found = np.concatenate([learner.predict(batch)[0].energies for batch in data.batches(frames)])
     missing = (np.array([frame.labels.energy for frame in frames]) - found) / [len(frame.atoms) for frame in frames]
-    shifts = fit_constants(data.compositions(frames), missing, np.array([frame.labels.weights[0] for frame in frames]))
+    weights = np.array([frame.labels.weights[0] for frame in frames])
+    shifts = fit_constants(data.compositions(frames), missing, weights, least_width)
     return _with(model, reference_energies=model["reference_energies"] + shifts)
 
 
