@@ -39,7 +39,7 @@ def interruptible(function: Callable[_Arguments, _Result]) -> Callable[_Argument
 class _Worker(threading.Thread, Generic[_Result]):
     def __init__(self, work: Callable[[], _Result]) -> None:
         super().__init__(name="taut interruptible work", daemon=True)
-        self._work = functools.partial(contextvars.copy_context().run, work)  # The context holds np.errstate.
+        self._work, self._numpy_settings = work, contextvars.copy_context()  # np.errstate is a context variable.
         self._results: list[_Result] = []
         self._problems: list[BaseException] = []
         self._finished = threading.Event()
@@ -48,7 +48,7 @@ class _Worker(threading.Thread, Generic[_Result]):
     def run(self) -> None:
         try:
             if not self._abandoned:
-                self._results.append(self._work())
+                self._results.append(self._numpy_settings.run(self._work))
         except BaseException as problem:
             if not self._abandoned:
                 self._problems.append(problem)

@@ -39,7 +39,8 @@ class Launcher:
             settings.enter_context(torch.cuda.device(self.place) if self.is_real else np.errstate(all="ignore"))
             # With TF32, forces would keep three digits. A setting that is left at "none" reads as the one before it,
             # so going through them in this order changes only those that the caller has set.
-            for level in (torch.backends, torch.backends.cudnn, torch.backends.cuda.matmul):
+            levels: list[Any] = [torch.backends, torch.backends.cudnn, torch.backends.cuda.matmul]
+            for level in levels:
                 if level.fp32_precision == "tf32":
                     level.fp32_precision = "ieee"
                     settings.callback(setattr, level, "fp32_precision", "tf32")
