@@ -49,6 +49,11 @@ def test_an_ordered_compound_is_unlike_its_solid_solutions():
     assert found([*solutions, ordered], {(0, 0): -0.2, (40, 0): -0.2}) == {(0, "energy")}
 
 
+def test_a_small_molecule_may_be_off_by_a_fraction_of_a_bond():
+    dimers = [Atoms("N2", [(0, 0, 0), (1.1 + step / 2000, 0, 0)]) for step in range(30)]
+    assert found(dimers, {(5, 0): 0.3, (9, 0): 0.8, (..., 2): np.nan}) == {(9, "energy")}
+
+
 def test_a_model_that_fails_on_a_strange_structure_does_not_discredit_its_labels():
     structures = [*ORDINARY, Atoms("Cu2", [(0, 0, 0), (3, 0, 0)])]
     assert found(structures, {40: [30, -200, np.nan]}) == set()

@@ -25,7 +25,8 @@ from taut.potential.training.frames import Edges, search_edges
 _RATIO = 15  # To the median error, of all frames and of the similar ones.
 # In eV/atom, eV/Å, and eV/atom of virial. No smaller error is far off.
 _LEAST_ERROR = {"energy": 0.1, "forces": 1.0, "stress": 0.3}
-# In the same units: no structure explains a larger error, unless it is compressed or charged.
+_LEAST_FRAME_ENERGY = 1.0  # In eV. One strained bond can give a small molecule a large error for each atom.
+# In the units of the least errors: no structure explains a larger error, unless it is compressed or charged.
 _PHYSICAL_LIMIT = {"energy": 15.0, "forces": 50.0, "stress": 50.0}
 _SIMILAR_FRAMES, _CLOSEST_FRAMES, _MOST_COMPARED = 15, 3, 5000
 _RANGE, _SHELLS = 5.0, np.arange(1.0, 5.0, 0.5)  # Angstrom.
@@ -86,7 +87,10 @@ def find_outliers(
         found = np.abs(found)
         sizes = found * [volume_of(structures[i]) / len(structures[i]) for i in frames] if kind == "stress" else found
         least = max(_RATIO * float(np.median(sizes)), leniency * _LEAST_ERROR[kind])
-        if not len(suspects := np.flatnonzero(sizes > least)):
+        suspects = np.flatnonzero(sizes > least).tolist()
+        if kind == "energy":
+            suspects = [at for at in suspects if sizes[at] * len(structures[frames[at]]) > _LEAST_FRAME_ENERGY]
+        if not suspects:
             continue
         sample = np.random.default_rng(0).permutation(len(frames))[:_MOST_COMPARED]
         features = np.array([geometry(index).features for index in frames[sample]])
