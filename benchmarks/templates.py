@@ -62,7 +62,7 @@ def valid_calls(form: CallForm, tokenizer: Tokenizer, tries: int) -> int:
         while not constraint.is_complete and (token := int(random.choice(np.flatnonzero(constraint.allowed())))) != end:
             constraint.take(token)
             reply += vocabulary.bytes_of(token)
-        items = CallFinder([form], functions, exact=True).add(reply.decode(), is_last=True)
+        items = CallFinder([form], functions).add(reply.decode(), is_last=True)
         calls = [call for item in items if isinstance(item, list) for call in item]
         valid += len(calls) == 1 and bool(Booking.model_validate(calls[0][1]))
     return valid

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer.main
 
-from taut.cli.main import app
+from taut.cli.app import app
 from taut.lm.model import Options
 from taut.lm.server.settings import ServerSettings
 

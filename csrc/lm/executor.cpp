@@ -125,7 +125,8 @@ void Executor::multiply(ThreadPool::Region& region, const std::vector<Target>& t
     const int threads = region.threads();
     const int per_thread =
         streaming ? int(std::clamp(total / threads / kStreamTaskBytes, 1.0, 16.0)) : std::min(rows_ / 4, 32);
-    const int tasks = threads == 1 ? 1 : std::min(spans, threads * per_thread);
+    // Even one thread takes panels in several tasks, since signals are handled only between tasks.
+    const int tasks = threads == 1 && streaming ? 1 : std::min(spans, threads * per_thread);
     region.run(tasks, [&](int task, int worker) {
         double before = 0;
         for (const auto& [weights, input, output, slot] : targets) {

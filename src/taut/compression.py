@@ -40,8 +40,8 @@ def compress(
     is merged into its base model.
 
     Give at most one of: `recipe`, a name or a TOML file; `size` for the whole folder, in bytes or like "92MB"; `bits`
-    for each weight; and `max_kl`. `calibration` is a file of plain text or JSON Lines; without one the model writes its
-    own text. `kv` prepares the cache methods that need calibration: "palu", "kvtc", or a list of both.
+    for each weight; and `max_kl`. `calibration` is text, a data set or a folder of them; without it the model writes
+    its own. `kv` prepares the cache methods that need calibration: "palu", "kvtc", or a list of both.
     `force` replaces a taut model in `output`. `progress` is called with a stage's name and the share of that
     stage that is done. The same call resumes one that was killed or interrupted. `device`, "cpu" or "cuda", runs
     the calibration and the fitting.

@@ -89,7 +89,7 @@ def test_a_closed_pipe_ends_quietly(compressed):
 
 def test_running_and_compressing_need_no_heavy_imports(original, compressed, tmp_path):
     script = """if True:
-        import sys, taut, taut.cli.main
+        import sys, taut, taut.cli.app, taut.cli.main
         taut.load(sys.argv[1]).generate("a", max_tokens=2)
         assert not {"torch", "transformers", "scipy", "huggingface_hub"} & set(sys.modules)
         taut.compress(sys.argv[2], sys.argv[3])

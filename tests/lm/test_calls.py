@@ -120,7 +120,7 @@ def test_whatever_the_grammar_allows_is_read_as_a_valid_call(dialect):
         ):
             walk.take(token)
             reply += vocabulary.bytes_of(token)
-        text, ((name, arguments),) = find([dialect.habits.form], reply.decode(), functions=functions, exact=True)
+        text, ((name, arguments),) = find([dialect.habits.form], reply.decode(), functions=functions)
         assert not text.strip() and (name == "book" or arguments == {})
         if name == "book":
             Booking.model_validate_json(json.dumps(arguments | {"day": None}), strict=True)
@@ -146,6 +146,8 @@ def test_a_strict_call_may_follow_text_but_must_follow_its_schema(tmp_path, form
     good = [[("tide", {"code": "", "days": 3})], [("other", {"any": "x"})]]
     good += [[("tide", {"days": 3}), ("other", {})]] * (form != "bare")
     assert all(accepts(dialect, start, f"So <b>: {dialect.written(*calls)}") for calls in good)
+    assert all(accepts(dialect, start, dialect.written(*calls)) for calls in good)
+    assert accepts(dialect, start, '{"name": "Ada"}')
     assert accepts(dialect, start, "No call<s>.") and accepts(dialect, start, "")
     for bad in [{"days": -3}, {"code": "a"}, {"days": 3, "more": 1}]:
         assert not accepts(dialect, start, dialect.written(("tide", bad)))
@@ -156,6 +158,7 @@ def test_a_strict_call_may_follow_text_but_must_follow_its_schema(tmp_path, form
     [
         ({"properties": {"a": {"type": "string", "format": "ipv6"}}}, "ipv6"),
         ({"anyOf": [{"required": ["a"]}]}, "anyOf"),
+        ({"properties": {"a": {"type": "string", "enum": 5}}}, "enum"),
     ],
 )
 def test_what_tags_cannot_enforce_is_refused_by_name(tmp_path, schema, named):
@@ -170,6 +173,20 @@ def test_what_tags_cannot_enforce_is_refused_by_name(tmp_path, schema, named):
 def test_a_form_that_cannot_be_read_back_is_not_guessed_at(tmp_path, call):
     habits = Dialect(tmp_path, text=template(calls=("", call, "", []))).habits
     assert habits.shows_tools and habits.form is None
+
+
+def test_a_grammar_does_not_grow_with_the_square_of_a_schema(tmp_path):
+    def size(referred):
+        definitions = {f"d{n}": {"type": "integer", "description": "x" * 999} for n in range(200)}
+        definitions["all"] = {"type": "array", "prefixItems": [{"$ref": f"#/$defs/d{n}"} for n in range(referred)]}
+        properties = {f"p{n}": {"type": "array", "maxItems": n, "items": {"$ref": "#/$defs/all"}} for n in range(200)}
+        demand = Demand(form=dialect.habits.form, functions={"tide": {"$defs": definitions, "properties": properties}})
+        return len(Vocabulary(dialect.tokenizer, tiny.VOCABULARY, frozenset([1])).grammar(demand, "tools").text)
+
+    dialect = Dialect(tmp_path, "parameters")
+    assert size(1) < 400_000
+    with pytest.raises(ApiError, match="over 8,000,000 characters"):
+        size(200)
 
 
 def history(*ids):

@@ -142,6 +142,13 @@ def test_reasoning_is_turned_off_with_or_without_a_switch(tmp_path, prompt, endi
     assert rendered.text.endswith(ending) and not rendered.is_reasoning and not rendered.unused
 
 
+def test_an_effort_that_the_template_rejects_is_named_and_left_out(tmp_path):
+    prompt = "{{ raise_exception('No') if reasoning_effort == 'low' }}{{ reasoning_effort }}"
+    template = read_chat_template(dialects.save(tmp_path, dialects.template(prompt=prompt)))
+    high, low = (template.apply(HI, None, ChatOptions(reasoning_effort=effort)) for effort in ("high", "low"))
+    assert (high.text, high.unused, low.unused) == (low.text + "high", [], ["reasoning_effort"])
+
+
 def test_unusual_reasoning_markers_are_learnt(tmp_path):
     text = "{% for m in messages %}{% if m.thinking %}<hm>{{ m.thinking }}</hm>{% endif %}{{ m.content }}{% endfor %}"
     reasoning = read_chat_template(dialects.save(tmp_path, text)).reasoning

@@ -151,15 +151,43 @@ def test_long_replies_take_turns_and_do_not_change(prepared, monkeypatch, limit)
         assert text(long.result()) == expected[0]
 
 
-def test_a_much_shorter_prompt_passes_a_long_one(prepared):
+def test_a_prompt_does_not_wait_for_all_those_of_another_request(prepared):
     with running(prepared) as server, ThreadPoolExecutor(2) as pool:
         server.gate.is_shut = True
-        long = pool.submit(server.complete, tiny.PROSE[:1020], max_tokens=1)
+        long = pool.submit(server.complete, [tiny.PROSE[at : at + 900] for at in range(2, 9)], max_tokens=1)
         wait_until(lambda: server.gate.passes)
-        short = pool.submit(server.complete, tiny.PROSE[1:301], max_tokens=1)
+        short = pool.submit(server.complete, tiny.PROSE[1:901], max_tokens=1)
         wait_until(lambda: server.metric("waiting_replies") == 1)
         server.gate.is_shut = False
         assert long.result() and short.result() and server.gate.passes[1] == [128, 128]
+
+
+def test_requests_with_the_same_start_still_read_it_about_once(prepared):
+    with running(prepared) as server, ThreadPoolExecutor(3) as pool:
+        server.gate.is_shut = True
+        replies = [pool.submit(server.complete, tiny.PROSE[:900] + end, max_tokens=1) for end in "abc"]
+        wait_until(lambda: server.metric("waiting_replies") + server.metric("running_replies") == 3)
+        server.gate.is_shut = False
+        assert all(reply.result() for reply in replies) and sum(map(sum, server.gate.passes)) < 1100
+
+
+def test_replies_that_outgrow_the_cache_do_not_keep_evicting_each_other(prepared, monkeypatch):
+    monkeypatch.setattr(scheduler, "_TURN_TOKENS", 40)
+    with running(prepared, cache_memory="400kB", lookup=False) as server, ThreadPoolExecutor(2) as pool:
+        server.gate.is_shut = True
+        replies = [pool.submit(server.complete, start, max_tokens=750, **ENDLESS) for start in "ab"]
+        wait_until(lambda: server.metric("waiting_replies") + server.metric("running_replies") == 2)
+        server.gate.is_shut = False
+        assert all(reply.result() for reply in replies) and server.metric("preemptions_total") == 1
+
+
+def test_requests_with_many_choices_leave_room_in_the_queue(prepared):
+    with running(prepared, max_streams=2, max_queue=6) as server:
+        server.gate.is_shut = True
+        with server.open(prompt="a", n=5, stream=True) as first:
+            assert first.recv(12) == b"HTTP/1.1 200"
+            with server.open(prompt="a", n=3, stream=True) as second, server.open(prompt="a", stream=True) as third:
+                assert (second.recv(12), third.recv(12)) == (b"HTTP/1.1 429", b"HTTP/1.1 200")
 
 
 def test_the_size_of_a_response_is_limited(prepared, monkeypatch):

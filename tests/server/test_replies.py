@@ -100,6 +100,7 @@ TIDE = [("tide", {"days": 2})]
         # The grammars leave room for the model's own markers.
         (f"<think>Hm.</think>\n{call()}", {"tools": TOOLS, "tool_choice": "required"}, ("Hm.", "", TIDE, "tool_calls")),
         (f"Hm.</think>{call()}", OPENED | {"tools": STRICT}, ("Hm.", "", TIDE, "tool_calls")),
+        ("\n<think>Hm.</think>\n\n  x = 1", {"tools": STRICT, "max_tokens": 99}, ("Hm.", "  x = 1", [], "stop")),
         ("No need.", {"tools": STRICT}, ("", "No need.", [], "stop")),
         (call(), {"tools": TOOLS, "response_format": SCHEMA}, ("", "", TIDE, "tool_calls")),
         ('{"days": 1}', {"tools": TOOLS, "response_format": SCHEMA}, ("", '{"days": 1}', [], "stop")),
@@ -111,8 +112,34 @@ def test_a_reply_is_sorted_into_its_parts(server, reply, options, expected):
 
 
 def test_a_call_inside_reasoning_counts_only_if_the_reasoning_is_never_closed(server):
-    assert server.answer(f"Try {call()}</think>No.", tools=TOOLS, **OPENED)[1:] == ("No.", [], "stop")
-    assert server.answer(f"Try {call()}", tools=TOOLS, **OPENED)[1:] == ("", TIDE, "tool_calls")
+    for options in (OPENED | {"tools": TOOLS}, OPENED | {"tools": STRICT, "parallel_tool_calls": False}):
+        assert server.answer(f"Try {call()}</think>No.", **options)[1:] == ("No.", [], "stop")
+        assert server.answer(f"Try {call()}", **options)[1:] == ("", TIDE, "tool_calls")
+        assert server.answer("Use <tool_call> tags?</think>No.", **options)[1:] == ("No.", [], "stop")
+    assert server.answer(call(days=7), tools=STRICT, **OPENED)[2] == []
+
+
+def strict(**properties):
+    parameters = {"type": "object", "properties": properties, "required": [*properties]}
+    return [{"type": "function", "function": {"name": "tide", "strict": True, "parameters": parameters}}]
+
+
+def test_a_strict_call_in_another_form_counts_if_it_follows_the_schema(server):
+    tools = strict(port={"type": "string"}, days={"enum": [1, 2]})
+    for days, is_valid in [(2, True), (7, False)]:
+        reply = json.dumps([{"arguments": {"days": days, "port": "é"}, "name": "tide"}])
+        expected = ("", [("tide", {"days": 2, "port": "é"})]) if is_valid else (reply, [])
+        assert server.answer(reply, tools=tools)[1:3] == expected
+
+
+def test_a_strict_value_between_tags_gets_a_type_that_its_schema_allows(server):
+    tools = strict(days={"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 5}]})
+    assert [server.answer(call(days=days), tools=tools)[2][0][1]["days"] for days in (3, 7)] == ["3", 7]
+
+
+def test_a_strict_value_between_tags_may_have_a_long_limit(server):
+    found = server.answer(call(days="a<b\n" * 40), tools=strict(days={"type": "string", "maxLength": 5000}))
+    assert found[2] == [("tide", {"days": "a<b\n" * 40})]
 
 
 def test_only_a_strict_call_is_held_to_its_schema(server):
@@ -181,6 +208,14 @@ def test_tools_are_refused_if_their_calls_cannot_be_read(tmp_path):
     text = dialects.template(calls=("", "I will use {{ call.function.name }}.", "", []))
     with scripted_server(tmp_path, text, []) as server, pytest.raises(openai.BadRequestError, match="cannot read"):
         server.chat(tools=TOOLS)
+
+
+def test_a_message_that_the_template_drops_is_named(tmp_path):
+    text = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    with scripted_server(tmp_path, text, []) as server:
+        ask = server.openai.chat.completions.with_raw_response.create
+        found = ask(model="tiny", messages=[{"role": "system", "content": "Be brief."}, *HI], max_tokens=0)
+        assert found.headers["Taut-Ignored"] == "messages[0].content"
 
 
 def test_python_keeps_reasoning_markers_and_stops_at_special_tokens(original, copy):

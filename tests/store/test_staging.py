@@ -219,6 +219,7 @@ def test_a_kill_at_any_moment_of_a_replacement_loses_nothing(tmp_path, file_syst
 def test_edited_files_are_named_and_kept(tmp_path, made_by, name, unsealed):
     folder = write_model(tmp_path / "m", "old")
     if made_by == "the first release":  # Its files have times of their own, and the card is the last.
+        edit_json(folder / MANIFEST, "originals")
         for number, path in enumerate(sorted(folder.rglob("*"), reverse=True)):
             os.utime(path, (0, 1e9 + number / 10))
     if name:
@@ -229,10 +230,20 @@ def test_edited_files_are_named_and_kept(tmp_path, made_by, name, unsealed):
         os.utime(folder / MANIFEST, (0, (folder / MANIFEST).stat().st_mtime + 60))
     with warnings.catch_warnings(record=True, action="always") as said:
         write_model(folder, "new")
-    assert [f"replaced: {name}. " in str(warning.message) for warning in said] == [True] * bool(name)
+    # Nothing is left to show that a file whose checksum was taken out is unchanged.
+    kept = {"config.json": b"old"} if unsealed and made_by == "this release" else {}
+    kept |= {name: b"odd"} if name else {}
+    assert [f"replaced: {', '.join(sorted(kept))}. " in str(each.message) for each in said] == [True] * bool(kept)
     assert {str(path): data for path, data in contents(folder).items() if data in (b"old", b"odd")} == (
-        {f"{name}.edited": b"odd"} if name else {}
+        {f"{name}.edited": data for name, data in kept.items()}
     )
+
+
+def test_an_edit_shows_in_a_copy_that_has_new_times(tmp_path):
+    (write_model(tmp_path / "m", "old") / "generation_config.json").write_text("odd")
+    shutil.copytree(tmp_path / "m", tmp_path / "copy", copy_function=shutil.copyfile)
+    with pytest.warns(taut.TautWarning, match=r"replaced: generation_config\.json\. "):
+        assert (write_model(tmp_path / "copy", "new") / "generation_config.json.edited").read_text() == "odd"
 
 
 def test_a_plain_copy_is_not_taken_for_an_edit(tmp_path):

@@ -21,7 +21,7 @@ Original = Annotated[
 OutputFolder = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 Calibration = Annotated[
     str | None,
-    typer.Option(metavar="FILE", help="Plain text, or JSON Lines with a text field.  [default: the model's own]"),
+    typer.Option(metavar="PATH", help="Text, a data set or a folder of them.  [default: the model's own text]"),
 ]
 
 
@@ -49,9 +49,9 @@ def compress(
     calibration: Annotated[
         str | None,
         typer.Option(
-            metavar="FILE",
-            help="Plain text, or JSON Lines with a text field; for a model that reads them, a folder of images or WAV "
-            "files.  [default: a language model's own text]",
+            metavar="PATH",
+            help="Text, a data set of texts or chats, or a folder of them; for a model that reads them, a folder of "
+            "images or WAV files.  [default: a language model's own text]",
         ),
     ] = None,
     kv: Annotated[

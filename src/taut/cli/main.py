@@ -9,15 +9,6 @@ from taut.cli.output import printable
 from taut.errors import TautError, TautWarning
 
 
-def __getattr__(name: str) -> object:
-    """The commands are imported late, so that Ctrl-C is already handled while they load."""
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from taut.cli.app import app
-
-    return app
-
-
 def _show_warning(message: Warning | str, category: type[Warning], *_: object) -> None:
     kind = "Warning" if category is TautWarning else category.__name__
     print(f"{kind}: {printable(str(message))}", file=sys.stderr)
@@ -25,7 +16,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: object) -
 
 def main() -> None:
     exit_at_once_on_signals()
-    from taut.cli.app import app
+    from taut.cli.app import app  # Late, so that Ctrl-C is already handled while the commands load.
 
     warnings.showwarning = _show_warning  # type: ignore[assignment]
     if hasattr(sys.stdout, "reconfigure"):

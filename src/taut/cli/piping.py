@@ -36,4 +36,7 @@ def with_piped_input(prompt: str, started: float) -> str:
         note("Standard input is open but has sent nothing, so it is not used. To wait for it, give - as the prompt.")
         return prompt
     piped = read_input()
-    return "\n\n".join(part for part in (piped.rstrip("\r\n"), prompt) if part) if piped.strip() else prompt
+    if not piped.strip():
+        return prompt
+    note(f"Put {len(piped):,} characters from standard input before the prompt. To leave them unread, add </dev/null.")
+    return "\n\n".join(part for part in (piped.rstrip("\r\n"), prompt) if part)

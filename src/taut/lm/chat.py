@@ -89,12 +89,15 @@ class ChatTemplate:
     def tokens_of(self, rendered: Rendered) -> list[int]:
         return self._guard.encoder.encode(rendered.escaped)
 
-    def apply(self, messages: Messages, tools: Tools | None, options: ChatOptions) -> Rendered:
+    def apply(
+        self, messages: Messages, tools: Tools | None, options: ChatOptions, *, with_level: bool = True
+    ) -> Rendered:
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise InputError(f"messages is {messages!r:.80}; give a list like [{{'role': 'user', 'content': 'Hi'}}].")
         template, plain = self._with_tools if tools else self._default, [*map(_plain_message, messages)]
         effort, continues = options.reasoning_effort, options.continue_final_message
-        switches = {"reasoning_effort": effort} | dict.fromkeys(SWITCHES, effort != "none") if effort else {}
+        switches: dict[str, object] = dict.fromkeys(SWITCHES, effort != "none") if effort else {}
+        switches |= {"reasoning_effort": effort} if effort and with_level else {}
         variables = {**switches, **options.chat_template_kwargs, "tools": tools}
         variables["add_generation_prompt"] = options.prompting and not continues
         final = plain[-1]["content"]
@@ -105,6 +108,8 @@ class ChatTemplate:
         except RecursionError:
             raise InputError("The messages are nested too deeply for the chat template. Flatten them.") from None
         except InputError as problem:
+            if effort and "reasoning_effort" in template.variables and with_level:  # It may know other levels.
+                return self.apply(messages, tools, options, with_level=False)
             raise InputError(unescaped(str(problem))[:1000]) from None
         text = _left_open(text) if continues else text
 

@@ -56,7 +56,7 @@ class Prompts:
         if len(tokens) >= context:
             raise ContextError(
                 f"The prompt has {len(tokens)} tokens, which leaves no room for a reply in the model's context of "
-                f"{context}. Shorten it."
+                f"{context}.{self._source.plan.context_note} Shorten it."
             )
         return tokens
 
@@ -75,7 +75,8 @@ class Prompts:
         if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
             raise InputError(f"The token id {outside[0]} is outside the model's 0..{vocabulary - 1}. Check the ids.")
         if len(ids) > context:
-            raise ContextError(f"{len(ids)} tokens exceed the model's context of {context}. Give fewer.")
+            note = self._source.plan.context_note
+            raise ContextError(f"{len(ids)} tokens exceed the model's context of {context}.{note} Give fewer.")
         return [int(token) for token in ids]
 
 

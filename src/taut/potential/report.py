@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from taut.potential.model import Model
-from taut.potential.scoring import describe_errors
 from taut.potential.source import Potential
+from taut.potential.training.summary import training_rows
 from taut.store.folder import folder_bytes
 from taut.store.text import as_markdown_text
 
@@ -102,23 +102,6 @@ def report_rows(report: Report) -> Rows:
     ]
 
 
-def training_rows(summary: dict[str, Any]) -> Rows:
-    held_out = (
-        f"{summary['held_out_frames']:,} held-out frames"
-        if summary["held_out_frames"]
-        else "training frames, since none were held out"
-    )
-    rows = [("Origin" * (not index), str(line)) for index, line in enumerate(summary["origin"])]
-    effort = (
-        f"{summary['steps']:,} steps in {summary['seconds'] / 60:.1f} min, at {summary['atoms_per_s']:,.0f} atoms/s"
-    )
-    rows += [("Trained", f"on {summary['training_frames']:,} frames, for {effort}"), ("Scored on", held_out)]
-    if guessed := summary.get("guessed_frames"):
-        rows.insert(-1, ("", f"and on {guessed:,} rattled copies, labelled by a larger model of the same data"))
-    rows += [(kind.capitalize(), describe_errors(kind, errors)) for kind, errors in summary["errors"].items()]
-    return rows + [("Note", str(finding)) for finding in summary["findings"]]
-
-
 def stored_rows(potential: Potential) -> Rows:
     """How a folder was made, if its manifest says so in a form that this release knows."""
     rows = report_rows(report) if (report := stored_report(potential)) else []
@@ -132,18 +115,10 @@ def model_card(potential: Potential, report: Report) -> str:
 The errors are those of compression alone, on disordered solids and on pairs from 0.7 Å to the cutoff. They say
 nothing of how close the model is to DFT: `taut potential test` measures that on your data. These weights are the
 source's, and stay under its licence."""
-    return _card("A compressed DPA4C potential", model_rows(potential) + report_rows(report), remarks)
+    return card("A compressed DPA4C potential", model_rows(potential) + report_rows(report), remarks)
 
 
-def trained_card(potential: Potential, summary: dict[str, Any]) -> str:
-    remarks = f"""\
-The errors are of this folder's weights, on frames like those that it was trained on; expect larger ones on other
-structures. `{REPORT_PAGE}` has the learning curves, parity plots and errors by element and type. Closer than the
-pairs above, a repulsive core acts and taut warns."""
-    return _card("A DPA4C potential trained with taut", model_rows(potential) + training_rows(summary), remarks)
-
-
-def _card(title: str, rows: Rows, remarks: str) -> str:
+def card(title: str, rows: Rows, remarks: str) -> str:
     table = "\n".join(f"| {label} | {as_markdown_text(value)} |" for label, value in rows)
     return f"""---
 library_name: taut

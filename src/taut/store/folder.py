@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from taut.errors import ModelError
+from taut.interrupts import interruptible
 from taut.store.checkpoint import ENTRY_FILES
 from taut.store.private import fit_in_memory
 from taut.store.tensor_file import TensorFile
@@ -54,7 +55,25 @@ def describe_files(folder: Path, sealed: list[str], editable: list[str]) -> dict
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     version = _SUBFOLDER_VERSION if any("/" in name for name in manifest.files) else manifest.version
     content = {"format": "taut", "version": version, "files": manifest.files, "about": manifest.about}
-    (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    _write_with_originals(folder, content)
+
+
+def record_originals(folder: Path) -> None:
+    """Bring the manifest of a new folder up to date with the files that were written after it."""
+    if (folder / MANIFEST).exists():
+        _write_with_originals(folder, read_object(folder / MANIFEST))
+
+
+def _write_with_originals(folder: Path, content: dict[str, Any]) -> None:
+    """The checksums of the files that the owner may edit. Loading ignores them; they show --force what was edited."""
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    editable = [name for name in names if name != MANIFEST and not content["files"].get(name)]
+    originals = {name: checksum_of(folder / name) for name in editable}
+    (folder / MANIFEST).write_text(json.dumps(content | {"originals": originals}, indent=1) + "\n", encoding="utf-8")
+
+
+def checksum_of(path: Path) -> str:
+    return str(_fingerprint(path)["xxh3"])
 
 
 def _is_own_name(name: str) -> bool:
@@ -99,7 +118,7 @@ def open_tensor_files(
         if not expected:
             continue
         if file := opened.get(name):  # Hashing a mapping also pages it in, which the first token would have to do.
-            found = {"bytes": len(file.data), "xxh3": xxhash.xxh3_64_hexdigest(file.data)}
+            found = {"bytes": len(file.data), "xxh3": interruptible(xxhash.xxh3_64_hexdigest)(file.data)}
         else:
             found = _fingerprint(path)
         if found != expected:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from taut.errors import InputError, ModelError
+from taut.interrupts import interruptible
 from taut.store.checkpoint import ENTRY_FILES, read_index
 from taut.store.folder import CARD, MANIFEST, NAMED_TEMPLATES, WEIGHTS
 
@@ -116,6 +117,7 @@ def list_files(name: str) -> list[str]:
     return _ask_hub(name, lambda: list_repo_files(repository, revision=revision) if revision else list_repo_files(name))
 
 
+@interruptible
 def _ask_hub(name: str, request: Callable[[], _Answer]) -> _Answer:
     from huggingface_hub import errors
 

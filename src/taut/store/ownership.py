@@ -1,44 +1,34 @@
 """Which files of a folder taut wrote, and which of those their owner has edited since."""
 
 import contextlib
-import os
 import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from taut.errors import ModelError
-from taut.store.folder import CARD, MANIFEST, MODULE, POTENTIAL, WEIGHTS, describe_files
+from taut.store.folder import CARD, MANIFEST, MODULE, POTENTIAL, WEIGHTS, checksum_of, describe_files
 from taut.store.text import read_object
 
 _MANIFEST_START = re.compile(rb'\{\s*"format":\s*"taut"')
-_SECOND_NS = 1_000_000_000
-_STAMP_NS = 7_000  # The fraction of a second by which a time that `stamp` set is recognized.
-_WRITING_NS = 2 * _SECOND_NS  # Ample time to write or copy a folder's small files.
-
-
-def stamp(folder: Path) -> None:
-    """Gives all files of a new model one modification time, so that an edit shows even in a file with no checksum."""
-    if (folder / MANIFEST).exists():
-        moment = (folder / MANIFEST).stat().st_mtime_ns // _SECOND_NS * _SECOND_NS + _STAMP_NS
-        for path in folder.rglob("*"):
-            with contextlib.suppress(OSError):  # Some network file systems do not let times be set.
-                os.utime(path, ns=(moment, moment))
+_WRITING_NS = 2_000_000_000  # Ample time to write or copy a folder's small files.
 
 
 class WrittenFiles:
-    """Reads a manifest of any version, and takes from it only the list of files."""
+    """Reads a manifest of any version, and takes from it only what it says of the files."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.entries: dict[str, Any] = {}
         self.has_card = False
+        self._originals: object = None
         if not (folder / MANIFEST).is_file():
             return
         try:
             match read_object(folder / MANIFEST):
                 case {"format": "taut", "version": int(), "files": dict(files), **rest}:
                     self.entries, self.has_card = files, bool(rest.get("about"))
+                    self._originals = rest.get("originals")
         except ModelError:
             with contextlib.suppress(OSError), (folder / MANIFEST).open("rb") as file:
                 if _MANIFEST_START.match(file.read(100)):  # It was cut short, or spoiled by an edit.
@@ -64,12 +54,13 @@ class WrittenFiles:
             return False
         if self.entries.get(name):
             return name not in self._intact
+        if isinstance(self._originals, dict):
+            path = self._folder / name
+            return not path.is_file() or checksum_of(path) != self._originals.get(name)
+        # Release 0.1.0 kept no such checksums. It wrote the listed files along with the sealed ones, and the card
+        # along with the manifest.
         modified = self._modified(name)
         sealed = [self._modified(other) for other in {WEIGHTS, *self._intact} if (self._folder / other).exists()]
-        if stamps := [moment for moment in sealed if moment % _SECOND_NS == _STAMP_NS]:
-            return modified not in stamps
-        # A folder of release 0.1.0, or a copy with new times. Listed files were written along with the sealed ones,
-        # and the card along with the manifest.
         if name not in self.entries and abs(modified - self._modified(MANIFEST)) <= _WRITING_NS:
             return False
         return modified > max(sealed or [self._modified(MANIFEST)]) + _WRITING_NS

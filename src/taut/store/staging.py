@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from taut.errors import OutputError
-from taut.store.folder import MANIFEST
+from taut.store.folder import MANIFEST, record_originals
 from taut.store.leftovers import opened, partial_folder, remove_abandoned, remove_if_abandoned, resume_folder, try_lock
-from taut.store.ownership import WrittenFiles, stamp
+from taut.store.ownership import WrittenFiles
 from taut.store.replacing import finish_abandoned, replace_model
 
 START_OVER = "Add --force to start over, or choose another output."
@@ -23,7 +23,7 @@ def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[P
         check_free_space(output, needed_bytes)
         with partial_folder(target) as staging:
             yield staging
-            stamp(staging)
+            record_originals(staging)
             _flush(*staging.rglob("*"), staging)
             if (check_destination(target, force=force) / MANIFEST).exists():
                 replace_model(staging, target)

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from taut.errors import ModelError, OutputError
+from taut.interrupts import interruptible
 from taut.store.dtypes import DTYPES, raw_bytes
 from taut.store.private import read_into_memory
 from taut.store.text import FETCH_AGAIN, parse_object, refuse_lfs_pointer
@@ -134,7 +135,7 @@ def tensors_as_bytes(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, s
 
 
 def _bytes_of(tensor: np.ndarray | Deferred) -> np.ndarray:
-    return raw_bytes(tensor.make() if isinstance(tensor, Deferred) else tensor)
+    return raw_bytes(interruptible(tensor.make)() if isinstance(tensor, Deferred) else tensor)
 
 
 def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str], *, aligned: bool = True) -> None:

@@ -11,7 +11,7 @@ from taut.formats.stored import compact_json, read_metadata
 from taut.lm.cache.layout import Bases
 from taut.lm.plan import Attend
 from taut.lm.source import CACHE_FILES, Source
-from taut.store.tensor_file import TensorFile, write_tensors
+from taut.store.tensor_file import write_tensors
 from taut.store.text import FETCH_AGAIN
 
 _KEY = "taut.cache"
@@ -34,7 +34,7 @@ class Prepared:
                 f"{source.name} was not prepared for {method}, which needs calibration. "
                 f"Make a folder that is: taut compress {original} -o DIR --kv {method}"
             )
-        self.file = TensorFile(source.folder / CACHE_FILES[method])
+        self.file = source.cache_files[method]
         if (version := read_metadata(self.file, _KEY).get("version")) != _VERSION:
             raise ModelError(
                 f"{self.file.path} has version {version!r:.20}, and this release reads {_VERSION}. Upgrade taut."

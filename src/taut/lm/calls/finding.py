@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from taut.lm.calls.cursor import Cursor, IncompleteError, MismatchError
@@ -18,9 +19,16 @@ Stretch = tuple[int, str]  # Text that is no call, with its offset in all that w
 class CallFinder:
     """Passes text on as soon as it cannot be part of a call. How the reply is cut into pieces changes nothing."""
 
-    def __init__(self, forms: Sequence[CallForm], functions: Mapping[str, Schema], *, exact: bool = False) -> None:
-        """The model's own form comes first. With `exact`, calls must begin as a grammar would have them begin."""
-        self._forms, self._functions, self._exact = forms, functions, exact
+    def __init__(
+        self,
+        forms: Sequence[CallForm],
+        functions: Mapping[str, Schema],
+        is_valid: Callable[[Call], bool] = lambda call: True,
+        enforced: str = "",
+    ) -> None:
+        """The model's own form comes first. Calls must be valid, which those that begin with `enforced` already are."""
+        self._forms, self._functions, self._is_valid, self._enforced = forms, functions, is_valid, enforced
+        self._is_enforced = False
         self._starts = {start for form in forms for lead in self._leads(form) for start in atoms(lead)[:1] or "{["}
         self._start = re.compile(any_of(self._starts))
         self._held, self._offset, self._retry_at = "", 0, 0
@@ -40,17 +48,24 @@ class CallFinder:
 
     def _leads(self, form: CallForm) -> list[str]:
         """A model may leave out what opens a group of calls, if each call has a marker of its own."""
-        return [form.opening, *([form.prefix] if re.search(TAG, form.prefix) and not self._exact else [])]
+        return [form.opening, *([form.prefix] if re.search(TAG, form.prefix) else [])]
 
     def _next(self, is_last: bool) -> Stretch | list[Call]:
         for form, lead in self._candidates():
             with contextlib.suppress(MismatchError):
                 cursor = Cursor(self._held, 0, is_last)
-                if self._exact and form is not self._after:
-                    _expect_exactly(form.trigger, self._held, is_last)
                 cursor.expect(lead)
-                calls = _read_call(cursor, form, self._functions)
+                start, calls = cursor.at, _read_call(cursor, form, self._functions)
                 cursor.take(form.suffix)
+                if not self._after:
+                    self._is_enforced = bool(self._enforced) and self._held.startswith(self._enforced)
+                if not all(map(self._is_valid, calls)):
+                    # Between tags, what looks like a number or a list may have been meant as a string.
+                    again = _read_call(Cursor(self._held, start, is_last), form, self._functions, prefers_strings=True)
+                    if all(map(self._is_valid, again)):
+                        calls = again
+                    elif not self._is_enforced:
+                        raise MismatchError
                 self._after = form
                 self._drop(cursor.at)
                 return calls
@@ -84,12 +99,9 @@ class CallFinder:
         return dropped
 
 
-def _expect_exactly(start: str, text: str, is_whole: bool) -> None:
-    if not text.startswith(start):
-        raise IncompleteError if start.startswith(text) and not is_whole else MismatchError
-
-
-def _read_call(cursor: Cursor, form: CallForm, functions: Mapping[str, Schema]) -> list[Call]:
+def _read_call(
+    cursor: Cursor, form: CallForm, functions: Mapping[str, Schema], *, prefers_strings: bool = False
+) -> list[Call]:
     if form.keys:
         if not (cursor.sees('{"') or cursor.sees('[{"') or cursor.sees("{'")):
             raise MismatchError
@@ -102,8 +114,10 @@ def _read_call(cursor: Cursor, form: CallForm, functions: Mapping[str, Schema]) 
                 raise MismatchError
         elif part is Slot.ID:
             cursor.word()
+        elif part is Slot.ARGUMENTS and form.pairs:
+            arguments = _read_pairs(cursor, form, form.pairs, partial(_typed, functions[name], prefers_strings))
         elif part is Slot.ARGUMENTS:
-            arguments = _read_pairs(cursor, form, form.pairs, functions[name]) if form.pairs else cursor.value()
+            arguments = cursor.value()
         else:
             cursor.expect(part)
     if not isinstance(arguments, dict):
@@ -130,7 +144,7 @@ def _whole_value(text: str) -> Any:
     return value
 
 
-def _read_pairs(cursor: Cursor, form: CallForm, pairs: Pairs, parameters: Schema) -> dict[str, Any]:
+def _read_pairs(cursor: Cursor, form: CallForm, pairs: Pairs, typed: Callable[[str, str], Any]) -> dict[str, Any]:
     end = "".join(atoms(form.suffix)[:1])  # Without it, the call may have been cut off between two arguments.
     if cursor.sees(pairs.empty + end) and (end or not cursor.sees(pairs.first)):
         cursor.expect(pairs.empty)
@@ -147,7 +161,7 @@ def _read_pairs(cursor: Cursor, form: CallForm, pairs: Pairs, parameters: Schema
             cursor.expect("" if is_string else pairs.other_opening)
             text = _read_between_tags(cursor, pairs, end)
             is_marked = pairs.string_opening != pairs.other_opening
-            arguments[key] = text if is_string and is_marked else _typed(text, types_of(key, parameters))
+            arguments[key] = text if is_string and is_marked else typed(key, text)
         if not cursor.take(pairs.between):
             cursor.expect(pairs.last)
             if not cursor.sees(end):
@@ -167,10 +181,11 @@ def _read_between_tags(cursor: Cursor, pairs: Pairs, end: str) -> str:
             return text.removeprefix(leading).removesuffix(pairs.string_closing.removesuffix(closing))
 
 
-def _typed(text: str, types: set[str]) -> Any:
+def _typed(parameters: Schema, prefers_strings: bool, key: str, text: str) -> Any:
     """Between tags, only the schema tells the string "12" from the number."""
     with contextlib.suppress(MismatchError):
-        value = _whole_value(text)
-        if not isinstance(value, str) and ("string" not in types or type_name(value) in types):
+        value, types = _whole_value(text), types_of(key, parameters)
+        is_listed = type_name(value) in types and (value is None or not prefers_strings)
+        if not isinstance(value, str) and ("string" not in types or is_listed):
             return value
     return text

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from taut.errors import InputError
 from taut.lm.calls.form import CallForm, Pairs, Slot
 from taut.lm.calls.lark import ANY_TEXT, Lark, exactly, regex
-from taut.lm.calls.schemas import Schema, alternatives, resolved
+from taut.lm.calls.schemas import Schema, alternatives, resolved, with_definitions
 from taut.lm.reasoning import Reasoning
 
 _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
@@ -41,7 +41,7 @@ class Demand:
 def write_grammar(lark: Lark, demand: Demand) -> str:
     form, space = demand.form, lark.rule('(" " | "\\n"){0,3}')
     if form and demand.free_text:
-        return lark.grammar(_text_and_calls(lark, form, demand))
+        return lark.grammar(_free_reply(lark, form, demand))
     answers = [] if demand.content is None else [lark.json(demand.content)]
     if form and demand.functions:
         leading = space if form.opening != form.opening.lstrip() else ""
@@ -55,16 +55,50 @@ def write_grammar(lark: Lark, demand: Demand) -> str:
     )
 
 
-def _between_tokens(lark: Lark, marker: str, text: str) -> str:
-    others = lark.other_tokens(marker)
+def write_argument_grammar(lark: Lark, functions: Mapping[str, Schema]) -> str:
+    """Match a function's name, a space, and its arguments as JSON."""
+    return lark.grammar(
+        " | ".join(f"{lark.literal(name + ' ')} {lark.json(schema)}" for name, schema in functions.items())
+    )
+
+
+def _between_tokens(lark: Lark, marker: str, text: str, barred: str = "") -> str:
+    others = lark.other_tokens(marker + barred)
     return f"({lark.without(marker, text)} {others})*" if others else ""
 
 
-def _text_and_calls(lark: Lark, form: CallForm, demand: Demand) -> str:
-    # Where no marker announces a call, the model must not get round the grammar by starting its JSON differently.
-    text = ANY_TEXT if form.opening.strip() else lark.terminal(ANY_TEXT + r" & ~/\s*\{(?s:.*)/")
-    calls = f"{lark.until(form.trigger, text)} {_calls(lark, form, demand, form.trigger)}"
-    return f"{_between_tokens(lark, form.trigger, text)} ({lark.without(form.trigger, text)} | {calls})"
+def _free_reply(lark: Lark, form: CallForm, demand: Demand) -> str:
+    """Reasoning is free of the grammar, and may be the whole reply."""
+    if not (markers := demand.reasoning):
+        return _text_and_calls(lark, form, demand, [])
+    closed = f"{lark.until(markers.closing)} {_text_and_calls(lark, form, demand, [])}"
+    thought = f"{_between_tokens(lark, markers.closing, ANY_TEXT)} ({lark.without(markers.closing)} | {closed})"
+    if demand.is_reasoning:
+        return thought
+    return f"{lark.opening(markers.opening)} {thought} | {_text_and_calls(lark, form, demand, [markers.opening])}"
+
+
+def _text_and_calls(lark: Lark, form: CallForm, demand: Demand, barred: list[str]) -> str:
+    """The text may not start with any of the `barred` markers."""
+    if form.opening.strip():
+        text, trigger = lark.not_starting(barred), form.trigger
+        calls = f"{lark.until(trigger, text)} {_calls(lark, form, demand, trigger)}"
+        return f"{_between_tokens(lark, trigger, text, ''.join(barred))} ({lark.without(trigger, text)} | {calls})"
+    # With no marker, a call is known by a function's name at the start. Any other JSON is just text.
+    at = form.body.index(Slot.NAME)
+    if not all(isinstance(part, str) for part in form.body[:at]):
+        return ANY_TEXT
+    starts = {name: "".join(map(str, form.body[:at])) + name + '"' for name in demand.functions}
+    rest = (str(form.body[at + 1]).removeprefix('"'), *form.body[at + 2 :])
+    options = [
+        " ".join([lark.opening(starts[name]), *(_part(lark, form, part, name, schema) for part in rest)])
+        for name, schema in demand.functions.items()
+    ]
+    text, others = lark.not_starting([*barred, *starts.values()]), lark.other_tokens("".join(barred))
+    more = f"{text} {others}" if others else ""
+    if demand.several_calls:
+        options = [f"({' | '.join(options)}) {ANY_TEXT}"]
+    return f"{f'({more})*' if more else ''} ({text} | {' | '.join(options)})"
 
 
 def _calls(lark: Lark, form: CallForm, demand: Demand, written: str) -> str:
@@ -110,7 +144,6 @@ class _PairRules:
 
     def __init__(self, lark: Lark, pairs: Pairs, parameters: Schema) -> None:
         self._lark, self._pairs, self._root = lark, pairs, parameters
-        self._definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
 
     def arguments(self) -> str:
         lark, pairs, schema = self._lark, self._pairs, resolved(self._root, self._root)
@@ -148,9 +181,12 @@ class _PairRules:
         rules = []
         if strings:
             text = lark.terminal(" | ".join(map(self._string, strings)))
-            rules.append(f"{lark.literal(pairs.string_opening)} {lark.until(pairs.string_closing, text)}")
+            is_counted = any(option.get("maxLength") or option.get("minLength", 0) > 8 for option in strings)
+            rules.append(
+                f"{lark.literal(pairs.string_opening)} {lark.until(pairs.string_closing, text, is_counted=is_counted)}"
+            )
         if others:
-            value = lark.json(self._definitions | (others[0] if len(others) == 1 else {"anyOf": others}))
+            value = lark.json(with_definitions(others[0] if len(others) == 1 else {"anyOf": others}, self._root))
             rules.append(f"{lark.literal(pairs.other_opening)} {value} {lark.literal(pairs.other_closing)}")
         return lark.rule(" | ".join(rules))
 
@@ -161,6 +197,8 @@ class _PairRules:
             raise _UnenforceableError("a length that is no whole number")
         limits = [f"/(?s:.{{{least},{'' if most is None else most}}})/"]
         if "enum" in schema:
+            if not isinstance(schema["enum"], list) or not schema["enum"]:
+                raise _UnenforceableError("an enum that is no list of values")
             limits.append(f"/({'|'.join(exactly(str(value)) for value in schema['enum'])})/")
         if "format" in schema:
             if str(schema["format"]) not in _FORMATS:

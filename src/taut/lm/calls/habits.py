@@ -74,7 +74,7 @@ class ToolHabits:
         return next((form for form in COMMON if reads_back(form, partial(self._write, as_text=False))), None)
 
     def adapt(self, messages: Sequence[Message], tools: Tools | None) -> list[Message]:
-        """Return the same conversation in a shape that the template takes, and of which it drops nothing."""
+        """Return the same conversation in a shape that the template takes, with all of its calls."""
         adapted = [*map(self._adapted, messages if self._takes_several else _one_call_a_turn(messages))]
         return self._offering(adapted, tools) if tools else adapted
 

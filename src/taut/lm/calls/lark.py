@@ -2,16 +2,20 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
 
+from taut.errors import InputError
 from taut.lm.escaping import any_of
 
 # Free white space lets a small model pad its reply for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MOST_CHARACTERS = 8_000_000
 ANY_TEXT = "/(?s:.*)/"
+SPACE = r"/[ \n]*/"
+_LAZY = "lazy"
 
 
 def regex(pattern: str) -> str:
@@ -30,9 +34,15 @@ class Lark:
         self._tokens, self._end_tokens = tokens, end_tokens
         self._token = re.compile(f"({any_of(tokens)})")
         self._names: dict[str, str] = {}
+        self._characters = 0
 
     def rule(self, body: str, prefix: str = "rule") -> str:
-        return self._names.setdefault(body, f"{prefix}_{len(self._names)}") if body.strip() else ""
+        if body.strip() and body not in self._names:
+            self._characters += len(body)
+            if self._characters > _MOST_CHARACTERS:
+                raise InputError(f"The schemas make a grammar of over {_MOST_CHARACTERS:,} characters. Simplify them.")
+            self._names[body] = f"{prefix}_{len(self._names)}"
+        return self._names.get(body, "")
 
     def terminal(self, body: str) -> str:
         return self.rule(f"({body})", "TERMINAL")
@@ -53,13 +63,25 @@ class Lark:
     def without(self, marker: str, text: str = ANY_TEXT) -> str:
         return self.terminal(f"{text} & ~/(?s:.*){exactly(marker.strip())}(?s:.*)/")
 
-    def until(self, marker: str, text: str = ANY_TEXT) -> str:
-        """Match some text that is free of the marker, and then the marker."""
-        plain = self._token.split(marker)[0]
-        lexeme = (
-            self.terminal(f"{self.without(marker, text)} /{exactly(plain)}/") if plain else self.without(marker, text)
-        )
+    def until(self, marker: str, text: str = ANY_TEXT, *, is_counted: bool = False) -> str:
+        """Match some text that is free of the marker, and then the marker.
+
+        For a text whose length `is_counted`, excluding the marker takes too many states. It ends at the first one.
+        """
+        plain, text = self._token.split(marker)[0], text if is_counted else self.without(marker, text)
+        lexeme = self.terminal(f"{text} /{exactly(plain)}/") if plain else text
+        lexeme = self.rule(lexeme, _LAZY) if is_counted and plain == marker else lexeme
         return f"{lexeme} {self.literal(marker.removeprefix(plain))}"
+
+    def opening(self, marker: str) -> str:
+        """Match a marker at the very start, where free text could begin too."""
+        plain = self._token.split(marker)[0]
+        lexeme = self.terminal(f"{SPACE} /{exactly(plain)}/" if plain else SPACE)
+        return f"{lexeme} {self.literal(marker.removeprefix(plain))}"
+
+    def not_starting(self, markers: Sequence[str]) -> str:
+        starts = "|".join(map(exactly, markers))
+        return self.terminal(f"{ANY_TEXT} & ~({SPACE} /({starts})(?s:.*)/)") if markers else ANY_TEXT
 
     def other_tokens(self, marker: str) -> str:
         """Match the tokens that free text cannot, but for the end tokens and those of the marker."""
@@ -68,4 +90,5 @@ class Lark:
         return f"<[{','.join(f'{first}-{last}' for first, last in zip(firsts, lasts, strict=True))}]>" if ids else ""
 
     def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())])
+        rules = (f"{name}{'[lazy]' * name.startswith(_LAZY)}: {body}" for body, name in self._names.items())
+        return "\n".join([f"start: {start}", *rules])

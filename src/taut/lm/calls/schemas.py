@@ -1,5 +1,7 @@
-"""What a function's JSON schema says of one argument, for forms in which a string has no quotes."""
+"""Looking up what a function's JSON schema says of its arguments."""
 
+import json
+import re
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 Schema = Mapping[str, Any]
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 _MOST_ALTERNATIVES = 256
+_REFERENCE = re.compile(r'"#/(\$defs|definitions)/([^"/]+)')
 
 
 def type_name(value: object) -> str:
@@ -57,3 +60,30 @@ def types_of(key: str, parameters: Schema) -> set[str]:
     properties = resolved(parameters, parameters).get("properties")
     options = alternatives(properties.get(key) if isinstance(properties, Mapping) else None, parameters)
     return {str(option["type"]).replace("integer", "number") for option in options if "type" in option}
+
+
+def with_definitions(schema: Schema, root: Schema) -> dict[str, Any]:
+    """Return the schema with those of the root's definitions that it refers to, directly or not."""
+    reached: dict[str, dict[str, Any]] = {}
+    unread: list[object] = [schema]
+    while unread:
+        for group, name in _REFERENCE.findall(json.dumps(unread.pop(), ensure_ascii=False)):
+            if isinstance(listed := root.get(group), Mapping) and name in listed and name not in reached.get(group, ()):
+                reached.setdefault(group, {})[name] = listed[name]
+                unread.append(listed[name])
+    return {**schema, **reached}
+
+
+def in_schema_order(value: Any, schema: object, root: Schema) -> Any:
+    """Sort the keys of objects as their schemas list them, which is the only order that llguidance takes."""
+    options = alternatives(schema, root) if isinstance(value, list | dict) else []
+    if isinstance(value, list):
+        items = next((option["items"] for option in options if "items" in option), None)
+        return [in_schema_order(item, items, root) for item in value]
+    if not isinstance(value, dict):
+        return value
+    listed = [option["properties"] for option in options if isinstance(option.get("properties"), Mapping)]
+    properties: Schema = max(listed, key=lambda found: len(value.keys() & found), default={})
+    return {
+        key: in_schema_order(value[key], properties.get(key), root) for key in {**properties, **value} if key in value
+    }

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 import numpy as np
-import scipy.linalg
 
+from taut.fit import lapack
 from taut.fit.transform_coding import SIDE_BITS, allocate, measure_runs
+from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.cache.kvtc import FIRST_EXACT
 from taut.lm.cache.layout import SIDES
@@ -66,7 +67,7 @@ def _fit(moment: Moment, held_out: np.ndarray, layer_width: int, bits: float) ->
     floors = 1e-4 * np.square(means).reshape(-1, layer_width).mean(axis=1) + 1e-30
     spreads = np.repeat(np.sqrt(np.maximum(variances, floors)), layer_width)
     covariance /= np.outer(spreads, spreads)
-    basis = scipy.linalg.eigh(covariance, overwrite_a=True, driver="evd")[1].T[::-1].copy()
+    basis = interruptible(lapack.eigh)(covariance)[1].T[::-1].copy()
     errors = measure_runs((held_out - means) / spreads @ basis.T)
     runs = allocate(errors, len(means), max(int(bits * len(means)), 2 * SIDE_BITS))
     if not any(run.bits for run in runs):  # The text never varied.

@@ -28,7 +28,7 @@ from taut.store.marking import CONFIG, marked_config
 from taut.store.tensor_file import file_bytes, write_tensors
 
 _Report = TypeVar("_Report", Report, ModuleReport)
-_LABEL_BYTES = 3000  # The card and the manifest, without the names that the user gave.
+_LABEL_BYTES = 3500  # The card and the manifest, without the names that the user gave.
 _NAME_GROWTH = 40  # Bytes for each character of such a name: escaped, and in several places.
 _ENTRY_BYTES = 80  # A file's size and checksum in the manifest.
 

@@ -10,6 +10,7 @@ from taut.formats.levels import LevelMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.numbers import IQ4_NL_LEVELS
 from taut.formats.tiles import unpack_codes, untiled
+from taut.interrupts import interruptible
 from taut.store.dtypes import dtype_name, raw_bytes
 
 _FLOATS = {"bfloat16": Kind.BF16, "float16": Kind.F16, "float32": Kind.F32}
@@ -42,6 +43,7 @@ def kind_of(matrix: Matrix) -> Kind | None:
     return next((kind for width, kind in _PLAIN.items() if width >= bits + matrix.counts_from_zero), None)
 
 
+@interruptible
 def encode(matrix: Matrix, kind: Kind) -> np.ndarray:
     """Bytes as [output][the row's blocks], for the type that `kind_of` gave."""
     if matrix.exact_dtype is not None:

@@ -15,6 +15,7 @@ from taut.formats.levels import HALF_UNIT, FloatGrid, LevelMatrix, pack_paramete
 from taut.formats.matrix import MAX_EXTENT, Matrix
 from taut.formats.tiles import pack_codes, tiled
 from taut.formats.transform import UNIT_INPUTS, pad_columns, padded
+from taut.interrupts import interruptible
 from taut.lm.config import Config
 from taut.lm.exchange.words import unpack_words, word_count
 from taut.store.checkpoint import Checkpoint
@@ -225,6 +226,7 @@ def read_quantized(checkpoint: Checkpoint, config: Config, method: str) -> dict[
     return matrices
 
 
+@interruptible
 def repack(integers: Integers) -> Matrix:
     """Inputs that were quantized out of order are sorted by their group first."""
     order, (outputs, inputs) = np.argsort(integers.groups, kind="stable"), integers.codes.shape

@@ -6,14 +6,17 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from taut.errors import InputError
-from taut.lm.calls.grammars import Demand, write_grammar
+from taut.lm.calls.grammars import Demand, write_argument_grammar, write_grammar
 from taut.lm.calls.lark import Lark
+from taut.lm.calls.schemas import Schema
 from taut.lm.server.errors import ApiError
 from taut.lm.tokenizer import Tokenizer
 
@@ -54,8 +57,11 @@ def _reason(matcher: LLMatcher) -> str:
 @dataclass(frozen=True)
 class Grammar:
     text: str
-    digest: bytes
     param: str  # The field of the request that it comes from.
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.text.encode()).digest()
 
 
 class Constraint:
@@ -79,6 +85,11 @@ class Constraint:
     def take(self, token: int) -> None:
         if not self._matcher.consume_token(token):
             raise self._failure()
+
+    def accepts(self, tokens: list[int]) -> bool:
+        """Whether these would make a whole text. The constraint stays as it is."""
+        matcher = self._matcher.deep_copy()
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
     @property
     def is_complete(self) -> bool:
@@ -120,13 +131,22 @@ class Vocabulary:
         return guide
 
     def grammar(self, demand: Demand, param: str) -> Grammar:
+        return self._written(partial(write_grammar, demand=demand), param)
+
+    def argument_grammar(self, functions: Mapping[str, Schema]) -> Grammar:
+        return self._written(partial(write_argument_grammar, functions=functions), "tools")
+
+    def accepts(self, constraint: Constraint, text: str) -> bool:
+        return constraint.accepts(self._loaded("tools").greedy_tokenize(text))
+
+    def _written(self, write: Callable[[Lark], str], param: str) -> Grammar:
         guide, added = self._loaded(param), self._tokenizer.added_tokens
         by_id = {token: number for token, number in added.items() if guide.is_special_token(number)}
         try:
-            text = LLMatcher.grammar_from_lark(write_grammar(Lark(by_id, self._end_tokens), demand))
+            text = LLMatcher.grammar_from_lark(write(Lark(by_id, self._end_tokens)))
         except InputError as problem:
             raise ApiError(str(problem), param) from None
-        return Grammar(text, hashlib.sha256(text.encode()).digest(), param)
+        return Grammar(text, param)
 
     def has_tried(self, grammar: Grammar) -> bool:
         return grammar.digest in self._tried

@@ -19,6 +19,13 @@ class Parts:
         return bool(self.content or self.reasoning or self.calls)
 
 
+def _after_marker(text: str) -> str:
+    """Drop the white space after a marker, but not the indentation of a line of its own."""
+    words = text.lstrip()
+    _, newline, indentation = text.removesuffix(words).rpartition("\n")
+    return indentation + words if newline else words
+
+
 class _Trimmer:
     """Holds white space back until it is known not to border on a marker."""
 
@@ -32,7 +39,7 @@ class _Trimmer:
         if not (words := text.rstrip()):
             self.space += text
             return ""
-        passed = self.space + words if self._has_text or not self._follows_marker else words.lstrip()
+        passed = self.space + words if self._has_text or not self._follows_marker else _after_marker(self.space + words)
         self.space, self._has_text, self._follows_marker = text[len(words) :], True, False
         return passed
 
@@ -46,13 +53,13 @@ class ReplyParser:
         reply: ReplyText,
         reasoning: Reasoning | None = None,
         is_reasoning: bool = False,
-        new_finder: Callable[[], CallFinder] | None = None,
+        new_finder: Callable[..., CallFinder] | None = None,
         most_calls: int | None = None,
     ) -> None:
         self._reply, self._new_finder, self._most_calls = reply, new_finder, most_calls
         self._markers = reasoning  # None once the reply is past the place for reasoning.
         self._is_reasoning = is_reasoning
-        self._finder = new_finder() if new_finder else None
+        self._finder = new_finder(is_enforced=True) if new_finder else None
         self._held, self._offset = "", 0
         self._thoughts: list[str] = []
         self._content, self._thought = _Trimmer(), _Trimmer()
@@ -75,7 +82,7 @@ class ReplyParser:
             self._read_answer(parts, is_last)
         elif is_last and self._reply.stopped and self._new_finder:
             # Some models call a tool without closing their reasoning. A call inside closed reasoning is only a draft.
-            for item in self._new_finder().add("".join(self._thoughts), is_last=True):
+            for item in self._new_finder(is_enforced=False).add("".join(self._thoughts), is_last=True):
                 parts.calls += self._counted(item) if isinstance(item, list) else []
         return parts
 

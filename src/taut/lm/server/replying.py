@@ -97,7 +97,7 @@ class Replying(Response):
                 body = await _read_body(receive, hold)
                 watcher = asyncio.create_task(_watch(receive, hold))
                 try:
-                    relay = _Relay(self._service, self._limits, await self._prepare(body), hold, send)
+                    relay = _Relay(self._service, self._limits, await self._prepare(body, hold), hold, send)
                     await relay.run()
                 finally:
                     watcher.cancel()
@@ -109,12 +109,14 @@ class Replying(Response):
                 with contextlib.suppress(OSError):
                     await send({"type": "http.response.body"})
 
-    async def _prepare(self, body: bytes) -> Job:
-        lane = self._limits.lane_for(len(body))
+    async def _prepare(self, body: bytes, hold: Hold) -> Job:
+        # Some templates take a time that grows with the square of the number of messages.
+        lane = self._limits.lane_for(max(len(body), 200 * body.count(b'"role"')))
         job = await lane.run(partial(self._read, body))
-        if job.grammar:
-            lane = lane if self._service.vocabulary.has_tried(job.grammar) else self._limits.new_grammars
-            await lane.run(partial(self._service.constrain, job))
+        hold.add(job.nbytes)
+        if job.grammars:
+            is_known = all(map(self._service.vocabulary.has_tried, job.grammars))
+            await (lane if is_known else self._limits.new_grammars).run(partial(self._service.constrain, job))
         return job
 
 

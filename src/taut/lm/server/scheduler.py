@@ -37,11 +37,32 @@ class _Stream:
     restoring: Steps | None = None
     drafter: Drafter | None = None
     has_started: bool = False
-    turn_end: int = 0  # The reply's length at which its turn in the batch is over.
+    turn_start: int = 0  # How many tokens it had when its turn in the batch began.
+
+    def begin_turn(self) -> None:
+        self.turn_start = len(self.generation.tokens)
+
+    def has_had_turn(self, share: float) -> bool:
+        """Where it may have to be read again, a turn also lasts for a share of its length."""
+        return len(self.generation.tokens) - self.turn_start >= max(_TURN_TOKENS, share * self.turn_start)
 
     @property
     def unread(self) -> int:
         return len(self.generation.tokens) - (len(self.sequence.tokens) if self.sequence else 0)
+
+
+def _beside(long: list[_Stream]) -> list[_Stream]:
+    """Of the other requests with long prompts, the one with the least to read need not wait for the first."""
+    unread: Counter[Client] = Counter()
+    for stream in long:
+        unread[stream.generation.client] += stream.unread
+    for stream in sorted(long, key=lambda stream: unread[stream.generation.client]):
+        first, own = long[0].generation, stream.generation
+        shared = max(len(own.prompt) // 2, len(first.tokens) - long[0].unread + 1)
+        will_share = first.prompt[:shared] == own.prompt[:shared]  # It will start from the pages of the first.
+        if own.client is not first.client and not will_share:
+            return [stream]
+    return []
 
 
 class Scheduler:
@@ -68,7 +89,9 @@ class Scheduler:
             if not self.is_open:
                 raise shutting_down()
             held = sum(not (s.generation.cancelled or s.generation.finished) for s in (*self._running, *self._waiting))
-            if held + len(generations) > self._settings.max_streams + self._settings.max_queue:
+            room = self._settings.max_streams + self._settings.max_queue
+            # A few requests with many choices must not fill the queue for everyone.
+            if held + len(generations) > (room * 3 // 4 if held and len(generations) > 1 else room):
                 raise ApiError(
                     f"The server is full, with {held} replies under way or waiting. Try again soon.",
                     status=429,
@@ -193,11 +216,12 @@ class Scheduler:
                 self._set_aside(stream)
             while self._claimed() > self.memory.limit and len(self._running) > 1:
                 self._waiting.appendleft(self._without_pages(self._running.pop()))
-            while (newcomer := self._next_in_line()) and self._make_place_for(newcomer):
+                for stream in self._running:
+                    stream.begin_turn()
+            while newcomer := next(filter(self._make_place_for, self._next_in_line()), None):
                 self._waiting.remove(newcomer)
                 self._running.append(newcomer)
-                # A long prompt earns a longer turn, since it may have to be read again.
-                newcomer.turn_end = newcomer.generation.generated + max(_TURN_TOKENS, newcomer.unread // 16)
+                newcomer.begin_turn()
             if holding := [at for at, stream in enumerate(self._waiting) if stream.sequence]:
                 spare = self.memory.limit - self._claimed()
                 for at in holding:
@@ -221,23 +245,29 @@ class Scheduler:
     def _places(self) -> Counter[Client]:
         return Counter(stream.generation.client for stream in self._running)
 
-    def _next_in_line(self) -> _Stream | None:
-        """The first reply of the requests that have the fewest in the batch."""
+    def _next_in_line(self) -> list[_Stream]:
+        """The first reply of the requests that have the fewest in the batch, and one that may pass it."""
         places, ready = self._places(), (s for s in self._waiting if not s.generation.client.is_behind)
-        return min(ready, key=lambda stream: places[stream.generation.client], default=None)
+        line = sorted(ready, key=lambda stream: places[stream.generation.client])
+        # A reply that waits for a long one to end must not keep those that have not begun waiting too.
+        is_stuck = line and line[0].generation.generated and any(s.has_had_turn(0) for s in self._running)
+        return line[:1] + ([s for s in line if not s.generation.generated][:1] if is_stuck else [])
 
     def _make_place_for(self, newcomer: _Stream) -> bool:
         """Requests share the batch evenly, and take turns where there is not a place for each."""
-        while self._running and (
-            len(self._running) >= self._settings.max_streams
-            or self._claimed() + self._claim(newcomer, PAGE_SLOTS) > self.memory.limit
-        ):
+        while self._running:
+            if self._claimed() + self._claim(newcomer, PAGE_SLOTS) > self.memory.limit:
+                share = 1.0 if newcomer.generation.generated else 1 / 16  # Which keeps all rereading linear.
+            elif len(self._running) >= self._settings.max_streams:
+                share = 0.0
+            else:
+                break
             places = self._places()
             yielding = [
                 stream
                 for stream in reversed(self._running)
                 if places[stream.generation.client] - places[newcomer.generation.client]
-                > (stream.generation.generated < stream.turn_end)
+                > (not stream.has_had_turn(share))
             ]
             if not yielding:
                 return False
@@ -252,15 +282,14 @@ class Scheduler:
         return stream.sequence
 
     def _chunks(self, reading: list[_Stream], is_shared: bool) -> dict[_Stream, Feed]:
-        """Long prompts are read one at a time, so that the next may share its pages. Much shorter ones pass them."""
+        """Long prompts are read one at a time, so that the next may share its pages. Others go beside them."""
         is_fresh = [stream for stream in reading if stream.sequence is None]
         for stream in is_fresh:
             self._begin(stream)
         short = [stream for stream in reading if stream.unread <= BATCH_ROWS]
         all_long = [stream for stream in reading if stream.unread > BATCH_ROWS]
         long = all_long[:1]
-        if long and 2 * (passing := min(all_long, key=lambda stream: stream.unread)).unread < long[0].unread:
-            short.append(passing)
+        short += _beside(all_long)
         room, feeds = _SHARED_PREFILL_ROWS if is_shared else BATCH_ROWS, {}
         spare = room // 2 * len(long)
         for stream in short + long:

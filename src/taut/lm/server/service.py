@@ -1,6 +1,7 @@
 """A loaded model, and the work that a request asks of it."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,13 +44,35 @@ class Job:
     generations: list[Generation] = field(default_factory=list)  # One for each choice.
     echoes: list[str] = field(default_factory=list)  # What each choice's text starts with.
     toolbox: Toolbox | None = None
-    grammar: Grammar | None = None  # `Service.constrain` applies it.
+    grammars: list[Grammar] = field(default_factory=list)  # Of the reply, and then of any calls' arguments.
+
+    @property
+    def nbytes(self) -> int:
+        tokens = sum(len(generation.tokens) for generation in self.generations)
+        return 8 * tokens + sum(len(grammar.text) for grammar in self.grammars)
 
     @classmethod
     def of(cls, request: Request) -> "Job":
         usage = bool(request.stream_options.include_usage)
         unknown = [*islice(request.model_extra or (), _MOST_NAMED)]
         return cls(isinstance(request, ChatRequest), request.stream, usage, request.n, unknown)
+
+
+def _dropped(request: ChatRequest, rendered: Rendered) -> list[str]:
+    """Some templates leave out a system message, or the text beside a call."""
+    text, suspects = (
+        rendered.text,
+        [
+            (number, message.content)
+            for number, message in enumerate(request.messages)
+            if isinstance(message.content, str) and (message.tool_calls or message.role in ("system", "developer"))
+        ],
+    )
+    return [
+        f"messages[{number}].content"
+        for number, content in suspects[:_MOST_NAMED]
+        if (words := re.findall(r"[A-Za-z0-9 ]{8,}|\w+", content[-200:])) and max(words, key=len).strip() not in text
+    ]
 
 
 class Service:
@@ -79,7 +102,7 @@ class Service:
         self._check_choices(request, len(prompts))
         job = Job.of(request)
         if request.response_format and (schema := request.response_format.wanted_schema()) is not None:
-            job.grammar = self.vocabulary.grammar(Demand(schema), "response_format")
+            job.grammars = [self.vocabulary.grammar(Demand(schema), "response_format")]
         for prompt in prompts:
             tokens, echo = self._tokens(prompt, "prompt"), ""
             if request.echo:
@@ -97,15 +120,18 @@ class Service:
         job, toolbox = Job.of(request), Toolbox(request, self._habits, self.name)
         rendered = self._render(request, toolbox)
         tokens = self._tokens(rendered, "messages")
-        job.toolbox, job.unused = toolbox, [*job.unused, *rendered.unused, *toolbox.unused][:_MOST_NAMED]
+        job.toolbox, job.unused = (
+            toolbox,
+            [*job.unused, *rendered.unused, *toolbox.unused, *_dropped(request, rendered)][:_MOST_NAMED],
+        )
         most = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
-        job.grammar = self._grammar(request, toolbox, rendered, is_limited=most is not None)
+        job.grammars = self._grammars(request, toolbox, rendered, is_limited=most is not None)
         template = self._prompts.template
         new_parser = partial(
             ReplyParser,
             reasoning=template.reasoning if template and (rendered.is_reasoning or rendered.may_reason) else None,
             is_reasoning=rendered.is_reasoning,
-            new_finder=partial(toolbox.new_finder, is_constrained=bool(job.grammar)) if toolbox.form else None,
+            new_finder=toolbox.new_finder if toolbox.form else None,
             most_calls=None if toolbox.several_calls else 1,
         )
         logprobs = request.top_logprobs if request.logprobs else None
@@ -114,10 +140,11 @@ class Service:
 
     def constrain(self, job: Job) -> None:
         """This is a step of its own, because a new grammar can take seconds."""
-        if job.grammar:
-            constraint = self.vocabulary.constraint(job.grammar)
-            for generation in job.generations:
-                generation.constraint = constraint.copy()
+        reply, *arguments = map(self.vocabulary.constraint, job.grammars)
+        for generation in job.generations:
+            generation.constraint = reply.copy()
+        if job.toolbox and arguments:
+            job.toolbox.check = partial(self.vocabulary.accepts, arguments[0])
 
     def _render(self, request: ChatRequest, toolbox: Toolbox) -> Rendered:
         messages = [message.for_template(number) for number, message in enumerate(request.messages)]
@@ -134,14 +161,14 @@ class Service:
         except InputError as problem:
             raise ApiError(str(problem), "messages") from None
 
-    def _grammar(self, request: ChatRequest, tools: Toolbox, rendered: Rendered, *, is_limited: bool) -> Grammar | None:
+    def _grammars(self, request: ChatRequest, tools: Toolbox, rendered: Rendered, *, is_limited: bool) -> list[Grammar]:
         schema = request.response_format.wanted_schema() if request.response_format else None
         if schema is None and not (tools.must_call or tools.is_strict):
-            return None
+            return []
         is_free = schema is None and not tools.must_call
         is_asked_for = request.reasoning_effort or any(map(request.chat_template_kwargs.get, SWITCHES))
         # A client that limits the length of its JSON has left no room for reasoning, unless it asks for some.
-        may_reason = rendered.is_reasoning or (rendered.may_reason and (is_asked_for or not is_limited))
+        may_reason = rendered.is_reasoning or (rendered.may_reason and (is_free or is_asked_for or not is_limited))
         demand = Demand(
             content=None if tools.must_call else schema,
             free_text=is_free,
@@ -151,7 +178,8 @@ class Service:
             reasoning=self._prompts.template.reasoning if self._prompts.template and may_reason else None,
             is_reasoning=rendered.is_reasoning,
         )
-        return self.vocabulary.grammar(demand, "tools" if demand.content is None else "response_format")
+        reply = self.vocabulary.grammar(demand, "tools" if demand.content is None else "response_format")
+        return [reply, self.vocabulary.argument_grammar(demand.functions)] if demand.functions else [reply]
 
     def _check_echo(self, job: Job) -> None:
         scored = sum(len(g.prompt) * max(1, g.top_logprobs or 0) for g in job.generations if g.scores_prompt)
@@ -214,8 +242,8 @@ class Service:
         continues: bool,
     ) -> None:
         """A reply that `continues` the prompt's text keeps the space that it may start with."""
-        ends = self._prompts.end_tokens(chat=job.is_chat or bool(job.grammar))
-        ends = frozenset[int]() if request.ignore_eos and not job.grammar else ends
+        ends = self._prompts.end_tokens(chat=job.is_chat or bool(job.grammars))
+        ends = frozenset[int]() if request.ignore_eos and not job.grammars else ends
         if logprobs is not None:
             self.vocabulary.load()
         settings = self._sampling | request.model_dump(include={*DECLARABLE}, exclude_none=True)

@@ -2,12 +2,13 @@
 
 import json
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 from taut.lm.calls.finding import CallFinder
 from taut.lm.calls.form import COMMON, Call, CallForm
 from taut.lm.calls.habits import ToolHabits
-from taut.lm.calls.schemas import Schema
+from taut.lm.calls.schemas import Schema, in_schema_order
 from taut.lm.server.errors import ApiError
 from taut.lm.server.requests import AllowedTools, ChatRequest, Tool
 
@@ -30,6 +31,7 @@ class Toolbox:
         self.must_call, self.several_calls = mode == "required", request.parallel_tool_calls
         self.is_strict = any(tool.is_strict for tool in self._offered.values())
         self.shown = [tool.as_function() for tool in request.tools] if names else None
+        self.check: Callable[[str], bool] | None = None  # Of a name and arguments, once they have a grammar.
         self.unused = [
             f"tools[{number}].custom.format"  # The model is shown the grammar, but is not held to it.
             for number, tool in enumerate(request.tools)
@@ -55,10 +57,19 @@ class Toolbox:
             for name, schema in self._schemas.items()
         }
 
-    def new_finder(self, *, is_constrained: bool) -> CallFinder:
-        """A call in another form would have escaped the grammar, so it does not count then."""
+    def new_finder(self, *, is_enforced: bool) -> CallFinder:
+        """`is_enforced` says that the request's grammar, if it has one, applies to the text."""
         assert self.form
-        return CallFinder([self.form, *(() if is_constrained else COMMON)], self._schemas, exact=is_constrained)
+        is_enforced = is_enforced and (bool(self.form.opening.strip()) or self.must_call)
+        return CallFinder([self.form, *COMMON], self._schemas, self._is_valid, self.form.trigger * is_enforced)
+
+    def _is_valid(self, call: Call) -> bool:
+        """A model can get round a grammar by writing its call in another form."""
+        name, arguments = call
+        if not self.check:
+            return True
+        ordered = in_schema_order(arguments, self._schemas[name], self._schemas[name])
+        return self.check(f"{name} {json.dumps(ordered, ensure_ascii=False)}".encode(errors="replace").decode())
 
     def described(self, call: Call) -> dict[str, Any]:
         """Return the call as the OpenAI API reports it."""

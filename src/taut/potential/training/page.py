@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from taut.potential.parity import parity_figure
-from taut.potential.report import REPORT_PAGE, _card, model_rows
+from taut.potential.report import REPORT_PAGE, card, model_rows
 from taut.potential.scoring import SHOWN, Scores
 from taut.potential.source import Potential
 from taut.potential.training.summary import training_rows
@@ -18,7 +18,7 @@ def trained_card(potential: Potential, summary: dict[str, Any]) -> str:
 The errors are of this folder's weights, on frames like those that it was trained on; expect larger ones on other
 structures. `{REPORT_PAGE}` has the learning curves, parity plots and errors by element and type. Closer than the
 pairs above, a repulsive core acts and taut warns."""
-    return _card("A DPA4C potential trained with taut", model_rows(potential) + training_rows(summary), remarks)
+    return card("A DPA4C potential trained with taut", model_rows(potential) + training_rows(summary), remarks)
 
 
 def _curves(summary: dict[str, Any]) -> Figure:
