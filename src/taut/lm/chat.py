@@ -1,14 +1,13 @@
 """From messages to the tokens of a prompt, through the model's chat template."""
 
-import contextlib
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from taut.errors import InputError
-from taut.lm.escaping import EscapedEncoder, any_of, escaper, map_strings, unescaped
+from taut.lm.escaping import map_strings, unescaped
+from taut.lm.guard import Guard
 from taut.lm.reasoning import EFFORTS, FIELDS, SWITCHES, Reasoning, learn_reasoning
 from taut.lm.templates import HELPERS, Template, read_template_texts
 from taut.lm.tokenizer import Tokenizer
@@ -20,11 +19,6 @@ Tools = Sequence[Mapping[str, Any]]
 TOOLS_TEMPLATE = "tool_use"  # The name of a second template, which some models have for requests with tools.
 _RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", *HELPERS)
 _OPEN_END = "tautcontinueshere "  # The space shows whether the template trims a message.
-_AUTHORED_ROLES = ("system", "developer", "user")
-
-
-class Verbatim(str):
-    """Content that taut has written for the model, whose markers are meant as tokens."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +61,8 @@ class ChatTemplate:
         return learn_reasoning(self._default, self._tokenizer)
 
     @cached_property
-    def _guard(self) -> "_Guard":
-        return _Guard(self._tokenizer, self._default, self._with_tools, self.reasoning)
+    def _guard(self) -> Guard:
+        return Guard(self._tokenizer, self._default, self._with_tools, self.reasoning)
 
     def mentions(self, text: str) -> bool:
         return text in self._default.text or text in self._with_tools.text
@@ -128,56 +122,6 @@ class ChatTemplate:
                 is_open, may_open, obeys = False, False, True
         unused += ["reasoning_effort"] if effort and not obeys and (markers or effort != "none") else []
         return Rendered(text, is_open, may_open and not is_open, unused)
-
-
-class _Guard:
-    """Decides which tokens stay text in which parts of a conversation, and runs a template so that they do."""
-
-    def __init__(self, tokenizer: Tokenizer, default: Template, with_tools: Template, reasoning: Reasoning | None):
-        # Words and runs of spaces are ordinary text, even where a tokenizer lists them as added tokens.
-        added = [token for token in tokenizer.added_tokens if len(token) > 2 and re.search(r"[^\w\s]", token)]
-        thinking = {token for token in added if reasoning and token in (reasoning.opening + reasoning.closing)}
-        # Some tokenizers do not flag their turn markers as special, so those are taken from a sample conversation.
-        sample = _sample_turns(default)
-        turns = {token for token in added if token in sample} - thinking
-        turns |= {*added} & {*tokenizer.special_tokens.values(), *tokenizer.hidden_tokens.values()}
-        written = {token for token in added if token in default.text or token in with_tools.text}
-        everything = turns | written | thinking
-        # People do write tags such as <think> in their prompts. What a tool or a document brings may close none.
-        self._authored, self.own, self._foreign = escaper(turns), escaper(turns - thinking), escaper(everything)
-        self._turn = re.compile(any_of(turns - thinking))
-        firsts = {token[0] for token in turns if not token[0].isalnum()}
-        self._blunted, self._thorough = dict.fromkeys(map(ord, firsts), "_"), escaper(everything | firsts)
-        self.encoder = EscapedEncoder(tokenizer, everything)
-
-    def run(self, template: Template, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        def escape_for(role: str) -> Callable[[str], str]:
-            return self.own if role == "assistant" else self._authored if role in _AUTHORED_ROLES else self._foreign
-
-        def run(escape: Callable[[str], Callable[[str], str]]) -> str:
-            shown = [map_strings(message, _unless_verbatim(escape(message["role"]))) for message in messages]
-            return template.run(map_strings(variables, escape("")) | {"messages": shown})
-
-        text = run(escape_for)
-        # A template that joins or edits messages could make a token out of harmless pieces.
-        with contextlib.suppress(InputError):
-            harmless = run(lambda _: lambda string: string.translate(self._blunted))
-            if len(self._turn.findall(text)) > len(self._turn.findall(harmless)):
-                return run(lambda _: self._thorough)
-        return text
-
-
-def _unless_verbatim(escape: Callable[[str], str]) -> Callable[[str], str]:
-    return lambda text: text if isinstance(text, Verbatim) else escape(text)
-
-
-def _sample_turns(template: Template) -> str:
-    samples = []
-    for roles in (["system", "user"], ["user", "assistant", "user"]):
-        with contextlib.suppress(InputError):
-            messages = [{"role": role, "content": "a"} for role in roles]
-            samples.append(template.run({"messages": messages, "tools": None, "add_generation_prompt": True}))
-    return "\n".join(samples)
 
 
 def _left_open(text: str) -> str:

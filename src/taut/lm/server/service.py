@@ -59,15 +59,13 @@ class Job:
 
 
 def _dropped(request: ChatRequest, rendered: Rendered) -> list[str]:
-    """Some templates leave out a system message, or the text beside a call."""
-    text, suspects = (
-        rendered.text,
-        [
-            (number, message.content)
-            for number, message in enumerate(request.messages)
-            if isinstance(message.content, str) and (message.tool_calls or message.role in ("system", "developer"))
-        ],
-    )
+    """Some templates leave out a system message, or the text beside a call. A phrase of each is looked for."""
+    text = rendered.text
+    suspects = [
+        (number, message.content)
+        for number, message in enumerate(request.messages)
+        if isinstance(message.content, str) and (message.tool_calls or message.role in ("system", "developer"))
+    ]
     return [
         f"messages[{number}].content"
         for number, content in suspects[:_MOST_NAMED]
@@ -120,10 +118,8 @@ class Service:
         job, toolbox = Job.of(request), Toolbox(request, self._habits, self.name)
         rendered = self._render(request, toolbox)
         tokens = self._tokens(rendered, "messages")
-        job.toolbox, job.unused = (
-            toolbox,
-            [*job.unused, *rendered.unused, *toolbox.unused, *_dropped(request, rendered)][:_MOST_NAMED],
-        )
+        job.toolbox = toolbox
+        job.unused = [*job.unused, *rendered.unused, *toolbox.unused, *_dropped(request, rendered)][:_MOST_NAMED]
         most = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
         job.grammars = self._grammars(request, toolbox, rendered, is_limited=most is not None)
         template = self._prompts.template
