@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from ase import Atoms, units
 from ase.build import bulk
+from ase.calculators.lammps import convert
 
 import taut
 from taut.potential.structures import formula_summary, read_frames, read_structure, write_structure
@@ -43,7 +44,8 @@ def data_file(sections, types=("1", "2"), title="title"):
 def test_a_data_file_gives_its_elements_and_keeps_its_masses(read, first, second, symbols):
     atoms = read("a.lammps-data", data_file(f"Masses\n\n1 {first}\n2 {second}\n"))
     assert str(atoms.symbols) == symbols
-    assert atoms.get_masses().tolist() == [float(line.partition("#")[0]) for line in (first, second)]
+    stated = np.array([float(line.partition("#")[0]) for line in (first, second)])
+    assert atoms.get_masses().tolist() == convert(stated, "mass", "metal", "ASE").tolist()
 
 
 @pytest.mark.parametrize("masses", ["", "Masses\n\n1 40\n2 16\n", "Masses\n\nO2 16\nCa 40\n"])
@@ -81,7 +83,8 @@ def test_velocities_keep_their_units_and_masses_survive_a_round_trip(read, tmp_p
 def test_isotopes_are_written_as_types_of_their_own(tmp_path):
     write_structure(tmp_path / "a.lammps-data", Atoms("OHH", np.eye(3), masses=[16, 2.014, 1.008], cell=[5] * 3))
     atoms = read_structure(tmp_path / "a.lammps-data")
-    assert (atoms.get_masses().tolist(), atoms.arrays["type"].tolist()) == ([16, 2.014, 1.008], [3, 2, 1])
+    assert atoms.arrays["type"].tolist() == [3, 2, 1]
+    assert "\n1 1.008 # H\n2 2.014 # H\n3 16 # O\n" in (tmp_path / "a.lammps-data").read_text()
 
 
 def dump(columns, *rows):
@@ -103,6 +106,31 @@ def test_dumps(read, columns, rows, masses):
     atoms = read("a.dump", dump(columns, *rows))
     assert (str(atoms.symbols), atoms.get_masses().tolist(), atoms.positions[1, 0]) == ("CaH", masses, 2.5)
     assert atoms.get_velocities()[:, 0] * units.fs == pytest.approx([1e-3] * 2)
+
+
+@pytest.mark.parametrize("kind", ["lammps-data", "lammps-dump-text"])
+def test_masses_and_momenta_are_ases_to_the_last_bit(tmp_path, kind):
+    """An md run resumes only if they match the checksum that it stored."""
+    for speed in np.random.default_rng(0).normal(size=10):
+        data = data_file("Masses\n\n1 63.546\n2 58.6934\n") + f"\nVelocities\n\n1 {speed} 0 0\n2 0 {speed} 0\n"
+        text = data if kind == "lammps-data" else dump("element", "Cu", "Ni").replace(" 1 0 0 ", f" {speed} 0 0 ")
+        (tmp_path / "file").write_text(text)
+        found, expected = read_structure(tmp_path / "file", kind), ase.io.read(tmp_path / "file", format=kind)
+        assert np.array_equal(found.get_masses(), expected.get_masses())
+        assert np.array_equal(found.get_momenta(), expected.get_momenta())
+
+
+def test_the_units_lj_are_read_as_metal(read):
+    data = data_file("Masses\n\n1 63.546\n2 58.6934\n", title="via write_data, units = lj")
+    for name, text in {"a.lmp": data, "a.dump": "ITEM: UNITS\nlj\n" + dump("element", "Cu", "Ni")}.items():
+        with pytest.warns(taut.TautWarning, match="states the units lj"):
+            atoms = read(name, text)
+        assert (str(atoms.symbols), atoms.positions[1, 0]) == ("CuNi", 2.5)
+
+
+def test_lammps_and_runner_share_an_ending(read):
+    assert str(read("a.data", data_file("Masses\n\n1 63.546\n2 58.6934\n")).symbols) == "CuNi"
+    assert str(read("input.data", "begin\natom 0 0 0 Cu 0 0 0 0 0\nenergy 0\ncharge 0\nend\n").symbols) == "Cu"
 
 
 def test_dumps_that_do_not_tell(read):

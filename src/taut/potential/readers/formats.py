@@ -58,6 +58,8 @@ _HOW_TO_NAME = {
 def find_format(path: Path) -> str:
     """ASE knows a dump only by a first line that is spelled exactly, and a data file only by one ending."""
     kind = formats.filetype(str(path.absolute()))
+    if kind == "runnerdata" and not _count_lines(path, _FRAME_MARKS[kind]):  # Both programs use the ending .data.
+        return "lammps-data"
     return str(_ENDINGS.get(kind, kind))
 
 

@@ -15,7 +15,7 @@ from ase.io import formats
 
 from taut.errors import TautWarning
 from taut.potential.elements import UnknownElementError, element_of_type
-from taut.potential.readers.text import open_lines, parse, set_elements
+from taut.potential.readers.text import open_lines, parse, set_elements, without_isotopes
 
 _SECTIONS = re.compile(r"(Atoms|Masses|Velocities|Bonds|Angles|Dihedrals|Impropers|\w+ Type Labels|\w+ Coeffs)")
 _NAME_COLUMNS = ("element", "typelabel", "type")
@@ -27,7 +27,6 @@ def read_data(path: Path) -> Iterator[Atoms]:
         title, *lines = file
     types: dict[str, int] = {}
     comments: dict[int, str] = {}
-    masses: dict[int, float] = {}
     kept, section = [title], ""
     for line in lines:
         content, _, comment = line.partition("#")
@@ -39,22 +38,32 @@ def read_data(path: Path) -> Iterator[Atoms]:
             continue
         elif words and section == "Masses":
             number = types.get(words[0]) or int(words[0])
-            masses[number], comments[number] = float(words[1]), comment.strip()
-            continue
+            comments[number], line = comment.strip(), f"{number} {words[1]}\n"
         elif words and section == "Atoms":  # ASE sorts the atoms by ID, but not their labels.
             line = " ".join(str(types.get(word, word)) for word in words) + "\n"
         kept.append(line)
-    units = re.search(r"units = (\w+)", title)  # As write_data states them.
-    atoms = parse("".join(kept), "lammps-data", units=units[1] if units else "metal", Z_of_type=_AllHydrogen({0: 1}))
+    stated = re.search(r"units = (\w+)", title)  # As write_data states them.
+    units = _physical_units(path, stated[1] if stated else "metal")
+    atoms = parse("".join(kept), "lammps-data", units=units, Z_of_type=_AllHydrogen({0: 1}))
     labels, used = {number: label for label, number in types.items()}, atoms.arrays["type"].tolist()
+    masses = dict(zip(used, atoms.get_masses().tolist(), strict=True)) if atoms.has("masses") else {}
     symbols = {
         number: element_of_type(
             path, f"type {number}", list(filter(None, [labels.get(number), comments.get(number)])), masses.get(number)
         )
         for number in sorted(set(used))
     }
-    set_elements(atoms, [symbols[number] for number in used], [masses[number] for number in used] if masses else None)
+    set_elements(atoms, [symbols[number] for number in used])
     yield atoms
+
+
+def _physical_units(path: Path, units: str) -> str:
+    """A script that only builds a structure often leaves LAMMPS's default, lj, in place."""
+    if units != "lj":
+        return units
+    message = f"{path} states the units lj, which have no scale. It is read in the units metal, with lengths in Å."
+    warnings.warn(message, TautWarning, stacklevel=2)
+    return "metal"
 
 
 def write_data(path: Path, atoms: Atoms) -> None:
@@ -65,7 +74,7 @@ def write_data(path: Path, atoms: Atoms) -> None:
     typed, text = atoms.copy(), io.StringIO()
     typed.arrays["type"] = np.array([numbers[kind] for kind in kinds])
     ase.io.write(text, typed, format="lammps-data", specorder=[symbol for _, symbol, _ in numbers])
-    masses = "".join(f"{number} {mass!r} # {symbol}\n" for (_, symbol, mass), number in numbers.items())
+    masses = "".join(f"{number} {mass:.9g} # {symbol}\n" for (_, symbol, mass), number in numbers.items())
     with formats.open_with_compression(str(path), "w") as file:
         file.write(text.getvalue().replace("\nAtoms #", f"\nMasses\n\n{masses}\nAtoms #", 1))
 
@@ -94,7 +103,7 @@ def read_dump(path: Path) -> Iterator[Atoms]:
         units, count = "metal", 0
         for line in lines:
             if head[-1:] == ["ITEM: UNITS\n"]:
-                units = line.strip()
+                units = _physical_units(path, line.strip())
             elif head[-1:] == ["ITEM: NUMBER OF ATOMS\n"]:
                 count = int(line)
             elif not head and not line.startswith("ITEM:"):
@@ -139,7 +148,7 @@ def _parse_dump_frame(
     masses = table.get("mass")
     symbols = [element_of(tuple(own[k] for own in names), masses[k] if masses else None) for k in range(len(rows))]
     numeric = {name: values for name, values in table.items() if name not in _NAME_COLUMNS or values[0].isdecimal()}
-    body = "".join(f"H {' '.join(row)}\n" for row in zip(*numeric.values(), strict=True))
+    body = "".join(" ".join(row) + "\n" for row in zip(without_isotopes(symbols), *numeric.values(), strict=True))
     atoms = parse(f"{''.join(head)}ITEM: ATOMS element {' '.join(numeric)}\n{body}", "lammps-dump-text", units=units)
     set_elements(atoms, symbols, [float(mass) for mass in masses] if masses else None)
     if atoms.calc:

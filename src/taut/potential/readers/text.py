@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import ase.io
+import numpy as np
 from ase import Atoms
 from ase.io import formats
 
@@ -26,15 +27,19 @@ def parse(text: str, kind: str, **options: Any) -> Atoms:
     return ase.io.read(io.StringIO(text), format=kind, **options)
 
 
+def without_isotopes(symbols: Sequence[str]) -> list[str]:
+    return ["H" if symbol in HYDROGEN_ISOTOPES else symbol for symbol in symbols]
+
+
 def set_elements(atoms: Atoms, symbols: Sequence[str], masses: Sequence[float] | None = None) -> None:
     """D and T become hydrogen with their own masses. Velocities are kept."""
-    velocities = atoms.get_velocities()
-    atoms.symbols = ["H" if symbol in HYDROGEN_ISOTOPES else symbol for symbol in symbols]
+    velocities, earlier_masses = atoms.get_velocities(), atoms.get_masses()
+    atoms.symbols = without_isotopes(symbols)
     if masses is not None:
         atoms.set_masses(masses)
     elif not atoms.has("masses") and not HYDROGEN_ISOTOPES.keys().isdisjoint(symbols):
         atoms.set_masses([HYDROGEN_ISOTOPES.get(symbol) for symbol in symbols])
-    if atoms.has("momenta"):
+    if atoms.has("momenta") and not np.array_equal(atoms.get_masses(), earlier_masses):
         atoms.set_velocities(velocities)
 
 

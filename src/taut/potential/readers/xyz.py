@@ -14,7 +14,7 @@ from ase.io.extxyz import key_val_str_to_dict
 
 from taut.errors import TautWarning
 from taut.potential.elements import HYDROGEN_ISOTOPES, UnknownElementError, plain_symbol
-from taut.potential.readers.text import as_flag, open_lines, parse
+from taut.potential.readers.text import as_flag, open_lines, parse, without_isotopes
 
 _HIDDEN = "hidden_from_ase_"
 _KEYS = {key.lower(): key for key in ("Lattice", "Properties", "pbc", "charge", "multiplicity", "spin", "charge_spin")}
@@ -52,7 +52,7 @@ def _parse_frame(path: Path, comment: str, rows: list[str], vectors: list[str]) 
     text = f"{len(rows)}\n{comment.rstrip()}\n{body}"
     atoms = parse(text, "extxyz", properties_parser=lambda _: info)
     atoms.info = {key.removeprefix(_HIDDEN): value for key, value in atoms.info.items()}
-    if "Z" in columns and symbols and (wrong := np.flatnonzero(atoms.symbols != _without_isotopes(symbols))).size:
+    if "Z" in columns and symbols and (wrong := np.flatnonzero(atoms.symbols != without_isotopes(symbols))).size:
         raise ValueError(
             f"atom {wrong[0]} is {symbols[wrong[0]]} by its species and {atoms.numbers[wrong[0]]} by its Z"
         )
@@ -133,7 +133,3 @@ def _symbol(index: int, name: str) -> str:
         return symbol
     doubt = "could be an atom type or an atomic number" if name.isdecimal() else "is no element"
     raise UnknownElementError(f"atom {index} is {name[:20]!r}, which {doubt}")
-
-
-def _without_isotopes(symbols: list[str]) -> list[str]:
-    return ["H" if symbol in HYDROGEN_ISOTOPES else symbol for symbol in symbols]
