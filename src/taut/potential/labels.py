@@ -56,6 +56,7 @@ class _Found(NamedTuple):
 @dataclass
 class LabelReader:
     chosen: dict[str, str] = field(default_factory=dict)  # Keys that the user named, by kind.
+    weighs: bool = True  # Without this, weights and GPUMD's marker switch no label off.
     used: dict[str, Counter[str]] = field(default_factory=lambda: {kind: Counter() for kind in KINDS})
     seen: set[str] = field(default_factory=set)
     weight_keys: Counter[str] = field(default_factory=Counter)
@@ -79,7 +80,7 @@ class LabelReader:
         # The calculator's own results, because asking the atoms would zero the forces on fixed ones.
         values = atoms.info | atoms.arrays | (atoms.calc.results if atoms.calc else {})
         self.seen |= values.keys() - {"numbers", "positions"}
-        weights = read_weights(atoms.info)
+        weights = read_weights(atoms.info) if self.weighs else {}
         self.weight_keys.update(weights.keys())
         energy = self._find(values, weights, "energy", [(), (1,)])
         forces = self._find(values, weights, "forces", [(len(atoms), 3)])
@@ -139,8 +140,8 @@ class LabelReader:
             expected = " or ".join(" x ".join(map(str, shape)) for shape in shapes if shape)
             found = " ".join(str(values[key]).split())[:60]
             raise InputError(f"Its {key} is {found!r}; expected finite numbers, {expected} of them. Check the file.")
-        missing = np.isnan(label).any() or (kind in ("stress", "virial") and (label <= _NO_VIRIAL).all())
-        return None if missing else _Found(key, label.astype(np.float64), weight)
+        is_marked = self.weighs and kind in ("stress", "virial") and (label <= _NO_VIRIAL).all()
+        return None if is_marked or np.isnan(label).any() else _Found(key, label.astype(np.float64), weight)
 
     def _find_stress(self, values: dict[str, Any], weights: dict[str, float], volume: float) -> _Found | None:
         kinds = [kind for kind in ("stress", "virial") if kind in self.chosen] or ["stress", "virial"]

@@ -160,7 +160,8 @@ def describe_outliers(outliers: Sequence[Outlier], places: Sequence[Place]) -> l
         groups[tuple(outlier.kind for outlier in by_frame[frame])].append(frame)
     sentences = []
     for kinds, frames in groups.items():
-        worst = [max(same, key=lambda one: one.error) for same in zip(*map(by_frame.get, frames), strict=True)]
+        by_kind = zip(*(by_frame[frame] for frame in frames), strict=True)
+        worst = [max(same, key=lambda one: one.error) for same in by_kind]
         errors = listed([_with_unit(outlier.kind, outlier.error) for outlier in worst], 3)
         usual = listed([_with_unit(outlier.kind, outlier.usual_error) for outlier in worst], 3)
         verb = "is" if kinds in (("energy",), ("stress",)) else "are"

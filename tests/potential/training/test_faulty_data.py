@@ -1,5 +1,6 @@
 """Runs on data with wrong, weighted or missing labels, and what their reports say."""
 
+import functools
 import json
 import shutil
 
@@ -8,16 +9,18 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.calculators.emt import EMT
+from ase.neighborlist import neighbor_list
 from ase.stress import voigt_6_to_full_3x3_stress
 from potentials import VECTORS
 
 import taut
 from taut.potential import Calculator, distill, train
+from taut.potential.labels import LabelReader
 from taut.potential.report import stored_rows
 from taut.potential.samples import rattled_crystal
 from taut.potential.source import open_potential
 from taut.potential.structures import read_frames
-from taut.potential.training import exploration, job, trainer
+from taut.potential.training import exploration, files, job, trainer
 from taut.potential.training.files import FileSupply
 from taut.potential.training.summary import caution, training_rows
 
@@ -183,6 +186,55 @@ def test_frames_and_virials_that_are_switched_off_leave_no_trace(frames, run, we
     assert np.array_equal(weights("plain"), weights("weighted"))
     with pytest.warns(taut.TautWarning), pytest.raises(taut.InputError, match="no energy or forces with a weight"):
         run([broken], "none")
+
+
+def test_a_trained_model_warns_of_lone_atoms_unless_it_has_seen_one(frames, run, tmp_path):
+    summary, lone = run(frames, validation=0), with_emt_labels(Atoms("Cu"))
+    cutoff = open_potential(tmp_path / "model").model.architecture.cutoff
+    fewest = min(np.bincount(neighbor_list("i", atoms, cutoff)).min() for atoms in frames)
+    assert summary["fewest_neighbours"] == {"Cu": fewest}
+    with pytest.warns(taut.TautWarning, match=f"has 0 neighbours .* no Cu atom with fewer than {fewest}"):
+        Calculator(tmp_path / "model").get_potential_energy(lone)
+    assert run([*frames, lone], "with one", validation=0)["fewest_neighbours"] == {"Cu": 0}
+    Calculator(tmp_path / "with one").get_potential_energy(lone)
+
+
+@pytest.mark.parametrize(
+    ("keys", "change"),
+    [
+        ({"config_energy_weight": 0}, "are now left out, in frame 0 of data.extxyz"),
+        ({"virial": np.full((3, 3), -1e6)}, "are now left out, in frame 0 of data.extxyz"),
+        ({"config_weight": 3}, "weights now count"),
+        ({"config_weight": 0}, r"has trained on frames? \d.*, now held out"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:There is no label with a weight", "ignore:.*take their stress from")
+def test_a_checkpoint_from_before_weights_resumes_and_says_what_changed(
+    frames, run, tmp_path, monkeypatch, keys, change
+):
+    frames, checkpoint = frames[:10], tmp_path / "model.checkpoint"
+    del frames[0].info["REF_stress"]
+    frames[0].info |= keys
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "LabelReader", functools.partial(LabelReader, weighs=False))
+        stop_and_save_at(patch, 1)
+        with pytest.raises(KeyboardInterrupt):
+            run(frames, validation=0.2)
+    with np.load(checkpoint) as stored:
+        arrays = dict(stored)
+    facts = json.loads(arrays["facts"].item()) | {"version": 1}
+    del facts["identity"]["label weights"], facts["run"]["outliers"]
+    with checkpoint.open("wb") as file:
+        np.savez(file, **arrays | {"facts": json.dumps(facts).encode()})
+
+    other = [atoms.copy() for atoms in frames]
+    other[0].info["REF_energy"] += 1
+    with pytest.raises(taut.OutputError, match="differs in its data"):
+        run(other, validation=0.2)
+    notes = []
+    with pytest.warns(taut.TautWarning, match=f"earlier release of taut. The run resumes, but .*{change}"):
+        assert run(frames, validation=0.2, note=notes.append)["steps"] == 8
+    assert notes[-1] == "Resuming at step 1."
 
 
 def test_the_report_of_a_fine_tune_on_few_frames(frames, run, tmp_path):

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from taut.errors import OutputError
+from taut.errors import OutputError, TautWarning
 from taut.potential.architecture import Architecture
 from taut.potential.labels import Labels
 from taut.potential.model import Model
@@ -33,9 +35,18 @@ class Snapshot:
     frames: list[Frame]  # Those that the run made itself.
 
 
+@dataclass(frozen=True)
+class EarlierReading:
+    """How a run that saved a checkpoint of version 1 read the same data."""
+
+    identity: dict[str, Any]
+    changes: list[str]  # A clause for each way in which it is used differently now.
+
+
 class Checkpoint:
-    def __init__(self, output: Path, identity: dict[str, Any]) -> None:
+    def __init__(self, output: Path, identity: dict[str, Any], as_version_1: Callable[[], EarlierReading]) -> None:
         """`identity` is what must be the same for a run to go on."""
+        self._as_version_1 = as_version_1
         self.path, self._identity = output.with_name(output.name + ".checkpoint"), json.loads(json.dumps(identity))
 
     @contextlib.contextmanager
@@ -63,22 +74,39 @@ class Checkpoint:
             facts = json.loads(arrays.pop("facts").item())
             if not all(np.isfinite(array).all() for array in arrays.values()):
                 raise ValueError("Some numbers are not finite.")
-            changed = self._differences(facts["version"], facts["identity"])
+            reading = self._as_version_1() if facts["version"] == 1 else EarlierReading({}, [])
+            changed = self._differences(facts["version"], facts["identity"], reading)
             if not changed:
                 start = Model(Architecture.from_json(facts["architecture"]), _section(arrays, "start."))
-                return Snapshot(start, facts["run"], _section(arrays, "run."), _unpack(facts["frames"], arrays))
+                position = facts["run"] | (
+                    {"best_loss": math.inf} if reading.changes else {}
+                )  # It was on other labels.
+                self._warn_of(reading.changes)
+                return Snapshot(start, position, _section(arrays, "run."), _unpack(facts["frames"], arrays))
             problem = f"is from an unfinished run that differs in its {changed[0]}"
+        except TautWarning:  # The caller has made warnings errors.
+            raise
         except Exception:  # Whatever the damage, the advice is the same.
             problem = _DAMAGED
         if force:
             return None
         raise OutputError(f"{self.path} {problem}. {START_OVER}")
 
-    def _differences(self, version: int, earlier: dict[str, Any]) -> list[str]:
+    def _differences(self, version: int, earlier: dict[str, Any], reading: EarlierReading) -> list[str]:
         if version not in (1, VERSION):
             return ["version"]
-        names = [name for name in self._identity if version > 1 or name != "label weights"]
-        return [name for name in names if earlier.get(name) != self._identity[name]]
+        expected = self._identity | json.loads(json.dumps(reading.identity))
+        names = [name for name in expected if version > 1 or name != "label weights"]
+        return [name for name in names if earlier.get(name) != expected[name]]
+
+    def _warn_of(self, changes: list[str]) -> None:
+        if changes:
+            warnings.warn(
+                f"{self.path} is from an earlier release of taut. The run resumes, but {'; '.join(changes)}. What it "
+                "has learned so far stays. To start over, delete the checkpoint.",
+                TautWarning,
+                stacklevel=3,
+            )
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:

@@ -17,23 +17,24 @@ _CACHE_BYTES = 3 << 30  # Beyond it, edges are found again whenever their frame 
 _MOST_HELD_OUT = 1000
 
 
-def hold_out(frames: list[Frame], share: float, seed: int) -> None:
+def hold_out(frames: list[Frame], share: float, seed: int, *, keeps_energies: bool = True) -> None:
     """Evenly over sources and configuration types, and never the last frame, or last energy, of some element."""
     random, groups = np.random.default_rng([seed, 2]), defaultdict(list)
     for frame in frames:
         groups[frame.source, frame.group].append(frame)
     ordered = [group[index] for group in groups.values() for index in random.permutation(len(group))]
     count = min(max(round(share * len(frames)), int(share > 0)), _MOST_HELD_OUT)
-    left = Counter(need for frame in frames for need in _needs_met(frame))
+    left = Counter(need for frame in frames for need in _needs_met(frame, keeps_energies))
     for place in range(count):
         frame = ordered[int((place + 0.5) * len(ordered) / count)]
-        if all(left[need] > 1 for need in _needs_met(frame)):
+        needs = _needs_met(frame, keeps_energies)
+        if all(left[need] > 1 for need in needs):
             frame.held_out = True
-            left.subtract(_needs_met(frame))
+            left.subtract(needs)
 
 
-def _needs_met(frame: Frame) -> list[tuple[int, str]]:
-    needs = ["frame"] + ["energy"] * (frame.labels.energy is not None)
+def _needs_met(frame: Frame, with_energy: bool) -> list[tuple[int, str]]:
+    needs = ["frame"] + ["energy"] * (with_energy and frame.labels.energy is not None)
     return [(number, need) for number in set(frame.atoms.numbers.tolist()) for need in needs]
 
 
@@ -109,6 +110,12 @@ class Dataset:
         """Training frames stand in when no frame that is held out has an energy or forces in use."""
         held_out = [frame for frame in self.frames if frame.held_out and frame.labels.kinds]
         return held_out if any(frame.is_informative for frame in held_out) else spread(self.evidence, 5000)
+
+    def fewest_neighbours(self) -> dict[str, int]:
+        """Return, for each element, the fewest neighbours within the cutoff that one of its atoms has in training."""
+        numbers = np.concatenate([frame.atoms.numbers for frame in self.evidence])
+        counts = np.concatenate([frame.edges(self.cutoff).counts for frame in self.evidence])
+        return {chemical_symbols[number]: int(counts[numbers == number].min()) for number in np.unique(numbers)}
 
     def compositions(self, frames: list[Frame]) -> np.ndarray:
         """[frame][element]: shares of the atoms."""

@@ -21,6 +21,7 @@ from taut.potential.model import Model
 from taut.potential.places import Place
 from taut.potential.structures import formula_summary
 from taut.potential.table import tabulate
+from taut.potential.training.checkpoint import EarlierReading
 from taut.potential.training.dataset import Dataset
 from taut.potential.training.frames import Frame
 from taut.potential.training.options import STAGES, Options
@@ -77,6 +78,9 @@ class TeacherSupply:
             "structures": structures,
             "temperature": self._temperature,
         }
+
+    def as_version_1(self) -> EarlierReading:
+        return EarlierReading({}, [])
 
     def origin(self) -> list[str]:
         count = f"{len(self._structures):,} structure{'s' * (len(self._structures) > 1)}"

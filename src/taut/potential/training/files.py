@@ -1,5 +1,7 @@
 """Training frames from the user's files."""
 
+import dataclasses
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,12 +10,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from taut.errors import InputError, check_number
+from taut.errors import InputError, TautWarning, check_number
 from taut.potential.charge_state import carried_state
 from taut.potential.labels import LabelReader, check_named_keys
 from taut.potential.model import Model
-from taut.potential.places import with_places
+from taut.potential.places import name_frames, with_places
 from taut.potential.structures import formula_summary, read_frames
+from taut.potential.training.checkpoint import EarlierReading
 from taut.potential.training.dataset import Dataset, hold_out
 from taut.potential.training.frames import Frame
 
@@ -34,6 +37,7 @@ class FileSupply:
         self._frames: list[Frame] = []
         self._lines: list[str] = []
         self._settings = {"validation share": validation}
+        self._paths, self._kind, self._keys, self._seed = paths, kind, keys, seed
         distinct = len({path.name for path in paths}) == len(paths)
         readers = [LabelReader(keys) for _ in paths]
         for path, reader in zip(paths, readers, strict=True):
@@ -62,15 +66,33 @@ class FileSupply:
         self._frames += frames
 
     def identity(self) -> dict[str, Any]:
-        checksum, weights = xxhash.xxh3_64(), xxhash.xxh3_64()
-        for frame in self._frames:
-            atoms, labels = frame.atoms, frame.given_labels
-            values = (labels.energy, labels.forces, labels.stress)
-            checksum.update(repr((frame.source, frame.group, carried_state(atoms))).encode())
-            for part in (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, *values):
-                checksum.update(np.asarray(part, np.float64).tobytes())
-            weights.update(np.array(labels.weights).tobytes())
-        return self._settings | {"data": checksum.hexdigest(), "label weights": weights.hexdigest()}
+        weights = np.array([frame.given_labels.weights for frame in self._frames])
+        checksums = {"data": _checksum(self._frames), "label weights": xxhash.xxh3_64_hexdigest(weights.tobytes())}
+        return self._settings | checksums
+
+    def as_version_1(self) -> EarlierReading:
+        """A run with a checkpoint of version 1 used every label with the same weight, and drew from all frames."""
+        reader = LabelReader(self._keys, weighs=False)
+        with warnings.catch_warnings(action="ignore", category=TautWarning):  # The first reading gave them.
+            labels = [reader.read(atoms) for path in self._paths for atoms in read_frames(path, self._kind)]
+        pairs = [
+            (frame, dataclasses.replace(frame, labels=own, held_out=False))
+            for frame, own in zip(self._frames, labels, strict=True)
+        ]
+        earlier = [then for _, then in pairs]
+        hold_out(earlier, self._settings["validation share"], self._seed, keeps_energies=False)
+        changes = []
+        if dropped := [now.place for now, then in pairs if now.labels.kinds != then.labels.kinds]:
+            changes.append(
+                "labels with a weight of zero or GPUMD's no-virial marker are now left out, in " + name_frames(dropped)
+            )
+        if len({weight for frame in self._frames for weight in frame.labels.weights if weight}) > 1:
+            changes.append("the labels' weights now count")
+        if learned := [now.place for now, then in pairs if now.held_out and not then.held_out]:
+            changes.append(
+                f"it has trained on {name_frames(learned)}, now held out, so the reported errors may be too low"
+            )
+        return EarlierReading(self._settings | {"data": _checksum(earlier)}, changes)
 
     def first_frames(self) -> list[Frame]:
         return self._usable
@@ -80,6 +102,17 @@ class FileSupply:
 
     def origin(self) -> list[str]:
         return self._lines
+
+
+def _checksum(frames: list[Frame]) -> str:
+    checksum = xxhash.xxh3_64()
+    for frame in frames:
+        atoms, labels = frame.atoms, frame.given_labels
+        values = (labels.energy, labels.forces, labels.stress)
+        checksum.update(repr((frame.source, frame.group, carried_state(atoms))).encode())
+        for part in (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, *values):
+            checksum.update(np.asarray(part, np.float64).tobytes())
+    return checksum.hexdigest()
 
 
 def _counted(keys: Counter[str]) -> str:

@@ -20,7 +20,7 @@ from taut.potential.model import Model, State
 from taut.potential.outliers import Outlier
 from taut.potential.source import Potential
 from taut.potential.training import augmentation, start
-from taut.potential.training.checkpoint import Checkpoint, Snapshot
+from taut.potential.training.checkpoint import Checkpoint, EarlierReading, Snapshot
 from taut.potential.training.dataset import Dataset, elements_of
 from taut.potential.training.frames import Frame
 from taut.potential.training.label_check import LabelCheck
@@ -39,6 +39,7 @@ class Supply(Protocol):
     made_here: bool  # Such frames go into the checkpoint.
 
     def identity(self) -> dict[str, Any]: ...
+    def as_version_1(self) -> EarlierReading: ...
     def first_frames(self) -> list[Frame]: ...
     def more_frames(self, student: Model, data: Dataset, stage: int) -> list[Frame]: ...
     def origin(self) -> list[str]:
@@ -62,7 +63,7 @@ def run_job(
         watcher = Watcher() if ranks.own else watcher
         target = ranks.from_first(lambda: check_destination(output, force=force))
         identity = dataclasses.asdict(options) | supply.identity() | {"starting model": parent and parent.fingerprint()}
-        checkpoint = Checkpoint(target, identity)
+        checkpoint = Checkpoint(target, identity, supply.as_version_1)
         if not ranks.own:
             stack.enter_context(checkpoint.claimed())
         saved = ranks.from_first(lambda: checkpoint.load(force=force))

@@ -64,6 +64,7 @@ def write_results(
             "by_element": _by_element(scored),
             "by_type": _by_type(frames, scored),
             "curve": position.curve,
+            "fewest_neighbours": data.fewest_neighbours(),
         }
         (folder / REPORT_PAGE).write_text(report_page(written, summary, scores), encoding="utf-8")
         (folder / CARD).write_text(trained_card(written, summary), encoding="utf-8")
