@@ -141,6 +141,15 @@ def test_the_adapters_own_tokenizer_files_come_before_the_bases(original, adapte
         assert 9 in open_source(folder).end_tokens
 
 
+def test_an_end_token_that_training_changed_is_not_undone_by_the_bases_files(original, adapter, copy, tmp_path):
+    base, own = copy(original), copy(adapter)
+    tiny.edit_json(own / "adapter_config.json", base_model_name_or_path=str(base))
+    (base / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    transformers.AutoTokenizer.from_pretrained(base, eos_token="<end>").save_pretrained(own)
+    taut.compress(own, tmp_path / "out", recipe="lossless")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token_id == tiny.END_OF_TURN
+
+
 def test_the_resume_key_follows_the_adapter(original, adapter, copy):
     tiny.edit_json((stronger := copy(adapter)) / "adapter_config.json", lora_alpha=7)
     folders = original, adapter, adapter, stronger

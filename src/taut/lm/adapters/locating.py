@@ -21,6 +21,7 @@ _INCIDENTAL_KEYS = {
     *("_name_or_path", "transformers_version", "use_cache", "dtype", "torch_dtype", "pad_token_id", "vocab_size"),
     QUANTIZATION_KEY,
 }
+_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"}
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,14 @@ def _locate_base(
 def _files_of(base: Path, adapter: Path) -> dict[str, Path]:
     files = {path.name: path for path in base.iterdir() if path.name not in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)}
     own = {path.name: path for path in adapter.iterdir() if not path.name.startswith(("model", "pytorch_model"))}
-    if "tokenizer_config.json" in own and "chat_template" in read_object(own["tokenizer_config.json"]):
+    own_settings = read_object(adapter / "tokenizer_config.json", optional=True)
+    if "chat_template" in own_settings:
         # A template in a file of its own comes first, so the base's would hide the adapter's.
         files = {name: path for name, path in files.items() if "chat_template" not in name}
-    if "tokenizer.json" not in own and own.keys() & {"tokenizer.model", "vocab.json", "added_tokens.json"}:
-        files.pop("tokenizer.json", None)  # It would hide the adapter's older kind of tokenizer in the same way.
+    if own.keys() & _VOCABULARY_FILES:  # The base's vocabulary would hide the adapter's, or be mixed with it.
+        files = {name: path for name, path in files.items() if name not in _VOCABULARY_FILES}
+    if "eos_token" in own_settings:  # transformers would take the base's end token from this older file.
+        files.pop("special_tokens_map.json", None)
     return files | own | {CONFIG: base / CONFIG}
 
 
