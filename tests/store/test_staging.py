@@ -251,6 +251,20 @@ def test_a_plain_copy_is_not_taken_for_an_edit(tmp_path):
     assert contents(write_model(tmp_path / "copy", "new")) == contents(write_model(tmp_path / "fresh", "new"))
 
 
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_the_old_models_licence_does_not_stay_beside_another(tmp_path, file_system, is_edited):
+    with staged_folder(folder := tmp_path / "m", force=False, needed_bytes=0) as new:
+        (new / "2_Dense").mkdir()
+        for name in (WEIGHTS, "LICENSE", "2_Dense/config.json"):
+            (new / name).write_text("old")
+        write_manifest(new, Manifest(describe_files(new, [WEIGHTS], []), {}))
+    if is_edited:
+        (folder / "LICENSE").write_text("mine")
+    expected = names_in(write_model(tmp_path / "fresh", "new")) + ["LICENSE"] * is_edited
+    assert names_in(write_model(folder, "new")) == sorted(expected)
+    assert names_in(tmp_path) == ["fresh", "m"]
+
+
 def test_an_earlier_edit_is_not_overwritten_by_a_later_one(tmp_path):
     folder = write_model(tmp_path / "m", "old")
     for text in ("first", "second"):

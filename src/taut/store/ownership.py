@@ -41,12 +41,18 @@ class WrittenFiles:
         is_alone = [path.name for path in self._folder.iterdir()] == [MANIFEST]
         return is_alone or (self._folder / WEIGHTS).is_file() or bool(self._intact)
 
+    @property
+    def names(self) -> set[str]:
+        """The files that taut is known to have written. Some, such as a licence, are not needed for loading."""
+        return {*self.entries, *(self._originals if isinstance(self._originals, dict) else ())}
+
     def lists(self, name: str) -> bool:
         return name == MANIFEST or name in self.entries
 
     def is_outdated(self, name: str) -> bool:
         """Whether the file belongs to this model, and so must not stay beside another."""
-        return self.lists(name) or (name == CARD and self.has_card and not self.is_edited(name))
+        was_written = name in self.names or (name == CARD and self.has_card)
+        return self.lists(name) or (was_written and not self.is_edited(name))
 
     def is_edited(self, name: str) -> bool:
         """Judged by the checksum if the manifest has one, and otherwise by the modification time."""

@@ -87,7 +87,7 @@ def _link_other_files(old: Path, new: Path) -> None:
                 if _is_folder(path):
                     (new / name).mkdir(path.stat().st_mode | stat.S_IRWXU, exist_ok=True)
                     link(path)
-                    if any(listed.startswith(f"{name}/") for listed in written.entries):
+                    if any(own.startswith(f"{name}/") for own in written.names):
                         (new / name).rmdir()  # Succeeds only if it held nothing but the old model's files.
                 elif not written.is_outdated(name):
                     os.link(path, new / name, follow_symlinks=False)
@@ -158,7 +158,7 @@ class _Emptying:
 
     def _return_subfolders(self) -> None:
         """The user's own folders go back whole, so that a program that works inside one can go on."""
-        listed = {name.partition("/")[0] for name in (*self._old.entries, *self._new.entries)}
+        listed = {name.partition("/")[0] for name in self._old.names | self._new.names}
         for folder in [*filter(_is_folder, self._aside.iterdir())]:
             twin = self._target / folder.name
             with contextlib.suppress(OSError):
