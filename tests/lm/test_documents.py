@@ -144,6 +144,20 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
         assert [chat.as_text() for chat in read_documents(tmp_path / "a.csv")] == ["a;b\n\nc, d"]
 
 
+def test_a_tsv_file_of_one_column_may_hold_commas(tmp_path):
+    assert read_documents(write(tmp_path / "a.tsv", [{"text": "a, b; c"}])) == ["a, b; c"]
+
+
+@pytest.mark.parametrize("packed", ["messages", "calls"])
+def test_parquet_may_hold_each_message_call_and_tool_as_json(tmp_path, packed):
+    """The datasets library stores them so when their fields differ."""
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    message, tool = {"role": "assistant", "content": "", "tool_calls": [call]}, {"function": {"name": "add"}}
+    stored = json.dumps(message) if packed == "messages" else message | {"tool_calls": [json.dumps(call)]}
+    (chat,) = read_documents(write(tmp_path / "a.parquet", [{"messages": [stored], "tools": [json.dumps(tool)]}]))
+    assert chat.unpack() == ([message], [tool])
+
+
 def test_tables_without_a_known_column(tmp_path):
     (tmp_path / "a.csv").write_text(content := "sentence,kind\nWhy?,question\n")
     with pytest.warns(taut.TautWarning, match="whole as plain text.*sentence,kind"):

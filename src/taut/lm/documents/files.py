@@ -25,6 +25,7 @@ _FORMATS = "Give UTF-8 text, JSON Lines, a JSON array, CSV, TSV or Parquet, or a
 _OPENERS: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 _ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
+_DELIMITERS = {".csv": ",\t;|", ".tsv": "\t,;|"}  # The first is taken if the header has none.
 _MOST_TITLE_LINES = 10
 _PARQUET_BATCH_BYTES = 1_000_000
 _MOST_FIELDS_NAMED = 1000
@@ -97,8 +98,8 @@ class DocumentStream:
         start = stream.peek().lstrip()
         if not start:
             raise InputError(f"{stream.path} is empty. Give a file that holds text.")
-        if ending in (".csv", ".tsv"):
-            return self._table(stream)
+        if ending in _DELIMITERS:
+            return self._table(stream, _DELIMITERS[ending])
         first_line, _, rest = start.partition("\n")
         first = parse_or_none(first_line)
         is_array = start.startswith("[") if ending in _JSON_ENDINGS else not ending and _ARRAY_OF_OBJECTS.match(start)
@@ -140,8 +141,8 @@ class DocumentStream:
                     f"In {self._path}, taut reads {', '.join(map(repr, fields))} and not", f"{name!r:.60}"
                 )
 
-    def _table(self, stream: TextStream) -> Iterator[Document]:
-        if not (found := _find_header(stream.peek())):
+    def _table(self, stream: TextStream, delimiters: str) -> Iterator[Document]:
+        if not (found := _find_header(stream.peek(), delimiters)):
             sentence = f"Read whole as plain text, since no column is named {EXPECTED}"
             self.omissions.add(sentence, f"{stream.path}, which starts with {stream.peek().splitlines()[0]!r:.100}")
             yield from _plain_text(stream)
@@ -207,11 +208,11 @@ def _column_names(cells: Sequence[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
-def _find_header(start: str) -> tuple[int, str, list[str]] | None:
+def _find_header(start: str, delimiters: str) -> tuple[int, str, list[str]] | None:
     """The number of lines above the first that names a known column, its delimiter, and its names."""
     lines = start.split("\n", _MOST_TITLE_LINES + 1)[: _MOST_TITLE_LINES + 1]
     for number, line in enumerate(lines):
-        for delimiter in sorted(",\t;|", key=line.count, reverse=True):
+        for delimiter in sorted(delimiters, key=line.count, reverse=True):
             with contextlib.suppress(csv.Error):
                 *titles, header = (next(csv.reader([each], delimiter=delimiter)) for each in lines[: number + 1])
                 # A line as full as this one would be the real header, and this a row that happens to say "text".

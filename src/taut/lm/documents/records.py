@@ -75,6 +75,7 @@ def read_record(record: Mapping[str, Any], fields: list[str], place: str) -> Doc
         messages.insert(0, {"role": "system", "content": checked_text(system, place, "system")})
     if tools is not None and not isinstance(tools, list):
         raise InputError(f'{place}, has {tools!r:.60} as its "tools"; expected a list. Correct it.')
+    tools = tools and [_parsed(tool) for tool in tools]
     return Chat(place, checked_text(json.dumps([messages, tools], ensure_ascii=False, default=str), place))
 
 
@@ -92,7 +93,7 @@ def checked_text(value: object, place: str, name: str = "text") -> str:
 
 
 def _parsed(value: object) -> object:
-    """A table's cell holds a list or an object as JSON text."""
+    """A table's cell holds a list or an object as JSON text. So may each item of a list in Parquet."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -105,8 +106,8 @@ def _holds_messages(cell: object) -> bool:
 
 def _read_messages(turns: object, name: str, place: str) -> list[dict[str, Any]]:
     if not isinstance(turns, list):
-        raise InputError(f'{place}, has {turns!r:.60} as its "{name}"; expected a list of messages. Correct it.')
-    return [_read_message(turn, place) for turn in turns]
+        raise InputError(f'{place}, has {turns!r:.60} as its "{name}"; expected a JSON list of messages. Correct it.')
+    return [_read_message(_parsed(turn), place) for turn in turns]
 
 
 def _read_message(turn: object, place: str) -> dict[str, Any]:
@@ -121,9 +122,11 @@ def _read_message(turn: object, place: str) -> dict[str, Any]:
             f'{place}, has the message {turn!r:.80}; expected a "role" and a "content" of text, or a "from" and a '
             '"value". Correct it.'
         )
-    for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
-        match call:
-            case {"function": {"arguments": str(arguments)} as function}:  # Templates take them as an object.
-                function["arguments"] = _parsed(arguments)
+    if isinstance(calls := _parsed(message.get("tool_calls")), list):
+        message["tool_calls"] = [*map(_parsed, calls)]
+        for call in message["tool_calls"]:
+            match call:
+                case {"function": {"arguments": str(arguments)} as function}:  # Templates take them as an object.
+                    function["arguments"] = _parsed(arguments)
     role = role.strip().lower()  # Some templates silently drop a turn whose role is "User".
     return message | {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
