@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -86,7 +87,6 @@ class Generation:
     frequency_penalty: float = 0.0
 
     def __post_init__(self) -> None:
-        self.tokens = [*self.prompt]
         self.prompt_scores = [Scored(self.prompt[0], None, [])] if self.scores_prompt else []
         self.send: Callable[[Event], None] = ignore
         self.cached_tokens = 0
@@ -95,6 +95,11 @@ class Generation:
         self._counts: Counter[int] = Counter()
         self._unsent: deque[tuple[int, Scored]] = deque()  # With their places in the text that has special tokens.
         self._sent_characters = 0
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """The prompt and the reply. The prompt is copied only once the reply is in the scheduler's bounded queue."""
+        return [*self.prompt]
 
     @property
     def finished(self) -> bool:

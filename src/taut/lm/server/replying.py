@@ -102,6 +102,7 @@ class Replying(Response):
                 finally:
                     watcher.cancel()
         except ApiError as error:
+            error.__traceback__ = error.__context__ = None  # Their cycles would keep the job until the next collection.
             # Once the response has begun, only a client that has left can be told that it is over without a wait.
             if not (relay and relay.has_begun):
                 await error_response(error)(scope, receive, send)

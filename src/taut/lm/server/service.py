@@ -48,8 +48,8 @@ class Job:
 
     @property
     def nbytes(self) -> int:
-        tokens = sum(len(generation.tokens) for generation in self.generations)
-        return 8 * tokens + sum(len(grammar.text) for grammar in self.grammars)
+        tokens = sum(len(generation.prompt) for generation in self.generations[:: self.choices_a_prompt])
+        return 40 * tokens + sum(len(grammar.text) for grammar in self.grammars)
 
     @classmethod
     def of(cls, request: Request) -> "Job":
