@@ -148,6 +148,12 @@ def test_a_tsv_file_of_one_column_may_hold_commas(tmp_path):
     assert read_documents(write(tmp_path / "a.tsv", [{"text": "a, b; c"}])) == ["a, b; c"]
 
 
+def test_quotes_are_text_in_a_tsv_file_that_quotes_no_cell(tmp_path):
+    texts = ['"Yes"', '"Well," she said.', '"It goes on', "here."]
+    (tmp_path / "a.tsv").write_text("\n".join(["text", *texts]))
+    assert read_documents(tmp_path / "a.tsv") == texts
+
+
 @pytest.mark.parametrize("packed", ["messages", "calls"])
 def test_parquet_may_hold_each_message_call_and_tool_as_json(tmp_path, packed):
     """The datasets library stores them so when their fields differ."""

@@ -10,6 +10,7 @@ import lzma
 import os
 import re
 import zlib
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -222,9 +223,19 @@ def _find_header(start: str, delimiters: str) -> tuple[int, str, list[str]] | No
     return None
 
 
+def _has_bare_quotes(start: str) -> bool:
+    """Many TSV files quote no cell. That shows where text follows a closing quote, which no quoting writer allows."""
+    try:
+        deque(csv.reader(io.StringIO(start), delimiter="\t", strict=True), maxlen=0)
+    except csv.Error as problem:
+        return "expected after" in str(problem)  # Any other error may come from cutting the file short.
+    return False
+
+
 def _table_rows(stream: TextStream, delimiter: str, width: int) -> Iterator[tuple[str, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_RECORD_CHARACTERS))
-    rows = csv.reader(iter(stream.read_line, ""), delimiter=delimiter, strict=True)
+    quote = None if delimiter == "\t" and _has_bare_quotes(stream.peek()) else '"'
+    rows = csv.reader(iter(stream.read_line, ""), delimiter=delimiter, quotechar=quote, strict=True)
     advice = f"Put a cell that holds {delimiter!r} or a quote in double quotes, and double the quotes inside it."
     while True:
         place = f"{stream.path}, line {stream.lines_read + 1}"
