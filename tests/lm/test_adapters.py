@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -148,6 +149,13 @@ def test_an_end_token_that_training_changed_is_not_undone_by_the_bases_files(ori
     transformers.AutoTokenizer.from_pretrained(base, eos_token="<end>").save_pretrained(own)
     taut.compress(own, tmp_path / "out", recipe="lossless")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token_id == tiny.END_OF_TURN
+
+
+def test_a_trainers_output_folder_names_its_checkpoints(original, adapter, tmp_path):
+    shutil.copytree(adapter, tmp_path / "run/checkpoint-10")
+    shutil.copytree(original, tmp_path / "run/merged")
+    with pytest.raises(taut.ModelError, match=r"in it do: checkpoint-10, merged\. Give one"):
+        taut.load(tmp_path / "run")
 
 
 def test_the_resume_key_follows_the_adapter(original, adapter, copy):

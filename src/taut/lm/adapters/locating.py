@@ -49,7 +49,11 @@ def locate_with_adapter(
     def own_weights(adapter: Path | None) -> Located:
         return Located(hub.complete(model, folder, vet), adapter)
 
-    if is_taut_folder(folder) or not (folder / ADAPTER_CONFIG).exists():
+    if is_taut_folder(folder):
+        return own_weights(folder)
+    if not (folder / ADAPTER_CONFIG).exists():
+        if is_local and not has_config:
+            _refuse_folder_of_models(folder)
         return own_weights(folder)
     for name in ADAPTER_WEIGHTS:
         if not is_local and not adapter_weights_in(folder):
@@ -72,6 +76,15 @@ def locate_with_adapter(
     _warn_of_other_config(folder, base)
     name = Path(os.path.abspath(folder)).name  # noqa: PTH100
     return Located(base, folder, Overlay(name, _files_of(base, folder)))
+
+
+def _refuse_folder_of_models(folder: Path) -> None:
+    """A trainer saves each checkpoint in a subfolder, and so does PEFT with an adapter that has a name."""
+    if inner := sorted({path.parent.name for name in (CONFIG, ADAPTER_CONFIG) for path in folder.glob(f"*/{name}")}):
+        raise ModelError(
+            f"{folder} has no {CONFIG} or {ADAPTER_CONFIG}, but these folders in it do: {', '.join(inner):.300}. "
+            f"Give one of them, such as {folder / inner[0]}."
+        )
 
 
 class _MissingBaseError(Exception):
