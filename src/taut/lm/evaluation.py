@@ -12,8 +12,6 @@ import numpy as np
 from taut.errors import InputError, ModelError, check_integer
 from taut.lm.cache import sequence
 from taut.lm.cache.prefixes import run_through
-from taut.lm.documents.reading import read_first_documents
-from taut.lm.documents.tokens import encode_documents, template_for
 from taut.lm.engine import Engine, Feed
 from taut.lm.source import Source
 from taut.lm.tokenizer import Tokenizer
@@ -126,6 +124,9 @@ def read_chunks(
     model: Source, reference: Source, text: Path, chunks: int | None, context: int | None = None
 ) -> list[list[int]]:
     """`chunks` defaults to 16, or to 4 of a longer `context`, or to as many as the text has."""
+    from taut.lm.documents.reading import read_first_documents
+    from taut.lm.documents.tokens import encode_documents, template_for
+
     if chunks is not None:
         check_integer("chunks", chunks, 1)
     if model.plan.vocabulary != reference.plan.vocabulary:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from taut.errors import ModelError, TautWarning
 from taut.formats.stored import read_matrices, read_metadata
-from taut.lm.adapters.checkpoints import merge_into
 from taut.lm.adapters.locating import Located, locate_with_adapter
 from taut.lm.adapters.reading import adapter_weights_in, split_adapter, warn_of_unmerged
 from taut.lm.architectures import ForeignModelError, build_plan, find_architecture, unapplied_key
@@ -155,6 +154,8 @@ def _open_original(name: str, located: Located, private: bool) -> Source:
             "into BF16, fp16 or fp32 weights. Put it beside those instead."
         )
     if adapter:
+        from taut.lm.adapters.checkpoints import merge_into
+
         weights, config = merge_into(weights, config, adapter)
     plan = build_plan(config, weights)
     for router in (step.router for step in plan.mixtures if step.router.name in weights.packed):
