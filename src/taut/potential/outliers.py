@@ -79,7 +79,7 @@ def find_outliers(
     model_failed = errors[:, KINDS.index("forces")] < -_PHYSICAL_LIMIT["forces"] / 2
     outliers = []
     for kind, column in zip(KINDS, errors.T, strict=True):
-        if not len(frames := np.flatnonzero(np.isfinite(column))):
+        if not (frames := np.flatnonzero(np.isfinite(column)).tolist()):
             continue
         found = column[frames]
         if kind == "energy":
@@ -93,7 +93,7 @@ def find_outliers(
         if not suspects:
             continue
         sample = np.random.default_rng(0).permutation(len(frames))[:_MOST_COMPARED]
-        features = np.array([geometry(index).features for index in frames[sample]])
+        features = np.array([geometry(index).features for index in np.take(frames, sample).tolist()])
         for suspect in suspects:
             own, others = geometry(frames[suspect]), sample != suspect
             distances = np.abs(features - own.features).max(axis=1)[others]
