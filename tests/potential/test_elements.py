@@ -144,7 +144,7 @@ OLD_POSCAR = "\n1.0\n5 0 0\n0 5 0\n0 0 5\n1 1\nDirect\n0 0 0\n0.5 0.5 0.5\n"
 
 
 def test_a_poscar_without_names(read, tmp_path):
-    for title in ("Ni Al", "BCC NiAl, relaxed"):
+    for title in ("Ni Al", "BCC NiAl, relaxed", "Ni Al, from NiAl.cif"):
         with pytest.warns(taut.TautWarning, match="Ni Al was taken from its title"):
             assert str(read("POSCAR", title + OLD_POSCAR).symbols) == "NiAl"
     for title in ("POSCAR", "B2 Ni Al", "my alloy"):
