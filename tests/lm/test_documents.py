@@ -164,6 +164,14 @@ def test_parquet_may_hold_each_message_call_and_tool_as_json(tmp_path, packed):
     assert chat.unpack() == ([message], [tool])
 
 
+@pytest.mark.parametrize("content", ['{"a": "b"}\n{"a": "c"}\n', '{\n "a": "b"\n}', '[\n {"a": "b"}\n]', "[1, 2]"])
+def test_json_in_no_known_layout_is_scored_on_as_plain_text(tmp_path, content):
+    (tmp_path / "a.json").write_text(content)
+    with pytest.warns(taut.TautWarning, match=r"as plain text.*a\.json"):
+        assert reading.read_first_documents(tmp_path / "a.json", 100) == [content]
+    assert reading.read_first_documents(write(tmp_path / "a.json", [{"text": "b"}]), 100) == ["b"]
+
+
 def test_tables_without_a_known_column(tmp_path):
     (tmp_path / "a.csv").write_text(content := "sentence,kind\nWhy?,question\n")
     with pytest.warns(taut.TautWarning, match="whole as plain text.*sentence,kind"):

@@ -6,6 +6,7 @@ import csv
 import gzip
 import io
 import itertools
+import json
 import lzma
 import os
 import re
@@ -37,8 +38,9 @@ class Continuation(str):
 
 
 class DocumentStream:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, *, other_json_is_text: bool = False) -> None:
+        """With `other_json_is_text`, a JSON file in no known layout is read as plain text instead of being refused."""
+        self._path, self._other_json_is_text = path, other_json_is_text
         self._unused: set[str] = set()
         self.omissions = Omissions()
 
@@ -105,11 +107,13 @@ class DocumentStream:
         first = parse_or_none(first_line)
         is_array = start.startswith("[") if ending in _JSON_ENDINGS else not ending and _ARRAY_OF_OBJECTS.match(start)
         has_whole_lines = first is not None and bool(rest.strip())
-        if (is_array or ending == ".json") and not has_whole_lines:
-            return self._records(json_values(stream))
-        if ending in _JSON_ENDINGS or (isinstance(first, dict) and fields_to_read(first)):
-            return self._records(json_lines(stream))
-        if isinstance(first, dict):
+        is_other_json = self._other_json_is_text and (is_array or ending in _JSON_ENDINGS) and _is_other_json(start)
+        if not is_other_json:
+            if (is_array or ending == ".json") and not has_whole_lines:
+                return self._records(json_values(stream))
+            if ending in _JSON_ENDINGS or (isinstance(first, dict) and fields_to_read(first)):
+                return self._records(json_lines(stream))
+        if is_other_json or isinstance(first, dict):
             self.omissions.add(f"Read as plain text, since the JSON there has none of {EXPECTED}", str(stream.path))
         return _plain_text(stream)
 
@@ -203,6 +207,17 @@ def _plain_text(stream: TextStream) -> Iterator[Document]:
     yield stream.read(PIECE_CHARACTERS)
     while piece := stream.read(PIECE_CHARACTERS):
         yield Continuation(piece)
+
+
+def _is_other_json(start: str) -> bool:
+    """Whether the first value, or the first item of an array, is valid JSON but neither a record nor a message."""
+    try:
+        first, _ = json.JSONDecoder().raw_decode(start.removeprefix("[").lstrip())
+    except (ValueError, RecursionError):
+        return False
+    if isinstance(first, dict):
+        return not fields_to_read(first) and first.keys().isdisjoint({"role", "from"})
+    return not isinstance(first, str | list)
 
 
 def _column_names(cells: Sequence[str]) -> list[str]:

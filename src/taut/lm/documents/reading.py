@@ -45,8 +45,8 @@ def read_documents(path: Path) -> list[Document]:
 
 
 def read_first_documents(path: Path, characters: int) -> list[Document]:
-    """The documents from the start, until they have that many characters."""
-    stream, pieces = DocumentStream(path), []
+    """The documents from the start, until they have that many characters. Any JSON file is a text to score on."""
+    stream, pieces = DocumentStream(path, other_json_is_text=not path.is_dir()), []
     with contextlib.closing(stream.documents()) as documents:
         for piece in documents:
             pieces.append(piece)
