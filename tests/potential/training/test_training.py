@@ -147,7 +147,8 @@ def test_a_seed_repeats_a_run_even_across_a_stop(data, tmp_path, monkeypatch, ki
     assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "parts", "whole"]
 
 
-def test_the_golden_checkpoint_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_golden_checkpoint_resumes(tmp_path, monkeypatch, version):
     golden, restored, run = VECTORS.with_name("golden"), {}, trainer.Trainer.run
 
     def watched(self, *callbacks):
@@ -156,12 +157,13 @@ def test_the_golden_checkpoint_resumes(tmp_path, monkeypatch):
 
     monkeypatch.setattr(trainer.Trainer, "run", watched)
     folder, notes = shutil.copytree(golden / "unfinished-v1", tmp_path / "run"), []
+    shutil.copy(checkpoint := golden / f"unfinished-v{version}/model.checkpoint", folder)
     options = {"start_from": golden / "potential-v1", "steps": 6, "batch": 8, "validation": 0.2}
     resumed = train(folder / "md.extxyz", folder / "model", note=notes.append, **options)
     assert notes[-1] == "Resuming at step 3."
     assert resumed["steps"] == 6
     # The frames are the parent's own, so the steps follow rounding errors, which differ between CPUs.
-    with np.load(golden / "unfinished-v1/model.checkpoint") as stored:
+    with np.load(checkpoint) as stored:
         np.testing.assert_equal(restored, {name: stored[name] for name in stored if name.startswith("run.")})
 
 
