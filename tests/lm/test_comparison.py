@@ -115,7 +115,14 @@ def test_damaged_work_of_an_interrupted_comparison_is_done_again(original, tmp_p
     assert len(whole) == 6
     for path, data in whole.items():
         path.write_bytes(data.replace(b'"kl": 0', b'"kl": 1') if path.suffix == ".json" else data[:-4] + b"1234")
-    assert saved_work() == whole
+    again = saved_work()
+    assert again.keys() == whole.keys()
+    for path, data in whole.items():
+        if path.suffix == ".json":  # A folder's size depends on the digits of the speeds that its manifest holds.
+            sizes = {"folder_bytes": None, "bits_per_weight": None}
+            assert json.loads(again[path]) | sizes == json.loads(data) | sizes
+        else:
+            assert again[path] == data
 
 
 def test_scoring_on_the_calibration_text_under_another_name_is_noticed(original, tmp_path):
