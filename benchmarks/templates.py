@@ -47,7 +47,7 @@ def tokenizer_for(template: str, folder: Path) -> Tokenizer:
 
 def content_stays_text(template: ChatTemplate, tokenizer: Tokenizer) -> bool:
     def markers(content: str) -> list[int]:
-        ids = template.encode(tokenizer, [{"role": "user", "content": content}])
+        ids = template.encode([{"role": "user", "content": content}])
         return [token for token in ids if token in tokenizer.hidden_tokens]
 
     return markers("Hi") == markers(" ".join(tokenizer.hidden_tokens.values()))

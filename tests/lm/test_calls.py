@@ -217,5 +217,5 @@ def test_a_template_may_take_tools_in_its_system_message_and_show_no_calls(tmp_p
     messages = dialect.habits.adapt(history("<end>")[:1], tools)
     made = '<|tool_call|>[{"name": "tide", "arguments": {"code": "<end>"}}]<|/tool_call|>'
     assert dialect.template.render(messages, tools) == f'[system][{{"name": "tide"}}]<end>[assistant]{made}<end>'
-    ids = dialect.template.encode(dialect.tokenizer, messages, tools)
+    ids = dialect.template.encode(messages, tools)
     assert [token for token in ids if token in dialect.tokenizer.hidden_tokens] == [2, 259, 260, 2]

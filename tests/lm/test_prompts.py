@@ -60,7 +60,7 @@ def test_tags_that_end_no_turn_are_tokens_as_in_transformers(guarded):
     tokenizer, template = guarded
     messages = [{"role": "user", "content": "Put a <table> in <result> tags, as a < b."}]
     theirs = transformers.AutoTokenizer.from_pretrained(tokenizer.folder).apply_chat_template(messages)
-    assert template.encode(tokenizer, messages) == theirs["input_ids"]
+    assert template.encode(messages) == theirs["input_ids"]
 
 
 @pytest.mark.parametrize("kind", ["BPE", "Unigram"])
@@ -81,7 +81,7 @@ def test_spaces_and_normalizers_act_around_escaped_text_as_around_any(tmp_path, 
     (tmp_path / "chat_template.jinja").write_text("a<s> {{ messages[0].content }}</s>")
     tokenizer = Tokenizer(tmp_path, len(pieces))
     for content in ("a </s>", "a \N{FULLWIDTH LESS-THAN SIGN}/s>"):
-        ids = read_chat_template(tokenizer).encode(tokenizer, [{"role": "user", "content": content}])
+        ids = read_chat_template(tokenizer).encode([{"role": "user", "content": content}])
         assert [pieces[token] for token in ids] == ["▁", "a", "<s>", *"a▁</s>", "</s>"]
 
 

@@ -75,9 +75,7 @@ class ChatTemplate:
         """Return the prompt as text, in which the template's tokens can no longer be told from the messages' text."""
         return self.apply(messages, tools, ChatOptions(prompting)).text
 
-    def encode(
-        self, tokenizer: Tokenizer, messages: Messages, tools: Tools | None = None, *, prompting: bool = True
-    ) -> list[int]:
+    def encode(self, messages: Messages, tools: Tools | None = None, *, prompting: bool = True) -> list[int]:
         return self.tokens_of(self.apply(messages, tools, ChatOptions(prompting)))
 
     def tokens_of(self, rendered: Rendered) -> list[int]:

@@ -41,7 +41,7 @@ def encode_documents(documents: list[Document], tokenizer: Tokenizer, template: 
             continue
         for chat in (chat for chat in group if isinstance(chat, Chat)):
             try:
-                tokens += template.encode(tokenizer, *chat.unpack(), prompting=False)
+                tokens += template.encode(*chat.unpack(), prompting=False)
             except InputError as problem:
                 rejected.add("These conversations were skipped", f"{chat.place} ({str(problem).rpartition('. ')[0]})")
     if not tokens and rejected.sentences():
