@@ -43,7 +43,7 @@ def run(
     prompt: Annotated[
         str,
         typer.Argument(
-            metavar="PROMPT", help="The prompt. Text that is piped in comes before it; - stands for that text alone."
+            metavar="PROMPT", help="The prompt. Piped text is put before it. Give - to use only the piped text."
         ),
     ],
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, even if the model can chat.")] = False,
@@ -79,8 +79,17 @@ def run(
     prompt = read_input() if prompt == "-" else with_piped_input(prompt, started)
     plain = raw or (system is None and not think and not model.has_chat_template)
     request = prompt if plain else [*_opening(system), {"role": "user", "content": prompt}]
-    chosen = _given(None if plain else think, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
-    chosen |= _given(None, max_tokens=max_tokens, repetition_penalty=repetition_penalty, stop=stop)
+    chosen = _given(
+        None if plain else think,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+    )
     _show(model.stream(request, recommended_sampling=recommended_sampling, **chosen))
 
 
@@ -110,8 +119,18 @@ def chat(
     model = taut.load(
         folder, threads=threads, device=device, kv=kv, kv_budget=kv_budget, kv_policy=kv_policy, kv_store=kv_store
     )
-    sampling = _given(think, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop=stop)
-    sampling |= _given(None, max_tokens=max_tokens, repetition_penalty=repetition_penalty, recommended_sampling=True)
+    sampling = _given(
+        think,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+        recommended_sampling=True,
+    )
     messages = _opening(system)
     model.stream([*messages, {"role": "user", "content": ""}], **sampling).close()  # Refuses a bad set-up now.
     if interactive := sys.stdin.isatty():

@@ -12,8 +12,6 @@ from taut.lm.reasoning import EFFORTS, FIELDS, SWITCHES, Reasoning, learn_reason
 from taut.lm.templates import HELPERS, Template, read_template_texts
 from taut.lm.tokenizer import Tokenizer
 
-__all__ = ["ChatOptions", "ChatTemplate", "Messages", "Rendered", "read_chat_template", "read_template_texts"]
-
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 TOOLS_TEMPLATE = "tool_use"  # The name of a second template, which some models have for requests with tools.

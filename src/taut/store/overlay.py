@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from taut.errors import OutputError
+from taut.store.leftovers import remove_if_abandoned
 
 _PREFIX = "taut-overlay-"
 
@@ -43,8 +44,6 @@ def _remove(root: Path, descriptor: int, owner: int) -> None:
 
 def _remove_abandoned() -> None:
     for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
             if any(root.iterdir()):  # An empty one may be about to be locked.
-                stack.callback(os.close, descriptor := os.open(root, os.O_RDONLY | os.O_NOFOLLOW))
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(root, ignore_errors=True)
+                remove_if_abandoned(root)

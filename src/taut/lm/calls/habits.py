@@ -30,8 +30,9 @@ class ToolHabits:
         self._template = template
         self._ends = [token for token, number in tokenizer.added_tokens.items() if number in end_tokens]
         self._tools_in_system = self._arguments_as_text = False
-        self._tools_in_system = NAMES[0] not in self._render(_ASKED)
-        prompt = self._render(_ASKED)
+        if NAMES[0] not in (prompt := self._render(_ASKED)):
+            self._tools_in_system = True
+            prompt = self._render(_ASKED)
         self.shows_tools = NAMES[0] in prompt
         samples = [self._write([(NAMES[0], PLAIN)], as_text) for as_text in (False, True)]
         self._shows_calls = any(NAMES[0] in sample for sample in samples if sample)

@@ -79,9 +79,8 @@ def serve(settings: ServerSettings, host: str, port: int, announce: Callable[[st
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # The system then drops a connection that is no longer read.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * PATIENCE_SECONDS)
-        sys.setswitchinterval(
-            0.001
-        )  # The scheduler waits so long for the GIL, many times a pass, while a request is read.
+        # While another thread prepares a request, the scheduler waits this long for the GIL, many times a pass.
+        sys.setswitchinterval(0.001)
         address, port = listener.getsockname()[:2]
         service = Service(settings)
         if not is_loopback(address) and settings.api_key is None:
