@@ -14,14 +14,14 @@ from peer import LlamaCpp, add_peer_options, ratios_of
 
 from taut.kernels.cpu import choose_cpu
 from taut.kernels.device import PAGE_SLOTS
-from taut.lm.cache.sequence import Sequence
-from taut.lm.cache.settings import CacheSettings, open_engine, open_rest
-from taut.lm.engine import Engine, Feed
-from taut.lm.evaluation import Subject, kl_divergences, log_softmax, read_chunks
-from taut.lm.needles import hide_needles, needles_found
-from taut.lm.prompts import Prompts
-from taut.lm.source import open_source
-from taut.lm.speed import time_rest
+from taut.lm.generate.cache_settings import CacheSettings, open_engine, open_rest
+from taut.lm.generate.engine import Engine, Feed
+from taut.lm.measure.evaluation import Subject, kl_divergences, log_softmax, read_chunks
+from taut.lm.measure.needles import hide_needles, needles_found
+from taut.lm.measure.speed import time_rest
+from taut.lm.models.source import open_source
+from taut.lm.state.sequence import Sequence
+from taut.lm.text.prompts import Prompts
 
 DECODED = 64
 SCORED = 255

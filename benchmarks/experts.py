@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from taut.kernels.cpu import choose_cpu
-from taut.lm.engine import Engine, Feed
-from taut.lm.evaluation import kl_divergences, log_softmax, read_chunks
-from taut.lm.source import open_source
-from taut.lm.speed import measure_limits, measure_speed
+from taut.lm.generate.engine import Engine, Feed
+from taut.lm.measure.evaluation import kl_divergences, log_softmax, read_chunks
+from taut.lm.measure.speed import measure_limits, measure_speed
+from taut.lm.models.source import open_source
 
 
 def parity(options: argparse.Namespace) -> None:

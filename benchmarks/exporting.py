@@ -6,8 +6,8 @@ from pathlib import Path
 from peer import LlamaCpp, add_peer_options
 
 import taut
-from taut.lm.exchange.driver import export_model
-from taut.lm.source import open_source
+from taut.lm.exchange.export import export_model
+from taut.lm.models.source import open_source
 
 IMATRIX_CHUNKS = 32
 

@@ -22,13 +22,13 @@ from taut.errors import TautError
 from taut.formats.lossless import LosslessMatrix
 from taut.formats.masked import MaskedFloats
 from taut.formats.matrix import Matrix
+from taut.graph.plan import Heads
 from taut.kernels.triton.gpu import Gpu, check_hardware
 from taut.kernels.triton.launcher import Launcher
 from taut.kernels.triton.matrix import GpuMatrix
-from taut.lm.cache.layout import Layout
-from taut.lm.engine import Engine
-from taut.lm.plan import Heads
-from taut.lm.speed import measure_speed
+from taut.lm.generate.engine import Engine
+from taut.lm.measure.speed import measure_speed
+from taut.lm.state.layout import Layout
 from taut.store.dtypes import to_bf16
 
 COPIES = 8  # Of a matrix, taken in turn, so that none is read from the GPU's cache.

@@ -15,16 +15,16 @@ from peer import FOUR_BIT_TYPES, LlamaCpp, output_of, ratios_of, watch
 from scipy.stats import entropy
 
 from taut.fit.rotated import Rotated
+from taut.graph.weights import Weights
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression.budget import Budget
 from taut.lm.compression.compressor import Compressor
 from taut.lm.compression.fitting import fit_model
 from taut.lm.compression.packaging import write_weights
-from taut.lm.engine import Engine
-from taut.lm.evaluation import compare, read_chunks
-from taut.lm.source import open_source, packed_weights
-from taut.lm.speed import measure_speed
-from taut.lm.weights import Weights
+from taut.lm.generate.engine import Engine
+from taut.lm.measure.evaluation import compare, read_chunks
+from taut.lm.measure.speed import measure_speed
+from taut.lm.models.source import open_source, packed_weights
 from taut.store.folder import folder_bytes
 from taut.store.staging import staged_file, staged_folder
 from taut.store.tensor_file import TensorFile

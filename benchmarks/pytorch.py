@@ -16,11 +16,11 @@ from peer import ratios_of
 import taut
 import taut.nn
 from taut.kernels.cpu import choose_cpu
-from taut.lm.engine import Engine
-from taut.lm.source import open_source
-from taut.lm.speed import measure_speed
+from taut.lm.generate.engine import Engine
+from taut.lm.measure.speed import measure_speed
+from taut.lm.models.source import open_source
 from taut.nn import kernel
-from taut.nn.driver import main_output
+from taut.nn.compress_pretrained import main_output
 from taut.nn.pretrained import open_model, quietly, read_config
 from taut.nn.samples import read_samples
 from taut.store.hub import locate

@@ -18,7 +18,7 @@ import numpy as np
 from peer import LlamaCpp, add_peer_options, ratios_of
 
 import taut
-from taut.lm.source import open_source
+from taut.lm.models.source import open_source
 
 PROMPT, REPLY = 32, 96
 CODE = """\

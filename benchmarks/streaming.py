@@ -11,11 +11,11 @@ from taut.fit.method import Site
 from taut.formats.dense import DenseMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.stored import describe_matrices, read_matrices
+from taut.graph.plan import Linear, Plan
 from taut.kernels.cpu import Cpu, choose_cpu
-from taut.lm.engine import Executor, Feed
-from taut.lm.plan import Linear, Plan
-from taut.lm.recipes.catalogue import RECIPES
-from taut.lm.source import packed_weights
+from taut.lm.generate.engine import Executor, Feed
+from taut.lm.models.source import packed_weights
+from taut.recipes.catalogue import RECIPES
 from taut.store.dtypes import to_bf16
 from taut.store.tensor_file import TensorFile, write_tensors
 

@@ -20,9 +20,9 @@ from taut.lm.calls.finding import CallFinder
 from taut.lm.calls.form import CallForm
 from taut.lm.calls.grammars import Demand
 from taut.lm.calls.habits import ToolHabits
-from taut.lm.chat import ChatTemplate, read_chat_template
-from taut.lm.server.grammar import Vocabulary
-from taut.lm.tokenizer import Tokenizer
+from taut.lm.generate.grammar import Vocabulary
+from taut.lm.text.chat import ChatTemplate, read_chat_template
+from taut.lm.text.tokenizer import Tokenizer
 
 TAGS = r"<[|\N{FULLWIDTH VERTICAL LINE}][^<>\s'\"]+>|\[/?[A-Z_]{4,}\]"
 

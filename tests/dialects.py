@@ -6,8 +6,8 @@ import tiny
 import tokenizers
 
 from taut.lm.calls.habits import ToolHabits
-from taut.lm.chat import read_chat_template
-from taut.lm.tokenizer import Tokenizer
+from taut.lm.text.chat import read_chat_template
+from taut.lm.text.tokenizer import Tokenizer
 
 _PAIRS = "{% for key, value in call.function.arguments.items() %}"
 _PLAIN = "{{ value if value is string else value | tojson }}"

@@ -21,12 +21,12 @@ from taut.formats.dense import DenseMatrix
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.lossless import LosslessMatrix
 from taut.formats.transform import Transform
-from taut.lm.cache.layout import VALUE_BITS
-from taut.lm.cache.reference import round_channels
-from taut.lm.engine import Engine, Feed
-from taut.lm.plan import Heads, Linear, Plan
-from taut.lm.rope import Rope
-from taut.lm.torch_executor import _as_cached_keys, _as_cached_values, _rotate, run_steps
+from taut.graph.plan import Heads, Linear, Plan
+from taut.graph.torch_executor import _as_cached_keys, _as_cached_values, _rotate, run_steps
+from taut.lm.generate.engine import Engine, Feed
+from taut.lm.models.rope import Rope
+from taut.lm.state.layout import VALUE_BITS
+from taut.lm.state.reference import round_channels
 from taut.store.dtypes import BF16
 
 EXACT, TF32, BF16_ROUNDING = 1e-5, 3e-3, 8e-3

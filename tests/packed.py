@@ -18,7 +18,7 @@ from taut.formats.lossless import ArchivedMatrix, LosslessMatrix
 from taut.formats.masked import ListedMatrix, MaskedCodes, MaskedFloats, pack_kept, pack_masks
 from taut.formats.tiles import pack_codes
 from taut.formats.transform import Transform, padded
-from taut.lm.weights import Weights
+from taut.graph.weights import Weights
 from taut.store.checkpoint import Checkpoint
 from taut.store.dtypes import to_bf16, widen
 

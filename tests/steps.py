@@ -3,11 +3,11 @@
 import numpy as np
 from packed import weights_of
 
-from taut.lm.cache.layout import Layout
-from taut.lm.engine import Executor, Feed
-from taut.lm.plan import Linear, Plan
-from taut.lm.rope import Rope
-from taut.lm.torch_executor import run_steps
+from taut.graph.plan import Linear, Plan
+from taut.graph.torch_executor import run_steps
+from taut.lm.generate.engine import Executor, Feed
+from taut.lm.models.rope import Rope
+from taut.lm.state.layout import Layout
 
 
 class Steps:

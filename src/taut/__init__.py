@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from taut.fit.product import FactoredProduct, factored_product
     from taut.lm.compression.report import ModuleReport, Report
     from taut.lm.model import Model, load
-    from taut.lm.reply import Reply
+    from taut.lm.text.reply import Reply
 
 __all__ = [
     "FactoredProduct",
@@ -37,7 +37,7 @@ _HOMES = {
     "Report": "taut.lm.compression.report",
     "Model": "taut.lm.model",
     "load": "taut.lm.model",
-    "Reply": "taut.lm.reply",
+    "Reply": "taut.lm.text.reply",
 }
 
 if not TYPE_CHECKING:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from taut.errors import InputError, OutputError
 from taut.extras import require_extra
 from taut.kernels.choice import choose_device
-from taut.lm.architectures import ForeignModelError
 from taut.lm.compression.budget import read_budget
+from taut.lm.compression.compress import compress_language_model, read_cache_methods
 from taut.lm.compression.compressor import Compressor
-from taut.lm.compression.driver import compress_language_model, read_cache_methods
 from taut.lm.compression.report import ModuleReport, Report
 from taut.lm.compression.texts import Progress
-from taut.lm.recipes.file import find_recipe
-from taut.lm.source import open_source
+from taut.lm.models.architectures import UnsupportedModelError
+from taut.lm.models.source import open_source
+from taut.recipes.file import find_recipe
 from taut.store.hub import as_path, with_revision
 from taut.store.staging import check_destination
 
@@ -64,7 +64,7 @@ def compress(
         raise InputError(f"Cannot read {data}: there is no such file. Give a text file saved as UTF-8.")
     try:
         source = open_source(model)
-    except ForeignModelError as unknown:
+    except UnsupportedModelError as unknown:
         if budget or methods:
             raise InputError(
                 f"{model} is {unknown.kind}, which taut's engine does not run, so its layers are packed for PyTorch. "
@@ -80,7 +80,7 @@ def compress(
         return compress_language_model(
             Compressor(source, data, chosen, progress), budget or named, methods, destination, force
         )
-    from taut.nn.driver import compress_module
+    from taut.nn.compress_pretrained import compress_module
     from taut.nn.swapping import DEFAULT_RECIPE
 
     return compress_module(model, destination, named or find_recipe(DEFAULT_RECIPE), data, force, chosen, progress)

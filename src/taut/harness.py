@@ -8,11 +8,11 @@ import numpy as np
 
 from taut.errors import InputError, TautError
 from taut.extras import require_extra
-from taut.lm.cache.sequence import shared_length
-from taut.lm.chat import ChatOptions
-from taut.lm.engine import BATCH_ROWS, Feed
-from taut.lm.evaluation import log_softmax
+from taut.lm.generate.engine import BATCH_ROWS, Feed
+from taut.lm.measure.evaluation import log_softmax
 from taut.lm.model import load
+from taut.lm.state.sequence import shared_length
+from taut.lm.text.chat import ChatOptions
 
 try:
     require_extra("lm-eval", "taut.harness", "lm_eval")

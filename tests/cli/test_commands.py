@@ -92,7 +92,7 @@ def test_running_and_compressing_need_no_heavy_imports(original, compressed, tmp
         import sys, taut, taut.cli.app, taut.cli.main
         taut.load(sys.argv[1]).generate("a", max_tokens=2)
         assert not {"torch", "transformers", "scipy", "huggingface_hub"} & set(sys.modules)
-        assert not {"taut.lm.documents", "taut.lm.adapters.merging"} & set(sys.modules)
+        assert not {"taut.lm.documents", "taut.lm.models.adapters.merging"} & set(sys.modules)
         taut.compress(sys.argv[2], sys.argv[3])
         assert not {"torch", "transformers"} & set(sys.modules)
     """

@@ -15,11 +15,11 @@ from fitting import fitted
 from scipy.special import log_softmax
 
 import taut
-from taut.fit.foreign import CurvedBlocks, PlainBlocks, PlainGroups, SteppedBlocks
-from taut.lm.exchange.driver import export_model
+from taut.fit.export_grids import CurvedBlocks, PlainBlocks, PlainGroups, SteppedBlocks
+from taut.lm.exchange.export import export_model
 from taut.lm.exchange.gguf_blocks import encode, kind_of
-from taut.lm.exchange.quantized import Integers, repack
-from taut.lm.source import open_source
+from taut.lm.models.prequantized import Integers, repack
+from taut.lm.models.source import open_source
 
 WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1}
 SMALL = {"hidden_size": 128, "intermediate_size": 96, "max_position_embeddings": 512}

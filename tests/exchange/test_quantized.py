@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 from tiny import TOKENS, reference_logits, relative_error
 
 import taut
+from taut.formats.int32_packing import pack_words, unpack_words
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression.activations import run_steps
 from taut.lm.compression.balancing import Balance
-from taut.lm.exchange.driver import export_model
-from taut.lm.exchange.words import pack_words, unpack_words
-from taut.lm.source import open_source
+from taut.lm.exchange.export import export_model
+from taut.lm.models.source import open_source
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
 DOWN = "model.layers.0.mlp.down_proj"

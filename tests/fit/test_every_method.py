@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from fitting import WEIGHTS, correlated, fitted, normal
 
-from taut.lm.recipes.catalogue import RECIPES
+from taut.recipes.catalogue import RECIPES
 from taut.store.dtypes import to_bf16, widen
 
 METHODS = {

@@ -13,7 +13,7 @@ from taut.fit.rounding import round_columns, scale_factors
 from taut.fit.statistics import row_factors, second_moment
 from taut.formats.grouped import Grid
 from taut.kernels.cpu import choose_cpu
-from taut.lm.recipes.catalogue import RECIPES
+from taut.recipes.catalogue import RECIPES
 
 
 def fit(weights, inputs=None, recipe="q4"):

@@ -11,10 +11,10 @@ from fitting import WEIGHTS, correlated, fitted, normal, site_of, squared_error
 from taut.fit import conversion, narrow_inputs
 from taut.fit.conversion import Absmax, Microscaled, NormalFloat, Nvfp4, Posit, SmallFloat, nearest_codes
 from taut.fit.cubic import Cubic, curve
+from taut.fit.gptq_pass import inverse_factor, sweep
 from taut.fit.higgs import Higgs
 from taut.fit.narrow_inputs import NarrowInputs, OutlierBlocks, group_for_ratio
 from taut.fit.spqr import Spqr
-from taut.fit.sweep import inverse_factor, sweep
 from taut.formats.grouped import powers_of_two
 from taut.formats.levels import LevelMatrix
 from taut.formats.masked import ListedMatrix

@@ -11,8 +11,8 @@ import taut
 import taut.nn
 from taut.formats.stored import LAYOUTS, describe_matrices
 from taut.formats.tiles import unpack_codes
-from taut.lm.exchange.driver import export_model
-from taut.lm.source import open_source
+from taut.lm.exchange.export import export_model
+from taut.lm.models.source import open_source
 from taut.store.folder import FORMAT_VERSION
 
 GOLDEN = Path(__file__).parents[1] / "golden"

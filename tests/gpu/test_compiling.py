@@ -11,10 +11,10 @@ import triton
 from gpu_checks import ALIGNED_CHECKS, CHECKS, check_attention, check_look_up, check_potential, check_product
 from triton.backends.compiler import GPUTarget
 
+from taut.graph.plan import Heads
 from taut.kernels.triton.edges import NO_PAIR
 from taut.kernels.triton.gpu import Gpu
 from taut.kernels.triton.launcher import Launcher
-from taut.lm.plan import Heads
 
 # sm_86 and sm_89 run sm_80's kernels with less shared memory than an A100, so theirs is the limit.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}

@@ -11,10 +11,10 @@ from steps import product
 from triton.runtime import interpreter
 
 import taut
+from taut.graph.plan import Heads
 from taut.kernels.triton import gpu as gpu_module
 from taut.kernels.triton import matrix
 from taut.kernels.triton.products import table_assembly
-from taut.lm.plan import Heads
 
 # Alignment changes only what the compiler makes of a kernel.
 RUNNABLE = CHECKS if triton.knobs.runtime.interpret else CHECKS | ALIGNED_CHECKS

@@ -3,7 +3,7 @@ import pytest
 from steps import attention
 from tiny import relative_error
 
-from taut.lm.plan import Heads
+from taut.graph.plan import Heads
 
 CASES = {
     "grouped queries": (Heads(6, 2, 64), 64, None),

@@ -10,10 +10,10 @@ from taut.errors import InputError
 from taut.fit.feedback import no_feedback
 from taut.fit.rounding import round_columns
 from taut.formats.grouped import Grid
+from taut.graph.lowering import lower, with_selection
 from taut.kernels.cpu import choose_cpu
 from taut.kernels.program import matrix_record
-from taut.lm.lowering import lower, with_selection
-from taut.lm.source import open_source
+from taut.lm.models.source import open_source
 
 
 def ints(*values):

@@ -21,8 +21,8 @@ from taut.formats.lossless import LosslessMatrix
 from taut.formats.numbers import bipolar_levels
 from taut.formats.tiles import RUN_PADDING, pack_codes
 from taut.formats.transform import pad_columns
+from taut.graph.plan import Linear
 from taut.kernels.cpu import Cpu, supported_tiers
-from taut.lm.plan import Linear
 from taut.store.dtypes import BF16, widen
 
 

@@ -8,11 +8,11 @@ import pytest
 from steps import attention
 from tiny import relative_error
 
+from taut.graph.plan import Heads
 from taut.kernels.cpu import Cpu, supported_tiers
-from taut.lm.cache import reference
-from taut.lm.cache.digest import Digest, Selection
-from taut.lm.cache.layout import Bases, angles_of
-from taut.lm.plan import Heads
+from taut.lm.state import reference
+from taut.lm.state.layout import Bases, angles_of
+from taut.lm.state.sparse_index import Digest, Selection
 
 SHAPES = {
     "grouped queries": (Heads(6, 2, 64), 64, None),

@@ -23,10 +23,10 @@ from tiny import relative_error
 
 import taut
 from taut.kernels.choice import choose_cpu
-from taut.lm.adapters import settings as adapter_settings
 from taut.lm.compression.compressor import Compressor
-from taut.lm.exchange.driver import export_model
-from taut.lm.source import open_source
+from taut.lm.exchange.export import export_model
+from taut.lm.models.adapters import settings as adapter_settings
+from taut.lm.models.source import open_source
 
 TIED, BIASED = {"tie_word_embeddings": True}, {"attention_bias": True, "mlp_bias": True}
 TABLES = ["embed_tokens", "lm_head", "v_proj"]

@@ -7,8 +7,8 @@ import torch
 from tiny import TOKENS, reference_logits, relative_error
 
 import taut
-from taut.lm.source import open_source
-from taut.lm.torch_executor import run_steps
+from taut.graph.torch_executor import run_steps
+from taut.lm.models.source import open_source
 
 GEMMA = {"head_dim": 32, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 MODELS = {

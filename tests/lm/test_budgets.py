@@ -8,16 +8,16 @@ from tiny import PROSE, TOKENS
 
 import taut
 from taut.formats.dense import DenseMatrix
+from taut.graph import torch_executor
+from taut.graph.plan import Embed
+from taut.graph.weights import Weights
 from taut.kernels.cpu import choose_cpu
-from taut.lm import torch_executor
 from taut.lm.compression import compressor, sensitivity
 from taut.lm.compression.gradients import walk_back
 from taut.lm.compression.rewrites import Slice
 from taut.lm.compression.sensitivity import measure_losses, run_steps
-from taut.lm.plan import Embed
-from taut.lm.sizes import parse_size
-from taut.lm.source import open_source
-from taut.lm.weights import Weights
+from taut.lm.models.source import open_source
+from taut.sizes import parse_size
 from taut.store.workspace import workspace
 
 

@@ -12,19 +12,19 @@ from hypothesis import strategies as st
 
 import taut
 from taut.kernels.cpu import choose_cpu
-from taut.lm.analysis import effective_rank
-from taut.lm.cache import fastgen, reference
-from taut.lm.cache.digest import Digest, Selection
-from taut.lm.cache.layout import Bases, Layout
-from taut.lm.cache.rocket import split_budget, survivors
-from taut.lm.cache.settings import open_engine, read_settings
 from taut.lm.compression.latents import fisher_scores, fit_latents, share_ranks
-from taut.lm.engine import Engine, Feed
-from taut.lm.evaluation import Subject
-from taut.lm.needles import hide_needles, needles_found
-from taut.lm.prompts import Prompts
-from taut.lm.source import open_source
-from taut.lm.spectra import Moment
+from taut.lm.generate.cache_settings import open_engine, read_settings
+from taut.lm.generate.engine import Engine, Feed
+from taut.lm.measure.analysis import effective_rank
+from taut.lm.measure.evaluation import Subject
+from taut.lm.measure.needles import hide_needles, needles_found
+from taut.lm.measure.spectra import Moment
+from taut.lm.models.source import open_source
+from taut.lm.state import fastgen, reference
+from taut.lm.state.layout import Bases, Layout
+from taut.lm.state.rocketkv import split_budget, survivors
+from taut.lm.state.sparse_index import Digest, Selection
+from taut.lm.text.prompts import Prompts
 
 LONG = np.random.default_rng(0).integers(3, 259, size=1024).tolist()
 FAMILIES = {

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from taut.lm.calls.finding import CallFinder
 from taut.lm.calls.form import COMMON
 from taut.lm.calls.grammars import Demand
+from taut.lm.generate.grammar import Vocabulary
 from taut.lm.server.errors import ApiError
-from taut.lm.server.grammar import Vocabulary
 
 TYPES = {"code": "string", "days": "integer", "ports": "array", "note": ["string", "null"], "map": "object"}
 FUNCTIONS = {"tide": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "tide.now": {}}

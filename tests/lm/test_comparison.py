@@ -7,7 +7,7 @@ from commands import output
 from tiny import PROSE
 
 import taut
-from taut.lm.comparison import driver
+from taut.lm.comparison import compare as comparing
 from taut.lm.comparison.results import Comparison, Point
 
 
@@ -26,7 +26,9 @@ class Page(HTMLParser):
 
 def compare(model, page, recipes, **options):
     unset = {"calibration": None, "text": None, "chunks": None, "force": False, "threads": None}
-    return driver.compare_recipes(str(model), str(page), recipes, **(unset | {"progress": lambda *_: None} | options))
+    return comparing.compare_recipes(
+        str(model), str(page), recipes, **(unset | {"progress": lambda *_: None} | options)
+    )
 
 
 def test_the_page_stands_alone_and_each_command_makes_its_point(original, tmp_path):
@@ -74,7 +76,7 @@ def test_an_interrupted_comparison_keeps_its_finished_models(original, tmp_path,
 
     with pytest.raises(KeyboardInterrupt):
         compare(original, tmp_path / "report.html", ["q4"], progress=interrupt)
-    monkeypatch.setattr(driver.Compressor, "write", pytest.fail)
+    monkeypatch.setattr(comparing.Compressor, "write", pytest.fail)
     assert len(compare(original, tmp_path / "report.html", ["q4"]).points) == 2
     assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
 

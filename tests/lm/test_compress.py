@@ -10,7 +10,7 @@ from tiny import PROSE, TOKENS, reference_logits, relative_error
 import taut
 from taut.lm.compression import compressor
 from taut.lm.compression.calibration import read_documents
-from taut.lm.source import open_source
+from taut.lm.models.source import open_source
 
 
 def test_each_recipe_is_larger_and_closer_than_the_last(original, tmp_path):

@@ -15,8 +15,8 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
 import taut
-from taut.lm.architectures import ARCHITECTURES, build_plan
-from taut.lm.source import open_source, read_config
+from taut.lm.models.architectures import ARCHITECTURES, build_plan
+from taut.lm.models.source import open_source, read_config
 
 TOKENS = tiny.TOKENS[:24]
 ALTERNATING = ["sliding_attention", "full_attention"]

@@ -25,9 +25,9 @@ from taut.lm.compression.calibration import chunks_of
 from taut.lm.compression.texts import OWN_TEXT, Texts
 from taut.lm.documents import reading, tokens
 from taut.lm.documents.reading import read_documents
-from taut.lm.evaluation import cut_chunks, read_chunks
-from taut.lm.source import open_source
-from taut.lm.tokenizer import Tokenizer
+from taut.lm.measure.evaluation import cut_chunks, read_chunks
+from taut.lm.models.source import open_source
+from taut.lm.text.tokenizer import Tokenizer
 from taut.nn.samples import read_samples
 
 TEXTS = ['Café, "one"; two', "over\ntwo lines\t\N{GRINNING FACE}", "x" * 200_000]

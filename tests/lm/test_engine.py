@@ -4,11 +4,11 @@ import tiny
 from tiny import TOKENS
 
 import taut
+from taut.graph.torch_executor import run_steps
 from taut.kernels.cpu import choose_cpu
-from taut.lm import engine as engine_module
-from taut.lm.engine import Engine, Feed
-from taut.lm.source import open_source
-from taut.lm.torch_executor import run_steps
+from taut.lm.generate import engine as engine_module
+from taut.lm.generate.engine import Engine, Feed
+from taut.lm.models.source import open_source
 
 
 @pytest.fixture(params=["original", "compressed"])

@@ -10,13 +10,13 @@ from steps import Steps
 from tiny import MIXTURES, TOKENS, reference_logits
 
 import taut
+from taut.graph.plan import Linear, Plan
 from taut.kernels.cpu import Cpu, choose_cpu
 from taut.lm.compression.routing import Routing
-from taut.lm.engine import Engine
-from taut.lm.exchange.driver import export_model
-from taut.lm.plan import Linear, Plan
-from taut.lm.source import open_source
-from taut.lm.speed import Speed, measure_limits
+from taut.lm.exchange.export import export_model
+from taut.lm.generate.engine import Engine
+from taut.lm.measure.speed import Speed, measure_limits
+from taut.lm.models.source import open_source
 
 
 def row_errors(found, expected):

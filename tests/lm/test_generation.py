@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import taut
-from taut.lm.reply import Detokenizer, StopStrings
-from taut.lm.sampling import Sampler, Sampling
-from taut.lm.tokenizer import Tokenizer
+from taut.lm.generate.sampling import Sampler, Sampling
+from taut.lm.text.reply import Detokenizer, StopStrings
+from taut.lm.text.tokenizer import Tokenizer
 
 
 @pytest.fixture

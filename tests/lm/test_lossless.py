@@ -17,7 +17,7 @@ import taut
 from taut.fit.exact import Lossless
 from taut.formats.dense import DenseMatrix
 from taut.formats.lossless import ArchivedMatrix, LosslessMatrix, split_fields
-from taut.lm.exchange.driver import export_model
+from taut.lm.exchange.export import export_model
 from taut.store.dtypes import BF16, same_bits, to_bf16
 
 BOTH = ["lossless", "lossless-archive"]

@@ -11,10 +11,10 @@ import torch
 from tiny import TOKENS, reference_logits, relative_error
 
 import taut
-from taut.lm.exchange.driver import export_model
-from taut.lm.prompts import Prompts
-from taut.lm.source import open_source
-from taut.lm.templates import read_template_texts
+from taut.lm.exchange.export import export_model
+from taut.lm.models.source import open_source
+from taut.lm.text.prompts import Prompts
+from taut.lm.text.templates import read_template_texts
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 YARN = {"rope_type": "yarn", "factor": 4.0}

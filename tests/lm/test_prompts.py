@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import taut
-from taut.lm.chat import ChatOptions, read_chat_template
-from taut.lm.sampling import read_declared_sampling
-from taut.lm.tokenizer import Tokenizer
+from taut.lm.generate.sampling import read_declared_sampling
+from taut.lm.text.chat import ChatOptions, read_chat_template
+from taut.lm.text.tokenizer import Tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
 EVERYTHING = (

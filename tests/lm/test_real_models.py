@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 from tiny import reference_logits
 
 import taut
-from taut.lm.source import open_source
+from taut.lm.models.source import open_source
 
 pytestmark = pytest.mark.hub
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

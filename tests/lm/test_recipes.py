@@ -16,16 +16,16 @@ from taut.fit.exact import Lossless
 from taut.fit.pruning import Hybrid
 from taut.fit.rotated import Rotated
 from taut.formats.masked import MaskedCodes, MaskedFloats
+from taut.graph.plan import Project
+from taut.graph.torch_executor import run_steps
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression import sensitivity
 from taut.lm.compression.rewrites import Slice, SortChannels
-from taut.lm.engine import Engine, Feed
-from taut.lm.exchange.driver import export_model
-from taut.lm.plan import Project
-from taut.lm.recipes.catalogue import RECIPES
-from taut.lm.recipes.file import find_recipe
-from taut.lm.source import open_source
-from taut.lm.torch_executor import run_steps
+from taut.lm.exchange.export import export_model
+from taut.lm.generate.engine import Engine, Feed
+from taut.lm.models.source import open_source
+from taut.recipes.catalogue import RECIPES
+from taut.recipes.file import find_recipe
 
 
 @pytest.fixture(scope="module")

@@ -12,11 +12,11 @@ import taut
 from taut.fit import transform_coding
 from taut.fit.transform_coding import WIDTHS, Run, allocate, run_error
 from taut.kernels.cpu import choose_cpu
-from taut.lm.cache.prefixes import run_through
-from taut.lm.cache.settings import open_engine, open_rest, read_settings
-from taut.lm.cache.store import Store
-from taut.lm.engine import Feed
-from taut.lm.source import open_source
+from taut.lm.generate.cache_settings import open_engine, open_rest, read_settings
+from taut.lm.generate.engine import Feed
+from taut.lm.generate.prefix_cache import run_through
+from taut.lm.models.source import open_source
+from taut.lm.state.store import Store
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 TEXT = tiny.PROSE[:700]

@@ -17,7 +17,7 @@ from tiny import TOKENS
 
 import taut
 import taut.nn
-from taut.lm.exchange.driver import export_model
+from taut.lm.exchange.export import export_model
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 SIZES = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -14,7 +14,8 @@ import tiny
 from serving import running, served, wait_until
 
 import taut
-from taut.lm.server import grammar, limits, replying, runner, scheduler, service
+from taut.lm.generate import grammar, scheduler
+from taut.lm.server import limits, replying, runner, service
 from taut.lm.server.errors import ApiError
 from taut.lm.server.requests import ChatRequest, CompletionRequest
 

@@ -10,7 +10,7 @@ import tiny
 from serving import running
 
 import taut
-from taut.lm.tokenizer import Tokenizer
+from taut.lm.text.tokenizer import Tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
 DAYS = {"type": "object", "properties": {"days": {"enum": [1, 2]}}, "required": ["days"], "additionalProperties": False}

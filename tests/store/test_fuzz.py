@@ -15,7 +15,7 @@ from ase import Atoms
 from potentials import VECTORS
 
 import taut
-from taut.lm.exchange.driver import export_model
+from taut.lm.exchange.export import export_model
 from taut.potential import Calculator
 from taut.store.folder import describe_files
 

@@ -11,8 +11,8 @@ import torch
 
 import taut
 from taut.kernels.choice import choose_cpu
-from taut.lm.engine import Engine, Feed
-from taut.lm.source import open_source
+from taut.lm.generate.engine import Engine, Feed
+from taut.lm.models.source import open_source
 from taut.store import private
 
 

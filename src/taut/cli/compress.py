@@ -89,7 +89,7 @@ def compress(
 
 def recipes(as_json: Json = False) -> None:
     """List the recipes, by what each is good for."""
-    from taut.lm.recipes.catalogue import FAMILIES
+    from taut.recipes.catalogue import FAMILIES
 
     if as_json:
         return print_json(
@@ -129,7 +129,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Compress a model in several ways, and chart size against KL and speed. The same command resumes."""
-    from taut.lm.comparison.driver import compare_recipes
+    from taut.lm.comparison.compare import compare_recipes
 
     with progress_display() as progress:
         found = compare_recipes(
@@ -169,7 +169,7 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Replace the GGUF file.")] = False,
 ) -> None:
     """Write a compressed model in another tool's format."""
-    from taut.lm.exchange.driver import export_model
+    from taut.lm.exchange.export import export_model
 
     with progress_display() as progress:
         written = export_model(folder, output, partial(progress, "Exporting"), to.value, force=force)

@@ -13,7 +13,7 @@ from taut.cli.output import note, printable
 from taut.cli.piping import read_input, with_piped_input
 from taut.errors import InputError
 from taut.lm.model import DEFAULT_MAX_TOKENS
-from taut.lm.reply import Reply
+from taut.lm.text.reply import Reply
 
 
 def _show(reply: Reply) -> str:

@@ -12,21 +12,21 @@ from taut.cli.output import note, print_json, print_rows, progress_display
 from taut.errors import InputError
 from taut.kernels.choice import choose_device
 from taut.kernels.cpu import choose_cpu
-from taut.lm import evaluation
-from taut.lm.architectures import ForeignModelError
-from taut.lm.cache.layout import SIDES
-from taut.lm.cache.settings import IN_MEMORY, CacheSettings, open_engine, open_rest, read_settings
 from taut.lm.compression.report import report_from, report_rows
-from taut.lm.description import describe
-from taut.lm.engine import Engine
-from taut.lm.prompts import Prompts
-from taut.lm.source import Source, open_source
-from taut.lm.speed import measure_limits, measure_rest, measure_speed
+from taut.lm.generate.cache_settings import IN_MEMORY, CacheSettings, open_engine, open_rest, read_settings
+from taut.lm.generate.engine import Engine
+from taut.lm.measure import evaluation
+from taut.lm.measure.description import describe
+from taut.lm.measure.speed import measure_limits, measure_rest, measure_speed
+from taut.lm.models.architectures import UnsupportedModelError
+from taut.lm.models.source import Source, open_source
+from taut.lm.state.layout import SIDES
+from taut.lm.text.prompts import Prompts
 from taut.store.hub import as_path
 from taut.store.staging import check_file_destination, staged_file
 
 if TYPE_CHECKING:
-    from taut.lm.cache.kvtc import Codec
+    from taut.lm.state.kvtc import Codec
 
 
 def _codec(source: Source, engine: Engine, settings: CacheSettings) -> "Codec | None":
@@ -53,7 +53,7 @@ def info(folder: Folder, as_json: Json = False) -> None:
     """Check a model's files, and show what it is and what compressing it cost."""
     try:
         facts = describe(open_source(folder))
-    except ForeignModelError:
+    except UnsupportedModelError:
         from taut.lm.exchange.modules import describe_module, open_module
 
         if not (module := open_module(folder)):
@@ -107,7 +107,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure how far a model's predictions are from a reference's, as llama-perplexity does, or what a cache costs."""
-    from taut.lm.needles import hide_needles, needles_found
+    from taut.lm.measure.needles import hide_needles, needles_found
 
     chosen, path, settings = (
         choose_device(device, threads),
@@ -220,7 +220,7 @@ def analyze(
     as_json: Json = False,
 ) -> None:
     """Plot how compressible each layer's keys and values are."""
-    from taut.lm import analysis
+    from taut.lm.measure import analysis
 
     cpu, page = choose_cpu(threads), None if output is None else as_path("The output", output)
     path = None if text is None else as_path("--text", text)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from taut.fit.conversion import divided, to_half
+from taut.fit.gptq_pass import SWEEP_BLOCK, inverse_factor, sweep
 from taut.fit.method import Method, Site
 from taut.fit.rotated import Rotated
 from taut.fit.rounding import normalized
-from taut.fit.sweep import SWEEP_BLOCK, inverse_factor, sweep
 from taut.fit.transforms import balancing_transform
 from taut.formats.composite import Blocks, Chain, Gather
 from taut.formats.grouped import Grid, GroupedMatrix, pack_scales

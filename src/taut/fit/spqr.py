@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from taut.fit.conversion import divided, float_grid
+from taut.fit.gptq_pass import inverse_factor, sweep
 from taut.fit.method import Method, Site
 from taut.fit.rounding import normalized
-from taut.fit.sweep import inverse_factor, sweep
 from taut.formats.composite import Blocks, Chain, Gather
 from taut.formats.levels import HALF_UNIT, LevelMatrix, pack_nested
 from taut.formats.masked import ListedMatrix

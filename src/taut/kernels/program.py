@@ -14,13 +14,13 @@ A program is a list of them. Buffers and matrices are numbered in the order of t
     couple     input, output                           rank; factors
     project    an input for each matrix, then outputs
     attend     queries, keys, values, [angles], output heads, kv_heads, head_size, head_stride, window, scale,
-                                                       and the pages' shape from taut.lm.cache.layout
+                                                       and the pages' shape from taut.lm.state.layout
     part                                               records: that many follow, a program that maps rows
     experts    input, output                           chosen, normalized; takes the parts before it: a router, experts
     select     whatever later steps read
 
-taut.lm.engine builds the `batch` record that runs such a program. A potential is a program of its own kind, which
-taut.potential.operator builds.
+taut.lm.generate.engine builds the `batch` record that runs such a program. A potential is a program of its own
+kind, which taut.potential.operator builds.
 """
 
 from collections.abc import Sequence

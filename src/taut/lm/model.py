@@ -10,14 +10,14 @@ import numpy as np
 
 from taut.errors import InputError, TautWarning, check_integer
 from taut.kernels.choice import choose_device
-from taut.lm.cache.prefixes import Prefixes, Rest, run_through
-from taut.lm.cache.settings import open_engine, open_rest, read_settings
-from taut.lm.chat import ChatOptions, Messages, Rendered
-from taut.lm.engine import Engine, Feed
-from taut.lm.prompts import Prompts
-from taut.lm.reply import Reply, ReplyText, StopStrings, text_pieces
-from taut.lm.sampling import Sampler, Sampling, read_declared_sampling
-from taut.lm.source import Source, open_source
+from taut.lm.generate.cache_settings import open_engine, open_rest, read_settings
+from taut.lm.generate.engine import Engine, Feed
+from taut.lm.generate.prefix_cache import Prefixes, Rest, run_through
+from taut.lm.generate.sampling import Sampler, Sampling, read_declared_sampling
+from taut.lm.models.source import Source, open_source
+from taut.lm.text.chat import ChatOptions, Messages, Rendered
+from taut.lm.text.prompts import Prompts
+from taut.lm.text.reply import Reply, ReplyText, StopStrings, text_pieces
 from taut.store.hub import with_revision
 
 DEFAULT_MAX_TOKENS = 512

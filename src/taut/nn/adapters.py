@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from taut.lm.adapters.merging import BaseModel, merged_tensors
-from taut.lm.adapters.reading import Adapter
+from taut.lm.models.adapters.merging import BaseModel, merged_tensors
+from taut.lm.models.adapters.reading import Adapter
 from taut.nn.layers import is_transposed
 from taut.nn.tensors import as_array, as_tensor
 

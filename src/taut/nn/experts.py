@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from taut.lm.plan import Experts
-from taut.lm.weights import Weights
+from taut.graph.plan import Experts
+from taut.graph.weights import Weights
 from taut.nn.kernel import Kernel, linear
 
 

@@ -18,8 +18,8 @@ from taut.nn.layers import Packed, can_pack, check_fit, guard_saving, is_pretrai
 from taut.nn.tensors import as_array, as_tensor
 from taut.store.dtypes import DTYPES
 from taut.store.folder import FORMAT_VERSION, MODULE, WEIGHTS, Manifest, describe_files, named_templates, write_manifest
+from taut.store.hf_config import CONFIG, marked_config
 from taut.store.hub import as_path
-from taut.store.marking import CONFIG, marked_config
 from taut.store.module_folder import Contents, carried_files
 from taut.store.staging import staged_folder
 from taut.store.tensor_file import write_tensors

@@ -18,12 +18,12 @@ from taut.formats.composite import Composite
 from taut.formats.lossless import ArchivedMatrix
 from taut.formats.masked import ListedMatrix
 from taut.formats.matrix import Matrix
+from taut.graph.lowering import lower_mapping, product_plan
+from taut.graph.plan import Linear, Plan
+from taut.graph.weights import Weights
 from taut.kernels.choice import choose_device
 from taut.kernels.cpu import Cpu, choose_cpu
-from taut.lm.engine import Executor, Feed
-from taut.lm.lowering import lower_mapping, product_plan
-from taut.lm.plan import Linear, Plan
-from taut.lm.weights import Weights
+from taut.lm.generate.engine import Executor, Feed
 from taut.store.checkpoint import Checkpoint
 
 _SLAB_WEIGHTS = 1 << 21  # Decoded at a time for a gradient.

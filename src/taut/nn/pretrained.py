@@ -10,15 +10,15 @@ from typing import Any
 import transformers
 
 from taut.errors import ModelError, TautError
-from taut.lm.adapters.locating import Located
-from taut.lm.adapters.reading import split_adapter
-from taut.lm.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from taut.lm.models.adapters.locating import Located
+from taut.lm.models.adapters.reading import split_adapter
+from taut.lm.models.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from taut.nn.adapters import merge_into_module
 from taut.nn.tensors import as_tensor
 from taut.store.checkpoint import open_checkpoint
 from taut.store.folder import is_taut_folder
+from taut.store.hf_config import CONFIG, METHOD, QUANTIZATION_KEY
 from taut.store.hub import locate
-from taut.store.marking import CONFIG, METHOD, QUANTIZATION_KEY
 from taut.store.module_folder import CARRIED_PATTERNS
 
 _ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)

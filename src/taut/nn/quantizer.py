@@ -14,15 +14,15 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from taut.errors import InputError, ModelError, TautWarning
+from taut.graph.plan import Experts
+from taut.graph.weights import Weights
 from taut.lm.exchange.modules import open_module
-from taut.lm.plan import Experts
-from taut.lm.source import open_source
-from taut.lm.weights import Weights
+from taut.lm.models.source import open_source
 from taut.nn.experts import PackedExperts
 from taut.nn.kernel import Kernel
 from taut.nn.layers import can_pack, check_fit, pack, untie
 from taut.store.folder import MANIFEST, WEIGHTS
-from taut.store.marking import METHOD
+from taut.store.hf_config import METHOD
 
 _OLDEST = (5, 27)
 

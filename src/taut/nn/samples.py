@@ -15,7 +15,7 @@ from taut.lm.documents.omissions import Omissions
 from taut.lm.documents.reading import read_documents, spread
 from taut.lm.documents.records import Chat
 from taut.lm.documents.tokens import as_texts
-from taut.lm.tokenizer import Tokenizer
+from taut.lm.text.tokenizer import Tokenizer
 from taut.nn.pretrained import explaining
 
 Sample = dict[str, torch.Tensor]

@@ -1,4 +1,4 @@
-"""Runs a program's records in PyTorch, with Triton for products and attention. Twin: taut.lm.torch_executor."""
+"""Runs a program's records in PyTorch, with Triton for products and attention. Twin: taut.graph.torch_executor."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
@@ -16,7 +16,7 @@ from taut.kernels.triton.matrix import GpuMatrix
 
 _MOST_CAPTURED_ROWS = 64
 _LEAST_CAPTURED_NUMBERS = 1 << 16
-# In the order of taut.lm.plan.Function.
+# In the order of taut.graph.plan.Function.
 _FUNCTIONS: list[Callable[[Tensor, float], Tensor]] = [
     lambda x, _: functional.silu(x),
     lambda x, _: functional.gelu(x),

@@ -9,9 +9,9 @@ from typing import Any
 from taut.lm.calls.cursor import Cursor, IncompleteError, MismatchError
 from taut.lm.calls.form import Call, CallForm, Pairs, Slot, atoms
 from taut.lm.calls.schemas import Schema, type_name, types_of
-from taut.lm.escaping import any_of
-from taut.lm.reasoning import TAG
-from taut.lm.reply import partial_match
+from taut.lm.text.escaping import any_of
+from taut.lm.text.reasoning import TAG
+from taut.lm.text.reply import partial_match
 
 Stretch = tuple[int, str]  # Text that is no call, with its offset in all that was added.
 

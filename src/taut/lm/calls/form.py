@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from itertools import takewhile
 from typing import Any
 
-from taut.lm.reasoning import TAG
+from taut.lm.text.reasoning import TAG
 
 Call = tuple[str, dict[str, Any]]  # A function's name and its arguments.
 

@@ -7,7 +7,7 @@ from taut.errors import InputError
 from taut.lm.calls.form import CallForm, Pairs, Slot
 from taut.lm.calls.lark import ANY_TEXT, Lark, exactly, regex
 from taut.lm.calls.schemas import Schema, alternatives, resolved, with_definitions
-from taut.lm.reasoning import Reasoning
+from taut.lm.text.reasoning import Reasoning
 
 _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"

@@ -10,9 +10,9 @@ from typing import Any
 from taut.errors import InputError
 from taut.lm.calls.form import BARE, COMMON, GUESSES, Call, CallForm
 from taut.lm.calls.learning import IDS, NAMES, PARAMETERS, PLAIN, learn_form, own_part, reads_back
-from taut.lm.chat import ChatTemplate, Tools
-from taut.lm.guard import Verbatim
-from taut.lm.tokenizer import Tokenizer
+from taut.lm.text.chat import ChatTemplate, Tools
+from taut.lm.text.guard import Verbatim
+from taut.lm.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 _QUESTION, _ANSWER = "tautquestion", "tautanswer"

@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from taut.errors import InputError
-from taut.lm.escaping import any_of
+from taut.lm.text.escaping import any_of
 
 # Free white space lets a small model pad its reply for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

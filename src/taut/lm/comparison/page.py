@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter
 from matplotlib.transforms import Bbox
 
 from taut.lm.comparison.results import Comparison, Point
-from taut.store.page import html_image, html_page, html_table
+from taut.report.page import html_image, html_page, html_table
 
 _FRONTIER, _OTHER = "#0b5cad", "#777777"
 _LEAST_ERROR = 0.003  # The palest colour; 100% is the darkest.

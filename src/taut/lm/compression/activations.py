@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from taut.graph.plan import Plan, Step, Value
+from taut.graph.weights import Weights
 from taut.kernels.device import Device
-from taut.lm.engine import Executor, Feed
-from taut.lm.plan import Plan, Step, Value
-from taut.lm.weights import Weights
+from taut.lm.generate.engine import Executor, Feed
 
 
 def run_steps(

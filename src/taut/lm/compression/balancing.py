@@ -10,13 +10,13 @@ import numpy as np
 from taut.fit.method import TOKEN_CAP
 from taut.fit.statistics import column_energy, row_factors
 from taut.fit.transforms import relative_energy
+from taut.graph.plan import Activate, Attend, Linear, Normalize, Plan, Project, Step, Value
 from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
 from taut.lm.compression.calibration import spread
 from taut.lm.compression.rewrites import with_tensors
-from taut.lm.plan import Activate, Attend, Linear, Normalize, Plan, Project, Step, Value
-from taut.lm.source import Source
+from taut.lm.models.source import Source
 from taut.store.dtypes import narrow, widen
 
 _CHUNKS = 4  # Enough for the size of each channel.

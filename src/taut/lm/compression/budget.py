@@ -15,12 +15,12 @@ from taut.fit.rounding import round_columns, scale_factors
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.transform import Transform
+from taut.graph.plan import Linear, Project
 from taut.kernels.device import Device
 from taut.lm.compression.packaging import carried_bytes, weights_bytes
 from taut.lm.compression.sensitivity import PROBE
-from taut.lm.plan import Linear, Project
-from taut.lm.sizes import parse_size
-from taut.lm.source import Source
+from taut.lm.models.source import Source
+from taut.sizes import parse_size
 
 OPTIONS = tuple(Rotated(bits) for bits in range(2, 9))
 _KL_ATTEMPTS = 4

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from taut.errors import InputError
-from taut.lm.chat import ChatTemplate
 from taut.lm.documents.reading import read_documents, spread
 from taut.lm.documents.records import Document
 from taut.lm.documents.tokens import encode_documents, template_for
-from taut.lm.engine import Engine, Feed
-from taut.lm.evaluation import cut_chunks
-from taut.lm.sampling import Sampler, Sampling
-from taut.lm.tokenizer import Tokenizer
+from taut.lm.generate.engine import Engine, Feed
+from taut.lm.generate.sampling import Sampler, Sampling
+from taut.lm.measure.evaluation import cut_chunks
+from taut.lm.text.chat import ChatTemplate
+from taut.lm.text.tokenizer import Tokenizer
 
 __all__ = ["chunks_of", "openings", "read_documents", "spread", "write_texts"]
 

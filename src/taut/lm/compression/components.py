@@ -8,11 +8,11 @@ from taut.fit import lapack
 from taut.fit.transform_coding import SIDE_BITS, allocate, measure_runs
 from taut.interrupts import interruptible
 from taut.kernels.device import Device
-from taut.lm.cache.kvtc import FIRST_EXACT
-from taut.lm.cache.layout import SIDES
 from taut.lm.documents.reading import spread
-from taut.lm.source import Source
-from taut.lm.spectra import Moment, Sides, attention_steps, keys_and_values
+from taut.lm.measure.spectra import Moment, Sides, attention_steps, keys_and_values
+from taut.lm.models.source import Source
+from taut.lm.state.kvtc import FIRST_EXACT
+from taut.lm.state.layout import SIDES
 
 BITS = 1.5  # For each number, before DEFLATE.
 # Restoring a token costs this many multiply-adds for each coded component, and an eigenbasis costs its cube.

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from taut.errors import ModelError
 from taut.fit.method import Method
+from taut.graph.weights import Weights
 from taut.kernels.device import Device
-from taut.lm.cache.prepared import write_prepared
 from taut.lm.compression.budget import Allocator, Budget, search_kl
 from taut.lm.compression.calibration import read_documents
 from taut.lm.compression.checks import check_compressible, check_finite, check_same_bits, check_same_codes, checksum_of
@@ -23,13 +23,13 @@ from taut.lm.compression.report import Report
 from taut.lm.compression.sensitivity import probe_losses
 from taut.lm.compression.texts import DRAFT, Progress, Text, Texts
 from taut.lm.compression.zeros import count_zeros, is_pruned, spread_sample, warn_of_lost_zeros
-from taut.lm.engine import Engine
-from taut.lm.evaluation import Quality, compare
-from taut.lm.recipes.catalogue import RECIPES
-from taut.lm.recipes.recipe import TABLES, Recipe, warn_of_stand_ins
-from taut.lm.source import CACHE_FILES, Source, packed_weights
-from taut.lm.speed import measure_speed
-from taut.lm.weights import Weights
+from taut.lm.generate.engine import Engine
+from taut.lm.measure.evaluation import Quality, compare
+from taut.lm.measure.speed import measure_speed
+from taut.lm.models.source import CACHE_FILES, Source, packed_weights
+from taut.lm.state.prepared import write_prepared
+from taut.recipes.catalogue import RECIPES
+from taut.recipes.recipe import TABLES, Recipe, warn_of_stand_ins
 from taut.store.dtypes import BF16
 from taut.store.folder import WEIGHTS
 from taut.store.staging import staged_file

@@ -12,12 +12,12 @@ from taut.errors import ModelError, TautWarning
 from taut.fit.method import Method, Site
 from taut.formats.matrix import Matrix
 from taut.formats.stored import describe_matrices, read_matrices
+from taut.graph.plan import Embed, Experts, Linear, Project, Step
+from taut.graph.weights import Weights
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
 from taut.lm.compression.routing import route
-from taut.lm.plan import Embed, Experts, Linear, Project, Step
-from taut.lm.source import Source
-from taut.lm.weights import Weights
+from taut.lm.models.source import Source
 from taut.store.checkpoint import Checkpoint
 from taut.store.tensor_file import TensorFile, write_tensors
 from taut.store.workspace import finished_file

@@ -7,12 +7,12 @@ import numpy as np
 from scipy.special import expit, ndtr, softmax
 
 from taut.fit.statistics import slabs
+from taut.graph.plan import Activate, Add, Angles, Attend, Experts, Normalize, Plan, Project, Step, Value
+from taut.graph.weights import Weights
 from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.compression.activations import run_steps
 from taut.lm.compression.routing import route
-from taut.lm.plan import Activate, Add, Angles, Attend, Experts, Normalize, Plan, Project, Step, Value
-from taut.lm.weights import Weights
 
 
 def columns_of(buffers: dict[int, np.ndarray], value: Value) -> np.ndarray:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import softmax
 
+from taut.graph.plan import Project
 from taut.kernels.device import Device
-from taut.lm.cache.layout import SIDES, round_up
 from taut.lm.compression.activations import run_steps
 from taut.lm.compression.gradients import columns_of, walk_back
 from taut.lm.documents.reading import spread
-from taut.lm.plan import Project
-from taut.lm.source import Source
-from taut.lm.spectra import Moment, attention_steps, head_columns, keys_and_values
+from taut.lm.measure.spectra import Moment, attention_steps, head_columns, keys_and_values
+from taut.lm.models.source import Source
+from taut.lm.state.layout import SIDES, round_up
 
 RATIO = 0.7
 _GROUP_HEADS = 4

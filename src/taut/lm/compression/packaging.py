@@ -12,7 +12,15 @@ import numpy as np
 from taut.formats.matrix import Matrix
 from taut.formats.stored import compact_json, describe_matrices
 from taut.lm.compression.report import ModuleReport, Report, model_card, report_data
-from taut.lm.source import CACHE_FILES, EDITABLE_FILES, LICENCE_FILES, ORIGINS_KEY, SLICED_KEY, Source, carried_names
+from taut.lm.models.source import (
+    CACHE_FILES,
+    EDITABLE_FILES,
+    LICENCE_FILES,
+    ORIGINS_KEY,
+    SLICED_KEY,
+    Source,
+    carried_names,
+)
 from taut.store.dtypes import same_bits
 from taut.store.folder import (
     CARD,
@@ -24,7 +32,7 @@ from taut.store.folder import (
     named_templates,
     write_manifest,
 )
-from taut.store.marking import CONFIG, marked_config
+from taut.store.hf_config import CONFIG, marked_config
 from taut.store.tensor_file import file_bytes, write_tensors
 
 _Report = TypeVar("_Report", Report, ModuleReport)

@@ -9,13 +9,13 @@ import numpy as np
 from taut.errors import ModelError
 from taut.fit.method import Site
 from taut.fit.statistics import slabs
+from taut.graph.plan import Add, Embed, Linear, Normalize, Plan, Project
+from taut.graph.weights import Weights
 from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
-from taut.lm.plan import Add, Embed, Linear, Normalize, Plan, Project
-from taut.lm.slicing import Stream, check_sliceable, sliced_plan
-from taut.lm.source import Source
-from taut.lm.weights import Weights
+from taut.lm.models.slicing import Stream, check_sliceable, sliced_plan
+from taut.lm.models.source import Source
 from taut.store.dtypes import to_bf16, widen
 
 

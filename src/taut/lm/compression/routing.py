@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
+from taut.graph.plan import Experts
+from taut.graph.weights import Weights
 from taut.interrupts import interruptible
-from taut.lm.plan import Experts
-from taut.lm.weights import Weights
 
 
 @dataclass(frozen=True)

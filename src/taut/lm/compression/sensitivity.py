@@ -17,15 +17,15 @@ from scipy.special import softmax
 
 from taut.errors import ModelError
 from taut.fit.rotated import Rotated
+from taut.graph.plan import Embed, Experts, Project, Value
+from taut.graph.weights import Weights
 from taut.kernels.device import Device
 from taut.lm.compression.activations import run_steps
 from taut.lm.compression.fitting import fit_model
 from taut.lm.compression.gradients import columns_of, walk_back
 from taut.lm.compression.texts import Progress
 from taut.lm.documents.reading import spread
-from taut.lm.plan import Embed, Experts, Project, Value
-from taut.lm.source import Source
-from taut.lm.weights import Weights
+from taut.lm.models.source import Source
 
 PROBE = Rotated(4, scale_tries=2)  # The rounding at which each matrix's loss is measured.
 _PROBE_CHUNKS = 24

@@ -10,15 +10,15 @@ from pathlib import Path
 from taut.errors import InputError, TautWarning
 from taut.fit.rotated import Rotated
 from taut.kernels.device import Device
-from taut.lm.chat import ChatTemplate, read_chat_template
 from taut.lm.compression import calibration
 from taut.lm.compression.fitting import fit_model
 from taut.lm.documents.reading import name_of
 from taut.lm.documents.records import Document
-from taut.lm.engine import Engine
-from taut.lm.evaluation import CHUNK_TOKENS
-from taut.lm.source import Source
-from taut.lm.tokenizer import Tokenizer, has_tokenizer
+from taut.lm.generate.engine import Engine
+from taut.lm.measure.evaluation import CHUNK_TOKENS
+from taut.lm.models.source import Source
+from taut.lm.text.chat import ChatTemplate, read_chat_template
+from taut.lm.text.tokenizer import Tokenizer, has_tokenizer
 from taut.store.workspace import remembered
 
 Progress = Callable[[str, float], None]

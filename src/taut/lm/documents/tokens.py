@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Iterable
 
 from taut.errors import InputError, TautWarning
-from taut.lm.chat import ChatTemplate, read_chat_template
 from taut.lm.documents.omissions import Omissions
 from taut.lm.documents.records import Chat, Document
-from taut.lm.tokenizer import Tokenizer
+from taut.lm.text.chat import ChatTemplate, read_chat_template
+from taut.lm.text.tokenizer import Tokenizer
 
 _BATCH_CHARACTERS = 50_000  # The tokenizer needs some hundred bytes for each character that it is given at once.
 _CONTEXT_CHARACTERS = 200

@@ -11,15 +11,15 @@ import numpy as np
 from taut.errors import OutputError
 from taut.formats.affine import ShiftedMatrix
 from taut.formats.grouped import ALL_TILES, Grid, GroupedMatrix
+from taut.formats.int32_packing import pack_words, word_count
 from taut.formats.matrix import Matrix
 from taut.formats.tiles import unpack_codes, untiled
-from taut.lm.exchange.words import pack_words, word_count
-from taut.lm.export import Exported, advice_to_refit, model_dtype, original_tensors, write_checkpoint
-from taut.lm.plan import Linear
-from taut.lm.recipes.recipe import TABLES
-from taut.lm.source import Source
+from taut.graph.plan import Linear
+from taut.lm.exchange.hf_checkpoint import Exported, advice_to_refit, model_dtype, original_tensors, write_checkpoint
+from taut.lm.models.source import Source
+from taut.recipes.recipe import TABLES
 from taut.store.dtypes import narrow, widen
-from taut.store.marking import QUANTIZATION_KEY
+from taut.store.hf_config import QUANTIZATION_KEY
 from taut.store.tensor_file import Deferred
 
 _FORMAT = "pack-quantized"

@@ -3,7 +3,7 @@
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-from taut.fit.foreign import BLOCK, COARSE_BLOCK
+from taut.fit.export_grids import BLOCK, COARSE_BLOCK
 from taut.formats.affine import COARSE_GROUPS, ShiftedMatrix, SteppedMatrix
 from taut.formats.grouped import ALL_TILES, Grid, GroupedMatrix
 from taut.formats.levels import LevelMatrix

@@ -11,13 +11,13 @@ from gguf import MODEL_ARCH
 from gguf import GGMLQuantizationType as Kind
 
 from taut.errors import OutputError
+from taut.graph.plan import Experts, Linear, Normalize
 from taut.lm.exchange.gguf_blocks import encode, kind_of
 from taut.lm.exchange.gguf_model import LLAMAS, Description
 from taut.lm.exchange.gguf_tokenizer import add_tokenizer
-from taut.lm.export import Exported, advice_to_refit, original_of
-from taut.lm.plan import Experts, Linear, Normalize
-from taut.lm.sampling import read_declared_sampling
-from taut.lm.source import Source
+from taut.lm.exchange.hf_checkpoint import Exported, advice_to_refit, original_of
+from taut.lm.generate.sampling import read_declared_sampling
+from taut.lm.models.source import Source
 from taut.store.dtypes import raw_bytes
 from taut.store.staging import check_free_space, staged_file
 

@@ -7,9 +7,9 @@ import numpy as np
 from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType
 
 from taut.errors import OutputError, TautWarning
-from taut.lm.plan import Activate, Add, Angles, Attend, Embed, Normalize
-from taut.lm.rope import Rope
-from taut.lm.source import Source
+from taut.graph.plan import Activate, Add, Angles, Attend, Embed, Normalize
+from taut.lm.models.rope import Rope
+from taut.lm.models.source import Source
 
 ARCHITECTURES = {
     "gemma3_text": MODEL_ARCH.GEMMA3,

@@ -8,9 +8,9 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from taut.errors import OutputError, TautWarning
-from taut.lm.prompts import Prompts
-from taut.lm.source import Source
-from taut.lm.templates import read_template_texts
+from taut.lm.models.source import Source
+from taut.lm.text.prompts import Prompts
+from taut.lm.text.templates import read_template_texts
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from taut.errors import OutputError
-from taut.lm.export import Exported, decoded, fidelity_of, write_checkpoint
-from taut.lm.plan import Linear
-from taut.lm.source import packed_weights
-from taut.lm.weights import Weights
+from taut.graph.plan import Linear
+from taut.graph.weights import Weights
+from taut.lm.exchange.hf_checkpoint import Exported, decoded, fidelity_of, write_checkpoint
+from taut.lm.models.source import packed_weights
 from taut.store.dtypes import FLOATS
 from taut.store.folder import MODULE, Manifest, folder_bytes, open_weights, read_manifest
+from taut.store.hf_config import CONFIG, unmarked_config
 from taut.store.hub import locate
-from taut.store.marking import CONFIG, unmarked_config
 from taut.store.module_folder import CARRIED_PATTERNS, Contents, carried_files
 from taut.store.tensor_file import Deferred
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from taut.lm.calls.finding import CallFinder
 from taut.lm.calls.form import Call
-from taut.lm.reasoning import Reasoning
-from taut.lm.reply import ReplyText, partial_match
+from taut.lm.text.reasoning import Reasoning
+from taut.lm.text.reply import ReplyText, partial_match
 
 
 @dataclass

@@ -10,8 +10,8 @@ from urllib.parse import quote
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from taut.lm.generate.generation import MOST_UNREAD_EVENTS, Event, Scored, ignore
 from taut.lm.server.errors import ApiError
-from taut.lm.server.generation import MOST_UNREAD_EVENTS, Event, Scored, ignore
 from taut.lm.server.limits import Hold, Limits
 from taut.lm.server.service import Job, Service
 from taut.lm.server.settings import MOST_HELD_LOGPROBS, MOST_REQUEST_BYTES

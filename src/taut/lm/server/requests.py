@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import Field, StringConstraints
 
-from taut.lm.reasoning import EFFORTS, FIELDS
 from taut.lm.server.errors import ApiError
+from taut.lm.text.reasoning import EFFORTS, FIELDS
 
 MOST_CHOICES = 64
 MOST_MESSAGES = 20_000

@@ -11,24 +11,24 @@ from typing import Any
 
 from taut.errors import InputError
 from taut.kernels.choice import choose_device
-from taut.lm.cache.settings import open_engine, open_rest
 from taut.lm.calls.grammars import Demand
 from taut.lm.calls.habits import ToolHabits
-from taut.lm.chat import ChatOptions, Rendered
-from taut.lm.prompts import ContextError, Prompts
-from taut.lm.reasoning import SWITCHES
-from taut.lm.reply import ReplyText, StopStrings
-from taut.lm.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling
-from taut.lm.server.drafts import open_draft
+from taut.lm.generate.cache_settings import open_engine, open_rest
+from taut.lm.generate.drafts import open_draft
+from taut.lm.generate.generation import Client, Generation
+from taut.lm.generate.grammar import Grammar, Vocabulary
+from taut.lm.generate.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling
+from taut.lm.generate.scheduler import Scheduler
+from taut.lm.models.source import open_source
 from taut.lm.server.errors import ApiError
-from taut.lm.server.generation import Client, Generation
-from taut.lm.server.grammar import Grammar, Vocabulary
 from taut.lm.server.parsing import ReplyParser
 from taut.lm.server.requests import MOST_CHOICES, ChatRequest, CompletionRequest, Request
-from taut.lm.server.scheduler import Scheduler
 from taut.lm.server.settings import MOST_HELD_LOGPROBS, MOST_REQUEST_BYTES, ServerSettings
 from taut.lm.server.toolbox import Toolbox
-from taut.lm.source import open_source
+from taut.lm.text.chat import ChatOptions, Rendered
+from taut.lm.text.prompts import ContextError, Prompts
+from taut.lm.text.reasoning import SWITCHES
+from taut.lm.text.reply import ReplyText, StopStrings
 
 _MOST_NAMED = 32  # Of the fields that have no effect.
 

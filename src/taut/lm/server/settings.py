@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from taut.errors import InputError, check_integer, check_number
-from taut.lm.cache.settings import CacheSettings, read_settings
-from taut.lm.sizes import parse_size
+from taut.lm.generate.cache_settings import CacheSettings, read_settings
+from taut.sizes import parse_size
 
 MOST_REQUEST_BYTES = 4_000_000
 MOST_HELD_LOGPROBS = 500_000  # For one request, until its response is written.

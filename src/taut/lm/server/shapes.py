@@ -4,8 +4,8 @@ import secrets
 import time
 from typing import Any
 
-from taut.lm.server.generation import Event, Scored
-from taut.lm.server.grammar import Vocabulary
+from taut.lm.generate.generation import Event, Scored
+from taut.lm.generate.grammar import Vocabulary
 from taut.lm.server.service import Job
 
 Json = dict[str, Any]

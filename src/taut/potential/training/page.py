@@ -10,7 +10,7 @@ from taut.potential.report import REPORT_PAGE, card, model_rows
 from taut.potential.scoring import SHOWN, Scores
 from taut.potential.source import Potential
 from taut.potential.training.summary import training_rows
-from taut.store.page import html_image, html_page, html_table
+from taut.report.page import html_image, html_page, html_table
 
 
 def trained_card(potential: Potential, summary: dict[str, Any]) -> str:

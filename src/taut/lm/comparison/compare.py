@@ -1,0 +1,210 @@
+"""taut compare: compress in several ways from the same text, score each written folder, and time them in turns."""
+
+import math
+import re
+import shlex
+import statistics
+import warnings
+from dataclasses import asdict, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from taut.errors import InputError, TautWarning
+from taut.graph.plan import Embed, Experts, Project
+from taut.kernels.cpu import choose_cpu
+from taut.lm.comparison.page import comparison_page
+from taut.lm.comparison.results import Comparison, Point
+from taut.lm.compression.activations import run_steps
+from taut.lm.compression.budget import Budget
+from taut.lm.compression.compressor import Choice, Compressor
+from taut.lm.compression.packaging import carried_bytes
+from taut.lm.compression.sensitivity import output_errors
+from taut.lm.compression.texts import HELD_OUT_CHUNKS, Progress, Text
+from taut.lm.documents.reading import name_of
+from taut.lm.generate.engine import Engine
+from taut.lm.measure.evaluation import CHUNK_TOKENS, log_probabilities, read_chunks, score, scored_count
+from taut.lm.measure.speed import measure_speed
+from taut.lm.models.source import Source, open_source
+from taut.recipes.catalogue import RECIPES
+from taut.recipes.file import find_recipe
+from taut.sizes import parse_size
+from taut.store.folder import folder_bytes
+from taut.store.hub import as_path
+from taut.store.staging import check_file_destination, check_free_space, staged_file, staged_folder
+from taut.store.workspace import finished_file, key_of, mark_finished, remembered, workspace
+
+DEFAULT_RECIPES = ("q3", "q4", "q5", "q8", "lossless", "higgs", "nf4", "sparsegpt-2of4-q4", "low-rank")
+ORIGINAL = "original"
+_SPEED_ROUNDS = 3
+_ERROR_TOKENS = 128
+
+
+def compare_recipes(
+    model: str,
+    output: str,
+    recipes: list[str] | None,
+    *,
+    calibration: str | None,
+    text: str | None,
+    chunks: int | None,
+    force: bool,
+    threads: int | None,
+    progress: Progress,
+) -> Comparison:
+    cpu, destination = choose_cpu(threads), as_path("The output", output)
+    if chunks is not None and text is None:
+        raise InputError("--chunks counts the chunks of --text, which is not given. Give both, or neither.")
+    choices = _read_choices(recipes)
+    file = None if calibration is None else as_path("The calibration file", calibration)
+    path = None if text is None else as_path("--text", text)
+    check_file_destination(destination, force=force, inputs=(file, path))
+    compressor = Compressor(open_source(model), file, cpu, progress)
+    scored = _read_scored(compressor, path, chunks, file) if path else None
+    compressor.check_finite()
+    needed = [compressor.check(choice) for choice in choices.values()]
+    with workspace(destination, compressor.key()) as work, threadpool_limits(cpu.threads):
+        expected_bytes = (
+            2 * (scored.tokens if scored else HELD_OUT_CHUNKS * CHUNK_TOKENS) * compressor.source.plan.vocabulary
+        )
+        check_free_space(destination, (sum(needed) + max(needed)) // 2 + expected_bytes, already_in=work)
+        compressor.texts.complete(fitting=True, work=work, device=cpu, progress=progress)
+        trials = _Trials(compressor, scored or compressor.texts.held_out, work)
+        base = ["taut", "compress", model, "-o", "DIR", *(["--calibration", calibration] if calibration else [])]
+        points, folders = [trials.original()], [compressor.source.folder]
+        for number, (name, choice) in enumerate(choices.items()):
+            compressor.progress = partial(_report_share, progress, number, len(choices))
+            command = shlex.join([*base, "--size" if isinstance(choice, Budget) else "--recipe", name])
+            folders.append(trials.folder(choice))
+            points.append(replace(trials.point(choice, folders[-1]), recipe=name, command=command))
+        progress("Comparing", 1.0)
+        found = Comparison(
+            compressor.source_name,
+            compressor.texts.fitting.origin,
+            trials.scored.origin,
+            sum(map(scored_count, trials.scored.chunks)),
+            cpu.threads,
+            cpu.tier,
+            trials.timed(points, folders, progress),
+        )
+        with staged_file(destination) as staging:
+            staging.write_text(comparison_page(found), encoding="utf-8", errors="replace")
+    return found
+
+
+def _read_scored(compressor: Compressor, path: Path, chunks: int | None, calibration: Path | None) -> Text:
+    scored = Text(name_of(path), read_chunks(compressor.source, compressor.source, path, chunks))
+    if not calibration:
+        return scored
+    outer, inner = sorted((path.resolve(), calibration.resolve()), key=lambda given: len(given.parts))
+    if path.samefile(calibration) or inner.is_relative_to(outer):
+        raise InputError(f"{inner} is given both to calibrate and to score on. Leave out --text, or give other text.")
+    if shared := sum(chunk in compressor.texts.fitting.chunks for chunk in scored.chunks):
+        warnings.warn(
+            f"{shared} of the {len(scored.chunks)} chunks of {path} are also in {calibration}, so the calibrated "
+            "recipes will score too well. Give other text.",
+            TautWarning,
+            stacklevel=2,
+        )
+    return scored
+
+
+def _report_share(progress: Progress, done: int, count: int, stage: str, share: float) -> None:
+    """One bar for all recipes, instead of several for each."""
+    progress("Comparing", (done + {"Compressing": 0.8 * share, "Measuring": 0.8 + 0.1 * share}.get(stage, 0)) / count)
+
+
+def _read_choices(lists: list[str] | None) -> dict[str, Choice]:
+    names = [name.strip() for item in lists or DEFAULT_RECIPES for name in item.split(",") if name.strip()]
+    if not names:
+        raise InputError("--recipes is empty. Give names with commas between, like q4,nf4, or leave it out.")
+    names = [each for name in names for each in (RECIPES if name.lower() == "all" else [name])]
+    is_size = re.compile(r"[\d.]+\s*[a-z]{0,3}", re.IGNORECASE).fullmatch
+    return {name: Budget(size=parse_size(name)) if is_size(name) else find_recipe(name) for name in names}
+
+
+class _Trials:
+    """Whatever is finished is kept in `work`."""
+
+    def __init__(self, compressor: Compressor, scored: Text, work: Path) -> None:
+        self._compressor, self._source, self._device, self._work = (
+            compressor,
+            compressor.source,
+            compressor.device,
+            work,
+        )
+        self.scored = scored
+
+    def original(self) -> Point:
+        size = self._compressor.source_bytes() + carried_bytes(self._source)
+        return Point(ORIGINAL, "", size, 8 * size / self._source.plan.weight_count(), 0.0, 0.0, 1.0, [])
+
+    def folder(self, choice: Choice) -> Path:
+        folder = self._work / f"model-{key_of(choice)}"
+        if not folder.exists():
+            with staged_folder(folder, force=False, needed_bytes=0) as staging:
+                self._compressor.write(choice, self._work, staging)
+            mark_finished(folder)
+        return folder
+
+    def point(self, choice: Choice, folder: Path) -> Point:
+        saved = self._work / f"point-{key_of(choice, self.scored)}.json"
+        return Point(**remembered(saved, lambda: asdict(self._score(choice, folder))))
+
+    def _score(self, choice: Choice, folder: Path) -> Point:
+        model, size = open_source(folder), folder_bytes(folder)
+        quality = score(
+            Engine(model.plan, model.weights, self._device), self._expected, self.scored.chunks, lambda _: None
+        )
+        errors = self._layer_errors(model) if isinstance(choice, Budget) or not choice.rewrite else []
+        bits = 8 * size / self._source.plan.weight_count()
+        return Point("", "", size, bits, quality.kl, quality.kl_standard_error, quality.top1_agreement, errors)
+
+    def _expected(self, chunk: list[int]) -> np.ndarray:
+        saved = self._work / f"expected-{key_of(chunk)}.npy"
+        if not saved.exists():
+            with finished_file(saved) as staging:
+                np.save(
+                    staging, log_probabilities(Engine(self._source.plan, self._source.weights, self._device), chunk)
+                )
+        return np.asarray(np.load(saved))
+
+    @cached_property
+    def _original_values(self) -> dict[int, np.ndarray]:
+        text = self.scored.chunks[0][:_ERROR_TOKENS]
+        return run_steps(self._source.plan.steps, self._source.weights, text, {}, self._device)
+
+    def _layer_errors(self, model: Source) -> list[dict[str, float]]:
+        """The median over tokens, since a few of them are far larger than the rest."""
+        text, values = self.scored.chunks[0][:_ERROR_TOKENS], self._original_values
+        layers: list[dict[str, float]] = [{}]
+        for step in self._source.plan.steps:
+            if not isinstance(step, Project | Embed | Experts):
+                continue
+            if isinstance(step, Project) and step.linears[0].role in ("query", "qkv", "head"):
+                layers.append({})
+            errors = output_errors(step, model.weights, text, values, self._device)
+            for (name, error), output in zip(errors.items(), step.outputs, strict=True):
+                sizes = np.linalg.norm(values[output.buffer].astype(np.float64), axis=1)
+                ratio = float(np.median(np.linalg.norm(error.astype(np.float64), axis=1) / np.maximum(sizes, 1e-30)))
+                layers[-1][name] = ratio if math.isfinite(ratio) else 1.0
+        return layers
+
+    def timed(self, points: list[Point], folders: list[Path], progress: Progress) -> list[Point]:
+        """The models take turns, so that a busy moment does not fall on one alone."""
+        speeds: list[list[tuple[float, float]]] = [[] for _ in folders]
+        turns = _SPEED_ROUNDS * len(folders)
+        for turn in range(turns):
+            progress("Timing", turn / turns)
+            model = open_source(folders[turn % len(folders)])
+            engine, context = Engine(model.plan, model.weights, self._device), model.plan.context
+            speed = measure_speed(engine, min(512, context), min(64, context), repetitions=1)
+            speeds[turn % len(folders)].append((speed.prefill_samples[0], speed.decode_samples[0]))
+        progress("Timing", 1.0)
+        medians = ([statistics.median(rates) for rates in zip(*rounds, strict=True)] for rounds in speeds)
+        return [
+            replace(point, prefill_tokens_per_s=prefill, decode_tokens_per_s=decode)
+            for point, (prefill, decode) in zip(points, medians, strict=True)
+        ]

@@ -1,0 +1,1 @@
+"""Generate tokens: the engine, sampling, grammars, speculation and the scheduler."""

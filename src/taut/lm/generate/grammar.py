@@ -1,0 +1,166 @@
+"""Holding a reply to a JSON schema or to a tool call, with llguidance."""
+
+import copy
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from taut.errors import InputError
+from taut.lm.calls.grammars import Demand, write_argument_grammar, write_grammar
+from taut.lm.calls.lark import Lark
+from taut.lm.calls.schemas import Schema
+from taut.lm.server.errors import ApiError
+from taut.lm.text.tokenizer import Tokenizer
+
+_TRIAL_SECONDS = 10
+_MOST_REMEMBERED = 10_000
+# With a fraction of the server's stack, and a limit on its memory.
+_TRIAL = """
+import contextlib, resource, sys, threading
+from llguidance import LLMatcher
+for kind, most in [(resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, 1 << 30)]:
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(kind, (most, most))
+threading.stack_size(1 << 20)
+threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.read()]).start()
+"""
+
+
+def _compiles_safely(grammar: str) -> bool:
+    """Tried in another process, since a long chain of references overflows llguidance's stack, which ends one."""
+    paths = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    try:
+        trial = subprocess.run(
+            [sys.executable, "-SP", "-c", _TRIAL],
+            input=grammar.encode(),
+            capture_output=True,
+            timeout=_TRIAL_SECONDS,
+            env=paths,
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return trial.returncode == 0
+
+
+def _reason(matcher: LLMatcher) -> str:
+    return matcher.get_error().strip().partition("\n")[0].rstrip(".")[:300]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    text: str
+    param: str  # The field of the request that it comes from.
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.text.encode()).digest()
+
+
+class Constraint:
+    def __init__(self, matcher: LLMatcher, vocabulary: int, end_tokens: frozenset[int], param: str) -> None:
+        self._matcher, self._vocabulary, self._param = matcher, vocabulary, param
+        self._end_tokens = [token for token in end_tokens if token < vocabulary]
+
+    def copy(self) -> "Constraint":
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
+    def allowed(self) -> np.ndarray:
+        bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
+        allowed = bits[: self._vocabulary].astype(bool)
+        allowed[self._end_tokens] = self._matcher.is_accepting()
+        if self._matcher.is_error() or not allowed.any():
+            raise self._failure()
+        return allowed
+
+    def take(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            raise self._failure()
+
+    def accepts(self, tokens: list[int]) -> bool:
+        """Whether these would make a whole text. The constraint stays as it is."""
+        matcher = self._matcher.deep_copy()
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def _failure(self) -> ApiError:
+        reason = _reason(self._matcher) or "no token fits"
+        return ApiError(f"The reply cannot follow the schema: {reason}. Simplify the schema.", self._param)
+
+
+class Vocabulary:
+    """The bytes of every token. They are read when first needed, which takes a second."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
+        self._tokenizer, self._size, self._end_tokens = tokenizer, size, end_tokens
+        self._lock = threading.Lock()
+        self._tried: set[bytes] = set()
+        self._guide: LLTokenizer | str | None = None  # Or why there is none.
+
+    def load(self) -> LLTokenizer | str:
+        with self._lock:
+            if self._guide is None:
+                size = max(self._size, self._tokenizer.size)
+                try:
+                    ends = [token for token in sorted(self._end_tokens) if token < size]
+                    self._guide = LLTokenizer(self._tokenizer.as_json(), size, ends or None)
+                except ValueError as problem:
+                    self._guide = str(problem).partition("\n")[0][:200]
+            return self._guide
+
+    def bytes_of(self, token: int) -> bytes:
+        if isinstance(guide := self.load(), str) or token >= self._tokenizer.size:
+            return self._tokenizer.decode([token]).encode()
+        return guide.decode_bytes([token]).removeprefix(b"\xff" * guide.is_special_token(token))
+
+    def _loaded(self, param: str) -> LLTokenizer:
+        if isinstance(guide := self.load(), str):
+            raise ApiError(f"This model's tokenizer cannot be held to a schema: {guide}. Leave out {param}.", param)
+        return guide
+
+    def grammar(self, demand: Demand, param: str) -> Grammar:
+        return self._written(partial(write_grammar, demand=demand), param)
+
+    def argument_grammar(self, functions: Mapping[str, Schema]) -> Grammar:
+        return self._written(partial(write_argument_grammar, functions=functions), "tools")
+
+    def accepts(self, constraint: Constraint, text: str) -> bool:
+        return constraint.accepts(self._loaded("tools").greedy_tokenize(text))
+
+    def _written(self, write: Callable[[Lark], str], param: str) -> Grammar:
+        guide, added = self._loaded(param), self._tokenizer.added_tokens
+        by_id = {token: number for token, number in added.items() if guide.is_special_token(number)}
+        try:
+            text = LLMatcher.grammar_from_lark(write(Lark(by_id, self._end_tokens)))
+        except InputError as problem:
+            raise ApiError(str(problem), param) from None
+        return Grammar(text, param)
+
+    def has_tried(self, grammar: Grammar) -> bool:
+        return grammar.digest in self._tried
+
+    def constraint(self, grammar: Grammar) -> Constraint:
+        param = grammar.param
+        if not self.has_tried(grammar):
+            if not _compiles_safely(grammar.text):
+                raise ApiError(f"The schema in {param} is too deep or too large to compile. Simplify it.", param)
+            if len(self._tried) >= _MOST_REMEMBERED:
+                self._tried.clear()
+            self._tried.add(grammar.digest)
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._loaded(param), grammar.text, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise ApiError(f"The schema in {param} cannot be used: {_reason(matcher)}. Correct it.", param)
+        return Constraint(matcher, self._size, self._end_tokens, param)

@@ -1,0 +1,1 @@
+"""Measure a language model: its size, quality, speed and KV cache."""

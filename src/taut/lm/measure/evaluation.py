@@ -1,0 +1,158 @@
+"""How far one model's predictions are from another's, by the protocol of llama.cpp's llama-perplexity."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from taut.errors import InputError, ModelError, check_integer
+from taut.lm.generate.engine import Engine, Feed
+from taut.lm.generate.prefix_cache import run_through
+from taut.lm.models.source import Source
+from taut.lm.state import sequence
+from taut.lm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from taut.lm.state.kvtc import Codec
+
+CHUNK_TOKENS = 512
+_LEAST_LOG_PROBABILITY = -16  # llama.cpp leaves out the terms below this.
+
+
+@dataclass(frozen=True)
+class Quality:
+    kl: float  # Mean KL divergence from the reference, in nats.
+    kl_standard_error: float
+    top1_agreement: float  # The share of positions at which both models rank the same token first.
+    perplexity: float
+    reference_perplexity: float
+    scored_tokens: int
+
+
+def cut_chunks(tokens: list[int], opening: list[int], size: int) -> list[list[int]]:
+    """Whole chunks. A model that expects a BOS gets one in place of each chunk's first token."""
+    tokens = opening + tokens
+    return [opening + tokens[start + len(opening) : start + size] for start in range(0, len(tokens) - size + 1, size)]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An engine, and a codec through which every prompt passes, as if it had been idle."""
+
+    engine: Engine
+    codec: "Codec | None" = None
+
+    def read(self, tokens: list[int], prompt_length: int) -> sequence.Sequence:
+        read, restored = self.engine.new_sequence(), self.engine.new_sequence()
+        read.prompt_length, restored.prompt_length = prompt_length + bool(self.codec), prompt_length
+        self.engine.forward(Feed(read, tokens, 0))
+        if not self.codec:
+            return read
+        parked, retention = run_through(self.codec.park(read)), self.engine.retention
+        del read
+        kept = min(len(tokens), max(0, prompt_length - retention.observed)) if retention else len(tokens)
+        run_through(self.codec.restore(parked, restored, kept))
+        self.engine.forward(Feed(restored, tokens[kept:], 0))
+        return restored
+
+
+def scored_count(chunk: list[int]) -> int:
+    """The second half of a chunk, or as much of a longer one."""
+    size = min(len(chunk), CHUNK_TOKENS)
+    return size - size // 2 - 1
+
+
+def log_probabilities(engine: Engine, chunk: list[int], codec: "Codec | None" = None) -> np.ndarray:
+    """For the chunk's last tokens, with what comes before them as the prompt."""
+    wanted = scored_count(chunk)
+    prompt = chunk[: -wanted - 1]
+    read = Subject(engine, codec).read(prompt, len(prompt))
+    return log_softmax(engine.forward(Feed(read, chunk[len(prompt) : -1], wanted)), engine)
+
+
+def kl_divergences(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """For each row of log-probabilities."""
+
+    def of_row(q: np.ndarray, p: np.ndarray) -> np.float64:
+        counted = p > _LEAST_LOG_PROBABILITY
+        return np.float64((np.exp(p[counted]) * (p[counted] - q[counted])).sum(dtype=np.float64))
+
+    return np.array([*map(of_row, found, expected)])
+
+
+def compare(model: Engine, reference: Engine, chunks: Sequence[list[int]], advance: Callable[[float], None]) -> Quality:
+    return score(model, partial(log_probabilities, reference), chunks, advance)
+
+
+def score(
+    model: Engine,
+    expected: Callable[[list[int]], np.ndarray],
+    chunks: Sequence[list[int]],
+    advance: Callable[[float], None],
+    codec: "Codec | None" = None,
+) -> Quality:
+    """`expected` gives the reference's `log_probabilities` of a chunk."""
+    scores: list[tuple[float, ...]] = []
+    advance(0.0)
+    for number, chunk in enumerate(chunks, 1):
+        targets = chunk[-scored_count(chunk) :]
+        q, p, rows = log_probabilities(model, chunk, codec), expected(chunk), np.arange(len(targets))
+        same = p.argmax(axis=1) == q.argmax(axis=1)
+        scores += zip(kl_divergences(q, p), same, -q[rows, targets], -p[rows, targets], strict=True)
+        advance(number / len(chunks))
+    table = np.array(scores, np.float64)
+    mean_kl, agreement, loss, reference_loss = table.mean(axis=0).tolist()
+    error = float(table[:, 0].std()) / math.sqrt(max(1, len(table) - 1))
+    return Quality(mean_kl, error, agreement, math.exp(min(loss, 700)), math.exp(min(reference_loss, 700)), len(table))
+
+
+def log_softmax(logits: np.ndarray, engine: Engine) -> np.ndarray:
+    """In place."""
+    if not np.isfinite(logits).all():
+        raise ModelError(f"{engine.weights.checkpoint.entry} gives logits that are not finite. Check its weights.")
+    for row in logits:
+        row -= row.max()
+        row -= np.log(np.exp(np.maximum(row, -80)).sum(dtype=np.float64))
+    return logits
+
+
+def read_chunks(
+    model: Source, reference: Source, text: Path, chunks: int | None, context: int | None = None
+) -> list[list[int]]:
+    """`chunks` defaults to 16, or to 4 of a longer `context`, or to as many as the text has."""
+    from taut.lm.documents.reading import read_first_documents
+    from taut.lm.documents.tokens import encode_documents, template_for
+
+    if chunks is not None:
+        check_integer("chunks", chunks, 1)
+    if model.plan.vocabulary != reference.plan.vocabulary:
+        raise InputError(
+            f"{model.name} has a vocabulary of {model.plan.vocabulary} tokens and {reference.name} one of "
+            f"{reference.plan.vocabulary}. Give the model that it was compressed from as the reference."
+        )
+    most = max(3, min(model.plan.context, reference.plan.context))
+    if context is not None:
+        check_integer("context", context, 3, most)
+    size = context or min(CHUNK_TOKENS, most)
+    usual = 16 if size <= CHUNK_TOKENS else 4
+    # No tokenizer averages 32 characters a token, and a long file need not be encoded whole.
+    documents = read_first_documents(text, 32 * size * ((chunks or usual) + 1))
+    tokenizers = [Tokenizer(source.folder, source.plan.vocabulary) for source in (model, reference)]
+    template = template_for(documents, tokenizers[0])
+    tokens, reference_tokens = (encode_documents(documents, tokenizer, template) for tokenizer in tokenizers)
+    if tokens != reference_tokens:
+        raise InputError(
+            f"{model.name} and {reference.name} split {text} into different tokens. "
+            "Give the model that it was compressed from as the reference."
+        )
+    available = cut_chunks(tokens, tokenizers[0].opening, size)
+    if len(available) < (chunks or 1):
+        raise InputError(
+            f"{text} has {len(tokens):,} tokens, enough for {len(available)} of the {chunks or 1} chunks of {size} "
+            "that are needed. Give a longer text, or ask for fewer chunks."
+        )
+    return available[: chunks or usual]

@@ -1,0 +1,180 @@
+"""Speed as llama-bench defines it, and as a share of what the machine can do."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from taut.errors import InputError, check_integer
+from taut.formats.composite import RowMap
+from taut.formats.grouped import GroupedMatrix
+from taut.formats.masked import ListedMatrix
+from taut.graph.lowering import Select, with_selection
+from taut.graph.plan import Experts, Linear, Project, Step
+from taut.kernels.device import PAGE_SLOTS
+from taut.lm.generate.engine import BATCH_ROWS, Engine, Feed
+from taut.lm.generate.prefix_cache import run_through
+from taut.lm.state.sequence import Sequence
+
+if TYPE_CHECKING:
+    from taut.lm.state.kvtc import Codec
+
+_PROBE_BYTES = 160_000_000  # Larger than most caches, yet within the memory that running a model may add.
+
+
+@dataclass(frozen=True)
+class Speed:
+    """A rate is the mean over the repetitions, and None for a test of no tokens."""
+
+    prompt: int
+    generate: int
+    depth: int
+    threads: int
+    kernels: str
+    prefill_tokens_per_s: float | None
+    decode_tokens_per_s: float | None
+    prefill_samples: list[float]
+    decode_samples: list[float]
+    cache_bytes: int  # Held at that depth.
+    cache_bytes_read: int  # By the next token.
+
+
+@dataclass(frozen=True)
+class RestSpeed:
+    tokens: int
+    live_bytes: int
+    parked_bytes: int
+    prefill_seconds: float
+    park_seconds: float
+    restore_seconds: float
+
+
+@dataclass(frozen=True)
+class Limits:
+    bandwidth_bytes_per_s: float
+    bandwidth_share: float | None  # Of decode: the weights and the cache that a token reads.
+    arithmetic: str
+    arithmetic_peak_macs_per_s: float
+    arithmetic_share: float | None  # Of prefill: the multiply-adds of its matrix products.
+
+
+def measure_speed(engine: Engine, prompt: int, generate: int, depth: int = 0, repetitions: int = 3) -> Speed:
+    """Prefill reads `prompt` random tokens and gives the last one's logits; decode reads `generate` of them one at a
+    time, with logits and without sampling. Both start after `depth` tokens, and both are warmed up."""
+    for name, value in {"prompt": prompt, "generate": generate, "depth": depth}.items():
+        check_integer(name, value, 0)
+    check_integer("repetitions", repetitions, 1)
+    length = depth + max(prompt, generate)
+    if length > engine.plan.context:
+        raise InputError(
+            f"The test needs {length} tokens of context, and the model has {engine.plan.context}. "
+            "Lower --prompt, --generate or --depth."
+        )
+    tokens = np.random.default_rng(0).integers(engine.plan.vocabulary, size=length).tolist()
+    base = engine.new_sequence()
+    base.prompt_length = depth or None
+    engine.forward(Feed(base, tokens[:depth], 0))
+    if depth and not base.thinned:
+        base.reserve(1)  # Frees the open copies of pages that were just sealed.
+
+    def prefill(sequence: Sequence, count: int) -> None:
+        engine.forward(Feed(sequence, tokens[depth : depth + count]))
+
+    def decode(sequence: Sequence, count: int) -> None:
+        for token in tokens[depth : depth + count]:
+            engine.forward(Feed(sequence, [token]))
+
+    def rate(test: Callable[[Sequence, int], None], count: int) -> float:
+        sequence = base.fork()
+        sequence.reserve(1)
+        start = time.perf_counter()
+        test(sequence, count)
+        return count / (time.perf_counter() - start)
+
+    prefills = [rate(prefill, prompt) for _ in range(repetitions + 1)][1:] if prompt else []
+    decodes = [rate(decode, count) for count in [1] + [generate] * repetitions][1:] if generate else []
+    means = [statistics.fmean(samples) if samples else None for samples in (prefills, decodes)]
+    sizes = base.nbytes, _bytes_read(base)
+    return Speed(
+        prompt,
+        generate,
+        depth,
+        engine.device.threads,
+        engine.device.tier,
+        means[0],
+        means[1],
+        prefills,
+        decodes,
+        *sizes,
+    )
+
+
+def _bytes_read(sequence: Sequence) -> int:
+    total = 0
+    for layer in sequence.layout.layers:
+        pages, window = sequence.pages[layer.tables], layer.step.window
+        total += sequence.pool.bytes_of(
+            pages[..., max(0, len(sequence.tokens) - window) // PAGE_SLOTS if window else 0 :]
+        )
+        total += len(pages) * sequence.digest.bytes_read if sequence.digest and not window else 0
+    return total
+
+
+def measure_rest(engine: Engine, codec: "Codec", count: int) -> RestSpeed:
+    """On random tokens."""
+    tokens = np.random.default_rng(0).integers(engine.plan.vocabulary, size=count).tolist()
+    return time_rest(engine, codec, tokens)[0]
+
+
+def time_rest(engine: Engine, codec: "Codec", tokens: list[int]) -> tuple[RestSpeed, Sequence, Sequence]:
+    """With the sequence as it was read, and as it was restored."""
+    live, restored, warm_up = (engine.new_sequence() for _ in range(3))
+    engine.forward(Feed(warm_up, tokens[:BATCH_ROWS], 0))
+    run_through(codec.restore(run_through(codec.park(warm_up)), engine.new_sequence(), len(tokens)))  # Packs the bases.
+    times = [time.perf_counter()]
+    engine.forward(Feed(live, tokens, 0))
+    times.append(time.perf_counter())
+    parked = run_through(codec.park(live))
+    times.append(time.perf_counter())
+    run_through(codec.restore(parked, restored, len(tokens)))
+    seconds = np.diff([*times, time.perf_counter()]).tolist()
+    return RestSpeed(len(tokens), engine.layout.bytes_for(len(tokens)), parked.nbytes, *seconds), live, restored
+
+
+def _products(step: Step) -> list[tuple[Linear, float]]:
+    """Each matrix, with the share of tokens that read it."""
+    if isinstance(step, Experts):
+        share = step.chosen / len(step.experts)
+        return [(step.router, 1.0), *((w, share) for expert in step.experts for w in expert.linears().values())]
+    return [(linear, 1.0) for linear in step.linears] if isinstance(step, Project) else []
+
+
+def measure_limits(engine: Engine, speed: Speed) -> Limits:
+    rows, token_bytes, work = speed.prompt, 0.0, [0.0, 0.0]  # Multiply-adds in fp32, and in int8.
+    for step in with_selection(engine.plan.steps):
+        if isinstance(step, Select):
+            rows = 1
+        for linear, share in _products(step):
+            matrix = engine.weights.matrix(linear)
+            token_bytes += share * matrix.nbytes
+            for leaf in matrix.leaves():
+                if not isinstance(leaf, RowMap | ListedMatrix):
+                    work[isinstance(leaf, GroupedMatrix)] += share * rows * leaf.outputs * leaf.inputs
+    multiply_adds, integer = sum(work), work[True] >= work[False]
+    token_bytes += speed.cache_bytes_read + speed.generate / 2 * engine.layout.bytes_for(PAGE_SLOTS) / PAGE_SLOTS
+
+    mapped = (np.frombuffer(file.data, np.uint8) for file in engine.weights.checkpoint.files)
+    probe = next((data for data in mapped if len(data) >= _PROBE_BYTES), None)
+    bandwidth = engine.device.bandwidth(np.ones(_PROBE_BYTES, np.uint8) if probe is None else probe)
+    peak = engine.device.arithmetic_peak(integer=integer)
+    decode, prefill = speed.decode_tokens_per_s, speed.prefill_tokens_per_s
+    return Limits(
+        bandwidth,
+        decode and decode * token_bytes / bandwidth,
+        "int8" if integer else "fp32",
+        peak,
+        prefill and prefill * multiply_adds / speed.prompt / peak,
+    )

@@ -1,0 +1,1 @@
+"""Open a language model: its config, its architecture, its weights and its adapters."""

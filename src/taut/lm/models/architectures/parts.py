@@ -1,0 +1,84 @@
+"""Pieces that several architectures share."""
+
+from taut.graph.plan import Function, Heads, Linear, Plan, Value
+from taut.graph.weights import Weights
+from taut.kernels.device import MAX_HEAD_SIZE
+from taut.lm.models.config import Config
+
+MAX_LAYERS = 1024
+MAX_HEADS = 4096
+_FUNCTIONS: dict[str, Function] = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def read_function(config: Config, key: str, default: str) -> Function:
+    return _FUNCTIONS[config.choice(key, list(_FUNCTIONS), default)]
+
+
+def read_layers(config: Config, key: str = "num_hidden_layers") -> range:
+    return range(config.integer(key, most=MAX_LAYERS))
+
+
+def read_heads(config: Config, hidden: int, key: str = "num_attention_heads") -> Heads:
+    queries = config.integer(key, most=MAX_HEADS)
+    kv = config.integer("num_key_value_heads", queries)
+    if queries % kv:
+        raise config.refuse("num_key_value_heads", f"a divisor of the {queries} query heads")
+    return Heads(queries, kv, config.integer("head_dim", hidden // queries, most=MAX_HEAD_SIZE))
+
+
+def read_plain_heads(config: Config, hidden: int, key: str = "num_attention_heads") -> Heads:
+    """For an architecture whose heads always divide the hidden size, and each have their own keys and values."""
+    return read_heads(config.changed(num_key_value_heads=None, head_dim=None), hidden, key)
+
+
+def read_window(config: Config) -> int | None:
+    return config.integer("sliding_window") if config.has("sliding_window") else None
+
+
+def read_sliding_layers(config: Config, default: list[bool]) -> list[bool]:
+    """Whether each layer looks only at a window of the past."""
+    if not config.has("layer_types"):
+        return default
+    kinds, known = config.values["layer_types"], ("full_attention", "sliding_attention")
+    if not isinstance(kinds, list) or len(kinds) != len(default) or any(kind not in known for kind in kinds):
+        raise config.refuse("layer_types", f"{' or '.join(known)} for each of the {len(default)} layers")
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def embedding_and_head(
+    config: Config, weights: Weights, hidden: int, embedding: str, head: str = "lm_head", *, tied: bool = False
+) -> tuple[Linear, Linear]:
+    """Tied weights may be stored under either name, or both. As in transformers, two that differ are not tied."""
+    if config.flag("tie_word_embeddings", tied):
+        if not weights.has_matrix(head) or weights.same_matrix(embedding, head):
+            head = embedding
+        elif not weights.has_matrix(embedding):
+            embedding = head
+    vocabulary = config.integer("vocab_size")
+    return Linear(embedding, "embedding", vocabulary, hidden), Linear(head, "head", vocabulary, hidden)
+
+
+def project_qkv(plan: Plan, x: Value, attention: str, heads: Heads, bias: bool) -> tuple[Value, ...]:
+    return plan.project(
+        x,
+        Linear(f"{attention}.q_proj", "query", heads.queries * heads.size, x.width, bias),
+        Linear(f"{attention}.k_proj", "key", heads.kv * heads.size, x.width, bias),
+        Linear(f"{attention}.v_proj", "value", heads.kv * heads.size, x.width, bias),
+    )
+
+
+def gated_mlp(plan: Plan, x: Value, mlp: str, inner: int, function: Function, bias: bool = False) -> Value:
+    gate, up = plan.project(
+        x,
+        Linear(f"{mlp}.gate_proj", "gate", inner, x.width, bias),
+        Linear(f"{mlp}.up_proj", "up", inner, x.width, bias),
+    )
+    return plan.linear(plan.activate(function, gate, up), Linear(f"{mlp}.down_proj", "down", x.width, inner, bias))

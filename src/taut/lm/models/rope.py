@@ -1,0 +1,102 @@
+"""Rotary position frequencies, under every spelling and scaling that checkpoints use."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from taut.lm.models.config import MAX_EXTENT, Config
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    factor: float = 1.0  # On both cosine and sine.
+    # LongRoPE changes every position's angles once the sequence is longer than `long_after`.
+    long_frequencies: tuple[float, ...] | None = None
+    long_after: int | None = None
+    # For exporting: the unscaled frequencies' base, and the stretch and trained length of YaRN with its usual settings.
+    base: float = field(default=0.0, compare=False)
+    yarn: tuple[float, int] | None = field(default=None, compare=False)
+    context: int = field(default=0, compare=False)  # The most positions that it is meant for.
+    is_dynamic: bool = field(default=False, compare=False)
+
+
+def rope_settings(config: Config) -> Config:
+    """The scaling section, old or new, completed from the keys that older files keep at the top."""
+    section = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    values = {key: config.values[key] for key in ("rope_theta", "partial_rotary_factor") if config.has(key)}
+    values |= {key: value for key, value in section.values.items() if value is not None}
+    if config.has("original_max_position_embeddings"):
+        values["original_max_position_embeddings"] = config.values["original_max_position_embeddings"]
+    return Config(values, config.path)
+
+
+def read_rope(settings: Config, head_size: int, context: int, *, partial: bool = False) -> Rope:
+    """`context` is max_position_embeddings. As in transformers, only some architectures rotate a `partial` head."""
+    rotary = int(head_size * settings.number("partial_rotary_factor", 1.0)) if partial else head_size
+    if rotary % 2 or not 0 < rotary <= head_size:
+        key = "partial_rotary_factor" if partial else "head_dim"
+        raise settings.refuse(key, f"an even number of rotated dimensions, at most the head size of {head_size}")
+    base = settings.number("rope_theta", 10000.0, above=1)
+    rope = _scaled(settings, base, rotary, context)
+    return replace(rope, base=base, context=min(max(context, rope.context), MAX_EXTENT))
+
+
+def _scaled(settings: Config, base: float, rotary: int, context: int) -> Rope:
+    plain = base ** -(np.arange(0, rotary, 2) / rotary)
+    trained = settings.integer("original_max_position_embeddings", context, least=2)
+
+    key = "type" if settings.has("type") and not settings.has("rope_type") else "rope_type"
+    implied = None if settings.has("factor") else "default"
+    match settings.choice(key, ["default", "linear", "dynamic", "llama3", "yarn", "longrope"], implied):
+        case "linear":
+            # Without the trained length, max_position_embeddings may well be the stretched one already.
+            stretch, is_named = settings.number("factor"), settings.has("original_max_position_embeddings")
+            return Rope(tuple(plain / stretch), context=int(stretch * trained) if is_named else context)
+        case "dynamic":  # It starts beyond the context, where it would change every cached key with each new token.
+            return Rope(tuple(plain), is_dynamic=True)
+        case "llama3":
+            low = settings.number("low_freq_factor")
+            turns = trained * plain / (2 * math.pi)
+            kept = (turns - low) / (settings.number("high_freq_factor", above=low) - low)
+            return Rope(_blend(plain, settings.number("factor"), kept))
+        case "yarn":
+            return _yarn(settings, plain, base, trained, settings.number("factor", context / trained))
+        case "longrope":
+            stretch = max(1.0, settings.number("factor", context / trained))
+            factor = settings.number("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(trained)))
+            short, long = (plain / settings.numbers(name, len(plain)) for name in ("short_factor", "long_factor"))
+            return Rope(tuple(short), factor, tuple(long), trained)
+    return Rope(tuple(plain))
+
+
+def _blend(plain: np.ndarray, stretch: float, kept: np.ndarray) -> tuple[float, ...]:
+    """Fast frequencies stay, slow ones are stretched."""
+    kept = np.clip(kept, 0, 1)
+    return tuple(plain * (kept + (1 - kept) / stretch))
+
+
+def _yarn(settings: Config, plain: np.ndarray, base: float, trained: int, stretch: float) -> Rope:
+    def pair_with(turns: float) -> float:
+        return len(plain) * math.log(trained / (2 * math.pi * turns), base)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(stretch, 1))
+
+    first, last = pair_with(settings.number("beta_fast", 32)), pair_with(settings.number("beta_slow", 1))
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    kept = 1 - (np.arange(len(plain)) - first) / (last - first or 0.001)
+    factor = gain(1)
+    if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
+        factor = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
+    usual = (settings.number("beta_fast", 32), settings.number("beta_slow", 1), settings.flag("truncate", True)) == (
+        32,
+        1,
+        True,
+    )
+    factor = settings.number("attention_factor", factor)
+    yarn = (stretch, trained) if usual and stretch > 1 else None
+    return Rope(_blend(plain, stretch, kept), factor, yarn=yarn, context=round(stretch * trained))

@@ -1,0 +1,167 @@
+"""Opening a language model's folder, compressed or not, and checking all of it before any work starts."""
+
+import os
+import warnings
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from taut.errors import ModelError, TautWarning
+from taut.formats.stored import read_matrices, read_metadata
+from taut.graph.plan import Plan
+from taut.graph.weights import Weights
+from taut.lm.models.adapters.locating import Located, locate_with_adapter
+from taut.lm.models.adapters.reading import adapter_weights_in, split_adapter, warn_of_unmerged
+from taut.lm.models.architectures import UnsupportedModelError, build_plan, find_architecture, unapplied_key
+from taut.lm.models.config import Config
+from taut.lm.models.prequantized import quantized_with, read_quantized
+from taut.lm.models.slicing import check_sliceable, sliced_plan
+from taut.lm.models.unused_tensors import warn_of_unused
+from taut.store.checkpoint import ENTRY_FILES, Checkpoint, open_checkpoint
+from taut.store.folder import (
+    MODULE,
+    NAMED_TEMPLATES,
+    POTENTIAL,
+    WEIGHTS,
+    Manifest,
+    is_taut_folder,
+    named_templates,
+    open_tensor_files,
+    read_manifest,
+)
+from taut.store.hf_config import CONFIG, QUANTIZATION_KEY
+from taut.store.hub import is_local
+from taut.store.tensor_file import TensorFile
+from taut.store.text import read_object
+
+# Carried into a compressed folder as they are, but for a mark in the config. The sealed ones get a checksum. The others
+# are settings that an owner may well edit, and being JSON they show a cut without one.
+SEALED_FILES = (CONFIG, "tokenizer.json", "chat_template.jinja")
+EDITABLE_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt")
+CACHE_FILES = {"palu": "palu.safetensors", "kvtc": "kvtc.safetensors"}  # Optional, and sealed too.
+# Metadata of a weights file: where each tensor of the source went, and the width of a sliced residual stream.
+ORIGINS_KEY = "taut.origins"
+SLICED_KEY = "taut.sliced"
+_GPTQ_SETTINGS = "quantize_config.json"  # Early releases of AutoGPTQ left config.json as it was.
+_WEIGHTS_KEY = "transformers_weights"  # Makes transformers read another file than the usual one.
+_SMALL_FILES = (
+    *(*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values()),
+    *(f"{NAMED_TEMPLATES}/*.jinja", POTENTIAL, MODULE, _GPTQ_SETTINGS),
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # As the user gave it.
+    folder: Path
+    config: Config
+    plan: Plan
+    weights: Weights
+    end_tokens: frozenset[int]
+    manifest: Manifest | None  # None for an uncompressed model.
+    sliced_width: int | None = None
+    quantized_with: str | None = None  # Another tool's method.
+    cache_files: dict[str, TensorFile] = field(default_factory=dict)  # By the method that each one prepares.
+    located: Located | None = None  # For an adapter apart from its base, this keeps `folder` in existence.
+
+    @property
+    def is_local(self) -> bool:
+        return self.located.is_local(self.name) if self.located else is_local(self.name, self.folder)
+
+
+def _refuse_other_kinds(folder: Path) -> None:
+    if (folder / MODULE).exists():
+        raise UnsupportedModelError(
+            f"{folder} holds a PyTorch module, which taut's engine does not run. "
+            "Load it in Python: `import taut.nn`, then transformers' `from_pretrained` or `taut.nn.load`.",
+            "a PyTorch module",
+        )
+    if (folder / POTENTIAL).exists():
+        raise ModelError(f"{folder} holds an interatomic potential, not a language model. See `taut potential --help`.")
+
+
+def read_config(folder: Path) -> Config:
+    """Refuses what taut cannot run."""
+    _refuse_other_kinds(folder)
+    config = Config(read_object(folder / CONFIG), folder / CONFIG)
+    find_architecture(config)
+    if key := unapplied_key(config):
+        problem = f"{config.path} sets {key} to {config.values[key]!r:.80}, which taut's engine does not apply."
+        if not is_taut_folder(folder):
+            raise UnsupportedModelError(
+                f"{problem} `taut compress` packs it for use in transformers.", f"a model with {key}"
+            )
+        warnings.warn(f"{problem} Compress the original again, for use in transformers.", TautWarning, stacklevel=2)
+    if not is_taut_folder(folder):
+        if config.values.get(_WEIGHTS_KEY) not in (None, *ENTRY_FILES[:2]):
+            raise config.refuse(_WEIGHTS_KEY, f"none, with the weights named {ENTRY_FILES[0]}")
+        if not config.has(QUANTIZATION_KEY) and (settings := read_object(folder / _GPTQ_SETTINGS, optional=True)):
+            config = Config(config.values | {QUANTIZATION_KEY: {"quant_method": "gptq"} | settings}, config.path)
+        quantized_with(config)
+    return config
+
+
+def packed_weights(file: TensorFile) -> Weights:
+    return Weights(Checkpoint(file.path, file.tensors, [file]), read_matrices(file))
+
+
+def _sliced_width(file: TensorFile, plan: Plan, name: str) -> int | None:
+    if SLICED_KEY not in file.metadata:
+        return None
+    check_sliceable(plan, name)
+    return Config(read_metadata(file, SLICED_KEY), file.path).integer("width")
+
+
+def carried_names(folder: Path) -> tuple[str, ...]:
+    """The files that go with the weights into a compressed or exported folder, if `folder` has them."""
+    return (*LICENCE_FILES, *SEALED_FILES, *named_templates(folder), *EDITABLE_FILES)
+
+
+def open_source(model: str | os.PathLike[str], *, private: bool = False) -> Source:
+    """`private` copies the weights into memory, so that overwriting their files cannot change a running model."""
+    located = locate_with_adapter(model, _SMALL_FILES, vet=read_config)
+    _refuse_other_kinds(located.base)
+    opener = _open_compressed if is_taut_folder(located.base) else _open_original
+    source = opener(os.fspath(model), located, private)
+    settings = {name: read_object(source.folder / name, optional=True) for name in EDITABLE_FILES}
+    generation = Config(settings["generation_config.json"], source.folder / "generation_config.json")
+    ends = source.config.integers("eos_token_id") + generation.integers("eos_token_id")
+    return replace(source, end_tokens=frozenset(ends))
+
+
+def _open_compressed(name: str, located: Located, private: bool) -> Source:
+    manifest = read_manifest(folder := located.base)
+    prepared = {method: file for method, file in CACHE_FILES.items() if file in manifest.files}
+    files = open_tensor_files(folder, manifest, [WEIGHTS, *prepared.values()], private=private)
+    weights, config = packed_weights(files[WEIGHTS]), read_config(folder)
+    plan = build_plan(config, weights)
+    width = _sliced_width(files[WEIGHTS], plan, name)
+    weights.check(plan := sliced_plan(plan, width) if width else plan)
+    if adapter := adapter_weights_in(folder):
+        warn_of_unmerged(adapter, "taut merges an adapter only into uncompressed weights")
+    cache_files = {method: files[file] for method, file in prepared.items()}
+    return Source(name, folder, config, plan, weights, frozenset(), manifest, width, cache_files=cache_files)
+
+
+def _open_original(name: str, located: Located, private: bool) -> Source:
+    config = read_config(located.base)
+    method, checkpoint = quantized_with(config), open_checkpoint(located.base, private=private)
+    checkpoint.tensors, adapter = split_adapter(checkpoint, located.adapter)
+    weights = Weights(checkpoint, read_quantized(checkpoint, config, method) if method else None)
+    if adapter and method:
+        raise ModelError(
+            f"{name} has an adapter beside weights that are quantized with {method}, and taut merges an adapter only "
+            "into BF16, fp16 or fp32 weights. Put it beside those instead."
+        )
+    if adapter:
+        from taut.lm.models.adapters.checkpoints import merge_into
+
+        weights, config = merge_into(weights, config, adapter)
+    plan = build_plan(config, weights)
+    for router in (step.router for step in plan.mixtures if step.router.name in weights.packed):
+        weights.checkpoint.tensors[router.tensor] = weights.packed.pop(router.name).decode()
+    weights.check(plan)
+    warn_of_unused(weights, plan)
+    return Source(
+        name, located.folder, config, plan, weights, frozenset(), None, quantized_with=method, located=located
+    )

@@ -1,0 +1,46 @@
+"""Names the tensors of a checkpoint that its model does not read."""
+
+import re
+import warnings
+
+from taut.errors import TautWarning
+from taut.graph.plan import Plan
+from taut.graph.weights import Weights
+from taut.store.dtypes import FLOATS, same_bits, widen
+
+# Older releases of transformers stored these, and they follow from the config.
+_BUFFERS = re.compile(
+    r"(^|\.)(rotary_emb\w*\.\w*(inv_freq|cos_cached|sin_cached)|(attn|attention)\.(masked_)?bias|position_ids)$"
+)
+_QUANTIZED_PARTS = re.compile(r"qweight|qzeros|scales|g_idx|weight(_(packed|scale|shape|zero_point|g_idx))?")
+_MOST_NAMED = 5
+
+
+def warn_of_unused(weights: Weights, plan: Plan) -> None:
+    tensors, linears = weights.checkpoint.tensors, plan.linears()
+    modules = {*linears, *(step.router.name for step in plan.mixtures)}
+    names = [*(linear.tensor for linear in linears.values()), *(name for name, _ in plan.plain_tensors())]
+    used = {weights.stored_name(name) for name in names}
+    tables = [weights.dense(w) for w in linears.values() if w.role == "head" and w.name not in weights.packed]
+
+    def is_harmless(name: str) -> bool:
+        (module, _, part), tensor = name.rpartition("."), tensors[name]
+        if _BUFFERS.search(name) or (weights.packed and module in modules and _QUANTIZED_PARTS.fullmatch(part)):
+            return True
+        if not tensor.size or tensor.dtype == bool or (not tensor.ndim and tensor.dtype not in FLOATS):
+            return True  # A placeholder, a mask or a step counter.
+        if part == "bias" and tensor.dtype in FLOATS:  # AutoGPTQ gives every layer a bias of zeros.
+            return not widen(tensor).any()
+        return any(same_bits(tensor, table) for table in tables)
+
+    unused = [name for name in tensors if name not in used and not is_harmless(name)]
+    weights.checkpoint.release()
+    if unused:
+        more = f" and {len(unused) - _MOST_NAMED:,} more" if len(unused) > _MOST_NAMED else ""
+        warnings.warn(
+            f"{weights.checkpoint.entry} has tensors that config.json does not call for, so they are not used: "
+            f"{', '.join(f'{name:.100}' for name in unused[:_MOST_NAMED])}{more}. If the model needs them, use the "
+            "config.json that came with these weights.",
+            TautWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,112 @@
+"""What each layer keeps in its pages. csrc/lm/contract.h has the bytes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from taut.graph.plan import Angles, Attend, Step
+from taut.kernels.device import PAGE_SLOTS
+from taut.kernels.program import floats
+from taut.lm.models.rope import Rope
+
+LINE_BYTES = 64
+SIDES = ("keys", "values")
+# As native code numbers them, with the bits of a sealed value. Latents are kept as f16 keeps whole heads.
+VALUE_BITS = {"f16": 16, "q8": 8, "q4": 4, "qjl": 2}
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+@dataclass(frozen=True)
+class Bases:
+    """Palu's, for one layer: orthonormal columns for each group of KV heads, as [group][head and dimension][rank]."""
+
+    keys: np.ndarray
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class Layer:
+    step: Attend
+    rope: Rope | None
+    tables: slice  # One for each KV head, or for each group that shares latents.
+    observed: slice  # Its columns among the queries of all layers.
+    numbers: dict[str, float]
+    arrays: dict[str, np.ndarray] = field(repr=False)
+    page_bytes: tuple[int, int]  # Open and sealed.
+
+
+class Layout:
+    def __init__(self, steps: Sequence[Step], encoding: str = "f16", bases: Sequence[Bases] | None = None) -> None:
+        self.encoding = encoding
+        self.seals = encoding != "f16"
+        self.layers: list[Layer] = []
+        self.tables = self.observed_width = 0
+        ropes = {step.outputs[0]: step.rope for step in steps if isinstance(step, Angles)}
+        for number, step in enumerate(step for step in steps if isinstance(step, Attend)):
+            self._add(step, ropes.get(step.inputs[-1]), bases[number] if bases else None)
+        sizes = [layer.page_bytes for layer in self.layers for _ in range(layer.tables.start, layer.tables.stop)]
+        self.page_bytes = np.array(sizes, np.int64).reshape(-1, 2)
+        self.long_after = next((rope.long_after for rope in ropes.values()), None)
+
+    def _add(self, step: Attend, rope: Rope | None, bases: Bases | None) -> None:
+        heads = step.heads
+        tables, key_width, value_width = heads.kv, heads.size, heads.size
+        numbers: dict[str, float] = {"encoding": list(VALUE_BITS).index(self.encoding), "head_size": heads.size}
+        arrays = {"sketch": sketch_matrix(heads.size)} if self.encoding == "qjl" else {}
+        if bases:
+            tables, key_width, value_width = len(bases.keys), bases.keys.shape[2], bases.values.shape[2]
+            numbers["group_heads"] = heads.kv // tables
+            arrays = {"key_bases": floats(bases.keys), "value_bases": floats(bases.values)}
+        numbers |= {"key_width": key_width, "value_width": value_width}
+        rows = slice(self.tables, self.tables + tables)
+        columns = slice(self.observed_width, self.observed_width + heads.queries * heads.size)
+        self.layers.append(Layer(step, rope, rows, columns, numbers, arrays, self._sizes(key_width, value_width)))
+        self.tables, self.observed_width = rows.stop, columns.stop
+
+    def _sizes(self, key_width: int, value_width: int) -> tuple[int, int]:
+        padded = round_up(value_width, 16)
+        keys = values = padded * (4 + PAGE_SLOTS * VALUE_BITS[self.encoding] // 8)
+        if self.encoding == "qjl":
+            keys = LINE_BYTES + PAGE_SLOTS * (4 + (2 * padded + round_up(padded, 32)) // 8)
+        return PAGE_SLOTS * (2 * key_width + 2 * padded + 8), keys + values
+
+    def is_long(self, length: int) -> bool:
+        """Whether LongRoPE turns a sequence of this length by its long frequencies."""
+        return self.long_after is not None and length > self.long_after
+
+    def bytes_for(self, tokens: int) -> int:
+        """Of a sequence from which nothing is evicted."""
+        pages = -(-tokens // PAGE_SLOTS)
+        sealed = max(0, pages - 2) if self.seals else 0
+        return int(self.page_bytes.sum(axis=0) @ (pages - sealed, sealed))
+
+
+@functools.cache
+def sketch_matrix(size: int) -> np.ndarray:
+    """QJL's, as [dimension][bit]: orthogonal blocks, each direction as long as a normal vector is on average."""
+    bits, random = 2 * round_up(size, 16), np.random.default_rng(0)
+    blocks = [np.linalg.qr(random.normal(size=(size, size)))[0] for _ in range(-(-bits // size))]
+    length = math.sqrt(2) * math.exp(math.lgamma((size + 1) / 2) - math.lgamma(size / 2))
+    return floats(np.hstack(blocks)[:, :bits] * length)
+
+
+def angles_of(rope: Rope | None, positions: np.ndarray, long_context: bool) -> np.ndarray:
+    """[position][cosines, then sines], as the kernels turn keys."""
+    if rope is None:
+        return np.zeros((len(positions), 0), np.float32)
+    frequencies = rope.long_frequencies if long_context and rope.long_frequencies else rope.frequencies
+    angles = positions.astype(np.float32)[:, None] * np.array(frequencies, np.float32)
+    return floats(np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(rope.factor))
+
+
+@functools.lru_cache(8)
+def past_angles(rope: Rope, pages: int, long_context: bool) -> np.ndarray:
+    """[page][cosines, then sines][slot], for keys that are rebuilt from latents."""
+    angles = angles_of(rope, np.arange(pages * PAGE_SLOTS), long_context)
+    return floats(angles.reshape(pages, PAGE_SLOTS, -1).transpose(0, 2, 1))

@@ -1,0 +1,146 @@
+"""Where parked conversations wait: in memory, or in a folder that outlives the process. See docs/formats.md."""
+
+import contextlib
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from taut.errors import ModelError, OutputError, TautWarning
+from taut.formats.stored import compact_json, read_metadata
+from taut.lm.state.kvtc import CHUNK_TOKENS, FIRST_EXACT, Parked
+from taut.lm.state.sequence import Chunk, shared_length
+from taut.store.leftovers import remove_abandoned
+from taut.store.staging import explaining, staged_file
+from taut.store.tensor_file import TensorFile, write_tensors
+from taut.store.workspace import key_of
+
+MOST_BYTES = 4_000_000_000
+_MOST_CONVERSATIONS = 1024
+_KEY = "taut.conversation"
+_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    tokens: np.ndarray
+    nbytes: int
+    content: Parked | Path
+
+
+class Store:
+    """The oldest go when it is full. `owner` names the model and the encoding, and only its files are touched."""
+
+    def __init__(self, folder: Path | None, owner: str, most_bytes: int = MOST_BYTES) -> None:
+        self.folder, self._owner, self._most_bytes = folder, owner, most_bytes
+        self.entries: list[Entry] = []
+        if folder:
+            with explaining(folder):
+                if folder.exists() and not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+                    raise OutputError(
+                        f"Cannot keep conversations in {folder}: it is no folder that may be written. Choose another."
+                    )
+                folder.mkdir(mode=0o700, exist_ok=True)
+                remove_abandoned(folder)
+            self._scan(folder)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries)
+
+    def _scan(self, folder: Path) -> None:
+        found = []
+        for path in folder.glob(f"{self._owner}-*.kv"):
+            with contextlib.suppress(OSError):  # Another process may have just replaced it.
+                status = path.stat()
+                try:
+                    found.append((status.st_mtime, Entry(_open(path).tensors["tokens"].copy(), status.st_size, path)))
+                except (ModelError, ValueError):
+                    self.discard(Entry(np.zeros(0), 0, path))
+        self.entries = [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
+
+    def put(self, parked: Parked) -> None:
+        """Replaces the conversation's earlier turns. A failure costs only a later prefill, so it is a warning."""
+        entry = Entry(parked.tokens, parked.nbytes, parked)
+        if any(shared_length(old.tokens, parked.tokens) == len(parked.tokens) for old in self.entries):
+            return
+        if self.folder:
+            path = self.folder / f"{self._owner}-{key_of(parked.tokens.tobytes())}.kv"
+            try:
+                _write(path, parked)
+            except OutputError as problem:
+                return warnings.warn(f"A conversation was not kept. {problem}", TautWarning, stacklevel=2)
+            entry = Entry(parked.tokens, parked.nbytes, path)
+        for old in [old for old in self.entries if shared_length(old.tokens, parked.tokens) == len(old.tokens)]:
+            self._remove(old)
+        self.entries.append(entry)
+        while self.nbytes > self._most_bytes or len(self.entries) > _MOST_CONVERSATIONS:
+            self._remove(self.entries[0])
+
+    def load(self, entry: Entry) -> Parked:
+        """Raises ValueError for a file that is damaged or gone."""
+        try:
+            parked = _read(entry.content) if isinstance(entry.content, Path) else entry.content
+        except ModelError as problem:
+            raise ValueError(problem) from None
+        if not np.array_equal(parked.tokens, entry.tokens):
+            raise ValueError("other tokens")
+        return parked
+
+    def discard(self, entry: Entry) -> None:
+        if isinstance(entry.content, Path) and entry.content.exists():
+            problem = f"{entry.content} is damaged, so it is removed. Its conversation will be read afresh."
+            self._remove(entry)
+            warnings.warn(problem, TautWarning, stacklevel=2)
+        self._remove(entry)
+
+    def _remove(self, entry: Entry) -> None:
+        self.entries = [other for other in self.entries if other is not entry]
+        if isinstance(entry.content, Path):
+            with contextlib.suppress(OSError):
+                entry.content.unlink()
+
+
+def _write(path: Path, parked: Parked) -> None:
+    parts = [parked.first, *(chunk.data for chunk in parked.chunks), parked.last]
+    tensors = {"tokens": parked.tokens, "stops": np.array([chunk.stop for chunk in parked.chunks], np.int32)}
+    facts = {"version": _VERSION, "long_context": parked.long_context, "check": _check_of(tensors, parked.long_context)}
+    tensors |= {f"part.{number}": np.frombuffer(part, np.uint8) for number, part in enumerate(parts)}
+    with staged_file(path) as staging:
+        staging.touch(mode=0o600)  # It holds what was said.
+        write_tensors(staging, tensors, {_KEY: compact_json(facts)}, aligned=False)
+
+
+def _check_of(tensors: dict[str, np.ndarray], long_context: object) -> str:
+    """The parts carry DEFLATE's own checksums."""
+    return key_of(tensors["tokens"].tobytes(), tensors["stops"].tobytes(), long_context)
+
+
+def _open(path: Path) -> TensorFile:
+    file = TensorFile(path)
+    facts, tensors = read_metadata(file, _KEY), file.tensors
+    listed = all(
+        name in tensors and tensors[name].dtype == np.int32 and tensors[name].ndim == 1 for name in ("tokens", "stops")
+    )
+    if (
+        not listed
+        or facts.get("version") != _VERSION
+        or facts.get("check") != _check_of(tensors, facts.get("long_context"))
+    ):
+        raise ValueError("a wrong header")
+    spans = np.diff([FIRST_EXACT, *tensors["stops"].tolist()])
+    if not ((spans > 0) & (spans <= CHUNK_TOKENS)).all() or any(
+        f"part.{n}" not in tensors for n in range(len(spans) + 2)
+    ):
+        raise ValueError("wrong parts")
+    return file
+
+
+def _read(path: Path) -> Parked:
+    file = _open(path)
+    stops = file.tensors["stops"].tolist()
+    first, *coded, last = (file.tensors[f"part.{number}"].tobytes() for number in range(len(stops) + 2))
+    long_context = bool(read_metadata(file, _KEY)["long_context"])
+    return Parked(file.tensors["tokens"].copy(), long_context, first, [*map(Chunk, stops, coded)], last)

@@ -1,0 +1,1 @@
+"""Turn text and chat messages into tokens, and tokens back into text."""

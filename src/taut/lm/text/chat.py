@@ -1,0 +1,151 @@
+"""From messages to the tokens of a prompt, through the model's chat template."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from taut.errors import InputError
+from taut.lm.text.escaping import map_strings, unescaped
+from taut.lm.text.guard import Guard
+from taut.lm.text.reasoning import EFFORTS, FIELDS, SWITCHES, Reasoning, learn_reasoning
+from taut.lm.text.templates import HELPERS, Template, read_template_texts
+from taut.lm.text.tokenizer import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+TOOLS_TEMPLATE = "tool_use"  # The name of a second template, which some models have for requests with tools.
+_RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", *HELPERS)
+_OPEN_END = "tautcontinueshere "  # The space shows whether the template trims a message.
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    prompting: bool = True  # Whether the text goes on to where the assistant's reply begins.
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.reasoning_effort not in (None, *EFFORTS):
+            raise InputError(f"reasoning_effort is {self.reasoning_effort!r:.40}; give one of {', '.join(EFFORTS)}.")
+        if not isinstance(self.continue_final_message, bool):
+            raise InputError(f"continue_final_message is {self.continue_final_message!r:.40}; give True or False.")
+        given = self.chat_template_kwargs
+        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+            raise InputError(f"chat_template_kwargs is {given!r:.60}; give a dictionary of names and values.")
+        if reserved := [key for key in given if key in _RESERVED]:
+            raise InputError(f"chat_template_kwargs has {reserved[0]}, which taut sets itself. Take it out of there.")
+
+
+@dataclass(frozen=True)
+class Rendered:
+    escaped: str  # See escaping.py.
+    is_reasoning: bool  # Whether the reply begins inside the model's reasoning.
+    may_reason: bool  # Whether the reply may open its reasoning itself.
+    unused: list[str]  # The options that the template has no use for.
+
+    @property
+    def text(self) -> str:
+        return unescaped(self.escaped)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, default: Template, with_tools: Template) -> None:
+        self._tokenizer, self._default, self._with_tools = tokenizer, default, with_tools
+
+    @cached_property
+    def reasoning(self) -> Reasoning | None:
+        return learn_reasoning(self._default, self._tokenizer)
+
+    @cached_property
+    def _guard(self) -> Guard:
+        return Guard(self._tokenizer, self._default, self._with_tools, self.reasoning)
+
+    def mentions(self, text: str) -> bool:
+        return text in self._default.text or text in self._with_tools.text
+
+    def escaped(self, value: Any) -> Any:
+        """Prepare an assistant's text for a place inside `Verbatim` content."""
+        return map_strings(value, self._guard.own)
+
+    def render(self, messages: Messages, tools: Tools | None = None, *, prompting: bool = True) -> str:
+        """Return the prompt as text, in which the template's tokens can no longer be told from the messages' text."""
+        return self.apply(messages, tools, ChatOptions(prompting)).text
+
+    def encode(self, messages: Messages, tools: Tools | None = None, *, prompting: bool = True) -> list[int]:
+        return self.tokens_of(self.apply(messages, tools, ChatOptions(prompting)))
+
+    def tokens_of(self, rendered: Rendered) -> list[int]:
+        return self._guard.encoder.encode(rendered.escaped)
+
+    def apply(
+        self, messages: Messages, tools: Tools | None, options: ChatOptions, *, with_level: bool = True
+    ) -> Rendered:
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise InputError(f"messages is {messages!r:.80}; give a list like [{{'role': 'user', 'content': 'Hi'}}].")
+        template, plain = self._with_tools if tools else self._default, [*map(_plain_message, messages)]
+        effort, continues = options.reasoning_effort, options.continue_final_message
+        switches: dict[str, object] = dict.fromkeys(SWITCHES, effort != "none") if effort else {}
+        switches |= {"reasoning_effort": effort} if effort and with_level else {}
+        variables = {**switches, **options.chat_template_kwargs, "tools": tools}
+        variables["add_generation_prompt"] = options.prompting and not continues
+        final = plain[-1]["content"]
+        if continues:
+            plain[-1]["content"] += _OPEN_END
+        try:
+            text = self._guard.run(template, plain, variables)
+        except RecursionError:
+            raise InputError("The messages are nested too deeply for the chat template. Flatten them.") from None
+        except InputError as problem:
+            if effort and "reasoning_effort" in template.variables and with_level:  # It may know other levels.
+                return self.apply(messages, tools, options, with_level=False)
+            raise InputError(unescaped(str(problem))[:1000]) from None
+        text = _left_open(text) if continues else text
+
+        unused = [
+            f"chat_template_kwargs.{key}" for key in options.chat_template_kwargs if key not in template.variables
+        ]
+        obeys = not template.variables.isdisjoint(switches)
+        is_open = may_open = False
+        if (markers := self.reasoning) and continues:
+            is_open, may_open = markers.is_open_in(final), not final.strip()
+        elif markers and options.prompting:
+            is_open, may_open = text.rstrip().endswith(markers.opening), not text.rstrip().endswith(markers.closing)
+            # A template with no switch gets the empty reasoning that those with one write.
+            if effort == "none" and (is_open or (may_open and not obeys and self.mentions(markers.closing))):
+                text += ("" if is_open else markers.opening + "\n") + "\n" + markers.closing + "\n\n"
+                is_open, may_open, obeys = False, False, True
+        unused += ["reasoning_effort"] if effort and not obeys and (markers or effort != "none") else []
+        return Rendered(text, is_open, may_open and not is_open, unused)
+
+
+def _left_open(text: str) -> str:
+    before, found, after = text.rpartition(_OPEN_END.strip())
+    if not found:
+        raise InputError("The chat template does not show the final message, so it cannot be continued. Change it.")
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _plain_message(message: object) -> dict[str, Any]:
+    """Give it one string of content, and its reasoning under the names that templates read, as transformers does."""
+    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
+        content = message.get("content")
+        if isinstance(content, list) and all(
+            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+        ):
+            content = "\n".join(part["text"] for part in content)
+        reasoning = next((message[key] for key in FIELDS if message.get(key) is not None), None)
+        if isinstance(content, str) or (content is None and (message.get("tool_calls") or reasoning)):
+            plain = {**message, "content": content or ""}
+            return plain if reasoning is None else {"thinking": reasoning, **plain, "reasoning_content": reasoning}
+    raise InputError(f"A message is {message!r:.80}; give each one a 'role' and a 'content' of text.")
+
+
+def read_chat_template(tokenizer: Tokenizer) -> ChatTemplate | None:
+    texts = read_template_texts(tokenizer)
+    if "default" not in texts:
+        return None
+    default = Template(*texts["default"], tokenizer.special_tokens)
+    with_tools = Template(*texts[TOOLS_TEMPLATE], tokenizer.special_tokens) if TOOLS_TEMPLATE in texts else default
+    return ChatTemplate(tokenizer, default, with_tools)

@@ -1,0 +1,84 @@
+"""From what a user gives to the tokens that a reply starts from."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from taut.errors import InputError
+from taut.lm.models.source import Source
+from taut.lm.text.chat import ChatOptions, ChatTemplate, Messages, Rendered, Tools, read_chat_template
+from taut.lm.text.tokenizer import Tokenizer, has_tokenizer
+
+_MOST_CHARACTERS_A_TOKEN = 64  # On average, beyond which a text is refused without a look at it.
+
+
+class Prompts:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._source.folder, self._source.plan.vocabulary)
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        return read_chat_template(self.tokenizer) if has_tokenizer(self._source.folder) else None
+
+    def render(self, messages: Messages, tools: Tools | None = None, options: ChatOptions | None = None) -> Rendered:
+        if self.template is None:
+            raise InputError(
+                "The model has no chat template, so it cannot take messages. "
+                "Give it plain text to continue (`taut run`, `generate` in Python, or /v1/completions)."
+            )
+        return self.template.apply(messages, tools, options or ChatOptions())
+
+    def encode(self, prompt: str | Rendered, context: int | None = None) -> list[int]:
+        """Given a context, refuse a text that is far too long for it, without the cost of encoding it all."""
+        text = prompt if isinstance(prompt, str) else prompt.text
+        if context and (
+            len(text) > _MOST_CHARACTERS_A_TOKEN * context + 100_000 or self.tokenizer.is_far_longer(text, context)
+        ):
+            raise ContextError(
+                f"The prompt has {len(text):,} characters, which make more tokens than the context of {context}. "
+                "Shorten it."
+            )
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, add_special_tokens=True)
+        assert self.template
+        return self.template.tokens_of(prompt)
+
+    def with_room(self, tokens: list[int], context: int) -> list[int]:
+        """The tokens, or a BOS in place of none, if they leave room for a reply."""
+        tokens = tokens or self._source.config.integers("bos_token_id")[:1]
+        if not tokens or not 0 <= tokens[0] < self._source.plan.vocabulary:
+            raise InputError("The prompt is empty, and the model has no token to start from. Give it some text.")
+        if len(tokens) >= context:
+            raise ContextError(
+                f"The prompt has {len(tokens)} tokens, which leaves no room for a reply in the model's context of "
+                f"{context}.{self._source.plan.context_note} Shorten it."
+            )
+        return tokens
+
+    def end_tokens(self, *, chat: bool) -> frozenset[int]:
+        ends = self._source.end_tokens
+        return ends | {eos} if (chat or not ends) and (eos := self.tokenizer.token_id("eos")) is not None else ends
+
+    def checked_ids(self, token_ids: Sequence[int] | np.ndarray) -> list[int]:
+        try:
+            ids = np.asarray(token_ids)
+        except (ValueError, TypeError):
+            ids = np.empty(())
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise InputError(f"token_ids is {token_ids!r:.60}; give one flat list of whole numbers.")
+        vocabulary, context = self._source.plan.vocabulary, self._source.plan.context
+        if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+            raise InputError(f"The token id {outside[0]} is outside the model's 0..{vocabulary - 1}. Check the ids.")
+        if len(ids) > context:
+            note = self._source.plan.context_note
+            raise ContextError(f"{len(ids)} tokens exceed the model's context of {context}.{note} Give fewer.")
+        return [int(token) for token in ids]
+
+
+class ContextError(InputError):
+    """A prompt is too long."""

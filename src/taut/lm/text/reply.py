@@ -1,0 +1,157 @@
+"""Turning a stream of tokens into a stream of text."""
+
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from typing import Literal
+
+from taut.errors import InputError
+from taut.lm.text.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length"]
+_CONTEXT_TOKENS = 16
+_MOST_PENDING = 64  # Beyond this they are not half a character, and decoding them again and again would be slow.
+
+
+class Detokenizer:
+    """Decodes each token after the ones before it, which decide its spacing, and holds back half a character."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._context = list(context[-_CONTEXT_TOKENS:])
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self.rest()
+        if (not text or text.endswith("\N{REPLACEMENT CHARACTER}")) and len(self._pending) < _MOST_PENDING:
+            return ""
+        self._context, self._pending = self._pending, []
+        return text
+
+    def rest(self) -> str:
+        before, after = self._tokenizer.decode(self._context), self._tokenizer.decode(self._context + self._pending)
+        return after[len(before) :] if after.startswith(before) else self._tokenizer.decode(self._pending)
+
+
+def partial_match(text: str, marker: str) -> int:
+    """Return where the end of the text could be the start of the marker, or else the text's length."""
+    starts = range(max(0, len(text) - len(marker)), len(text))
+    return next((at for at in starts if marker.startswith(text[at:])), len(text))
+
+
+class StopStrings:
+    """Passes text on as soon as it cannot be the start of a stop string."""
+
+    def __init__(self, stops: str | Sequence[str] | None) -> None:
+        listed = [] if stops is None else [stops] if isinstance(stops, str) else stops
+        if not isinstance(listed, Sequence) or not all(isinstance(stop, str) and stop for stop in listed):
+            raise InputError(f"stop is {stops!r:.80}; give a string that is not empty, or a list of them.")
+        self._stops = list(listed)
+        self.held = ""
+        self.found = False
+
+    def add(self, text: str) -> str:
+        text = self.held + text
+        # The match that ends first wins, so that the cut does not depend on how the text was split.
+        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.held, self.found = "", True
+            return text[: min(matches)[1]]
+        cut = min((partial_match(text, stop) for stop in self._stops), default=len(text))
+        self.held = text[cut:]
+        return text[:cut]
+
+
+class Reply(Iterator[str]):
+    """Pieces of text as they are generated. Once they end, `finish_reason` is "stop" or "length"."""
+
+    def __init__(self, pieces: Generator[str, None, FinishReason]) -> None:
+        self._pieces = pieces
+        self.finish_reason: FinishReason | None = None
+
+    def __next__(self) -> str:
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.finish_reason = self.finish_reason or end.value
+            raise
+
+    def close(self) -> None:
+        """Stops generating."""
+        self._pieces.close()
+
+
+class ReplyText:
+    """Takes tokens until one ends the reply or a stop string appears.
+
+    Its text spells out special tokens, so that stops and markers can match them. `shown` then takes them out.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: Sequence[int],
+        end_tokens: frozenset[int],
+        stops: StopStrings,
+        kept: str = "",
+    ) -> None:
+        """The reply continues the text of `context`. Special tokens that are part of `kept` are shown too."""
+        self.end_tokens, self._stops, self._kept = end_tokens, stops, kept
+        self._special = tokenizer.hidden_tokens
+        self._detokenizer = Detokenizer(tokenizer, context)
+        self._hidden: deque[tuple[int, int]] = deque()
+        self._ended = False
+        self.characters = 0  # Of the text so far.
+        self.shown_characters = 0
+
+    @property
+    def is_cut(self) -> bool:
+        return self._stops.found
+
+    @property
+    def stopped(self) -> bool:
+        return self._ended or self._stops.found
+
+    def add(self, token: int) -> str:
+        self._ended = token in self.end_tokens
+        if self._ended:
+            return ""
+        text = self._special.get(token) or self._detokenizer.add(token)
+        if token in self._special and text not in self._kept:
+            self._hidden.append((self.characters, self.characters + len(text)))
+        else:
+            self.shown_characters += len(text)
+        self.characters += len(text)
+        return self._stops.add(text)
+
+    def rest(self) -> str:
+        """Return what was held back, once the reply has ended."""
+        return "" if self._stops.found else self._stops.add(self._detokenizer.rest()) + self._stops.held
+
+    def shown(self, text: str, start: int) -> str:
+        """Take the special tokens out of the stretch of the text that begins at `start`. Stretches come in order."""
+        while self._hidden and self._hidden[0][1] <= start:
+            self._hidden.popleft()
+        pieces, at = [], 0
+        for first, last in self._hidden:
+            if first >= start + len(text):
+                break
+            pieces.append(text[at : max(0, first - start)])
+            at = last - start
+        return "".join(pieces) + text[at:]
+
+
+def text_pieces(tokens: Generator[int, None, None], reply: ReplyText) -> Generator[str, None, FinishReason]:
+    position = 0
+    try:
+        for token in tokens:
+            text = reply.add(token)
+            if shown := reply.shown(text, position):
+                yield shown
+            position += len(text)
+            if reply.stopped:
+                break
+    finally:
+        tokens.close()
+    if shown := reply.shown(reply.rest(), position):
+        yield shown
+    return "stop" if reply.stopped else "length"

@@ -1,0 +1,134 @@
+"""A recipe says which method each matrix of a model gets."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any, ClassVar, Protocol
+
+from taut.errors import InputError, TautWarning
+from taut.fit.allocation import allocate_bits
+from taut.fit.export_grids import SteppedBlocks
+from taut.fit.method import Method
+from taut.fit.rotated import Rotated
+from taut.graph.plan import Embed, Linear, Plan, Role
+from taut.kernels.device import Device
+from taut.lm.models.source import Source
+from taut.recipes.settings import check_settings, settings_of, with_settings
+
+TABLES: tuple[Role, ...] = ("embedding", "position", "head")
+_TABLE_METHOD = Rotated(8, calibrated=False)
+
+# The share of a model's KL that comes from each role when all have the same width, as measured on SmolLM2.
+_LOSS_SHARES: dict[Role, float] = {
+    "query": 0.05,
+    "key": 0.045,
+    "value": 0.125,
+    "qkv": 0.22,
+    "output": 0.05,
+    "gate": 0.2,
+    "up": 0.2,
+    "down": 0.33,
+}
+
+
+class Rewrite(Protocol):
+    """A change to the whole model, made before its matrices are fitted."""
+
+    is_optional: ClassVar[bool]  # It only helps the recipe's methods, which also work without it.
+
+    def plan(self, source: Source) -> Plan:
+        """What the plan will be. Raises if this model cannot be rewritten."""
+
+    def apply(
+        self, source: Source, texts: list[list[int]], device: Device, advance: Callable[[float], None]
+    ) -> Source: ...
+
+
+@dataclass(frozen=True)
+class Rule:
+    layers: str  # A shell pattern for the names of matrices.
+    recipe: "Recipe | None"  # Without one, the settings change the method that a matrix has so far.
+    settings: Mapping[str, Any]
+
+    def method_for(self, role: Role, so_far: Method) -> Method:
+        method = self.recipe.by_role.get(role, self.recipe.method) if self.recipe else so_far
+        check_settings(self.settings, settings_of(method))
+        return with_settings(method, self.settings)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    use_when: str
+    method: Method  # For the matrices of the blocks.
+    source: str = ""  # The published method, and where this departs from it.
+    by_role: Mapping[Role, Method] = field(default_factory=dict)  # Tables get 8 bits unless they are named here.
+    spare_bits: float = 0.0  # For each weight of the blocks, spent on the matrices where a bit buys the most.
+    rules: tuple[Rule, ...] = ()  # Applied in order.
+    rewrite: Rewrite | None = None
+
+    def method_for(self, role: Role) -> Method:
+        return self.by_role.get(role, _TABLE_METHOD if role in TABLES else self.method)
+
+    def settings(self) -> dict[str, Any]:
+        blocks = [method for role, method in self.by_role.items() if role not in TABLES]
+        return settings_of(self.method, *blocks, *filter(None, [self.rewrite]))
+
+    def assign(self, plan: Plan) -> dict[str, Method]:
+        return self.assign_families(
+            plan.families(), [step.table.name for step in plan.steps if isinstance(step, Embed)]
+        )
+
+    def assign_families(self, families: Sequence[Sequence[Linear]], looked_up: Collection[str]) -> dict[str, Method]:
+        linears = {linear.name: linear for family in families for linear in family}
+        methods = {name: self.method_for(linear.role) for name, linear in linears.items()}
+        if self.spare_bits and isinstance(self.method, Rotated | SteppedBlocks):
+            methods |= _spend_spare_bits(families, self.method, self.spare_bits)
+        for rule in self.rules:
+            matched = [name for name in linears if fnmatchcase(name, rule.layers.removesuffix(".weight"))]
+            if not matched:
+                examples = ", ".join(list(linears)[:4])
+                raise InputError(
+                    f"The rule for {rule.layers!r} in {self.name} matches no matrix. Their names are like {examples}. "
+                    "Correct the pattern; * stands for any text."
+                )
+            for name in matched:
+                try:
+                    methods[name] = rule.method_for(linears[name].role, methods[name])
+                except ValueError as problem:
+                    raise InputError(
+                        f"The rule for {rule.layers!r} in {self.name} does not suit {name}: {problem}. "
+                        "Correct the rule."
+                    ) from None
+        for name in looked_up:
+            if not methods[name].allows_look_up:
+                raise InputError(
+                    f"{self.name} gives the embedding {name} a format whose rows cannot be looked up. "
+                    "Add a last rule that gives it a plain number format, such as q8."
+                )
+        return methods
+
+
+def warn_of_stand_ins(methods: Mapping[str, Method], linears: Mapping[str, Linear]) -> None:
+    pairs = ((method, method.for_inputs(linears[name].inputs)) for name, method in methods.items())
+    if counts := Counter(f"{other} in place of {method}" for method, other in pairs if other != method):
+        listed = "; ".join(f"{count} get {change}" for change, count in counts.items())
+        warnings.warn(
+            f"The rows of some matrices are not whole blocks of their format: {listed}.", TautWarning, stacklevel=3
+        )
+
+
+def _spend_spare_bits(
+    families: Sequence[Sequence[Linear]], method: Rotated | SteppedBlocks, spare: float
+) -> dict[str, Method]:
+    members = {family[0].name: family for family in families if method.for_inputs(family[0].inputs) == method}
+    sizes, losses = {}, {}
+    for role, share in _LOSS_SHARES.items():
+        layers = [family for family in members.values() if family[0].role == role]
+        for index, (first, *others) in enumerate(layers):
+            sizes[first.name] = (1 + len(others)) * first.outputs * first.inputs
+            losses[first.name] = share * (1 + index / len(layers))  # A bit buys more in late layers.
+    widths = allocate_bits(sizes, losses, method.bits, method.bits + spare, method.widths[-1])
+    return {linear.name: replace(method, bits=bits) for name, bits in widths.items() for linear in members[name]}
