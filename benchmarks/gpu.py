@@ -132,8 +132,8 @@ def potential(gpu: Gpu, options: argparse.Namespace) -> None:
     from ase.build import bulk
     from potentials import random_model
 
-    from taut.potential.evaluator import Evaluator
-    from taut.potential.speed import seconds_for
+    from taut.potential.measure.speed import seconds_for
+    from taut.potential.runtime.evaluator import Evaluator
     from taut.potential.table import tabulate
 
     model, atoms = random_model(elements=("C",)), bulk("C", cubic=True).repeat(options.cells)

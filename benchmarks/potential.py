@@ -19,11 +19,11 @@ from threadpoolctl import threadpool_limits
 from taut.kernels.cpu import choose_cpu
 from taut.potential import Calculator
 from taut.potential.architecture import VARIANTS, Architecture
-from taut.potential.initial import initial_model
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.formulas.initial_weights import initial_model
 from taut.potential.lammps.check import find_program
-from taut.potential.samples import rattled_crystal
+from taut.potential.measure.speed import forces_call, measure_speed, seconds_for
 from taut.potential.source import open_potential, write_potential
-from taut.potential.speed import forces_call, measure_speed, seconds_for
 from taut.potential.table import tabulate
 
 # Lattice, cells, and MEAM's files and elements.

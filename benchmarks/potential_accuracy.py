@@ -10,10 +10,10 @@ from ase.build import bulk
 
 from taut.kernels.cpu import Cpu, choose_cpu, supported_tiers
 from taut.potential import Calculator
-from taut.potential.charge_state import state_of
-from taut.potential.dynamics.integrator import Integrator, Settings
-from taut.potential.evaluator import Evaluator
-from taut.potential.relaxation import relax
+from taut.potential.data.charge_state import state_of
+from taut.potential.runtime.evaluator import Evaluator
+from taut.potential.simulate.integrator import Integrator, Settings
+from taut.potential.simulate.relaxation import relax
 from taut.potential.source import open_potential
 
 CRYSTALS = {"Cu": ("fcc", 3.6), "Si": ("diamond", 5.4), "MgO": ("rocksalt", 4.2)}

@@ -15,14 +15,14 @@ from ase.build import bulk
 
 from taut.kernels.cpu import choose_cpu
 from taut.potential import Calculator, distill, train
-from taut.potential.dynamics.integrator import Integrator, Settings
-from taut.potential.evaluator import Evaluator
-from taut.potential.relaxation import relax
-from taut.potential.samples import rattled_crystal
-from taut.potential.scoring import describe_errors, score
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.data.structures import read_frames
+from taut.potential.measure.scoring import describe_errors, score
+from taut.potential.measure.speed import forces_call, seconds_for
+from taut.potential.runtime.evaluator import Evaluator
+from taut.potential.simulate.integrator import Integrator, Settings
+from taut.potential.simulate.relaxation import relax
 from taut.potential.source import open_potential
-from taut.potential.speed import forces_call, seconds_for
-from taut.potential.structures import read_frames
 
 ALLOY = ["Cr", "Mn", "Fe", "Co", "Ni"]
 PEER_STEPS = 150

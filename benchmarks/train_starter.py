@@ -6,8 +6,8 @@ from pathlib import Path
 
 from taut.kernels.cpu import choose_cpu
 from taut.potential import train
-from taut.potential.evaluator import Evaluator
-from taut.potential.scoring import Scores, score
+from taut.potential.measure.scoring import Scores, score
+from taut.potential.runtime.evaluator import Evaluator
 from taut.potential.source import STARTER, open_potential
 from taut.store.folder import CARD
 

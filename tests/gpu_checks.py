@@ -218,8 +218,8 @@ def check_moment(gpu):
 def check_potential(gpu, guarded=False, **sizes):
     from potentials import ELEMENTS, fused, random_model
 
-    from taut.potential.reference import Reference
-    from taut.potential.samples import rattled_crystal
+    from taut.potential.data.sample_structures import rattled_crystal
+    from taut.potential.runtime.reference import Reference
 
     model, atoms = (
         random_model(**sizes, hidden=(12, 24), cutoff=3.6),

@@ -8,10 +8,10 @@ import ase.io
 import numpy as np
 
 from taut.potential.architecture import Architecture
-from taut.potential.charge_state import state_of
-from taut.potential.evaluator import Evaluator
-from taut.potential.initial import initial_model
+from taut.potential.data.charge_state import state_of
+from taut.potential.formulas.initial_weights import initial_model
 from taut.potential.model import Model
+from taut.potential.runtime.evaluator import Evaluator
 from taut.potential.source import open_potential, write_potential
 from taut.potential.table import tabulate
 

@@ -12,7 +12,7 @@ from commands import command, output
 from potentials import ELEMENTS, VECTORS
 
 from taut.potential import Calculator
-from taut.potential.samples import rattled_crystal
+from taut.potential.data.sample_structures import rattled_crystal
 
 
 @pytest.fixture

@@ -25,10 +25,10 @@ from taut.kernels.cpu import choose_cpu
 from taut.kernels.triton.neighbours import NeighbourList
 from taut.lm.server.service import Service
 from taut.lm.server.settings import ServerSettings
-from taut.potential import gpu_operator
-from taut.potential.labels import Labels
-from taut.potential.reference import Reference, find_edges
-from taut.potential.samples import rattled_crystal
+from taut.potential.data.labels import Labels
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.runtime import gpu_operator
+from taut.potential.runtime.reference import Reference, find_edges
 from taut.potential.training.dataset import Dataset
 from taut.potential.training.frames import Frame
 from taut.potential.training.learner import new_learner

@@ -12,7 +12,7 @@ from potentials import ELEMENTS, VECTORS
 
 import taut
 from taut.potential import Calculator
-from taut.potential.samples import rattled_crystal
+from taut.potential.data.sample_structures import rattled_crystal
 
 
 @pytest.fixture

@@ -16,11 +16,11 @@ from potentials import ELEMENTS, fused, random_model
 
 import taut
 from taut.kernels.cpu import choose_cpu
-from taut.potential.dynamics import run as run_module
-from taut.potential.dynamics.integrator import Integrator, Settings
-from taut.potential.dynamics.run import Run
-from taut.potential.evaluator import Evaluator
-from taut.potential.samples import rattled_crystal
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.runtime.evaluator import Evaluator
+from taut.potential.simulate import md as run_module
+from taut.potential.simulate.integrator import Integrator, Settings
+from taut.potential.simulate.md import Run
 from taut.potential.source import open_potential
 
 GAS = random_model(hidden=(8,), cutoff=1.0)
@@ -54,7 +54,7 @@ def test_an_ideal_gas_has_the_canonical_temperature_and_volume():
     settings = Settings("npt", 500, pressure / units.GPa, timestep=0.01, thermostat_time=0.03, barostat_time=0.1)
     motion = started(GAS, atoms, settings)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("taut.potential.dynamics.integrator._COMPRESSIBILITY", 0.4 / pressure)
+        patch.setattr("taut.potential.simulate.integrator._COMPRESSIBILITY", 0.4 / pressure)
         kinetic, volume = series(motion, 25_000, lambda: (motion.kinetic_energy, motion.volume)).T
     assert kinetic.mean() == pytest.approx(22.5 * thermal, rel=0.02)
     assert kinetic.std() == pytest.approx(22.5**0.5 * thermal, rel=0.05)

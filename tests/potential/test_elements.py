@@ -8,7 +8,7 @@ from ase.build import bulk
 from ase.calculators.lammps import convert
 
 import taut
-from taut.potential.structures import formula_summary, read_frames, read_structure, write_structure
+from taut.potential.data.structures import formula_summary, read_frames, read_structure, write_structure
 
 ANGLES = ("alpha", "beta", "gamma")
 

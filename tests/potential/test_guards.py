@@ -15,9 +15,9 @@ import taut
 from taut.kernels.cpu import choose_cpu
 from taut.potential import Calculator
 from taut.potential.compression import compress
-from taut.potential.core import guards_of, repulsion
-from taut.potential.reference import Reference, find_edges
-from taut.potential.samples import rattled_crystal
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.formulas.zbl import guards_of, repulsion
+from taut.potential.runtime.reference import Reference, find_edges
 from taut.potential.source import STARTER, open_potential
 from taut.store.folder import folder_bytes
 

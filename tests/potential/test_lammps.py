@@ -17,9 +17,9 @@ from potentials import ELEMENTS, VECTORS
 
 import taut
 from taut.potential import Calculator
+from taut.potential.data.sample_structures import rattled_crystal
 from taut.potential.lammps import check, plugin
 from taut.potential.lammps.check import find_program
-from taut.potential.samples import rattled_crystal
 
 pytestmark = pytest.mark.usefixtures("cache")
 COLUMNS = "fx fy fz c_energy c_plain[*] c_centroid[*]"

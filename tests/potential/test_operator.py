@@ -12,13 +12,13 @@ from potentials import ELEMENTS, assert_same, check_vectors, fused, random_model
 
 from taut.kernels.cpu import Cpu, choose_cpu
 from taut.potential.architecture import VARIANTS, Architecture
-from taut.potential.evaluator import Result
-from taut.potential.initial import initial_model
-from taut.potential.operator import OperatorBuilder
-from taut.potential.reference import Reference, find_edges
-from taut.potential.samples import rattled_crystal
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.formulas.initial_weights import initial_model
+from taut.potential.formulas.torch_model import TorchModel
+from taut.potential.runtime.cpu_operator import OperatorBuilder
+from taut.potential.runtime.evaluator import Result
+from taut.potential.runtime.reference import Reference, find_edges
 from taut.potential.table import interpolate, slope_error, tabulate
-from taut.potential.torch_model import TorchModel
 
 SIZES = {name: {"variant": name, "hidden": (40, 40)} for name in VARIANTS} | {
     "degree 4, many modes": {"channels": 128, "degree": 4, "modes": 31, "hidden": (7, 14, 5)},

@@ -5,10 +5,10 @@ import pytest
 from ase import Atoms
 from ase.build import bulk
 
-from taut.potential.energy_fit import fit_constants
-from taut.potential.outliers import find_outliers
-from taut.potential.places import Place, name_frames
-from taut.potential.samples import rattled_crystal
+from taut.potential.data.frame_names import Place, name_frames
+from taut.potential.data.reference_energies import fit_constants
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.measure.outliers import find_outliers
 
 ORDINARY = [rattled_crystal(["Cu"], 8, 3.6, 0.08, seed) for seed in range(40)]
 USUAL_ERRORS = np.array([0.005, 0.1, 0.002])

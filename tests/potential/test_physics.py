@@ -12,8 +12,8 @@ from scipy.spatial.transform import Rotation
 
 from taut import InputError
 from taut.kernels.cpu import choose_cpu
-from taut.potential.reference import Reference
-from taut.potential.samples import rattled_crystal
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.runtime.reference import Reference
 
 MODEL = random_model("air", hidden=(32, 32), degree=4)
 SMALL = random_model(hidden=(16,))

@@ -10,8 +10,8 @@ from potentials import ELEMENTS, fused, random_model
 import taut
 from taut.kernels.cpu import choose_cpu
 from taut.potential import Calculator
-from taut.potential.samples import rattled_crystal
-from taut.potential.scoring import score
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.measure.scoring import score
 
 
 def numbers(values):

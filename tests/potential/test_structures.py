@@ -5,8 +5,8 @@ import pytest
 from ase.build import bulk, molecule
 
 import taut
-from taut.potential.labels import LabelReader
-from taut.potential.structures import check_writable, read_frames, read_structure, write_structure
+from taut.potential.data.labels import LabelReader
+from taut.potential.data.structures import check_writable, read_frames, read_structure, write_structure
 
 COPPER = bulk("Cu", cubic=True)
 DUMP = (

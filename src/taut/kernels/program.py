@@ -20,7 +20,7 @@ A program is a list of them. Buffers and matrices are numbered in the order of t
     select     whatever later steps read
 
 taut.lm.generate.engine builds the `batch` record that runs such a program. A potential is a program of its own
-kind, which taut.potential.operator builds.
+kind, which taut.potential.runtime.cpu_operator builds.
 """
 
 from collections.abc import Sequence

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from taut.potential.calculator import Calculator
-    from taut.potential.teaching import distill, train
+    from taut.potential.training.api import distill, train
 
 __all__ = ["Calculator", "distill", "train"]
 
@@ -15,6 +15,5 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'taut.potential' has no attribute {name!r}")
-        return getattr(
-            importlib.import_module(f"taut.potential.{'calculator' if name == 'Calculator' else 'teaching'}"), name
-        )
+        module = "calculator" if name == "Calculator" else "training.api"
+        return getattr(importlib.import_module(f"taut.potential.{module}"), name)

@@ -12,20 +12,15 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from taut.errors import InputError, TautWarning
 from taut.kernels.choice import choose_device
-from taut.potential.charge_state import choose_state, state_of
-from taut.potential.evaluator import Evaluator
+from taut.potential.data.cell import volume_of
+from taut.potential.data.charge_state import choose_state, state_of
 from taut.potential.model import State
+from taut.potential.runtime.evaluator import Evaluator
 from taut.potential.source import STARTER, open_potential
 
 
 class NoVolumeError(InputError, ase_calculator.PropertyNotImplementedError):
     """ASE's own tools catch the second base, and carry on without a stress."""
-
-
-def volume_of(atoms: Atoms) -> float:
-    """Zero without a full cell."""
-    volume = abs(float(np.linalg.det(np.nan_to_num(atoms.cell.array, posinf=0, neginf=0))))
-    return volume if volume > 1e-9 else 0.0
 
 
 class Calculator(ase_calculator.Calculator):

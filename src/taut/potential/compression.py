@@ -10,12 +10,12 @@ from ase import Atoms
 from threadpoolctl import threadpool_limits
 
 from taut.kernels.cpu import choose_cpu
-from taut.potential.evaluator import Evaluator
-from taut.potential.reference import Reference, find_edges
-from taut.potential.report import REPORT_PAGE, Report, model_card
-from taut.potential.samples import rattled_crystal, usual_elements
+from taut.potential.data.sample_structures import rattled_crystal, usual_elements
+from taut.potential.measure.report import REPORT_PAGE, Report, model_card
+from taut.potential.measure.speed import forces_call, neutral_state, seconds_for
+from taut.potential.runtime.evaluator import Evaluator
+from taut.potential.runtime.reference import Reference, find_edges
 from taut.potential.source import Potential, open_potential, write_potential
-from taut.potential.speed import forces_call, neutral_state, seconds_for
 from taut.store.folder import CARD
 from taut.store.staging import check_destination, staged_folder
 

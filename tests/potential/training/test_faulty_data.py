@@ -15,14 +15,16 @@ from potentials import VECTORS
 
 import taut
 from taut.potential import Calculator, distill, train
-from taut.potential.labels import LabelReader
-from taut.potential.report import stored_rows
-from taut.potential.samples import rattled_crystal
+from taut.potential.data.labels import LabelReader
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.data.structures import read_frames
+from taut.potential.measure.report import stored_rows
+from taut.potential.measure.training_summary import caution, training_rows
 from taut.potential.source import open_potential
-from taut.potential.structures import read_frames
-from taut.potential.training import exploration, files, job, trainer
-from taut.potential.training.files import FileSupply
-from taut.potential.training.summary import caution, training_rows
+from taut.potential.training import file_supply as files
+from taut.potential.training import job, trainer
+from taut.potential.training import teacher_supply as exploration
+from taut.potential.training.file_supply import FileSupply
 
 QUICK = {"steps": 8, "batch": 24, "threads": 1}
 
@@ -49,7 +51,7 @@ def frames(copper):
 @pytest.fixture(autouse=True)
 def without_pictures(monkeypatch):
     for name in ("html_image", "parity_figure", "_curves"):
-        monkeypatch.setattr(f"taut.potential.training.page.{name}", lambda *_: "")
+        monkeypatch.setattr(f"taut.potential.training.report_page.{name}", lambda *_: "")
 
 
 @pytest.fixture

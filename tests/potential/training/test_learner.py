@@ -11,13 +11,14 @@ from hypothesis import given, strategies
 from potentials import ELEMENTS, random_model
 
 from taut.kernels.cpu import choose_cpu
-from taut.potential.labels import Labels
-from taut.potential.reference import find_edges
-from taut.potential.samples import rattled_crystal
-from taut.potential.torch_model import TorchModel
+from taut.potential.data.edges import search_edges
+from taut.potential.data.labels import Labels
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.formulas.torch_model import TorchModel
+from taut.potential.runtime.reference import find_edges
 from taut.potential.training.dataset import Dataset
-from taut.potential.training.frames import Frame, search_edges
-from taut.potential.training.learner import Learner
+from taut.potential.training.frames import Frame
+from taut.potential.training.learner.cpu import CpuLearner
 from taut.potential.training.loss import Prediction, loss_of
 
 SIZES = {
@@ -55,7 +56,7 @@ def case(name):
 @pytest.mark.parametrize("name", SIZES)
 def test_predictions_and_gradients(cpu, name):
     model, batch, pulls, expected, twin = case(name)
-    learner = Learner(model, cpu)
+    learner = CpuLearner(model, cpu)
     found, learn = learner.predict(batch)
     for ours, theirs in zip(vars(found).values(), expected, strict=True):
         assert np.abs(ours - theirs).max() < 1e-4 * np.abs(theirs).max()
@@ -109,7 +110,7 @@ def test_the_edges_of_a_frame_are_ases(seed, periodic):
 
 
 def test_native_code_refuses_edges_that_lead_nowhere():
-    learner = Learner(random_model(), choose_cpu())
+    learner = CpuLearner(random_model(), choose_cpu())
     for part, value in (("neighbours", 13), ("neighbours", -1), ("counts", -1), ("counts", 1)):
         batch = small_batch()
         getattr(batch.edges, part)[0] = value

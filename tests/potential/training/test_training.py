@@ -19,10 +19,10 @@ from potentials import VECTORS
 
 import taut
 from taut.potential import Calculator, distill, train
-from taut.potential.labels import LabelReader
-from taut.potential.samples import rattled_crystal
+from taut.potential.data.labels import LabelReader
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.data.structures import read_frames
 from taut.potential.source import open_potential
-from taut.potential.structures import read_frames
 from taut.potential.training import augmentation, job, trainer
 
 QUICK = {"steps": 12, "batch": 40}

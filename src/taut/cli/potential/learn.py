@@ -31,8 +31,8 @@ def _watched() -> Iterator[dict[str, Any]]:
 
 
 def _finish(summary: dict[str, Any] | None, output: str, as_json: bool) -> None:
-    from taut.potential.report import REPORT_PAGE
-    from taut.potential.training.summary import training_rows
+    from taut.potential.measure.report import REPORT_PAGE
+    from taut.potential.measure.training_summary import training_rows
 
     if summary and as_json:
         print_json(summary)
@@ -65,7 +65,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a potential on labelled structures. The same command resumes a run that was stopped."""
-    from taut.potential import teaching
+    from taut.potential.training import api
 
     keys = named_keys(energy_key, forces_key, stress_key, virial_key)
     effort: dict[str, Any] = {
@@ -78,7 +78,7 @@ def train(
         "device": device,
     }
     with _watched() as watchers:
-        summary = teaching.train(
+        summary = api.train(
             data,
             output,
             variant=variant,
@@ -118,7 +118,7 @@ def distill(
     as_json: Json = False,
 ) -> None:
     """Train a fast potential to imitate a slower model around some structures."""
-    from taut.potential import teaching
+    from taut.potential.training import api
 
     effort: dict[str, Any] = {
         "minutes": minutes,
@@ -130,7 +130,7 @@ def distill(
         "device": device,
     }
     with _watched() as watchers:
-        summary = teaching.distill(
+        summary = api.distill(
             teacher,
             structures,
             output,

@@ -32,7 +32,7 @@ def compress(
 
 def info(model: ModelName, as_json: Json = False) -> None:
     """Check a potential, and show its elements and sizes."""
-    from taut.potential.report import description, model_rows, stored_rows
+    from taut.potential.measure.report import description, model_rows, stored_rows
     from taut.potential.source import open_potential
 
     potential = open_potential(model)
@@ -65,11 +65,11 @@ def test(
     """Measure errors in energy, forces and stress on labelled structures."""
     from ase import Atoms
 
-    from taut.potential import parity
-    from taut.potential.evaluator import Evaluator
-    from taut.potential.scoring import SHOWN, describe_errors, score
+    from taut.potential.data.structures import formula_summary
+    from taut.potential.measure import parity
+    from taut.potential.measure.scoring import SHOWN, describe_errors, score
+    from taut.potential.runtime.evaluator import Evaluator
     from taut.potential.source import open_potential
-    from taut.potential.structures import formula_summary
 
     plot_file = None if plot is None else as_path("--plot", plot)
     if plot_file:
@@ -108,8 +108,8 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time energy, forces and stress on a rattled fcc crystal of copper's density."""
+    from taut.potential.measure.speed import measure_speed
     from taut.potential.source import open_potential
-    from taut.potential.speed import measure_speed
 
     check_integer("--atoms", atoms, 1, 100_000_000)
     check_number("--seconds", seconds, 0, 3600, "s")

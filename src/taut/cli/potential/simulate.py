@@ -32,7 +32,9 @@ def relax(
     as_json: Json = False,
 ) -> None:
     """Move a structure to the nearest minimum of its energy."""
-    from taut.potential import Calculator, relaxation, structures
+    from taut.potential import Calculator
+    from taut.potential.data import structures
+    from taut.potential.simulate import relaxation
     from taut.store.staging import check_file_destination
 
     file = as_path("The output", output)
@@ -100,11 +102,11 @@ def md(
     as_json: Json = False,
 ) -> None:
     """Run molecular dynamics. The same command resumes a run that was stopped, and more --steps extend one."""
-    from taut.potential.charge_state import state_of
-    from taut.potential.dynamics.integrator import Settings
-    from taut.potential.dynamics.run import Progress, Run
+    from taut.potential.data.charge_state import state_of
+    from taut.potential.data.structures import choose_structure, formula_summary
+    from taut.potential.simulate.integrator import Settings
+    from taut.potential.simulate.md import Progress, Run
     from taut.potential.source import open_potential
-    from taut.potential.structures import choose_structure, formula_summary
 
     kelvin = 300.0 if temperature is None else temperature
     settings = Settings(ensemble.lower(), kelvin, pressure, timestep, thermostat_time, barostat_time, seed)

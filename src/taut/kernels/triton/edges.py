@@ -3,7 +3,7 @@
 Bytes:  the table is [knot][channels, then modes]; the pair modulation is [centre][neighbour][row][channel]. Moments and
         their gradients are [moment][atom], and `places` gives each angular one's number by [monomial][channel].
 Speed:  a program takes one atom, and EDGES of its listed sites at a time. The second pass reads the table again.
-Twin:   taut.potential.reference.
+Twin:   taut.potential.runtime.reference.
 """
 
 import triton
@@ -171,7 +171,7 @@ def moments_kernel(
 
 @triton.jit
 def _repulsion(guard: tl.tensor, distance: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Twin: taut.potential.core.repulsion."""
+    """Twin: taut.potential.formulas.zbl.repulsion."""
     radius, strength, rate = tl.load(guard + 1), tl.load(guard + 2) / distance, tl.load(guard + 3)
     a, b = 0.18175 * tl.exp(-3.1998 * rate * distance), 0.50986 * tl.exp(-0.94229 * rate * distance)
     c, d = 0.28022 * tl.exp(-0.4029 * rate * distance), 0.028171 * tl.exp(-0.20162 * rate * distance)

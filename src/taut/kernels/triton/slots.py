@@ -1,4 +1,7 @@
-"""Straight-line sums of products, with an atom in each lane. Twin: taut.potential.slots.SlotCode.run."""
+"""Run straight-line sums of products, with an atom in each lane.
+
+Twin: taut.potential.formulas.register_code.SlotCode.run.
+"""
 
 import triton
 import triton.language as tl

@@ -16,9 +16,9 @@ import numpy as np
 from taut.errors import InputError, TautError
 from taut.potential.architecture import Architecture
 from taut.potential.calculator import Calculator
-from taut.potential.initial import initial_model
+from taut.potential.data.sample_structures import rattled_crystal
+from taut.potential.formulas.initial_weights import initial_model
 from taut.potential.lammps.plugin import Lammps, build, installed_lammps
-from taut.potential.samples import rattled_crystal
 from taut.potential.source import write_potential
 from taut.potential.table import tabulate
 

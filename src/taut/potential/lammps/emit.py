@@ -13,11 +13,11 @@ from ase.data import atomic_masses, atomic_numbers
 
 from taut.errors import InputError, TautError
 from taut.kernels.program import serialize
-from taut.potential.charge_state import choose_state
-from taut.potential.elements import mass_range
-from taut.potential.evaluator import check_elements
+from taut.potential.data.charge_state import choose_state
+from taut.potential.data.elements import mass_range
 from taut.potential.model import Model
-from taut.potential.operator import OperatorBuilder
+from taut.potential.runtime.cpu_operator import OperatorBuilder
+from taut.potential.runtime.evaluator import check_elements
 from taut.potential.source import open_potential
 
 

@@ -12,10 +12,11 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from taut.errors import InputError
 from taut.kernels.device import Device
 from taut.potential.architecture import Architecture
-from taut.potential.labels import Labels
-from taut.potential.training import start
+from taut.potential.data.edges import search_edges
+from taut.potential.data.labels import Labels
+from taut.potential.training import starting_model as start
 from taut.potential.training.dataset import Dataset
-from taut.potential.training.frames import Frame, search_edges
+from taut.potential.training.frames import Frame
 from taut.potential.training.learner import new_learner
 from taut.potential.training.options import Options
 from taut.potential.training.ranks import Ranks

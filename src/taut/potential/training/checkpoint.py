@@ -16,9 +16,9 @@ from ase import Atoms
 
 from taut.errors import OutputError, TautWarning
 from taut.potential.architecture import Architecture
-from taut.potential.labels import Labels
+from taut.potential.data.frame_names import Place
+from taut.potential.data.labels import Labels
 from taut.potential.model import Model
-from taut.potential.places import Place
 from taut.potential.training.frames import Frame
 from taut.store.leftovers import remove_abandoned
 from taut.store.staging import START_OVER, claim, explaining, staged_file

@@ -8,10 +8,11 @@ from ase import Atoms
 from ase.data import atomic_numbers, chemical_symbols
 
 from taut.errors import InputError
-from taut.potential.calculator import volume_of
-from taut.potential.outliers import Outlier
-from taut.potential.places import name_frames
-from taut.potential.training.frames import Batch, Edges, Frame
+from taut.potential.data.cell import volume_of
+from taut.potential.data.edges import Edges
+from taut.potential.data.frame_names import name_frames
+from taut.potential.measure.outliers import Outlier
+from taut.potential.training.frames import Batch, Frame
 
 _CACHE_BYTES = 3 << 30  # Beyond it, edges are found again whenever their frame is drawn.
 _MOST_HELD_OUT = 1000

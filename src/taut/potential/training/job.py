@@ -14,12 +14,13 @@ from threadpoolctl import threadpool_limits
 from taut.errors import InputError, TautWarning
 from taut.kernels.device import Device
 from taut.potential.architecture import Architecture
-from taut.potential.charge_state import state_of, state_or_neutral
-from taut.potential.evaluator import check_elements
+from taut.potential.data.charge_state import state_of, state_or_neutral
+from taut.potential.measure.outliers import Outlier
 from taut.potential.model import Model, State
-from taut.potential.outliers import Outlier
+from taut.potential.runtime.evaluator import check_elements
 from taut.potential.source import Potential
-from taut.potential.training import augmentation, start
+from taut.potential.training import augmentation
+from taut.potential.training import starting_model as start
 from taut.potential.training.checkpoint import Checkpoint, EarlierReading, Snapshot
 from taut.potential.training.dataset import Dataset, elements_of
 from taut.potential.training.frames import Frame

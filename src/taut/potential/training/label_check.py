@@ -4,11 +4,11 @@ from collections import Counter
 
 import numpy as np
 
-from taut.potential.outliers import Outlier, find_outliers, frame_errors
-from taut.potential.scoring import paired, without_pressure
+from taut.potential.measure.outliers import Outlier, find_outliers, frame_errors
+from taut.potential.measure.scoring import paired, without_pressure
 from taut.potential.training.dataset import Dataset
 from taut.potential.training.frames import Frame
-from taut.potential.training.learner import Learner
+from taut.potential.training.learner.base import Learner
 from taut.potential.training.stress_check import Finding, check_stresses
 
 _UNTRAINED_LENIENCY = 10.0

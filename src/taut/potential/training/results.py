@@ -9,18 +9,18 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from taut.kernels.device import Device
-from taut.potential.evaluator import Evaluator
+from taut.potential.measure.outliers import Outlier, describe_outliers
+from taut.potential.measure.report import REPORT_PAGE
+from taut.potential.measure.scoring import Scored, Scores, error_sizes, score_frame, without_pressure
+from taut.potential.measure.training_summary import caution
 from taut.potential.model import Model
-from taut.potential.outliers import Outlier, describe_outliers
-from taut.potential.report import REPORT_PAGE
-from taut.potential.scoring import Scored, Scores, error_sizes, score_frame, without_pressure
+from taut.potential.runtime.evaluator import Evaluator
 from taut.potential.source import Potential, open_potential, write_potential
 from taut.potential.table import tabulate
 from taut.potential.training.dataset import Dataset
 from taut.potential.training.frames import Frame
-from taut.potential.training.page import report_page, trained_card
+from taut.potential.training.report_page import report_page, trained_card
 from taut.potential.training.stress_check import Finding
-from taut.potential.training.summary import caution
 from taut.potential.training.trainer import Trainer
 from taut.store.folder import CARD
 from taut.store.staging import staged_folder

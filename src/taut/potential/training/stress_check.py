@@ -9,7 +9,7 @@ import numpy as np
 from ase import units
 from ase.stress import voigt_6_to_full_3x3_stress
 
-from taut.potential.scoring import COMPONENTS
+from taut.potential.measure.scoring import COMPONENTS
 from taut.potential.training.frames import Frame
 
 _LEAST_FRAMES = 3

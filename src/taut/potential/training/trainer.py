@@ -12,8 +12,8 @@ import torch
 
 from taut.errors import InputError
 from taut.kernels.device import Device
+from taut.potential.measure.outliers import Outlier
 from taut.potential.model import Model
-from taut.potential.outliers import Outlier
 from taut.potential.training.checkpoint import Snapshot
 from taut.potential.training.dataset import Dataset, spread
 from taut.potential.training.frames import Batch, Frame

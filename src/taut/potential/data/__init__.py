@@ -1,0 +1,1 @@
+"""Read, check and build atomic structures and their labels."""

@@ -1,0 +1,166 @@
+"""Structure files, in any format that ASE knows."""
+
+import contextlib
+import itertools
+import re
+import tempfile
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.data import chemical_symbols
+from ase.io import formats
+
+from taut.errors import InputError, OutputError, TautError, TautWarning
+from taut.potential.data.deepmd_npy import find_systems, read_system
+from taut.potential.data.elements import UnknownElementError
+from taut.potential.data.readers.formats import find_format, how_to_name_elements, read_format
+from taut.potential.data.readers.lammps import write_data
+from taut.store.hub import as_path
+from taut.store.staging import staged_file
+
+_FORMULAS_SHOWN = 4
+
+
+def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
+    """`kind` is ASE's name for the format, where the file's name does not tell it."""
+    count = 0
+    if kind is not None and kind not in formats.ioformats:
+        raise InputError(f"ASE has no format {kind!r}. Run `ase info --formats` for their names.")
+    try:
+        if path.is_file() and not path.stat().st_size:
+            raise ValueError("it is empty")
+        if path.is_dir() and kind is None and (systems := find_systems(path)):
+            kind = "DeePMD data"
+            names = (
+                system.relative_to(path).as_posix() if system != path else system.absolute().name for system in systems
+            )
+            frames = itertools.chain.from_iterable(map(read_system, systems, names))
+        else:
+            kind = kind or find_format(path)
+            frames = itertools.chain(read_format(path, kind))
+        for atoms in frames:
+            _check_identities(atoms, path)
+            yield atoms
+            count += 1
+    except (TautError, TautWarning, MemoryError):
+        raise
+    except UnknownElementError as problem:
+        place = f"frame {count} of {path}" if count else path
+        raise InputError(f"Cannot tell the elements in {place}: {problem}. {how_to_name_elements(kind)}") from None
+    except formats.UnknownFileTypeError:
+        raise InputError(
+            f"Cannot tell the format of {path}. Give it a usual ending, or name one with --format."
+        ) from None
+    except Exception as problem:  # Each of ASE's readers fails in its own way.
+        if isinstance(problem, OSError) and problem.strerror:
+            raise InputError(f"Cannot read {path}: {problem.strerror}. Check the name and its permissions.") from None
+        detail = " ".join(str(problem).split())[:200].rstrip(".") or "it is not laid out as expected"
+        raise InputError(
+            f"Cannot read frame {count} of {path} as {kind or 'a structure'}: {detail}. Check the file."
+        ) from None
+    if not count:
+        raise InputError(
+            f"{path} holds no structure in the format {kind}. Check the file, or name its format with --format."
+        )
+
+
+def _check_identities(atoms: Atoms, path: Path) -> None:
+    """ASE guesses where a file does not say what each atom is."""
+    sites = atoms.info.get("occupancy")
+    for site in sites.values() if isinstance(sites, dict) else ():
+        if isinstance(site, dict) and (len(site) > 1 or min(site.values(), default=1) < 0.99):
+            shares = ", ".join(f"{symbol} {share:g}" for symbol, share in site.items())
+            raise InputError(
+                f"{path} has a partly occupied site ({shares}). Give a supercell with one atom on each site."
+            )
+    if not atoms.numbers.all():
+        raise UnknownElementError(f"atom {atoms.numbers.argmin()} has no element")
+
+
+def read_structure(path: Path, kind: str | None = None) -> Atoms:
+    """The last frame, without the results that it carries, which would go stale when an atom moves."""
+    ((count, atoms),) = deque(enumerate(read_frames(path, kind), 1), maxlen=1)
+    if count > 1:
+        warnings.warn(
+            f"{path} has {count:,} frames. Only the last is used, with {count - 1:,} skipped. To use another, write "
+            "it to a file of its own: ase convert -n INDEX FILE NEW_FILE",
+            TautWarning,
+            stacklevel=2,
+        )
+    if not len(atoms):
+        raise InputError(f"{path} holds no atoms. Give a structure with at least one.")
+    stale = re.compile(r"(^|_)(energy|energies|forces?|stress|stresses|virials?)($|_)", re.IGNORECASE)
+    atoms.info = {key: value for key, value in atoms.info.items() if not stale.search(key)}
+    atoms.arrays = {key: value for key, value in atoms.arrays.items() if not stale.search(key)}
+    atoms.calc = None
+    return atoms
+
+
+def choose_structure(name: str, kind: str | None = None, at_least: float = 0) -> Atoms:
+    """A file, or else an element's usual crystal, repeated until each side is `at_least` so long."""
+    path = as_path("The structure", name)
+    if name not in chemical_symbols[1:] or path.is_file():
+        return read_structure(path, kind)
+    from ase.build import bulk
+
+    for shape in ("cubic", "orthorhombic"):
+        with contextlib.suppress(ValueError, RuntimeError, KeyError):
+            atoms = bulk(name, **{shape: True})
+            return atoms.repeat(np.maximum(1, np.ceil(at_least / atoms.cell.lengths())).astype(int))
+    raise InputError(f"There is no file {name}, and no simple crystal of {name} is built in. Give a structure file.")
+
+
+def formula_summary(frames: Iterable[Atoms]) -> str:
+    """Return one short line of the formulas in these frames, so that a misread element is seen at once."""
+    counts: Counter[str] = Counter()
+    elements: set[int] = set()
+    for atoms in frames:
+        counts[atoms.get_chemical_formula("metal")] += 1
+        elements.update(atoms.numbers.tolist())
+    if len(counts) <= _FORMULAS_SHOWN:
+        return ", ".join(formula for formula, _ in counts.most_common())
+    commonest = ", ".join(formula for formula, _ in counts.most_common(_FORMULAS_SHOWN - 1))
+    symbols = " ".join(chemical_symbols[number] for number in sorted(elements))
+    return f"{commonest} and {len(counts) - _FORMULAS_SHOWN + 1:,} other formulas, of the elements {symbols}"
+
+
+def format_to_write(path: Path) -> str:
+    try:
+        kind: str = formats.filetype(str(path.absolute()), read=False)
+        if formats.ioformats[kind].can_write:
+            return kind
+    except (formats.UnknownFileTypeError, KeyError):
+        pass
+    raise OutputError(
+        f"Cannot tell which format to write {path} in. End its name in .extxyz, .cif, .vasp or another that ASE writes."
+    )
+
+
+def check_writable(path: Path, atoms: Atoms) -> None:
+    """Some formats cannot hold some structures, which is best learned before the work."""
+    with tempfile.TemporaryDirectory() as folder:
+        _write(Path(folder, path.name), path, atoms)
+
+
+def write_structure(path: Path, atoms: Atoms) -> None:
+    with staged_file(path) as staging:
+        _write(staging, path, atoms)
+
+
+def _write(file: Path, named: Path, atoms: Atoms) -> None:
+    kind = format_to_write(named)
+    try:
+        if kind == "lammps-data":
+            write_data(file, atoms)
+        else:
+            ase.io.write(str(file), atoms, format=kind)
+    except (OSError, MemoryError):
+        raise
+    except Exception as problem:
+        detail = f"{type(problem).__name__}: " + " ".join(str(problem).split())[:200].rstrip(".")
+        raise OutputError(f"ASE cannot write this structure to {named} as {kind} ({detail}). Use .extxyz.") from None

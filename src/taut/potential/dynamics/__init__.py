@@ -1,1 +1,0 @@
-"""Molecular dynamics on one machine."""

@@ -1,0 +1,128 @@
+"""From an atom's moments to its calibrated, rotation-invariant descriptor, and back, as slot code."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from taut.potential.architecture import Architecture
+from taut.potential.formulas.harmonics import QUADRUPOLES, coupling, exponents, harmonic_coefficients
+from taut.potential.formulas.register_code import ONE, SlotCode, Term
+from taut.potential.model import Model
+
+# These follow csrc/potential/contract.h.
+LINE = 16
+INVERSE_NORMS, MOMENTS = (1, 2), 3
+ROOTS = {slot: MOMENTS + moment for moment, slot in enumerate(INVERSE_NORMS)}
+Slots = list[list[int]]
+
+
+def whole_lines(count: int) -> int:
+    return -(-count // LINE) * LINE
+
+
+class MomentLayout:
+    """Where the kernels put each of an atom's moments. The two sums of the envelope come first."""
+
+    def __init__(self, architecture: Architecture, narrow: int | None = None) -> None:
+        self.narrow = narrow or max(8, architecture.channels_of(1))
+        self.wide = architecture.channels - self.narrow
+        self.wide_columns = whole_lines(self.wide + architecture.modes + 1) if self.wide else 0
+        self.angular: dict[int, np.ndarray] = {}  # By degree: [channel][monomial].
+        used = 2 + self.narrow
+        for degree in architecture.degrees:
+            shape = (architecture.channels_of(degree), len(exponents(degree)))
+            self.angular[degree] = used + np.arange(math.prod(shape)).reshape(shape)
+            used += math.prod(shape)
+        self.isotropic = np.append(2 + np.arange(self.narrow), whole_lines(used) + np.arange(self.wide))
+        self.size = whole_lines(used) + self.wide_columns
+
+
+@dataclass(frozen=True)
+class Invariants:
+    """The slots hold: one, inverse norms, moments, their gradients, the network's inputs, their gradients."""
+
+    layout: MomentLayout
+    forward: SlotCode
+    backward: SlotCode
+    inputs: int  # The first slot of each.
+    input_gradients: int
+
+
+def compile_invariants(model: Model, features: int) -> Invariants:
+    """`features` is the number of inputs that follow the invariants."""
+    layout, count = MomentLayout(model.architecture), model.architecture.invariants
+    inputs = MOMENTS + 2 * layout.size
+    gradients = inputs + count + features
+    forward = SlotCode(gradients + whole_lines(count), ROOTS)
+    matrices = {
+        name: [[forward.add([(value, ONE, ONE)]) for value in row] for row in model[name].tolist()]
+        for name in matrix_shapes(model.architecture)
+    }
+    entries = raw_entries(model.architecture, layout, forward, matrices)
+    for index, (terms, mean, deviation) in enumerate(zip(entries, model["mean"], model["stddev"], strict=False)):
+        calibrated = [(factor / deviation, a, b) for factor, a, b in [*terms, (-mean, ONE, ONE)]]
+        forward.add(calibrated, inputs + index)
+    backward = forward.reversed(
+        {inputs + index: gradients + index for index in range(count)},
+        {slot: slot + layout.size for slot in range(MOMENTS, MOMENTS + layout.size)},
+    )
+    return Invariants(layout, forward, backward, inputs, gradients)
+
+
+def matrix_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    """Of the weights that the invariants use."""
+    return {name: shape for name, shape in architecture.shapes().items() if name.startswith(("mixing.", "probes."))}
+
+
+def raw_entries(
+    architecture: Architecture, layout: MomentLayout, code: SlotCode, matrices: dict[str, Slots]
+) -> Iterator[list[Term]]:
+    """The terms of each entry before calibration, in the descriptor's order."""
+
+    def combine(vectors: Slots, matrix: Slots, *, keeps: bool = False) -> Slots:
+        """[column of the matrix][m], with the vector of the same number added if `keeps`."""
+        return [
+            [
+                code.add(
+                    [
+                        *((1, vector[m], row[k]) for vector, row in zip(vectors, matrix, strict=True)),
+                        (keeps, vectors[k][m], ONE),
+                    ]
+                )
+                for m in range(len(vectors[0]))
+            ]
+            for k in range(len(matrix[0]))
+        ]
+
+    yield from ([(1.0, MOMENTS + moment, INVERSE_NORMS[0])] for moment in layout.isotropic.tolist())
+    probes = {}  # By degree: [probe][m].
+    for degree, places in layout.angular.items():
+        harmonics = harmonic_coefficients(degree).T.tolist()
+        vectors = [
+            [code.add(zip(harmonic, slots, itertools.repeat(INVERSE_NORMS[1]))) for harmonic in harmonics]
+            for slots in (MOMENTS + places).tolist()
+        ]
+        if degree <= 2:
+            vectors = combine(vectors, matrices[f"mixing.{degree}"], keeps=True)
+        for u, v in itertools.combinations_with_replacement(vectors, 2):
+            yield [(1 if u is v else math.sqrt(2), a, b) for a, b in zip(u, v, strict=True)]
+        probes[degree] = combine(vectors, matrices[f"probes.{degree}"]) if f"probes.{degree}" in matrices else vectors
+
+    def contract(tensor: np.ndarray, u: list[int], v: list[int]) -> list[int]:
+        return [code.add((float(part[i, j]), u[i], v[j]) for i, j in np.argwhere(part)) for part in tensor]
+
+    @functools.cache
+    def last_two(degrees: tuple[int, int, int], second: int, third: int) -> list[int]:
+        return contract(coupling(degrees), probes[degrees[1]][second], probes[degrees[2]][third])
+
+    for degrees, (first, second, third), weight in architecture.bispectrum():
+        yield [(weight, a, b) for a, b in zip(probes[degrees[0]][first], last_two(degrees, second, third), strict=True)]
+    # The coupling of degrees 1, 1 and 2 is a multiple of the quadrupole matrix, so its products serve here too.
+    ratio = float(np.linalg.norm(QUADRUPOLES)) ** 2
+    for third, second in itertools.product(range(len(probes[2])), range(len(probes[1]))):
+        yield [(ratio, part, part) for part in last_two((1, 1, 2), second, third)]
+    yield from ([(1.0, moment, root), (0.25, root, ONE)] for root, moment in ROOTS.items())

@@ -1,0 +1,1 @@
+"""Measure and report the accuracy and the speed of a potential."""

@@ -1,0 +1,96 @@
+"""A model and its table as the records of the native operator, for the elements that are in use."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from taut.kernels.program import Record, floats
+from taut.potential.formulas.invariants import LINE, Invariants, compile_invariants
+from taut.potential.formulas.zbl import guards_of
+from taut.potential.model import Layer, Model, State
+from taut.potential.table import Table
+
+COINCIDENT, NOT_FINITE, TOO_DENSE = 1, 2, 3  # The faults in a batch's status.
+_NETWORK_ROWS = 8
+
+
+class OperatorBuilder:
+    """Keeps what does not depend on the elements, since a data set may change them with every frame."""
+
+    def __init__(self, model: Model, table: Table) -> None:
+        self._model, self._table = model, table
+        self._layers = model.layers
+        self._upper_layers = [_layer_record(layer, len(layer.weight)) for layer in self._layers[1:]]
+        self._codes: dict[int, tuple[Invariants, dict[str, np.ndarray]]] = {}
+
+    def records(self, symbols: Sequence[str], state: State) -> list[Record]:
+        """Element i of the operator is `symbols[i]`."""
+        model, architecture, rows = self._model, self._model.architecture, self._model.rows_of(symbols)
+        features, first = model.centre_inputs(rows, state), self._layers[0]
+        count = architecture.invariants
+        if len(rows) < architecture.channels and not first.skips:
+            # One input for each element is then less work than one for each channel of its embedding.
+            first = first._replace(weight=np.vstack([first.weight[:count], features @ first.weight[count:]]))
+            features = np.eye(len(rows))
+        invariants, code = self._code(features.shape[1])
+        narrow, modulation = invariants.layout.narrow, model.modulation(rows, state)
+
+        numbers: dict[str, float] = {
+            "elements": len(rows),
+            "cutoff": architecture.cutoff,
+            "intervals": self._table.intervals,
+            "narrow": narrow,
+            "wide": invariants.layout.wide,
+            "modes": architecture.modes,
+            "slots": invariants.backward.slots,
+            "invariants": count,
+            "features": features.shape[1],
+            "tanh": architecture.activation == "tanh",
+        }
+        for degree in range(1, 5):
+            numbers[f"degree{degree}"] = architecture.channels_of(degree) if degree in architecture.degrees else 0
+        narrow_pairs = np.repeat(modulation[..., :narrow], 2, axis=-1)
+        narrow_pairs[:, :, -1, 1::2] = 0  # A shift has no slope.
+        channels, modes = np.split(self._table.knots, [architecture.channels], axis=1)
+        wide_table = np.hstack([channels[:, narrow:], modes, np.ones((len(modes), 1))])
+        columns = invariants.layout.wide_columns
+        arrays = {
+            "narrow_table": _in_strips(np.repeat(np.hstack([channels[:, :narrow], modes]), 2, axis=1), LINE),
+            "narrow_pairs": floats(narrow_pairs),
+            "wide_table": _in_strips(wide_table, LINE)[: columns // LINE],
+            "wide_pairs": floats(_padded(modulation[..., narrow:], columns)),
+            "features": floats(features),
+            "readout": floats(model["output.weight"]),
+            "energies": model.element_energies[rows],
+        }
+        if (guards := guards_of(model, rows)) is not None:
+            arrays["guards"] = floats(guards)
+        first_record = _layer_record(first, count)
+        first_record.numbers["skips"] = self._layers[0].skips
+        return [Record("potential", numbers, arrays | code), first_record, *self._upper_layers]
+
+    def _code(self, features: int) -> tuple[Invariants, dict[str, np.ndarray]]:
+        if features not in self._codes:
+            compiled = compile_invariants(self._model, features)
+            self._codes[features] = compiled, compiled.forward.arrays("invariant") | compiled.backward.arrays("adjoint")
+        return self._codes[features]
+
+
+def _padded(values: np.ndarray, columns: int) -> np.ndarray:
+    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, columns - values.shape[-1])])
+
+
+def _in_strips(matrix: np.ndarray, width: int) -> np.ndarray:
+    """[strip of columns][row][width], padded with zeros."""
+    strips = -(-matrix.shape[1] // width)
+    return floats(_padded(matrix, strips * width).reshape(len(matrix), strips, width).swapaxes(0, 1))
+
+
+def _layer_record(layer: Layer, wanted: int) -> Record:
+    arrays = {
+        "forward": _in_strips(layer.weight, _NETWORK_ROWS),
+        "backward": _in_strips(layer.weight[:wanted].T, _NETWORK_ROWS),
+        "bias": floats(layer.bias),
+        "gain": floats(layer.gain),
+    }
+    return Record("layer", {"outputs": len(layer.bias), "skips": layer.skips}, arrays)

@@ -1,0 +1,170 @@
+"""Energies, forces and virials from the fused operator."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from ase.data import atomic_numbers, chemical_symbols
+
+from taut.errors import InputError, TautWarning
+from taut.kernels.device import Device
+from taut.kernels.program import Record
+from taut.potential.data.cell import SearchBasis
+from taut.potential.model import Model, State
+from taut.potential.runtime.cpu_operator import COINCIDENT, TOO_DENSE, OperatorBuilder
+from taut.potential.table import Table
+
+SKIN = 1.0  # Angstrom.
+_VIRIAL_PLACES = np.array([[1, 4, 5], [4, 2, 6], [5, 6, 3]])
+
+
+@dataclass(frozen=True)
+class Result:
+    energy: float
+    energies: np.ndarray
+    forces: np.ndarray
+    virial: np.ndarray  # 3 x 3: minus the volume times the stress.
+    virials: np.ndarray | None = None  # [atom][3][3]. An edge's virial goes to its far end.
+
+
+def check_elements(model: Model, symbols: list[str], describe: list[str]) -> None:
+    """`describe` says, for each symbol, who has it."""
+    known = model.architecture.elements
+    for symbol, holder in zip(symbols, describe, strict=True):
+        if symbol not in known:
+            listed = " ".join(known) if len(known) < 118 else "every element, by its chemical symbol"
+            raise InputError(
+                f"{holder} is {symbol}, which the model does not know. It has {listed}. Use another model."
+            )
+    if unfitted := [symbol for symbol in model.unfitted_elements if symbol in symbols]:
+        message = f"The model has no reference energy for {', '.join(unfitted)}, and was probably not trained on it."
+        warnings.warn(message, TautWarning, stacklevel=2)
+
+
+def _compiler(model: Model, table: Table, device: Device) -> Callable[[list[str], State], Callable[[Record], None]]:
+    """From the elements in use and a charge state to a function that runs a batch."""
+    if device.is_gpu:
+        from taut.potential.runtime.gpu_operator import GpuOperator
+
+        return GpuOperator(model, table, device).for_elements
+    builder = OperatorBuilder(model, table)
+    return lambda symbols, state: device.compile(builder.records(symbols, state))
+
+
+class Evaluator:
+    """For one caller at a time. It keeps a neighbour list, and builds it again whenever that is needed."""
+
+    def __init__(self, model: Model, table: Table, device: Device, skin: float = SKIN, *, warns: bool = True) -> None:
+        """If it `warns`, it does so once for a pair of atoms, and once for a lone atom, unlike any in training."""
+        self._warns = warns
+        self._counts_neighbours = warns and bool(model.fewest_neighbours)
+        self.model, self.device, self.skin = model, device, skin
+        self.builds = 0  # Of the present operator's neighbour list.
+        self._compile = _compiler(model, table, device)
+        self._compiled_for: tuple[list[str], State] | None = None
+        self._numbers, self._elements = np.zeros(0, int), np.zeros(0, np.int32)
+        self._symbols: list[str] = []
+        self.forget()
+
+    def forget(self) -> None:
+        """Makes the next result depend on its structure alone, down to the last bit."""
+        self._basis, self._afresh = SearchBasis(), True
+
+    def __call__(
+        self,
+        numbers: np.ndarray,
+        positions: np.ndarray,
+        cell: np.ndarray,
+        periodic: np.ndarray,
+        state: State = None,
+        *,
+        atom_virials: bool = False,
+    ) -> Result:
+        count = len(numbers)
+        forces, energies, totals, status = np.empty((count, 3)), np.empty(count), np.zeros(8), np.zeros(6, np.int32)
+        results: dict[str, np.ndarray] = {"forces": forces, "energies": energies, "totals": totals, "status": status}
+        if atom_virials:
+            results["virials"] = np.empty((count, 3, 3))
+        if self._counts_neighbours:
+            results["neighbours"] = np.full(count, -1, np.int32)  # Filled only when the neighbour list is built.
+        if count:
+            self._prepare(numbers, state)
+            arrays = {
+                "positions": np.require(positions, np.float64, ["C", "A"]),
+                "elements": self._elements,
+                "cell": self._basis.of(cell, periodic),
+                "periodic": periodic.astype(np.uint8),
+            }
+            self._run(Record("batch", {"atoms": count, "skin": self.skin, "afresh": self._afresh}, arrays, results))
+            fault, atom, other, self.builds, *novel = status.tolist()
+            if fault:
+                raise InputError(_explain(fault, atom, other, numbers, positions))
+            self._afresh = False
+            if totals[7] and self._warns:
+                self._warns = False
+                warnings.warn(_novelty(self.model, numbers, sorted(novel), totals[7]), TautWarning, stacklevel=2)
+            if self._counts_neighbours and results["neighbours"][0] >= 0:
+                self._check_neighbours(results["neighbours"])
+        return Result(float(totals[0]), energies, forces, totals[_VIRIAL_PLACES], results.get("virials"))
+
+    def _check_neighbours(self, counts: np.ndarray) -> None:
+        limits = np.array([self.model.sparse_below(symbol) for symbol in self._symbols])
+        if not (sparse := np.flatnonzero(counts < limits[self._elements])).size:
+            return
+        self._counts_neighbours = False
+        atom = sparse[counts[sparse].argmin()]
+        symbol = self._symbols[self._elements[atom]]
+        warnings.warn(
+            f"Atom {atom} ({symbol}) has {counts[atom]} neighbours within the cutoff, and the model was trained on no "
+            f"{symbol} atom with fewer than {(self.model.fewest_neighbours or {})[symbol]}. Results for lone atoms, "
+            "molecules and small clusters may be far off. This is said only once.",
+            TautWarning,
+            stacklevel=3,
+        )
+
+    def _prepare(self, numbers: np.ndarray, state: State) -> None:
+        if not np.array_equal(numbers, self._numbers):
+            present, firsts = np.unique(numbers, return_index=True)
+            symbols = [_symbol(number) for number in present]
+            check_elements(self.model, symbols, [f"Atom {first}" for first in firsts])
+            self._numbers, self._symbols = numbers.copy(), symbols
+            self._elements = np.searchsorted(present, numbers).astype(np.int32)
+        if self._compiled_for != (self._symbols, state):
+            self._run = self._compile(self._symbols, state)
+            self._compiled_for = self._symbols, state
+
+
+def _symbol(number: int) -> str:
+    return str(chemical_symbols[number]) if 0 <= number < len(atomic_numbers) else f"of atomic number {number}"
+
+
+def _novelty(model: Model, numbers: np.ndarray, pair: list[int], distance: float) -> str:
+    first, second = (_symbol(numbers[atom]) for atom in pair)
+    closest = model["closest"][tuple(model.rows_of([first, second]))]
+    if closest >= model.architecture.cutoff * (1 - 1e-6):
+        outside = f"the model was never trained on {first} next to {second}"
+    else:
+        outside = f"the model was trained on no {first}-{second} pair closer than {closest:.3f} Å"
+    return (
+        f"Atoms {pair[0]} ({first}) and {pair[1]} ({second}) are {distance:.3f} Å apart, and {outside}. "
+        "Results may be wrong there. This is said only once."
+    )
+
+
+def _explain(fault: int, atom: int, other: int, numbers: np.ndarray, positions: np.ndarray) -> str:
+    name, place = f"{atom} ({_symbol(numbers[atom])})", ", ".join(f"{x:.6g}" for x in positions[atom])
+    if fault == COINCIDENT:
+        first, second = sorted((atom, other))
+        return (
+            f"Atoms {first} ({_symbol(numbers[first])}) and {second} ({_symbol(numbers[second])}) coincide near "
+            f"({place}), counting periodic images. Remove one of them, or move them apart."
+        )
+    if fault == TOO_DENSE:
+        return (
+            f"Atom {name} has far more neighbours than any material gives, counting periodic images. "
+            "Check that positions and cell are in Å."
+        )
+    if not (np.abs(positions[atom]) < 1e8).all():
+        return f"Atom {name} is at ({place}); expected finite coordinates below 1e8 Å. Check the structure."
+    return f"The energy or forces of atom {name}, at ({place}), are not finite. Check for atoms that are too close."

@@ -1,0 +1,1 @@
+"""Run molecular dynamics and structure relaxation on one machine."""

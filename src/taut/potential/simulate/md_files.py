@@ -1,0 +1,191 @@
+"""What a run leaves on disk: a trajectory, a log, and the state from which it resumes.
+
+The state is replaced in one step, and says how much of the other two belongs to it. Resuming cuts them back to that.
+"""
+
+import contextlib
+import io
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ase.io
+import numpy as np
+import xxhash
+from ase import Atoms
+
+from taut.errors import InputError, OutputError
+from taut.potential.data.structures import read_frames
+from taut.store.staging import START_OVER, check_file_destination, claim, explaining, staged_file
+
+STATE_VERSION = 1
+_ENDING_BYTES = 128  # Less than any frame.
+_ARRAYS = ("positions", "velocities", "cell")
+
+
+@dataclass(frozen=True)
+class Saved:
+    run: dict[str, Any]  # What must be the same for the run to go on.
+    step: int  # A multiple of the stretch, so that going on from it repeats the run exactly.
+    reached: int
+    interval: int
+    frames: int
+    log_bytes: int
+    text_bytes: int  # Of an extended XYZ trajectory.
+    ending: str  # A checksum of the end of the trajectory.
+    positions: np.ndarray
+    velocities: np.ndarray
+    cell: np.ndarray
+
+
+class Records:
+    def __init__(self, trajectory: Path) -> None:
+        if trajectory.suffix.lower() not in (".extxyz", ".xyz", ".traj"):
+            raise OutputError(f"Cannot write a trajectory as {trajectory}. End its name in .extxyz, .xyz or .traj.")
+        self.trajectory = trajectory
+        self.log = trajectory.with_name(trajectory.name + ".log")
+        self.state = trajectory.with_name(trajectory.name + ".state")
+        self.frames, self._ending = 0, ""
+        self._binary = trajectory.suffix.lower() == ".traj"
+
+    def find_saved(self, *, force: bool) -> Saved | None:
+        """None if the run starts from the beginning, which it then may."""
+        resumes = not force and self.state.is_file() and self.trajectory.is_file()
+        check_file_destination(self.trajectory, force=force or resumes)
+        for path in (self.log, self.state):
+            check_file_destination(path, force=force or self.state.is_file())
+        if not resumes:
+            return None
+        try:
+            with np.load(self.state) as file:
+                facts = json.loads(file["facts"].item())
+                if facts.pop("version") != STATE_VERSION:
+                    raise OutputError(f"{self.state} was written by a later taut. Upgrade taut to resume it.")
+                saved = Saved(**facts, **{name: file[name].astype(np.float64) for name in _ARRAYS})
+            counts = (saved.step, saved.reached, saved.interval - 1, saved.frames, saved.log_bytes, saved.text_bytes)
+            if isinstance(saved.run, dict) and all(type(count) is int and count >= 0 for count in counts):
+                return saved
+        except OutputError:
+            raise
+        except Exception:  # Whatever the damage, the advice is the same.
+            pass
+        raise OutputError(f"Cannot resume: {self.state} is damaged. {START_OVER}")
+
+    @contextlib.contextmanager
+    def opened(self, saved: Saved, *, resumes: bool) -> Iterator[None]:
+        with explaining(self.trajectory):
+            if not resumes and not self.state.exists():
+                self._write_state(saved)  # Marks the other two as ours, should the run be killed at once.
+            with self.log.open("ab", buffering=0) as self._log:
+                claim(self._log.fileno(), self.trajectory)
+                if not resumes:
+                    self._write_state(saved)
+                with self.trajectory.open("ab", buffering=0) as self._frames:
+                    if resumes and not saved.frames and self._frames.tell() and not self._starts_at(saved):
+                        raise self._changed(self.trajectory)
+                    self._cut_back(saved)
+                    yield
+
+    def _cut_back(self, saved: Saved) -> None:
+        for path, size in ((self.trajectory, saved.text_bytes), (self.log, saved.log_bytes)):
+            if path.stat().st_size < size:
+                raise OutputError(f"Cannot resume: {path} is shorter than it was at step {saved.step}. {START_OVER}")
+        if saved.frames and self._find_ending(saved) != saved.ending:
+            raise self._changed(self.trajectory)
+        if saved.frames and not self._log_has_its_lines(saved):
+            raise self._changed(self.log)
+        if self._binary and saved.frames:
+            self._keep_binary_frames(saved)
+        else:
+            self._frames.truncate(saved.text_bytes)
+        self._log.truncate(saved.log_bytes)
+        self.frames, self._ending = saved.frames, saved.ending
+
+    def _changed(self, path: Path) -> OutputError:
+        return OutputError(f"Cannot resume: {path} is no longer what the run wrote. {START_OVER}")
+
+    def _log_has_its_lines(self, saved: Saved) -> bool:
+        """The saved length must end just after the header and a line for each frame."""
+        with self.log.open("rb") as log:
+            return sum(map(len, itertools.islice(log, saved.frames + 1))) == saved.log_bytes
+
+    def _starts_at(self, saved: Saved) -> bool:
+        """Whether the trajectory is this run's, when the run was killed before it saved a checksum."""
+        try:
+            first = next(read_frames(self.trajectory, "traj" if self._binary else "extxyz"))
+        except InputError:
+            return not self.log.stat().st_size  # The log's first line follows the first whole frame.
+        same_size = first.positions.shape == saved.positions.shape
+        return first.info.get("step") == 0 and same_size and np.allclose(first.positions, saved.positions, atol=1e-6)
+
+    def _find_ending(self, saved: Saved) -> str | None:
+        if not self._binary:
+            with self.trajectory.open("rb") as file:
+                file.seek(max(0, saved.text_bytes - _ENDING_BYTES))
+                return _checksum(file.read(min(saved.text_bytes, _ENDING_BYTES)))
+        try:
+            with ase.io.Trajectory(self.trajectory) as written:
+                return _checksum(written[saved.frames - 1].positions.tobytes())
+        except Exception:  # Whatever the damage, the advice is the same.
+            return None
+
+    def _keep_binary_frames(self, saved: Saved) -> None:
+        with staged_file(self.trajectory) as staging, ase.io.Trajectory(staging, "w") as kept:
+            try:
+                with ase.io.Trajectory(self.trajectory) as written:
+                    for index in range(saved.frames):
+                        kept.write(written[index])
+            except Exception as problem:
+                if isinstance(problem, OSError) and problem.errno:
+                    raise
+                raise OutputError(
+                    f"Cannot resume: {self.trajectory} has lost frames since step {saved.step}. {START_OVER}"
+                ) from None
+
+    def add(self, frame: Atoms, line: str) -> None:
+        if self._binary:
+            with ase.io.Trajectory(self.trajectory, "a" if self.frames else "w") as trajectory:
+                trajectory.write(frame)
+            self._ending = _checksum(frame.positions.tobytes())
+        else:
+            text = io.StringIO()
+            ase.io.write(text, frame, format="extxyz")
+            _append(self._frames, text.getvalue())
+            self._ending = _checksum(text.getvalue().encode())
+        _append(self._log, line)
+        self.frames += 1
+
+    def mark(self, run: dict[str, Any], step: int, interval: int, *arrays: np.ndarray) -> Saved:
+        """Where the files stand now."""
+        sizes = self.log.stat().st_size, 0 if self._binary else self.trajectory.stat().st_size
+        return Saved(run, step, step, interval, self.frames, *sizes, self._ending, *(array.copy() for array in arrays))
+
+    def save(self, saved: Saved) -> None:
+        with self.trajectory.open("rb") as frames:
+            os.fsync(frames.fileno())
+        os.fsync(self._log.fileno())
+        self._write_state(saved)
+
+    def _write_state(self, saved: Saved) -> None:
+        facts = {"version": STATE_VERSION} | {name: value for name, value in vars(saved).items() if name not in _ARRAYS}
+        with staged_file(self.state) as staging, staging.open("wb") as file:
+            np.savez(file, facts=json.dumps(facts), **{name: getattr(saved, name) for name in _ARRAYS})
+
+
+def _checksum(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data[-_ENDING_BYTES:])
+
+
+def _append(file: io.FileIO, text: str) -> None:
+    """All of it or none, even when the disk fills."""
+    before, data = os.fstat(file.fileno()).st_size, memoryview(text.encode())
+    try:
+        while data:
+            data = data[file.write(data) :]
+    except BaseException:
+        file.truncate(before)
+        raise

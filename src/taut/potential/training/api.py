@@ -1,0 +1,138 @@
+"""taut.potential.train and distill. Torch is imported only when one of them is called."""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from ase import Atoms
+
+from taut.errors import InputError
+from taut.extras import require_extra
+from taut.kernels.choice import choose_device
+from taut.potential.calculator import Calculator
+from taut.potential.data.frame_names import Place, with_places
+from taut.potential.data.structures import choose_structure, read_frames
+from taut.potential.source import open_potential
+from taut.potential.training.options import Options, Watcher
+from taut.store.hub import as_path
+from taut.store.staging import check_destination
+
+Name = str | os.PathLike[str]
+
+
+def _prepare(output: Name, force: bool) -> Path:
+    require_extra("torch", "Training", "torch")
+    folder = as_path("The output", output).absolute()
+    if os.environ.get("RANK", "0") == "0":
+        check_destination(folder, force=force)
+    return folder
+
+
+def _of_this_rank(device: str) -> str:
+    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device
+
+
+def train(
+    data: Name | Iterable[Name],
+    output: Name,
+    *,
+    variant: str | None = None,
+    minutes: float | None = None,
+    steps: int | None = None,
+    start_from: Name | None = None,
+    validation: float = 0.05,
+    keys: dict[str, str] | None = None,
+    format: str | None = None,
+    batch: int = Options.batch,
+    rate: float | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    device: str = "cpu",
+    force: bool = False,
+    note: Callable[[str], None] | None = None,
+    progress: Callable[[str, float], None] | None = None,
+) -> dict[str, Any] | None:
+    """Trains on labelled files, and writes a compressed model. Returns its summary, or None on ranks after the first.
+
+    `keys` names the labels' keys by kind: energy, forces, stress or virial. `note` gets lines for the user, and
+    `progress` a short status and the share that is done.
+    """
+    options = Options(variant=variant, minutes=minutes, steps=steps, batch=batch, rate=rate, seed=seed)
+    if unknown := sorted((keys or {}).keys() - {"energy", "forces", "stress", "virial"}):
+        raise InputError(f"keys has {unknown[0]!r}; expected energy, forces, stress or virial.")
+    folder, chosen = _prepare(output, force), choose_device(_of_this_rank(device), threads)
+    parent = None if start_from is None else open_potential(start_from)
+    from taut.potential.training.file_supply import FileSupply
+
+    paths = [as_path("The data", name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
+    supply = FileSupply(paths, format, keys or {}, validation, seed)
+    from taut.potential.training.job import run_job
+
+    return run_job(supply, folder, options, parent, force=force, device=chosen, watcher=Watcher.of(note, progress))
+
+
+def distill(
+    teacher: Any,
+    structures: Name | Atoms | Iterable[Name | Atoms],
+    output: Name,
+    *,
+    variant: str | None = None,
+    minutes: float | None = None,
+    steps: int | None = None,
+    temperature: float = 2000.0,
+    format: str | None = None,
+    batch: int = Options.batch,
+    rate: float | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    device: str = "cpu",
+    force: bool = False,
+    note: Callable[[str], None] | None = None,
+    progress: Callable[[str, float], None] | None = None,
+) -> dict[str, Any] | None:
+    """Trains on what a teacher says of frames near the structures, at up to `temperature`; otherwise like `train`.
+
+    `teacher` is an ASE calculator, a potential that taut opens, or "MODULE:NAME" of something that makes a calculator.
+    """
+    options = Options(variant=variant, minutes=minutes, steps=steps, batch=batch, rate=rate, seed=seed)
+    folder, chosen = _prepare(output, force), choose_device(_of_this_rank(device), threads)
+    frames: list[tuple[Place, Atoms]] = []
+    for index, given in enumerate([structures] if isinstance(structures, str | os.PathLike | Atoms) else structures):
+        if isinstance(given, Atoms):
+            frames.append((Place("the given structures", index), given))
+        elif (path := as_path("A structure", given)).exists():
+            frames += with_places(read_frames(path, format), path, str(path))
+        else:
+            frames.append((Place(os.fspath(given), 0), choose_structure(os.fspath(given))))
+    from taut.potential.training.job import run_job
+    from taut.potential.training.teacher_supply import TeacherSupply
+
+    supply = TeacherSupply(
+        *_open_teacher(teacher, threads, _of_this_rank(device)), frames, temperature, options, chosen
+    )
+    return run_job(supply, folder, options, None, force=force, device=chosen, watcher=Watcher.of(note, progress))
+
+
+def _open_teacher(teacher: Any, threads: int | None, device: str) -> tuple[Any, str, str]:
+    """The calculator, its name, and a key that tells it from others."""
+    if not isinstance(teacher, str | os.PathLike):
+        name = type(teacher).__name__
+    elif (path := as_path("The teacher", teacher)).exists() or ":" not in os.fspath(teacher):
+        return (own := Calculator(teacher, threads=threads, device=device)), path.name, own._potential.fingerprint()
+    else:
+        name = os.fspath(teacher)
+        module, _, attribute = name.partition(":")
+        try:
+            made = getattr(importlib.import_module(module), attribute)
+            teacher = made() if callable(made) else made
+        except Exception as problem:  # It is the user's own code.
+            raise InputError(
+                f"Cannot make the teacher {name}: {type(problem).__name__}: {problem}. Expected MODULE:NAME of a "
+                "calculator class or function that takes no arguments, on Python's path."
+            ) from problem
+    if not all(hasattr(teacher, method) for method in ("get_potential_energy", "get_forces")):
+        raise InputError(f"The teacher {name} is not an ASE calculator. Give one, or a potential that taut opens.")
+    return teacher, name, name
