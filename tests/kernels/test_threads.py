@@ -10,7 +10,7 @@ import pytest
 from tiny import TOKENS
 
 import taut
-from taut.kernels.threads import default_threads
+from taut.system.machine import usable_cores
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler interfaces")
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -34,7 +34,7 @@ def test_default_is_the_least_of_affinity_cores_and_quota(tmp_path, monkeypatch,
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert default_threads(tmp_path) == expected
+    assert usable_cores(tmp_path) == expected
 
 
 def run_script(script, *arguments):
@@ -46,9 +46,9 @@ def test_eight_threads_on_one_cpu_finish(compressed):
     run_script(
         """if True:
         import os, sys, taut
-        from taut.kernels.threads import default_threads
+        from taut.system.machine import usable_cores
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        assert default_threads() == 1
+        assert usable_cores() == 1
         replies = {taut.load(sys.argv[1], threads=count).generate("ab", max_tokens=150) for count in (1, 8)}
         assert len(replies) == 1
         """,

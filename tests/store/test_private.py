@@ -14,6 +14,7 @@ from taut.kernels.choice import choose_cpu
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.models.source import open_source
 from taut.store import private
+from taut.system.machine import available_memory
 
 
 @pytest.fixture(params=["packed", "sharded", "pickled", "with an adapter"])
@@ -80,6 +81,6 @@ def test_a_containers_limit_counts(tmp_path):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert private.available_memory(tmp_path) == 5_120_000
+    assert available_memory(tmp_path) == 5_120_000
     (tmp_path / "sys/fs/cgroup/pod/memory.max").write_text("4000000\n")
-    assert private.available_memory(tmp_path) == 3_000_000
+    assert available_memory(tmp_path) == 3_000_000

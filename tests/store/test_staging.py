@@ -41,7 +41,7 @@ def test_the_source_is_never_the_output(original, copy):
 @pytest.mark.parametrize("atomic", [True, False])
 def test_force_replaces_the_model_and_keeps_everything_else(original, compressed, copy, monkeypatch, atomic):
     if not atomic:
-        monkeypatch.setattr(replacing, "_swap_at_once", lambda *_: False)
+        monkeypatch.setattr(replacing, "try_swap", lambda *_: False)
     folder = copy(compressed)
     (folder / "notes").mkdir()
     (folder / "notes/config.json").write_text("mine")
@@ -152,7 +152,7 @@ def refuse_link(*_, **__):
 @pytest.fixture(params=["swaps", "renames", "has no links"])
 def file_system(request, monkeypatch):
     if request.param != "swaps":
-        monkeypatch.setattr(replacing, "_swap_at_once", lambda *_: False)
+        monkeypatch.setattr(replacing, "try_swap", lambda *_: False)
     if request.param == "has no links":
         monkeypatch.setattr(os, "link", refuse_link)
     return request.param

@@ -1,6 +1,5 @@
 """taut run and taut chat."""
 
-import contextlib
 import sys
 import time
 from typing import Annotated, Any
@@ -14,6 +13,7 @@ from taut.cli.piping import read_input, with_piped_input
 from taut.errors import InputError
 from taut.lm.model import DEFAULT_MAX_TOKENS
 from taut.lm.text.reply import Reply
+from taut.system.streams import enable_line_editing
 
 
 def _show(reply: Reply) -> str:
@@ -134,8 +134,7 @@ def chat(
     messages = _opening(system)
     model.stream([*messages, {"role": "user", "content": ""}], **sampling).close()  # Refuses a bad set-up now.
     if interactive := sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives input() its line editing)
+        enable_line_editing()
         note("/clear forgets the conversation; /exit or Ctrl-D leaves.")
 
     while (line := _read_line("> " if interactive else "")) not in (None, "/exit", "/quit"):

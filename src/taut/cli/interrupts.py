@@ -2,27 +2,21 @@
 
 import contextlib
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
 from taut.errors import TautError
+from taut.system.process import CTRL_C, STOP_SIGNALS, handle_stop_signals, signal_self
 
 _UNWINDING_MILLISECONDS = 1500  # From the signal to the end of the command's own clean-up.
 _SHUTDOWN_MILLISECONDS = 500  # For the interpreter to exit after that, which it does not while a thread is busy.
 
 
-def _handle(handler: Callable[[int, FrameType | None], None]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(number) != signal.SIG_IGN:  # A shell starts its background jobs with SIGINT ignored.
-            signal.signal(number, handler)
-
-
 def exit_at_once_on_signals() -> None:
     """For start-up, when there is nothing to clean up, and an exception could only spoil an import."""
-    _handle(lambda number, _: os._exit(128 + number))
+    handle_stop_signals(lambda number, _: os._exit(128 + number))
 
 
 @contextlib.contextmanager
@@ -40,12 +34,12 @@ def unwinding_on_signals(*, watched: bool, saves_work: bool) -> Iterator[None]:
         received = number
         if saves_work:
             end_after(0, 0)
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        raise KeyboardInterrupt if number == CTRL_C else SystemExit(128 + number)
 
     def send_again(unraisable: "sys.UnraisableHookArgs") -> None:
         """Python prints and drops an exception that is raised in a finalizer."""
         if received and isinstance(unraisable.exc_value, KeyboardInterrupt | SystemExit):
-            threading.Timer(0.05, os.kill, (os.getpid(), received)).start()
+            threading.Timer(0.05, signal_self, [received]).start()
         else:
             sys.__unraisablehook__(unraisable)
 
@@ -56,10 +50,10 @@ def unwinding_on_signals(*, watched: bool, saves_work: bool) -> Iterator[None]:
 
     try:
         sys.unraisablehook = send_again
-        _handle(unwind)
+        handle_stop_signals(unwind)
         if watch and watched:
-            watch(signal.SIGINT, _UNWINDING_MILLISECONDS)
-            watch(signal.SIGTERM, _UNWINDING_MILLISECONDS)
+            for number in STOP_SIGNALS:
+                watch(number, _UNWINDING_MILLISECONDS)
         yield
     except BaseException as problem:
         # A library may turn the interrupt into an error of its own, as an extension does while it is imported.

@@ -1,13 +1,13 @@
 """A prompt's text on standard input."""
 
 import os
-import select
 import stat
 import sys
 import time
 
 from taut.cli.output import note
 from taut.errors import InputError
+from taut.system.streams import is_pipe, wait_until_readable
 
 _MOST_BYTES = 64_000_000
 _WAIT_SECONDS = 2  # For a pipe's first byte, counted from before the model is loaded.
@@ -30,9 +30,9 @@ def with_piped_input(prompt: str, started: float) -> str:
     if stat.S_ISREG(mode):
         if os.lseek(descriptor, 0, os.SEEK_CUR):  # As in `while read line; do taut run ...; done < file`.
             return prompt
-    elif not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+    elif not is_pipe(descriptor):
         return prompt
-    elif not select.select([descriptor], [], [], max(0, started + _WAIT_SECONDS - time.monotonic()))[0]:
+    elif not wait_until_readable(descriptor, max(0, started + _WAIT_SECONDS - time.monotonic())):
         note("Standard input is open but has sent nothing, so it is not used. To wait for it, give - as the prompt.")
         return prompt
     piped = read_input()

@@ -1,10 +1,10 @@
 """A run of bytes that grows at its end, where a device keeps the pages of a cache."""
 
-import contextlib
-import mmap
 from typing import Any, Protocol
 
 import numpy as np
+
+from taut.system.memory import MemoryMap, allocate, discard, try_resize
 
 _GROWTH_BYTES = 1 << 21
 
@@ -24,7 +24,7 @@ class Arena(Protocol):
 
 class HostArena:
     def __init__(self) -> None:
-        self._mapping: mmap.mmap | None = None
+        self._mapping: MemoryMap | None = None
 
     def view(self, used: int) -> np.ndarray:
         return np.frombuffer(self._mapping, np.uint8, used) if self._mapping and used else np.zeros(64, np.uint8)
@@ -33,15 +33,12 @@ class HostArena:
         if self._mapping and needed <= len(self._mapping):
             return
         size = -(-(needed + needed // 4) // _GROWTH_BYTES) * _GROWTH_BYTES
-        with contextlib.suppress(BufferError, OSError, SystemError):  # Only Linux moves a mapping without a copy.
-            if self._mapping:
-                return self._mapping.resize(size)
+        if self._mapping and try_resize(self._mapping, size):
+            return
         try:
-            mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            mapping = allocate(size)
         except OSError:
             raise MemoryError from None
-        with contextlib.suppress(AttributeError, OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
         mapping[:used] = self.view(used)[:used].data
         self._mapping = mapping
 
@@ -51,6 +48,5 @@ class HostArena:
             memory[target : target + size] = memory[source : source + size]
 
     def release(self, start: int, stop: int) -> None:
-        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
-        if self._mapping and start < stop:
-            self._mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+        if self._mapping:
+            discard(self._mapping, start, stop)

@@ -8,7 +8,7 @@ import numpy as np
 from taut.errors import check_integer
 from taut.kernels.arena import Arena
 from taut.kernels.program import Record
-from taut.kernels.threads import default_threads
+from taut.system.machine import usable_cores
 
 # As in csrc/lm/contract.h.
 PAGE_SLOTS = 64
@@ -48,4 +48,4 @@ class Device(ABC):
 def choose_threads(threads: int | None) -> int:
     if threads is not None:
         check_integer("threads", threads, 1, MAX_THREADS)
-    return int(threads or default_threads())
+    return int(threads or usable_cores())

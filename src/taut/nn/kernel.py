@@ -1,7 +1,5 @@
 """A packed matrix that multiplies tensors, and the custom ops through which autograd and torch.compile reach it."""
 
-import contextlib
-import ctypes
 import functools
 import inspect
 import itertools
@@ -25,6 +23,7 @@ from taut.kernels.choice import choose_device
 from taut.kernels.cpu import Cpu, choose_cpu
 from taut.lm.generate.engine import Executor, Feed
 from taut.store.checkpoint import Checkpoint
+from taut.system.libraries import function_address
 
 _SLAB_WEIGHTS = 1 << 21  # Decoded at a time for a gradient.
 # The ops check ids and upload weights, so a CUDA graph must leave them out. Older releases have no tag for that.
@@ -39,10 +38,7 @@ _kernels: "weakref.WeakValueDictionary[int, Kernel]" = weakref.WeakValueDictiona
 @functools.cache
 def torch_team() -> int:
     """The address of GOMP_parallel in torch's OpenMP runtime, or 0. Our own threads would fight with its idle ones."""
-    for library in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        with contextlib.suppress(OSError, AttributeError):
-            return ctypes.cast(ctypes.CDLL(str(library)).GOMP_parallel, ctypes.c_void_p).value or 0
-    return 0
+    return function_address(Path(torch.__file__).parent / "lib", "torch_cpu", "GOMP_parallel")
 
 
 def torch_cpu() -> Cpu:

@@ -1,8 +1,6 @@
 """Hidden folders for unfinished work. A live run holds a lock on its own, so those of killed runs can be told apart."""
 
 import contextlib
-import errno
-import fcntl
 import os
 import secrets
 import shutil
@@ -12,6 +10,8 @@ from pathlib import Path
 
 import xxhash
 
+from taut.system.files import opened, try_lock
+
 _PARTIAL = ".taut-partial-"
 _RESUME = ".taut-resume-"
 _IDLE_SECONDS = 3600
@@ -20,24 +20,6 @@ _IDLE_SECONDS = 3600
 def resume_folder(target: Path) -> Path:
     """Where the finished steps of the work on `target` are kept."""
     return target.with_name(_RESUME + xxhash.xxh3_64_hexdigest(ascii((target.name,)).encode()))
-
-
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def try_lock(descriptor: int) -> bool | None:
-    """False if another run holds the lock, and None on a file system without locks."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as problem:
-        return False if problem.errno in (errno.EAGAIN, errno.EACCES) else None
-    return True
 
 
 @contextlib.contextmanager

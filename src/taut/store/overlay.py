@@ -1,7 +1,6 @@
 """A temporary folder of links, which shows the files of several folders as those of one."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from taut.errors import OutputError
 from taut.store.leftovers import remove_if_abandoned
+from taut.system.files import lock, open_descriptor, symbolic_link
 
 _PREFIX = "taut-overlay-"
 
@@ -22,14 +22,14 @@ class Overlay:
         try:
             _remove_abandoned()
             root = Path(tempfile.mkdtemp(prefix=_PREFIX))
-            descriptor = os.open(root, os.O_RDONLY)
+            descriptor = open_descriptor(root)
             weakref.finalize(self, _remove, root, descriptor, os.getpid())
             with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                lock(descriptor)
             self.folder = root / (name or "model")
             self.folder.mkdir()
             for link, target in files.items():
-                (self.folder / link).symlink_to(target.absolute())
+                symbolic_link(target, self.folder / link)
         except OSError as problem:
             raise OutputError(
                 f"Cannot make a temporary folder for {name}: {problem.strerror}. Set TMPDIR to a writable folder."

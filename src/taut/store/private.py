@@ -1,14 +1,14 @@
 """Copies of files that no other process can change. A mapped file changes when someone overwrites it."""
 
 import contextlib
-import mmap
 import os
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from taut.errors import ModelError, TautWarning
+from taut.system.machine import available_memory
+from taut.system.memory import allocate
 
 _READ_BYTES = 1 << 26  # Ctrl-C is noticed between reads.
 
@@ -35,36 +35,11 @@ def unchanged(paths: Sequence[Path]) -> Iterator[None]:
 def read_into_memory(path: Path) -> memoryview:
     """A read-only copy of the file, on huge pages where the system has them."""
     with unchanged([path]), path.open("rb", buffering=0) as file:
-        memory = mmap.mmap(-1, max(1, os.fstat(file.fileno()).st_size), flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory = allocate(max(1, os.fstat(file.fileno()).st_size))
         view, filled = memoryview(memory), 0
         while count := file.readinto(view[filled : filled + _READ_BYTES]):
             filled += count
     return view[:filled].toreadonly()
-
-
-def available_memory(root: Path = Path("/")) -> int:
-    """The bytes that this process can still take: the least of what the machine and its control groups allow."""
-
-    def numbers(path: Path, pattern: str) -> list[int]:
-        try:
-            return [int(number) for number in re.findall(pattern, path.read_text(), re.MULTILINE)]
-        except OSError:
-            return []
-
-    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
-    limits += [1024 * size for size in numbers(root / "proc/meminfo", r"^MemAvailable:\s+(\d+)")]
-    groups = {Path()}
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            group = Path(line.split(":", 2)[-1].lstrip("/"))
-            groups |= {group, *group.parents}
-    for group in groups:
-        for folder, name in [("sys/fs/cgroup", "memory.max"), ("sys/fs/cgroup/memory", "memory.limit_in_bytes")]:
-            taken = sum(numbers(root / folder / group / "memory.stat", r"^(?:anon|total_rss) (\d+)"))
-            limits += [limit - taken for limit in numbers(root / folder / group / name, r"^(\d+)$")]
-    return min(limits)
 
 
 def fit_in_memory(paths: Sequence[Path]) -> bool:

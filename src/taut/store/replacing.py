@@ -6,7 +6,6 @@ only ever emptied file by file, so the next run can finish what a killed one beg
 """
 
 import contextlib
-import ctypes
 import filecmp
 import glob
 import itertools
@@ -22,8 +21,8 @@ import xxhash
 
 from taut.errors import TautWarning
 from taut.store.folder import MANIFEST, WEIGHTS
-from taut.store.leftovers import opened, try_lock
 from taut.store.ownership import WrittenFiles
+from taut.system.files import flush_to_disk, hard_link, opened, rename_folder, try_lock, try_swap
 
 _MOST_NAME_BYTES = 230  # Leaves room for the ending in a name of 255 bytes.
 
@@ -36,7 +35,7 @@ def replace_model(new: Path, target: Path) -> None:
         _link_other_files(target, new)
         try:
             new.rename(aside)
-            if not _swap_at_once(aside, target):
+            if not try_swap(aside, target):
                 aside.rename(new)
                 target.rename(aside)
                 new.rename(target)
@@ -62,12 +61,6 @@ def _aside_prefix(target: Path) -> str:
     return f"{target.name if len(name) <= _MOST_NAME_BYTES else xxhash.xxh3_64_hexdigest(name)}.replaced-"
 
 
-def _swap_at_once(first: Path, second: Path) -> bool:
-    current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return bool(rename and rename(current_folder, bytes(first), current_folder, bytes(second), exchange) == 0)
-
-
 def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
@@ -90,7 +83,7 @@ def _link_other_files(old: Path, new: Path) -> None:
                     if any(own.startswith(f"{name}/") for own in written.names):
                         (new / name).rmdir()  # Succeeds only if it held nothing but the old model's files.
                 elif not written.is_outdated(name):
-                    os.link(path, new / name, follow_symlinks=False)
+                    hard_link(path, new / name)
 
     link(old)
     with contextlib.suppress(OSError):
@@ -99,10 +92,10 @@ def _link_other_files(old: Path, new: Path) -> None:
 
 def _finish(aside: Path, target: Path) -> None:
     if _is_vacant(target):
-        aside.rename(target)
+        rename_folder(aside, target)
         return
     with contextlib.suppress(OSError), opened(target.parent) as descriptor:
-        os.fsync(descriptor)  # The new names must be on disk before any old file goes.
+        flush_to_disk(descriptor)  # The new names must be on disk before any old file goes.
     emptying = _Emptying(aside, target)
     try:
         emptying.run()
@@ -167,7 +160,7 @@ class _Emptying:
                 if not os.path.lexists(twin):
                     folder.rename(twin)
                 elif _is_folder(twin) and all(self._is_linked(name) for name in self._files_in(twin)):
-                    _swap_at_once(folder, twin)
+                    try_swap(folder, twin)
 
     def _files_in(self, folder: Path) -> Iterator[str]:
         root = self._aside if folder.is_relative_to(self._aside) else self._target

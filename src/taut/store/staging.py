@@ -8,9 +8,10 @@ from pathlib import Path
 
 from taut.errors import OutputError
 from taut.store.folder import MANIFEST, record_originals
-from taut.store.leftovers import opened, partial_folder, remove_abandoned, remove_if_abandoned, resume_folder, try_lock
+from taut.store.leftovers import partial_folder, remove_abandoned, remove_if_abandoned, resume_folder
 from taut.store.ownership import WrittenFiles
 from taut.store.replacing import finish_abandoned, replace_model
+from taut.system.files import flush_to_disk, opened, rename_folder, status_changed_ns, try_lock
 
 START_OVER = "Add --force to start over, or choose another output."
 
@@ -28,7 +29,7 @@ def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[P
             if (check_destination(target, force=force) / MANIFEST).exists():
                 replace_model(staging, target)
             else:
-                staging.rename(target)
+                rename_folder(staging, target)
         _remove_superseded_work(target)
 
 
@@ -142,7 +143,7 @@ def _check_target(output: Path, target: Path, force: bool) -> None:
 def _remove_superseded_work(target: Path) -> None:
     """Saved work that is older than the model in `target` was left by a killed run, and will never be resumed."""
     with contextlib.suppress(OSError):
-        published, work = (target / MANIFEST).stat().st_ctime_ns, resume_folder(target)
+        published, work = status_changed_ns(target / MANIFEST), resume_folder(target)
         if all(path.stat().st_mtime_ns <= published for path in work.rglob("*") if path.is_file()):
             remove_if_abandoned(work)
 
@@ -150,4 +151,4 @@ def _remove_superseded_work(target: Path) -> None:
 def _flush(*paths: Path) -> None:
     for path in paths:
         with opened(path) as descriptor:
-            os.fsync(descriptor)
+            flush_to_disk(descriptor)

@@ -1,10 +1,7 @@
 """safetensors files, mapped without a copy and written as a stream. The official NumPy reader does neither."""
 
-import contextlib
 import json
 import math
-import mmap
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -19,21 +16,23 @@ from taut.interrupts import interruptible
 from taut.store.dtypes import DTYPES, raw_bytes
 from taut.store.private import read_into_memory
 from taut.store.text import FETCH_AGAIN, parse_object, refuse_lfs_pointer
+from taut.system.files import large_temporary_folder
+from taut.system.memory import MemoryMap, map_file, page_out, prefer_huge_pages
 
 ALIGNMENT = 64
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_LARGE_FILES = "/var/tmp"
 
 
 class TensorFile:
-    def __init__(self, path: Path, data: memoryview | mmap.mmap | None = None, *, private: bool = False) -> None:
+    def __init__(self, path: Path, data: memoryview | MemoryMap | None = None, *, private: bool = False) -> None:
         """Given `data`, the path only names it. A `private` file is copied into memory instead of being mapped."""
         self.path = path
         try:
             self.data: Any = self._open(private) if data is None else data
         except OSError as problem:
             raise ModelError(f"Cannot read {path}: {problem.strerror}. {FETCH_AGAIN}") from None
-        self._advise("MADV_HUGEPAGE")
+        if isinstance(self.data, MemoryMap):
+            prefer_huge_pages(self.data)
 
         header_bytes = int.from_bytes(self.data[:8], "little")
         if header_bytes > min(MAX_HEADER_BYTES, len(self.data) - 8):
@@ -43,13 +42,13 @@ class TensorFile:
         self.metadata: dict[str, Any] = metadata if isinstance(metadata, dict) else {}
         self.tensors = self._map_tensors(header, 8 + header_bytes)
 
-    def _open(self, private: bool) -> mmap.mmap | memoryview:
+    def _open(self, private: bool) -> MemoryMap | memoryview:
         with self.path.open("rb") as file:
             start = file.read(64)
             refuse_lfs_pointer(self.path, start)
             if len(start) < 10:
                 raise self._damaged(f"it has only {len(start)} bytes")
-            return read_into_memory(self.path) if private else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return read_into_memory(self.path) if private else map_file(file.fileno())
 
     def _map_tensors(self, header: dict[str, Any], start: int) -> dict[str, np.ndarray]:
         entries = sorted((self._read_entry(name, entry) for name, entry in header.items()), key=lambda e: e[:2])
@@ -80,14 +79,10 @@ class TensorFile:
     def _damaged(self, reason: str) -> ModelError:
         return ModelError(f"{self.path} is incomplete or damaged: {reason}. {FETCH_AGAIN}")
 
-    def _advise(self, advice: str) -> None:
-        if isinstance(self.data, mmap.mmap):  # Never a private copy, which MADV_DONTNEED would fill with zeros.
-            with contextlib.suppress(AttributeError, OSError):
-                self.data.madvise(getattr(mmap, advice))
-
     def release(self) -> None:
         """Gives the pages read so far back to the system; they return when they are next touched."""
-        self._advise("MADV_DONTNEED")
+        if isinstance(self.data, MemoryMap):  # A private copy has no file to read them from.
+            page_out(self.data)
 
 
 @dataclass(frozen=True)
@@ -155,16 +150,14 @@ def _write(
 
 def temporary_tensor_file(tensors: Tensors, what: str, after_each: Callable[[], None]) -> TensorFile:
     """Maps the tensors from a file without a name: nothing else can change it, and it ends with the process."""
-    # /tmp is often held in memory, and /var/tmp is the usual place for large files.
-    on_disk = "TMPDIR" not in os.environ and os.access(_LARGE_FILES, os.W_OK)
-    folder, needed = _LARGE_FILES if on_disk else tempfile.gettempdir(), file_bytes(tensors, {})
+    folder, needed = large_temporary_folder(), file_bytes(tensors, {})
     try:
         if (free := shutil.disk_usage(folder).free) < needed:
             raise OSError(0, f"they take {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
         with tempfile.TemporaryFile(dir=folder) as file:
             _write(file, *_lay_out(tensors, {}, aligned=True), after_each)
             file.flush()
-            return TensorFile(Path(folder), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return TensorFile(folder, map_file(file.fileno()))
     except OSError as problem:
         raise OutputError(
             f"Cannot keep {what} in {folder}: {problem.strerror}. Set TMPDIR to a folder with room for them."

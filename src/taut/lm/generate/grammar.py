@@ -2,9 +2,6 @@
 
 import copy
 import hashlib
-import os
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,16 +16,14 @@ from taut.lm.calls.lark import Lark
 from taut.lm.calls.schemas import Schema
 from taut.lm.server.errors import ApiError
 from taut.lm.text.tokenizer import Tokenizer
+from taut.system.process import succeeds_within_limits
 
 _TRIAL_SECONDS = 10
 _MOST_REMEMBERED = 10_000
 # With a fraction of the server's stack, and a limit on its memory.
 _TRIAL = """
-import contextlib, resource, sys, threading
+import sys, threading
 from llguidance import LLMatcher
-for kind, most in [(resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, 1 << 30)]:
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(kind, (most, most))
 threading.stack_size(1 << 20)
 threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.read()]).start()
 """
@@ -36,18 +31,7 @@ threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.read()]).sta
 
 def _compiles_safely(grammar: str) -> bool:
     """Tried in another process, since a long chain of references overflows llguidance's stack, which ends one."""
-    paths = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    try:
-        trial = subprocess.run(
-            [sys.executable, "-SP", "-c", _TRIAL],
-            input=grammar.encode(),
-            capture_output=True,
-            timeout=_TRIAL_SECONDS,
-            env=paths,
-        )
-    except subprocess.TimeoutExpired:
-        return False
-    return trial.returncode == 0
+    return succeeds_within_limits(_TRIAL, grammar.encode(), seconds=_TRIAL_SECONDS, memory_bytes=1 << 30)
 
 
 def _reason(matcher: LLMatcher) -> str:

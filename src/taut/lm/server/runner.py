@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import socket
 import sys
 import threading
@@ -17,6 +16,8 @@ from taut.errors import InputError, TautWarning, check_integer
 from taut.lm.server.app import create_app, is_loopback
 from taut.lm.server.service import Service
 from taut.lm.server.settings import GRACE_SECONDS, PATIENCE_SECONDS, ServerSettings
+from taut.system.process import CTRL_C
+from taut.system.streams import drop_stalled_connections
 
 _INTERRUPT_GRACE_SECONDS = 0.5
 _INTERRUPT_SECONDS = 1.8  # The process ends so long after Ctrl-C, even in the middle of a pass.
@@ -64,10 +65,10 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the grace. A handler may take no lock that its own thread could hold."""
-        grace = 0 if self.should_exit else _INTERRUPT_GRACE_SECONDS if sig == signal.SIGINT else GRACE_SECONDS
+        grace = 0 if self.should_exit else _INTERRUPT_GRACE_SECONDS if sig == CTRL_C else GRACE_SECONDS
         threading.Thread(target=self._service.scheduler.drain, args=[grace]).start()
         self.should_exit = True
-        if sig == signal.SIGINT:
+        if sig == CTRL_C:
             timer = threading.Timer(_INTERRUPT_SECONDS, os._exit, [0])
             timer.daemon = True
             timer.start()
@@ -77,8 +78,7 @@ def serve(settings: ServerSettings, host: str, port: int, announce: Callable[[st
     """Until SIGINT or SIGTERM."""
     with _bind(host, port) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # The system then drops a connection that is no longer read.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * PATIENCE_SECONDS)
+        drop_stalled_connections(listener, PATIENCE_SECONDS)
         # While another thread prepares a request, the scheduler waits this long for the GIL, many times a pass.
         sys.setswitchinterval(0.001)
         address, port = listener.getsockname()[:2]

@@ -1,6 +1,5 @@
 """The memory of the KV cache: one growing arena, cut into pages that several sequences may share."""
 
-import os
 import threading
 import weakref
 from collections import deque
@@ -11,6 +10,7 @@ import numpy as np
 from taut.kernels.arena import Arena
 from taut.lm.state.layout import LINE_BYTES
 from taut.lm.state.sparse_index import Digest
+from taut.system.process import call_in_forked_children
 
 _MOST_BYTES = LINE_BYTES << 31  # What a page table can name.
 _MOST_SPARE_BYTES = 1 << 26  # Of free pages that stay resident while pages of another size are added.
@@ -139,4 +139,4 @@ def _unlock_after_fork() -> None:
         pool.lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_unlock_after_fork)
+call_in_forked_children(_unlock_after_fork)

@@ -1,13 +1,10 @@
 """Compiling the pair style against the user's LAMMPS: once, however many ranks start together."""
 
 import contextlib
-import ctypes
 import datetime
-import fcntl
 import hashlib
 import importlib.metadata
 import importlib.util
-import mmap
 import os
 import re
 import shlex
@@ -19,11 +16,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from taut.errors import TautError
+from taut.system import libraries
+from taut.system.files import lock, user_cache_folder
+from taut.system.memory import map_file
 
 PLUGIN = "tautplugin.so"  # LAMMPS loads every file in its plugin path whose name ends in plugin.so.
 _SOURCES = ("pair_taut.cpp", "lammps_exclusions.h", "interface.h")
 _TAKES_A_STRING = b"_ZN9LAMMPS_NS5Error7warningERK"
-_MPI_LIBRARY = "libmpi.so.12"
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 # LAMMPS's headers name these types, but the pair style reaches no member whose place depends on them.
 _MPI_TYPES = "#pragma once\ntypedef int MPI_Comm, MPI_Request, MPI_Datatype;\n"
@@ -47,29 +46,17 @@ def installed_lammps() -> Lammps:
             "Run `pip install 'taut[lammps]'`, or name yours with --lmp and --headers."
         ) from None
     folder, version = Path(str(package.locate_file("lammps"))), f"{date.day} {_MONTHS[date.month - 1]} {date.year}"
-    return Lammps(folder / "include/lammps", version, _has_old_abi(folder / "liblammps.so"))
+    return Lammps(folder / "include/lammps", version, _has_old_abi(folder / libraries.file_name("lammps")))
 
 
 def _has_old_abi(library: Path) -> bool:
     """The mangled name of a function that takes a string tells: the old std::string is spelled Ss."""
     try:
-        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        with library.open("rb") as file, map_file(file.fileno()) as data:
             start = data.rfind(_TAKES_A_STRING)
             return start >= 0 and data[start : start + len(_TAKES_A_STRING) + 2].endswith(b"Ss")
     except (OSError, ValueError):
         return False
-
-
-def _load_mpi() -> None:
-    """LAMMPS's Python module cannot find the mpich package's library, unless it is loaded already."""
-    if sys.platform != "linux":
-        return
-    try:
-        ctypes.CDLL(_MPI_LIBRARY)  # One that the user's environment provides comes first.
-    except OSError:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError, OSError, StopIteration):
-            files = importlib.metadata.files("mpich") or []
-            ctypes.CDLL(str(next(file for file in files if file.name == _MPI_LIBRARY).locate()))
 
 
 def folder_for_lammps() -> str:
@@ -79,7 +66,7 @@ def folder_for_lammps() -> str:
     """
     try:
         if Path(sys.argv[0]).name != "lmp":  # That script only starts another program, which finds MPI.
-            _load_mpi()
+            libraries.preload("mpi", 12, "mpich")  # LAMMPS's Python module cannot find it in that package.
         return str(build(installed_lammps()).parent)
     except Exception as problem:
         print(f"pair_style taut is not available. {problem}", file=sys.stderr)
@@ -100,15 +87,14 @@ def build(lammps: Lammps, *, again: bool = False) -> Path:
     key = hashlib.sha256(repr((settings, shipped, lammps.headers.resolve(), lammps.old_abi)).encode())
     for source in [*(shipped / name for name in _SOURCES), *sorted(lammps.headers.glob("*.h"))]:
         key.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    plugin = cache.absolute() / "taut" / f"lammps-{key.hexdigest()[:16]}" / PLUGIN
+    plugin = user_cache_folder() / f"lammps-{key.hexdigest()[:16]}" / PLUGIN
     if plugin.exists() and not again:
         return plugin
     try:
         plugin.parent.mkdir(parents=True, exist_ok=True)
-        with (plugin.parent / "lock").open("w") as lock:
+        with (plugin.parent / "lock").open("w") as lock_file:
             with contextlib.suppress(OSError):  # Without locks each rank compiles, and the renames still cannot clash.
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                lock(lock_file.fileno())
                 for leftover in plugin.parent.glob("tmp*"):  # Of a compilation that was killed.
                     shutil.rmtree(leftover)
             if again or not plugin.exists():
@@ -130,11 +116,10 @@ def _compile(lammps: Lammps, shipped: Path, settings: str, plugin: Path) -> None
         work = Path(name)
         (work / "mpi.h").write_text(_MPI_TYPES)
         (work / "taut_build.h").write_text(settings)
-        command = [*compiler, "-std=c++17", "-O2", "-fPIC", "-shared", "-DLAMMPS_SMALLBIG", "-o", work / "built"]
+        command = [*compiler, "-std=c++17", "-O2", "-DLAMMPS_SMALLBIG", "-o", work / "built"]
         command += ["-I", work, "-iquote", lammps.headers, shipped / "pair_taut.cpp"]
-        command += ["-L", shipped, "-ltaut_potential", "-Xlinker", "-rpath", "-Xlinker", shipped]
+        command += libraries.plugin_flags(shipped, "taut_potential")
         command += ["-D_GLIBCXX_USE_CXX11_ABI=0"] if lammps.old_abi else []
-        command += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
         advice = "then run `taut potential lammps`"
         try:
             result = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True)

@@ -21,6 +21,7 @@ from ase import Atoms
 from taut.errors import InputError, OutputError
 from taut.potential.data.structures import read_frames
 from taut.store.staging import START_OVER, check_file_destination, claim, explaining, staged_file
+from taut.system.files import flush_to_disk
 
 STATE_VERSION = 1
 _ENDING_BYTES = 128  # Less than any frame.
@@ -166,8 +167,8 @@ class Records:
 
     def save(self, saved: Saved) -> None:
         with self.trajectory.open("rb") as frames:
-            os.fsync(frames.fileno())
-        os.fsync(self._log.fileno())
+            flush_to_disk(frames.fileno())
+        flush_to_disk(self._log.fileno())
         self._write_state(saved)
 
     def _write_state(self, saved: Saved) -> None:
