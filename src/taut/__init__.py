@@ -8,9 +8,9 @@ from taut.errors import InputError, ModelError, OutputError, TautError, TautWarn
 if TYPE_CHECKING:
     from taut.compression import compress
     from taut.fit.product import FactoredProduct, factored_product
-    from taut.lm.compression.report import ModuleReport, Report
     from taut.lm.model import Model, load
     from taut.lm.text.reply import Reply
+    from taut.report.reports import ModuleReport, Report
 
 __all__ = [
     "FactoredProduct",
@@ -33,8 +33,8 @@ _HOMES = {
     "FactoredProduct": "taut.fit.product",
     "factored_product": "taut.fit.product",
     "compress": "taut.compression",
-    "ModuleReport": "taut.lm.compression.report",
-    "Report": "taut.lm.compression.report",
+    "ModuleReport": "taut.report.reports",
+    "Report": "taut.report.reports",
     "Model": "taut.lm.model",
     "load": "taut.lm.model",
     "Reply": "taut.lm.text.reply",

@@ -9,11 +9,11 @@ from taut.kernels.choice import choose_device
 from taut.lm.compression.budget import read_budget
 from taut.lm.compression.compress import compress_language_model, read_cache_methods
 from taut.lm.compression.compressor import Compressor
-from taut.lm.compression.report import ModuleReport, Report
-from taut.lm.compression.texts import Progress
 from taut.lm.models.architectures import UnsupportedModelError
 from taut.lm.models.source import open_source
 from taut.recipes.file import find_recipe
+from taut.report.progress import Progress
+from taut.report.reports import ModuleReport, Report
 from taut.store.hub import as_path, with_revision
 from taut.store.staging import check_destination
 

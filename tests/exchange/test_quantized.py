@@ -19,9 +19,10 @@ import taut
 from taut.formats.int32_packing import pack_words, unpack_words
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression.activations import run_steps
-from taut.lm.compression.balancing import Balance
+from taut.lm.compression.rewrites import apply_rewrite
 from taut.lm.exchange.export import export_model
 from taut.lm.models.source import open_source
+from taut.recipes.rewrites import Balance
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
 DOWN = "model.layers.0.mlp.down_proj"
@@ -246,7 +247,7 @@ def test_balancing_evens_out_loud_channels_and_changes_no_output(tmp_path, model
         if parameter.ndim == 1 or name.endswith(("v_proj.weight", "up_proj.weight", "c_attn.weight")):
             parameter[::7] *= 8
     source = open_source(tiny.save(model.to(torch.bfloat16), tmp_path))
-    balanced = Balance().apply(source, [TOKENS[:150]], choose_cpu(), lambda _: None)
+    balanced = apply_rewrite(Balance(), source, [TOKENS[:150]], choose_cpu(), lambda _: None)
     before, after = (run_steps(source.plan.steps, s.weights, TOKENS[:60], {}, choose_cpu()) for s in (source, balanced))
     assert relative_error(after[source.plan.result.buffer], before[source.plan.result.buffer]) < 1e-3
 

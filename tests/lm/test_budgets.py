@@ -14,7 +14,7 @@ from taut.graph.weights import Weights
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression import compressor, sensitivity
 from taut.lm.compression.gradients import walk_back
-from taut.lm.compression.rewrites import Slice
+from taut.lm.compression.rewrites import slicing
 from taut.lm.compression.sensitivity import measure_losses, run_steps
 from taut.lm.models.source import open_source
 from taut.sizes import parse_size
@@ -195,8 +195,8 @@ def test_a_rewrite_that_comes_out_otherwise_does_not_resume(original, text, tmp_
     options = {"recipe": "slicegpt", "calibration": text}
     with pytest.raises(KeyboardInterrupt):
         taut.compress(original, tmp_path / "out", **options, progress=interrupt_at("Compressing"))
-    bases, first = Slice._bases, {}
-    monkeypatch.setattr(Slice, "_bases", lambda *given: {at: basis[:, ::-1] for at, basis in bases(*given).items()})
+    bases, first = slicing._bases, {}
+    monkeypatch.setattr(slicing, "_bases", lambda *given: {at: basis[:, ::-1] for at, basis in bases(*given).items()})
     taut.compress(original, tmp_path / "out", **options, progress=first.setdefault)
     assert first["Compressing"] == 0
 

@@ -9,7 +9,7 @@ from tiny import PROSE, TOKENS, reference_logits, relative_error
 
 import taut
 from taut.lm.compression import compressor
-from taut.lm.compression.calibration import read_documents
+from taut.lm.documents.reading import read_documents
 from taut.lm.models.source import open_source
 
 

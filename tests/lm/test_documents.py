@@ -21,11 +21,12 @@ import transformers
 from tiny import PROSE
 
 import taut
-from taut.lm.compression.calibration import chunks_of
-from taut.lm.compression.texts import OWN_TEXT, Texts
+from taut.lm.calibration.chunks import chunks_of, cut_chunks
+from taut.lm.calibration.sampled_text import OWN_TEXT
+from taut.lm.compression.texts import Texts
 from taut.lm.documents import reading, tokens
 from taut.lm.documents.reading import read_documents
-from taut.lm.measure.evaluation import cut_chunks, read_chunks
+from taut.lm.measure.evaluation import read_chunks
 from taut.lm.models.source import open_source
 from taut.lm.text.tokenizer import Tokenizer
 from taut.nn.samples import read_samples

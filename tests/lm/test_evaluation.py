@@ -5,9 +5,10 @@ import torch
 
 import taut
 from taut.kernels.cpu import choose_cpu
+from taut.lm.calibration.chunks import cut_chunks
 from taut.lm.generate.engine import Engine
 from taut.lm.measure import speed
-from taut.lm.measure.evaluation import compare, cut_chunks, read_chunks
+from taut.lm.measure.evaluation import compare, read_chunks
 from taut.lm.models.source import open_source
 
 

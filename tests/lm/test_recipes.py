@@ -20,12 +20,13 @@ from taut.graph.plan import Project
 from taut.graph.torch_executor import run_steps
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression import sensitivity
-from taut.lm.compression.rewrites import Slice, SortChannels
+from taut.lm.compression.rewrites import apply_rewrite
 from taut.lm.exchange.export import export_model
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.models.source import open_source
 from taut.recipes.catalogue import RECIPES
 from taut.recipes.file import find_recipe
+from taut.recipes.rewrites import Slice, SortChannels
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +103,7 @@ def test_pruned_weights_are_still_zero_in_the_reloaded_file(biased, text, tmp_pa
 )
 def test_a_rewrite_that_drops_nothing_changes_no_logit(tmp_path, rewrite, model_type, settings):
     source = open_source(tiny.save(tiny.build(model_type, **settings), tmp_path))
-    rewritten = rewrite.apply(source, [TOKENS[:100], TOKENS[100:200]], choose_cpu(), lambda _: None)
+    rewritten = apply_rewrite(rewrite, source, [TOKENS[:100], TOKENS[100:200]], choose_cpu(), lambda _: None)
     changed = next(linear for linear in source.plan.linears().values() if linear.role == "down")
     assert not np.array_equal(
         rewritten.weights.dense(rewritten.plan.linears()[changed.name]), source.weights.dense(changed)
@@ -118,7 +119,7 @@ def test_slicing_drops_only_what_the_stream_does_not_use(tmp_path):
         for writer in (layer.self_attn.o_proj, layer.mlp.down_proj):
             writer.weight.copy_(basis @ basis.T @ writer.weight)
     source = open_source(tiny.save(model, tmp_path))
-    sliced = Slice(0.4).apply(source, [TOKENS[:150], TOKENS[150:300]], choose_cpu(), lambda _: None)
+    sliced = apply_rewrite(Slice(0.4), source, [TOKENS[:150], TOKENS[150:300]], choose_cpu(), lambda _: None)
     assert sliced.plan.steps[0].table.inputs == 40
     assert relative_error(logits_of(sliced), logits_of(source)) < 0.03
 
@@ -126,12 +127,12 @@ def test_slicing_drops_only_what_the_stream_does_not_use(tmp_path):
 def test_the_most_important_channels_go_last(original):
     source = open_source(original)
     name = "model.layers.0.mlp.up_proj.weight"
-    loud = source.weights.checkpoint.tensors[name] = source.weights.checkpoint.tensors[name].copy()
-    loud[7] *= 20
-    sorted_up = (
-        SortChannels().apply(source, [TOKENS[:100]], choose_cpu(), lambda _: None).weights.checkpoint.tensors[name]
-    )
-    assert np.array_equal(sorted_up[-1], loud[7])
+    outlier = source.weights.checkpoint.tensors[name] = source.weights.checkpoint.tensors[name].copy()
+    outlier[7] *= 20
+    sorted_up = apply_rewrite(
+        SortChannels(), source, [TOKENS[:100]], choose_cpu(), lambda _: None
+    ).weights.checkpoint.tensors[name]
+    assert np.array_equal(sorted_up[-1], outlier[7])
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox"])

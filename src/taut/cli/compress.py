@@ -10,7 +10,7 @@ import typer
 import taut
 from taut.cli.options import Device, Json, Threads
 from taut.cli.output import note, print_json, print_rows, printable, progress_display
-from taut.lm.compression.report import ModuleReport, report_data, report_rows
+from taut.report.reports import ModuleReport, report_data, report_rows
 
 Original = Annotated[
     str,

@@ -12,7 +12,6 @@ from taut.cli.output import note, print_json, print_rows, progress_display
 from taut.errors import InputError
 from taut.kernels.choice import choose_device
 from taut.kernels.cpu import choose_cpu
-from taut.lm.compression.report import report_from, report_rows
 from taut.lm.generate.cache_settings import IN_MEMORY, CacheSettings, open_engine, open_rest, read_settings
 from taut.lm.generate.engine import Engine
 from taut.lm.measure import evaluation
@@ -22,6 +21,7 @@ from taut.lm.models.architectures import UnsupportedModelError
 from taut.lm.models.source import Source, open_source
 from taut.lm.state.layout import SIDES
 from taut.lm.text.prompts import Prompts
+from taut.report.reports import report_from, report_rows
 from taut.store.hub import as_path
 from taut.store.staging import check_file_destination, staged_file
 
@@ -54,7 +54,7 @@ def info(folder: Folder, as_json: Json = False) -> None:
     try:
         facts = describe(open_source(folder))
     except UnsupportedModelError:
-        from taut.lm.exchange.modules import describe_module, open_module
+        from taut.formats.stored_module import describe_module, open_module
 
         if not (module := open_module(folder)):
             raise

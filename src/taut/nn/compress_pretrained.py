@@ -14,9 +14,7 @@ import torch
 
 from taut.errors import ModelError, TautWarning
 from taut.kernels.device import Device
-from taut.lm.compression.packaging import carry_files, label_folder
-from taut.lm.compression.report import ModuleReport, module_card
-from taut.lm.compression.texts import Progress
+from taut.lm.compression.packaging import label_folder
 from taut.lm.models.adapters.locating import locate_with_adapter
 from taut.nn.files import write_module
 from taut.nn.kernel import torch_cpu
@@ -25,6 +23,9 @@ from taut.nn.pretrained import explaining, load_pretrained, open_original, quiet
 from taut.nn.samples import Sample, random_samples, read_samples
 from taut.nn.swapping import check_recipe, pack_module
 from taut.recipes.recipe import Recipe
+from taut.report.progress import Progress
+from taut.report.reports import ModuleReport, module_card
+from taut.store.carrying import carry_files
 from taut.store.folder import FORMAT_VERSION, Manifest, describe_files, is_taut_folder, named_templates, write_manifest
 from taut.store.hf_config import CONFIG, QUANTIZATION_KEY
 from taut.store.module_folder import CARRIED_PATTERNS, carried_files

@@ -11,11 +11,11 @@ from torch import nn
 from taut.errors import InputError, ModelError, OutputError
 from taut.extras import require_extra
 from taut.formats.stored import describe_matrices
-from taut.lm.compression.packaging import carry_files
-from taut.lm.exchange.modules import StoredModule, open_module
+from taut.formats.stored_module import StoredModule, open_module
 from taut.nn.kernel import Kernel
 from taut.nn.layers import Packed, can_pack, check_fit, guard_saving, is_pretrained, pack, untie
 from taut.nn.tensors import as_array, as_tensor
+from taut.store.carrying import carry_files
 from taut.store.dtypes import DTYPES
 from taut.store.folder import FORMAT_VERSION, MODULE, WEIGHTS, Manifest, describe_files, named_templates, write_manifest
 from taut.store.hf_config import CONFIG, marked_config
@@ -131,11 +131,11 @@ def _fill(module: nn.Module, stored: StoredModule) -> None:
     """Checks everything before it changes anything."""
     contents, layers = stored.contents, dict(module.named_modules(remove_duplicate=False))
     packable = {name for name, layer in layers.items() if can_pack(layer) or isinstance(layer, Packed)}
-    kernels = {name: Kernel(matrix) for name, matrix in stored.weights.packed.items()}
+    kernels = {name: Kernel(matrix) for name, matrix in stored.matrices.items()}
     wanted = plain_state(module)
     for name in contents.layers:
         wanted.pop(f"{name}.weight".removeprefix("."), None)
-    tensors = {held: as_tensor(stored.weights.checkpoint.tensors[held]) for held in {*contents.tensors.values()}}
+    tensors = {held: as_tensor(stored.file.tensors[held]) for held in {*contents.tensors.values()}}
     differences = (contents.layers.keys() - packable) | (wanted.keys() ^ contents.tensors.keys())
     differences |= {name for name, layer in layers.items() if isinstance(layer, Packed)} - contents.layers.keys()
     differences |= {

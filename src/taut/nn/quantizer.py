@@ -14,10 +14,10 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from taut.errors import InputError, ModelError, TautWarning
+from taut.formats.stored_module import open_module
 from taut.graph.plan import Experts
 from taut.graph.weights import Weights
-from taut.lm.exchange.modules import open_module
-from taut.lm.models.source import open_source
+from taut.lm.models.source import open_source, packed_weights
 from taut.nn.experts import PackedExperts
 from taut.nn.kernel import Kernel
 from taut.nn.layers import can_pack, check_fit, pack, untie
@@ -125,7 +125,7 @@ def _fetch_the_rest(name: str, folder: Path) -> None:
 def _open(folder: Path) -> tuple[Weights, dict[str, str], list[Experts]]:
     """The weights, each packed layer's matrix, and the mixtures of experts."""
     if module := open_module(folder):
-        return module.weights, module.contents.layers, []
+        return packed_weights(module.file), module.contents.layers, []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The adapter", TautWarning)  # Here transformers attaches it.
         source = open_source(folder)

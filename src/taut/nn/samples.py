@@ -10,7 +10,7 @@ import transformers
 
 from taut.errors import InputError
 from taut.extras import require_extra
-from taut.lm.compression.calibration import chunks_of
+from taut.lm.calibration.chunks import chunks_of
 from taut.lm.documents.omissions import Omissions
 from taut.lm.documents.reading import read_documents, spread
 from taut.lm.documents.records import Chat

@@ -16,12 +16,12 @@ from taut.errors import InputError, ModelError
 from taut.fit.method import Method, Site
 from taut.graph.plan import Linear, Role
 from taut.kernels.device import Device
-from taut.lm.compression.zeros import count_zeros, is_pruned, spread_sample, warn_of_lost_zeros
 from taut.nn.kernel import Kernel, gpu_of, torch_cpu
 from taut.nn.layers import Packed, can_pack, guard_saving, is_transposed, pack, shape_of, untie
 from taut.nn.tensors import as_array
 from taut.recipes.file import find_recipe
 from taut.recipes.recipe import Recipe, warn_of_stand_ins
+from taut.recipes.zeros import count_zeros, is_pruned, spread_sample, warn_of_lost_zeros
 
 DEFAULT_RECIPE = "q8"
 _LEAST_TABLE_ROWS = 4096  # Smaller embeddings are mostly positions, which models often slice instead of calling.

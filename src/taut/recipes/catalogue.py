@@ -13,9 +13,8 @@ from taut.fit.rotated import Rotated
 from taut.fit.slim import Slim
 from taut.fit.spqr import Spqr
 from taut.graph.plan import Role
-from taut.lm.compression.balancing import Balance
-from taut.lm.compression.rewrites import Slice, SortChannels
 from taut.recipes.recipe import TABLES, Recipe
+from taut.recipes.rewrites import Balance, Slice, SortChannels
 
 DEFAULT_RECIPE = "q4"
 

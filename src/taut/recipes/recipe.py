@@ -2,10 +2,10 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 from taut.errors import InputError, TautWarning
 from taut.fit.allocation import allocate_bits
@@ -13,8 +13,7 @@ from taut.fit.export_grids import SteppedBlocks
 from taut.fit.method import Method
 from taut.fit.rotated import Rotated
 from taut.graph.plan import Embed, Linear, Plan, Role
-from taut.kernels.device import Device
-from taut.lm.models.source import Source
+from taut.recipes.rewrites import Rewrite
 from taut.recipes.settings import check_settings, settings_of, with_settings
 
 TABLES: tuple[Role, ...] = ("embedding", "position", "head")
@@ -31,19 +30,6 @@ _LOSS_SHARES: dict[Role, float] = {
     "up": 0.2,
     "down": 0.33,
 }
-
-
-class Rewrite(Protocol):
-    """A change to the whole model, made before its matrices are fitted."""
-
-    is_optional: ClassVar[bool]  # It only helps the recipe's methods, which also work without it.
-
-    def plan(self, source: Source) -> Plan:
-        """What the plan will be. Raises if this model cannot be rewritten."""
-
-    def apply(
-        self, source: Source, texts: list[list[int]], device: Device, advance: Callable[[float], None]
-    ) -> Source: ...
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 from taut.errors import InputError, TautWarning
 from taut.graph.plan import Embed, Experts, Project
 from taut.kernels.cpu import choose_cpu
+from taut.lm.calibration.chunks import CHUNK_TOKENS
 from taut.lm.comparison.page import comparison_page
 from taut.lm.comparison.results import Comparison, Point
 from taut.lm.compression.activations import run_steps
@@ -22,14 +23,15 @@ from taut.lm.compression.budget import Budget
 from taut.lm.compression.compressor import Choice, Compressor
 from taut.lm.compression.packaging import carried_bytes
 from taut.lm.compression.sensitivity import output_errors
-from taut.lm.compression.texts import HELD_OUT_CHUNKS, Progress, Text
+from taut.lm.compression.texts import HELD_OUT_CHUNKS, Text
 from taut.lm.documents.reading import name_of
 from taut.lm.generate.engine import Engine
-from taut.lm.measure.evaluation import CHUNK_TOKENS, log_probabilities, read_chunks, score, scored_count
+from taut.lm.measure.evaluation import log_probabilities, read_chunks, score, scored_count
 from taut.lm.measure.speed import measure_speed
 from taut.lm.models.source import Source, open_source
 from taut.recipes.catalogue import RECIPES
 from taut.recipes.file import find_recipe
+from taut.report.progress import Progress
 from taut.sizes import parse_size
 from taut.store.folder import folder_bytes
 from taut.store.hub import as_path

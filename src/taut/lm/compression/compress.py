@@ -6,9 +6,9 @@ from threadpoolctl import threadpool_limits
 
 from taut.errors import InputError
 from taut.lm.compression.compressor import Choice, Compressor
-from taut.lm.compression.report import Report
 from taut.lm.models.source import CACHE_FILES
 from taut.recipes.catalogue import DEFAULT_RECIPE, RECIPES
+from taut.report.reports import Report
 from taut.store.staging import check_free_space, staged_folder
 from taut.store.workspace import mark_finished, workspace
 

@@ -13,16 +13,15 @@ from taut.fit.method import Method
 from taut.graph.weights import Weights
 from taut.kernels.device import Device
 from taut.lm.compression.budget import Allocator, Budget, search_kl
-from taut.lm.compression.calibration import read_documents
 from taut.lm.compression.checks import check_compressible, check_finite, check_same_bits, check_same_codes, checksum_of
 from taut.lm.compression.components import fit_components
 from taut.lm.compression.fitting import fit_model
 from taut.lm.compression.latents import fit_latents
 from taut.lm.compression.packaging import complete_folder, most_label_bytes, write_weights
-from taut.lm.compression.report import Report
+from taut.lm.compression.rewrites import apply_rewrite, plan_after
 from taut.lm.compression.sensitivity import probe_losses
-from taut.lm.compression.texts import DRAFT, Progress, Text, Texts
-from taut.lm.compression.zeros import count_zeros, is_pruned, spread_sample, warn_of_lost_zeros
+from taut.lm.compression.texts import DRAFT, Text, Texts
+from taut.lm.documents.reading import read_documents
 from taut.lm.generate.engine import Engine
 from taut.lm.measure.evaluation import Quality, compare
 from taut.lm.measure.speed import measure_speed
@@ -30,6 +29,9 @@ from taut.lm.models.source import CACHE_FILES, Source, packed_weights
 from taut.lm.state.prepared import write_prepared
 from taut.recipes.catalogue import RECIPES
 from taut.recipes.recipe import TABLES, Recipe, warn_of_stand_ins
+from taut.recipes.zeros import count_zeros, is_pruned, spread_sample, warn_of_lost_zeros
+from taut.report.progress import Progress
+from taut.report.reports import Report
 from taut.store.dtypes import BF16
 from taut.store.folder import WEIGHTS
 from taut.store.staging import staged_file
@@ -81,7 +83,7 @@ class Compressor:
             self._allocator.check(choice)
             result = min(choice.limit_bytes(self.source) or plan.weight_count(), original_bytes)
         else:
-            plan = choice.rewrite.plan(self.source) if choice.rewrite else plan
+            plan = plan_after(choice.rewrite, self.source)
             linears, methods = plan.linears(), choice.assign(plan)
             if not choice.rewrite and all(method.is_exact for method in methods.values()):
                 shrinks = self.source.weights.dense(next(iter(linears.values()))).dtype == BF16
@@ -147,13 +149,13 @@ class Compressor:
 
     def _fit_recipe(self, recipe: Recipe, work: Path) -> _Fit:
         source = self.source
-        plan = recipe.rewrite.plan(source) if recipe.rewrite else source.plan
+        plan = plan_after(recipe.rewrite, source)
         methods = recipe.assign(plan)
         warn_of_stand_ins(methods, plan.linears())
         if recipe.rewrite:
             self.texts.complete(fitting=True, work=work, device=self.device, progress=self.progress)
-            source = recipe.rewrite.apply(
-                source, self.texts.fitting.chunks, self.device, partial(self.progress, "Rewriting")
+            source = apply_rewrite(
+                recipe.rewrite, source, self.texts.fitting.chunks, self.device, partial(self.progress, "Rewriting")
             )
         # A rewrite that is done again may come out otherwise, as when an eigenvector changes its sign.
         key = key_of(recipe, recipe.rewrite and checksum_of(source))

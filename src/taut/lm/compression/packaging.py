@@ -1,7 +1,6 @@
 """Putting fitted matrices, the model's other files and the report into a folder."""
 
 import json
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,6 @@ import numpy as np
 
 from taut.formats.matrix import Matrix
 from taut.formats.stored import compact_json, describe_matrices
-from taut.lm.compression.report import ModuleReport, Report, model_card, report_data
 from taut.lm.models.source import (
     CACHE_FILES,
     EDITABLE_FILES,
@@ -21,6 +19,8 @@ from taut.lm.models.source import (
     Source,
     carried_names,
 )
+from taut.report.reports import ModuleReport, Report, model_card, report_data
+from taut.store.carrying import carry_files
 from taut.store.dtypes import same_bits
 from taut.store.folder import (
     CARD,
@@ -88,14 +88,6 @@ def carried_bytes(source: Source) -> int:
 
 def most_label_bytes(*names: str) -> int:
     return _LABEL_BYTES + _NAME_GROWTH * sum(map(len, names))
-
-
-def carry_files(source: Path, folder: Path, names: tuple[str, ...]) -> list[str]:
-    present = [name for name in names if (source / name).is_file()]
-    for name in present:
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source / name, folder / name)
-    return present
 
 
 def complete_folder(source: Source, report: Report, folder: Path) -> Report:

@@ -23,9 +23,9 @@ from taut.kernels.device import Device
 from taut.lm.compression.activations import run_steps
 from taut.lm.compression.fitting import fit_model
 from taut.lm.compression.gradients import columns_of, walk_back
-from taut.lm.compression.texts import Progress
 from taut.lm.documents.reading import spread
 from taut.lm.models.source import Source
+from taut.report.progress import Progress
 
 PROBE = Rotated(4, scale_tries=2)  # The rounding at which each matrix's loss is measured.
 _PROBE_CHUNKS = 24

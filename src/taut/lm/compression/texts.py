@@ -2,7 +2,6 @@
 
 import shutil
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,23 +9,21 @@ from pathlib import Path
 from taut.errors import InputError, TautWarning
 from taut.fit.rotated import Rotated
 from taut.kernels.device import Device
-from taut.lm.compression import calibration
+from taut.lm.calibration.chunks import CHUNK_TOKENS, chunks_of
+from taut.lm.calibration.sampled_text import OWN_TEXT, openings, sample_texts
 from taut.lm.compression.fitting import fit_model
-from taut.lm.documents.reading import name_of
+from taut.lm.documents.reading import name_of, spread
 from taut.lm.documents.records import Document
 from taut.lm.generate.engine import Engine
-from taut.lm.measure.evaluation import CHUNK_TOKENS
 from taut.lm.models.source import Source
 from taut.lm.text.chat import ChatTemplate, read_chat_template
 from taut.lm.text.tokenizer import Tokenizer, has_tokenizer
+from taut.report.progress import Progress
 from taut.store.workspace import remembered
-
-Progress = Callable[[str, float], None]
 
 FILE_CHUNKS = 64
 WRITTEN_CHUNKS = 32
 HELD_OUT_CHUNKS = 4
-OWN_TEXT = "the model's own text"
 # The copy that writes the calibration text: quick to make, several times as fast as the original, and close to it.
 DRAFT = Rotated(6, scale_tries=1)
 _DRAFT_TABLES = Rotated(7, scale_tries=1)
@@ -51,12 +48,12 @@ class Texts:
         self._size = min(CHUNK_TOKENS, source.plan.context)
         self.fitting, self.held_out = Text(OWN_TEXT, []), Text(OWN_TEXT, [])
         if file and documents and self._tokenizer:
-            chunks = calibration.chunks_of(documents, self._tokenizer, self._size)
+            chunks = chunks_of(documents, self._tokenizer, self._size)
             if not chunks:
                 raise InputError(f"{file} holds no text. Give some, or leave out the calibration file.")
             # The end of the file is held out, if it can spare enough to give a steady figure.
             spare = HELD_OUT_CHUNKS if len(chunks) >= 4 * HELD_OUT_CHUNKS else 0
-            self.fitting = Text(name_of(file), calibration.spread(chunks[: len(chunks) - spare], FILE_CHUNKS))
+            self.fitting = Text(name_of(file), spread(chunks[: len(chunks) - spare], FILE_CHUNKS))
             # A file that repeats itself may end with chunks that are also fitted on.
             if unseen := [chunk for chunk in chunks[len(chunks) - spare :] if chunk not in self.fitting.chunks]:
                 self.held_out = Text(name_of(file), unseen)
@@ -72,14 +69,14 @@ class Texts:
             self.fitting.chunks = self.fitting.chunks or written[HELD_OUT_CHUNKS:]
 
     def openings(self, count: int = HELD_OUT_CHUNKS) -> list[list[int]]:
-        return calibration.openings(count, self._source.plan.vocabulary, self._tokenizer, self._template)
+        return openings(count, self._source.plan.vocabulary, self._tokenizer, self._template)
 
     def _write(self, count: int, folder: Path, device: Device, progress: Progress) -> list[list[int]]:
         plan = self._source.plan
         methods = {name: _DRAFT_TABLES if linear.role == "head" else DRAFT for name, linear in plan.linears().items()}
         draft = fit_model(self._source, methods, [], folder, device, partial(progress, "Drafting a quick copy"))
         advance = partial(progress, "Writing calibration text")
-        texts = calibration.write_texts(Engine(plan, draft, device), self.openings(count), self._size, advance)
+        texts = sample_texts(Engine(plan, draft, device), self.openings(count), self._size, advance)
         shutil.rmtree(folder, ignore_errors=True)
         return texts
 

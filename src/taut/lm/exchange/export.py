@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable
 
 from taut.errors import ModelError, OutputError
+from taut.formats.stored_module import open_module
 from taut.lm.exchange.compressed_tensors import export_compressed_tensors
 from taut.lm.exchange.gguf_file import export_gguf
 from taut.lm.exchange.hf_checkpoint import Exported, export_checkpoint
-from taut.lm.exchange.modules import export_module, open_module
+from taut.lm.exchange.modules import export_module
 from taut.lm.models.source import open_source
 from taut.store.hub import as_path
 from taut.store.staging import check_empty_destination, check_file_destination

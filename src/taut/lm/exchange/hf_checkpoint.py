@@ -14,8 +14,8 @@ from taut.formats.grouped import GroupedMatrix
 from taut.formats.stored import read_metadata
 from taut.graph.plan import Linear, Plan
 from taut.graph.weights import Weights
-from taut.lm.compression.packaging import carry_files
 from taut.lm.models.source import ORIGINS_KEY, Source, carried_names
+from taut.store.carrying import carry_files
 from taut.store.checkpoint import ENTRY_FILES
 from taut.store.dtypes import dtype_name
 from taut.store.hf_config import CONFIG, unmarked_config

@@ -12,11 +12,10 @@ from threadpoolctl import threadpool_limits
 
 from taut.errors import InputError, check_integer
 from taut.kernels.device import Device
-from taut.lm.compression import calibration
-from taut.lm.compression.texts import OWN_TEXT
+from taut.lm.calibration.chunks import CHUNK_TOKENS, chunks_of
+from taut.lm.calibration.sampled_text import OWN_TEXT, openings, sample_texts
 from taut.lm.documents.reading import name_of, read_documents, spread
 from taut.lm.generate.engine import Engine
-from taut.lm.measure.evaluation import CHUNK_TOKENS
 from taut.lm.measure.spectra import Moment, attention_steps, keys_and_values
 from taut.lm.models.source import Source
 from taut.lm.state.layout import SIDES
@@ -65,13 +64,13 @@ def analyze(
     check_integer("chunks", chunks, 1)
     prompts, size = Prompts(source), min(CHUNK_TOKENS, source.plan.context)
     if text:
-        texts = spread(calibration.chunks_of(read_documents(text), prompts.tokenizer, size), chunks)
+        texts = spread(chunks_of(read_documents(text), prompts.tokenizer, size), chunks)
         if not texts:
             raise InputError(f"{text} holds no text. Give some, or leave out --text.")
     else:
         tokenizer = prompts.tokenizer if has_tokenizer(source.folder) else None
-        starts = calibration.openings(chunks, source.plan.vocabulary, tokenizer, prompts.template)
-        texts = calibration.write_texts(
+        starts = openings(chunks, source.plan.vocabulary, tokenizer, prompts.template)
+        texts = sample_texts(
             Engine(source.plan, source.weights, device), starts, size, partial(progress, "Writing text")
         )
     moments = [[Moment(step.heads.kv * step.heads.size) for _ in SIDES] for step in attention_steps(source.plan)]

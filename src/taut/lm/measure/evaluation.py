@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from taut.errors import InputError, ModelError, check_integer
+from taut.lm.calibration.chunks import CHUNK_TOKENS, cut_chunks
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.prefix_cache import run_through
 from taut.lm.models.source import Source
@@ -19,7 +20,6 @@ from taut.lm.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from taut.lm.state.kvtc import Codec
 
-CHUNK_TOKENS = 512
 _LEAST_LOG_PROBABILITY = -16  # llama.cpp leaves out the terms below this.
 
 
@@ -31,12 +31,6 @@ class Quality:
     perplexity: float
     reference_perplexity: float
     scored_tokens: int
-
-
-def cut_chunks(tokens: list[int], opening: list[int], size: int) -> list[list[int]]:
-    """Whole chunks. A model that expects a BOS gets one in place of each chunk's first token."""
-    tokens = opening + tokens
-    return [opening + tokens[start + len(opening) : start + size] for start in range(0, len(tokens) - size + 1, size)]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Text to calibrate on, and other text to score on: from a file, or written by the model itself."""
+"""Sample calibration text from the model itself."""
 
 import contextlib
 from collections.abc import Callable
@@ -6,31 +6,22 @@ from collections.abc import Callable
 import numpy as np
 
 from taut.errors import InputError
-from taut.lm.documents.reading import read_documents, spread
-from taut.lm.documents.records import Document
-from taut.lm.documents.tokens import encode_documents, template_for
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.sampling import Sampler, Sampling
-from taut.lm.measure.evaluation import cut_chunks
 from taut.lm.text.chat import ChatTemplate
 from taut.lm.text.tokenizer import Tokenizer
 
-__all__ = ["chunks_of", "openings", "read_documents", "spread", "write_texts"]
-
-_WRITING_CACHE_BYTES = 2_000_000_000
-
-
-def chunks_of(documents: list[Document], tokenizer: Tokenizer, size: int) -> list[list[int]]:
-    """A text shorter than one chunk is a single short one."""
-    if not (tokens := encode_documents(documents, tokenizer, template_for(documents, tokenizer))):
-        return []
-    return cut_chunks(tokens, tokenizer.opening, size) or [tokenizer.opening + tokens]
+OWN_TEXT = "the model's own text"  # Reports give this as the origin of sampled text.
+_KV_CACHE_BYTES = 2_000_000_000
 
 
 def openings(
     count: int, vocabulary: int, tokenizer: Tokenizer | None, template: ChatTemplate | None
 ) -> list[list[int]]:
-    """A random first token gives each text its own subject. Every fourth text of a chat model is a conversation."""
+    """Return the first tokens of `count` texts.
+
+    A random first token gives each text its own subject. Every fourth text of a chat model is a conversation.
+    """
     start = tokenizer.opening if tokenizer else []
     conversation = []
     if tokenizer and template:
@@ -41,15 +32,15 @@ def openings(
     return [conversation if conversation and index % 4 == 3 else [*start, first] for index, first in enumerate(firsts)]
 
 
-def write_texts(
+def sample_texts(
     engine: Engine, starts: list[list[int]], size: int, advance: Callable[[float], None]
 ) -> list[list[int]]:
-    """Samples at temperature 1, many texts in a batch, until each has `size` tokens."""
+    """Continue the texts at temperature 1, in batches, until each has `size` tokens."""
     texts = [start[: size // 2] for start in starts]
     advance(0.0)
     samplers = [Sampler(Sampling(temperature=1.0, seed=index)) for index in range(len(texts))]
-    fitting = max(1, _WRITING_CACHE_BYTES // engine.layout.bytes_for(size))
-    for batch in np.array_split(np.arange(len(texts)), -(-len(texts) // fitting)):
+    batch_size = max(1, _KV_CACHE_BYTES // engine.layout.bytes_for(size))
+    for batch in np.array_split(np.arange(len(texts)), -(-len(texts) // batch_size)):
         sequences = {index: engine.new_sequence() for index in batch.tolist()}
         while sequences:
             feeds = [Feed(sequence, texts[index][len(sequence.tokens) :]) for index, sequence in sequences.items()]

@@ -1,0 +1,1 @@
+"""Make the chunks of tokens that a model is calibrated or scored on."""
