@@ -16,10 +16,10 @@ import pydantic
 import tokenizers
 
 from taut.errors import TautError
-from taut.lm.calls.finding import CallFinder
 from taut.lm.calls.form import CallForm
-from taut.lm.calls.grammars import Demand
-from taut.lm.calls.habits import ToolHabits
+from taut.lm.calls.grammars import ReplyFormat
+from taut.lm.calls.parsing import CallParser
+from taut.lm.calls.tool_template import ToolTemplate
 from taut.lm.generate.grammar import Vocabulary
 from taut.lm.text.chat import ChatTemplate, read_chat_template
 from taut.lm.text.tokenizer import Tokenizer
@@ -56,13 +56,13 @@ def content_stays_text(template: ChatTemplate, tokenizer: Tokenizer) -> bool:
 def valid_calls(form: CallForm, tokenizer: Tokenizer, tries: int) -> int:
     functions, end = {"book": Booking.model_json_schema()}, tokenizer.added_tokens["</s>"]
     vocabulary, valid = Vocabulary(tokenizer, tokenizer.size, frozenset([end])), 0
-    start = vocabulary.constraint(vocabulary.grammar(Demand(form=form, functions=functions), "tools"))
+    start = vocabulary.constraint(vocabulary.grammar(ReplyFormat(form=form, functions=functions), "tools"))
     for seed in range(tries):
         constraint, random, reply = start.copy(), np.random.default_rng(seed), b""
         while not constraint.is_complete and (token := int(random.choice(np.flatnonzero(constraint.allowed())))) != end:
             constraint.take(token)
             reply += vocabulary.bytes_of(token)
-        items = CallFinder([form], functions).add(reply.decode(), is_last=True)
+        items = CallParser([form], functions).add(reply.decode(), is_last=True)
         calls = [call for item in items if isinstance(item, list) for call in item]
         valid += len(calls) == 1 and bool(Booking.model_validate(calls[0][1]))
     return valid
@@ -73,13 +73,13 @@ def describe(path: Path) -> str:
         tokenizer = tokenizer_for(path.read_text(encoding="utf-8"), Path(folder))
         template = read_chat_template(tokenizer)
         assert template
-        habits = ToolHabits(template, tokenizer, [tokenizer.added_tokens["</s>"]])
+        tool_template = ToolTemplate(template, tokenizer, [tokenizer.added_tokens["</s>"]])
         text = "content stays text" if content_stays_text(template, tokenizer) else "CONTENT ADDS TOKENS"
         reasoning = template.reasoning.opening if template.reasoning else "no reasoning"
-        if not (habits.shows_tools and habits.form):
-            return f"{text}; {reasoning}; " + ("tools refused" if habits.shows_tools else "no tools")
-        form = f"{habits.form.trigger} with {'pairs' if habits.form.pairs else 'JSON'}"
-        return f"{text}; {reasoning}; {form}; {valid_calls(habits.form, tokenizer, 20)} of 20 forced calls valid"
+        if not (tool_template.shows_tools and tool_template.form):
+            return f"{text}; {reasoning}; " + ("tools refused" if tool_template.shows_tools else "no tools")
+        form = f"{tool_template.form.trigger} with {'pairs' if tool_template.form.pairs else 'JSON'}"
+        return f"{text}; {reasoning}; {form}; {valid_calls(tool_template.form, tokenizer, 20)} of 20 forced calls valid"
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import json
 import tiny
 import tokenizers
 
-from taut.lm.calls.habits import ToolHabits
+from taut.lm.calls.tool_template import ToolTemplate
 from taut.lm.text.chat import read_chat_template
 from taut.lm.text.tokenizer import Tokenizer
 
@@ -84,12 +84,12 @@ class Dialect:
     def __init__(self, folder, form="tagged", text=None, special=()):
         self.tokenizer = save(folder, text or template(form), special or FORMS[form][3])
         self.template = read_chat_template(self.tokenizer)
-        self.habits = ToolHabits(self.template, self.tokenizer, [tiny.END_OF_TURN])
+        self.tool_template = ToolTemplate(self.template, self.tokenizer, [tiny.END_OF_TURN])
 
     def written(self, *calls):
         """As the template writes these calls."""
         made = [
             {"id": "c", "function": {"name": name, "arguments": json.loads(json.dumps(given))}} for name, given in calls
         ]
-        messages = self.habits.adapt([{"role": "assistant", "content": "", "tool_calls": made}], None)
+        messages = self.tool_template.adapt([{"role": "assistant", "content": "", "tool_calls": made}], None)
         return self.template.render(messages, prompting=False).removeprefix("[assistant]").removesuffix("<end>\n")

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from fitting import WEIGHTS, correlated, fitted, normal, site_of, squared_error
 
-from taut.fit import conversion, narrow_inputs
+from taut.fit import conversion, low_bit_activations
 from taut.fit.conversion import Absmax, Microscaled, NormalFloat, Nvfp4, Posit, SmallFloat, nearest_codes
 from taut.fit.cubic import Cubic, curve
-from taut.fit.gptq_pass import inverse_factor, sweep
+from taut.fit.gptq_pass import gptq_pass, inverse_factor
 from taut.fit.higgs import Higgs
-from taut.fit.narrow_inputs import NarrowInputs, OutlierBlocks, group_for_ratio
+from taut.fit.low_bit_activations import NarrowInputs, OutlierBlocks, group_for_ratio
 from taut.fit.spqr import Spqr
 from taut.formats.grouped import powers_of_two
 from taut.formats.levels import LevelMatrix
@@ -137,7 +137,7 @@ def test_higgs_has_the_distortion_of_a_normal_distribution_on_heavy_tails(bits, 
     assert not Higgs().needs_inputs
 
 
-def test_the_sweep_is_gptq():
+def test_the_pass_is_gptq():
     inputs = correlated(1000, 1).astype(np.float64)
     moment = inputs.T @ inputs
     upper = np.linalg.cholesky(np.linalg.inv(moment + 0.01 * moment.diagonal().mean() * 200 / 224 * np.eye(200))).T
@@ -145,7 +145,7 @@ def test_the_sweep_is_gptq():
     for j in range(200):
         expected[:, j:] -= np.outer((expected[:, j] - np.rint(expected[:, j])) / upper[j, j], upper[j, j:])
     columns = np.pad(WEIGHTS.T, ((0, 24), (0, 0)))
-    sweep(columns, inverse_factor(moment.astype(np.float32), 0.01, "w"), lambda j: np.rint(columns[j]))
+    gptq_pass(columns, inverse_factor(moment.astype(np.float32), 0.01, "w"), lambda j: np.rint(columns[j]))
     assert (np.rint(columns[:200].T) == np.rint(expected)).all(axis=1).mean() > 0.9
 
 
@@ -193,7 +193,7 @@ def test_the_group_never_shrinks_as_integer_arithmetic_gains_on_float(monkeypatc
     groups = [group_for_ratio(ratio) for ratio in np.geomspace(0.25, 128, 50)]
     assert groups == sorted(groups)
     assert set(groups) == {32, 64, 128, 256}
-    monkeypatch.setattr(narrow_inputs, "measured_ratio", lambda cpu: 2)
+    monkeypatch.setattr(low_bit_activations, "measured_ratio", lambda cpu: 2)
     matrix = fitted(NarrowInputs(), WEIGHTS, correlated(500, 1))
     assert (matrix.grid.group, matrix.input_bits) == (64, 4)
 

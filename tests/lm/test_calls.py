@@ -12,9 +12,9 @@ from dialects import FORMS, Dialect, template
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taut.lm.calls.finding import CallFinder
 from taut.lm.calls.form import COMMON
-from taut.lm.calls.grammars import Demand
+from taut.lm.calls.grammars import ReplyFormat
+from taut.lm.calls.parsing import CallParser
 from taut.lm.generate.grammar import Vocabulary
 from taut.lm.server.errors import ApiError
 
@@ -29,7 +29,7 @@ def dialect(request, tmp_path_factory):
 
 
 def find(forms, reply, cuts=(), functions=FUNCTIONS, **options):
-    finder, cuts, items = CallFinder(forms, functions, **options), sorted(cuts), []
+    finder, cuts, items = CallParser(forms, functions, **options), sorted(cuts), []
     for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
         items += finder.add(reply[start:stop], is_last=stop is None)
     stretches = [item for item in items if isinstance(item, tuple)]
@@ -41,23 +41,26 @@ def find(forms, reply, cuts=(), functions=FUNCTIONS, **options):
 def test_calls_are_found_wherever_they_stand_and_however_the_text_is_cut(dialect, data):
     note = data.draw(st.text("ab \n'\"\\{}[]<>=,é", min_size=1).map(lambda text: f"x{text}"))
     calls = [("tide", ARGUMENTS), ("tide.now", {}), ("tide", {"note": note})]
-    together = dialect.written(*calls[:2]) if dialect.habits.form.separator is not None else None
+    together = dialect.written(*calls[:2]) if dialect.tool_template.form.separator is not None else None
     reply = (
         f"First <b>{together or dialect.written(calls[0]) + dialect.written(calls[1])} then{dialect.written(calls[2])}."
     )
     cuts = data.draw(st.lists(st.integers(0, len(reply))))
-    assert find([dialect.habits.form, *COMMON], reply, cuts) == ("First <b> then.", calls)
+    assert find([dialect.tool_template.form, *COMMON], reply, cuts) == ("First <b> then.", calls)
 
 
 def test_a_broken_or_unknown_call_stays_text_and_spares_the_others(dialect):
     good, unknown = dialect.written(("tide", {"days": 1})), dialect.written(("ebb", {}))
     cut = dialect.written(("tide", {"code": "a", "days": 123})).rpartition("3")[0]
-    assert find([dialect.habits.form], f"{unknown} {good} {cut}") == (f"{unknown}  {cut}", [("tide", {"days": 1})])
+    assert find([dialect.tool_template.form], f"{unknown} {good} {cut}") == (
+        f"{unknown}  {cut}",
+        [("tide", {"days": 1})],
+    )
 
 
 def test_a_value_may_quote_its_closing_tag(tmp_path):
     dialect, call = Dialect(tmp_path, "parameters"), ("tide", {"code": " a\n</parameter> b\n"})
-    assert find([dialect.habits.form], dialect.written(call)) == ("", [call])
+    assert find([dialect.tool_template.form], dialect.written(call)) == ("", [call])
 
 
 CALL = '{"name": "tide", "arguments": {"code": "</tool_call>"}}'
@@ -105,9 +108,11 @@ class Booking(pydantic.BaseModel, extra="forbid"):
     late: bool = False
 
 
-def constraint(dialect, **demand):
+def constraint(dialect, **options):
     vocabulary = Vocabulary(dialect.tokenizer, tiny.VOCABULARY, frozenset([tiny.END_OF_TURN]))
-    return vocabulary, vocabulary.constraint(vocabulary.grammar(Demand(form=dialect.habits.form, **demand), "tools"))
+    return vocabulary, vocabulary.constraint(
+        vocabulary.grammar(ReplyFormat(form=dialect.tool_template.form, **options), "tools")
+    )
 
 
 def test_whatever_the_grammar_allows_is_read_as_a_valid_call(dialect):
@@ -120,7 +125,7 @@ def test_whatever_the_grammar_allows_is_read_as_a_valid_call(dialect):
         ):
             walk.take(token)
             reply += vocabulary.bytes_of(token)
-        text, ((name, arguments),) = find([dialect.habits.form], reply.decode(), functions=functions)
+        text, ((name, arguments),) = find([dialect.tool_template.form], reply.decode(), functions=functions)
         assert not text.strip() and (name == "book" or arguments == {})
         if name == "book":
             Booking.model_validate_json(json.dumps(arguments | {"day": None}), strict=True)
@@ -171,8 +176,8 @@ def test_what_tags_cannot_enforce_is_refused_by_name(tmp_path, schema, named):
     ["I will use {{ call.function.name }}.", "{{ call.function.name }}: {{ call.function.arguments.values() | join }}"],
 )
 def test_a_form_that_cannot_be_read_back_is_not_guessed_at(tmp_path, call):
-    habits = Dialect(tmp_path, text=template(calls=("", call, "", []))).habits
-    assert habits.shows_tools and habits.form is None
+    tool_template = Dialect(tmp_path, text=template(calls=("", call, "", []))).tool_template
+    assert tool_template.shows_tools and tool_template.form is None
 
 
 def test_a_grammar_does_not_grow_with_the_square_of_a_schema(tmp_path):
@@ -180,8 +185,10 @@ def test_a_grammar_does_not_grow_with_the_square_of_a_schema(tmp_path):
         definitions = {f"d{n}": {"type": "integer", "description": "x" * 999} for n in range(200)}
         definitions["all"] = {"type": "array", "prefixItems": [{"$ref": f"#/$defs/d{n}"} for n in range(referred)]}
         properties = {f"p{n}": {"type": "array", "maxItems": n, "items": {"$ref": "#/$defs/all"}} for n in range(200)}
-        demand = Demand(form=dialect.habits.form, functions={"tide": {"$defs": definitions, "properties": properties}})
-        return len(Vocabulary(dialect.tokenizer, tiny.VOCABULARY, frozenset([1])).grammar(demand, "tools").text)
+        options = ReplyFormat(
+            form=dialect.tool_template.form, functions={"tide": {"$defs": definitions, "properties": properties}}
+        )
+        return len(Vocabulary(dialect.tokenizer, tiny.VOCABULARY, frozenset([1])).grammar(options, "tools").text)
 
     dialect = Dialect(tmp_path, "parameters")
     assert size(1) < 400_000
@@ -198,23 +205,23 @@ def history(*ids):
 def test_several_calls_become_several_turns_where_a_template_takes_one(tmp_path):
     dialect = Dialect(tmp_path, "bare")
     turn = '[assistant]{"name": "tide", "parameters": {"code": "%s"}}<end>\n[tool]%s<end>\n'
-    shown = dialect.template.render(dialect.habits.adapt(history("a", "b"), None), prompting=False)
+    shown = dialect.template.render(dialect.tool_template.adapt(history("a", "b"), None), prompting=False)
     assert shown == turn % ("a", "A") + turn % ("b", "B")
 
 
 def test_ids_are_shortened_only_where_a_template_insists(tmp_path):
     given = history("call_abc123def456", "call_2")
-    turn, *results = Dialect(tmp_path, "listed").habits.adapt(given, None)
+    turn, *results = Dialect(tmp_path, "listed").tool_template.adapt(given, None)
     ids = [call["id"] for call in turn["tool_calls"]]
     assert [len(name) for name in {*ids}] == [9, 9] and [result["tool_call_id"] for result in results] == ids[::-1]
-    assert Dialect(tmp_path, "markers").habits.adapt(given, None) == given
+    assert Dialect(tmp_path, "markers").tool_template.adapt(given, None) == given
 
 
 def test_a_template_may_take_tools_in_its_system_message_and_show_no_calls(tmp_path):
     text = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ m.tools }}<end>{% endfor %}"
     dialect = Dialect(tmp_path, text=text, special=["<|tool_call|>", "<|/tool_call|>"])
     tools = [{"type": "function", "function": {"name": "tide"}}]
-    messages = dialect.habits.adapt(history("<end>")[:1], tools)
+    messages = dialect.tool_template.adapt(history("<end>")[:1], tools)
     made = '<|tool_call|>[{"name": "tide", "arguments": {"code": "<end>"}}]<|/tool_call|>'
     assert dialect.template.render(messages, tools) == f'[system][{{"name": "tide"}}]<end>[assistant]{made}<end>'
     ids = dialect.template.encode(messages, tools)

@@ -9,7 +9,7 @@ import typer
 import taut
 from taut.cli import options
 from taut.cli.output import note, printable
-from taut.cli.piping import read_input, with_piped_input
+from taut.cli.standard_input import read_input, with_piped_input
 from taut.errors import InputError
 from taut.lm.model import DEFAULT_MAX_TOKENS
 from taut.lm.text.reply import Reply

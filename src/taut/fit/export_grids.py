@@ -26,7 +26,7 @@ _LARGEST_WEIGHT = 65504
 
 
 @dataclass(frozen=True, kw_only=True)
-class Foreign(Method):
+class ExportGrid(Method):
     """These formats have no scale for the whole matrix, so their fp16 scales bound the weights."""
 
     scale_tries: int = 32
@@ -48,7 +48,7 @@ class Foreign(Method):
 
     def fit(self, weights: np.ndarray, site: Site) -> Matrix:
         method = self.for_inputs(weights.shape[1])
-        if not isinstance(method, Foreign):
+        if not isinstance(method, ExportGrid):
             return method.fit(weights, site)
         if (largest := largest_size(weights)) > _LARGEST_WEIGHT:
             raise ModelError(
@@ -61,7 +61,7 @@ class Foreign(Method):
         if site.inputs is None or not self.calibrated:
             return no_feedback(site.readers[0].shape[1])
         damping = site.damping(LOOKED_UP_DAMPING if site.looked_up else DAMPING, len(site.moment))
-        return site.share((Foreign, group), lambda: error_feedback(site.moment, group, damping, site.name))
+        return site.share((ExportGrid, group), lambda: error_feedback(site.moment, group, damping, site.name))
 
     def round(self, weights: np.ndarray, site: Site, search: ScaleSearch) -> Rounded:
         found = [
@@ -75,7 +75,7 @@ def _integer_matrix(grid: Grid, codes: np.ndarray, scales: np.ndarray) -> Groupe
 
 
 @dataclass(frozen=True)
-class PlainBlocks(Foreign):
+class PlainBlocks(ExportGrid):
     """llama.cpp's Q4_0, Q5_0 and Q8_0: an fp16 scale for each 32 integers."""
 
     bits: int
@@ -100,7 +100,7 @@ class PlainBlocks(Foreign):
 
 
 @dataclass(frozen=True)
-class CurvedBlocks(Foreign):
+class CurvedBlocks(ExportGrid):
     """llama.cpp's IQ4_NL. Its levels are too wide for the int8 kernels, so taut multiplies it in fp32."""
 
     def __str__(self) -> str:
@@ -125,7 +125,7 @@ class CurvedBlocks(Foreign):
 
 
 @dataclass(frozen=True)
-class SteppedBlocks(Foreign):
+class SteppedBlocks(ExportGrid):
     """llama.cpp's Q4_K, Q5_K and Q6_K. In Q6_K, each two neighbouring blocks of 16 get the same step.
 
     The coarse scales follow from the weights as they are, and a block's steps are chosen when its turn comes.
@@ -190,7 +190,7 @@ def _for_blocks(coarse: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class PlainGroups(Foreign):
+class PlainGroups(ExportGrid):
     """compressed-tensors' symmetric integers. A scale is positive, and exact in both BF16 and fp16."""
 
     bits: int

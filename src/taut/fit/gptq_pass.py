@@ -8,7 +8,7 @@ from taut.fit import lapack
 from taut.fit.feedback import error_feedback
 from taut.formats.transform import pad_square
 
-SWEEP_BLOCK = 128
+BLOCK_COLUMNS = 128
 _STRIP = 16
 
 
@@ -22,14 +22,14 @@ def inverse_factor(moment: np.ndarray, damping: float, name: str) -> np.ndarray:
     return np.asarray(inverse / np.sqrt(feedback.importance)[:, None])
 
 
-def sweep(columns: np.ndarray, factor: np.ndarray, settle: Callable[[int], np.ndarray]) -> None:
+def gptq_pass(columns: np.ndarray, factor: np.ndarray, settle: Callable[[int], np.ndarray]) -> None:
     """`columns` is [input][output]. settle(j) gives what column j becomes, and later columns absorb the difference.
 
     When j is a multiple of 16, the columns up to the next multiple of 128 are current.
     """
-    errors = np.empty((SWEEP_BLOCK, columns.shape[1]), np.float32)
-    for start in range(0, len(columns), SWEEP_BLOCK):
-        end = min(start + SWEEP_BLOCK, len(columns))
+    errors = np.empty((BLOCK_COLUMNS, columns.shape[1]), np.float32)
+    for start in range(0, len(columns), BLOCK_COLUMNS):
+        end = min(start + BLOCK_COLUMNS, len(columns))
         for first in range(start, end, _STRIP):
             last = first + _STRIP
             for j in range(first, last):

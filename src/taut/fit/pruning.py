@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from taut.fit.conversion import divided, to_half
-from taut.fit.gptq_pass import SWEEP_BLOCK, inverse_factor, sweep
+from taut.fit.gptq_pass import BLOCK_COLUMNS, gptq_pass, inverse_factor
 from taut.fit.method import Method, Site
 from taut.fit.rotated import Rotated
 from taut.fit.rounding import normalized
@@ -141,8 +141,8 @@ class Pruned(Method):
         steps, half, span = np.zeros((-(-inputs // GROUP), outputs), np.float32), 1 << self.bits - 1, pattern.window
 
         def settle(j: int) -> np.ndarray:
-            if self.update and j < pruned_inputs and j % (span or SWEEP_BLOCK) == 0:
-                part = slice(j, min(j + (span or SWEEP_BLOCK), pruned_inputs))
+            if self.update and j < pruned_inputs and j % (span or BLOCK_COLUMNS) == 0:
+                part = slice(j, min(j + (span or BLOCK_COLUMNS), pruned_inputs))
                 scores = np.square(columns[part] / factor.diagonal()[part, None]).T
                 mask[part] = pattern.choose(scores if span else scores.reshape(1, -1)).reshape(scores.shape).T
             if self.bits == 16:
@@ -154,7 +154,7 @@ class Pruned(Method):
             levels[j] = np.clip(np.rint(divided(columns[j], steps[j // GROUP])), -half, half - 1) * mask[j]
             return np.asarray(levels[j] * steps[j // GROUP])
 
-        sweep(columns, factor, settle)
+        gptq_pass(columns, factor, settle)
         return Sparse(levels[:inputs].T, mask[:inputs].T, steps.T, self.bits, GROUP, scale, transform)
 
     def _prepare(self, site: Site) -> tuple[Transform | None, np.ndarray]:

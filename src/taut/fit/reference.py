@@ -13,7 +13,7 @@ def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback) -
     errors = np.zeros_like(visited)
     found = Rounded(np.zeros(weights.shape, np.uint8), *np.zeros((2, outputs, -(-inputs // search.group)), np.float32))
 
-    def sweep(visits: np.ndarray, choice: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    def round_group(visits: np.ndarray, choice: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Rounds the group at these scales and offsets, or not at all; returns its targets and each row's loss."""
         targets, loss = [], np.zeros(outputs)
         for visit in visits:
@@ -30,10 +30,10 @@ def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback) -
     groups, rows = feedback.order // search.group, np.arange(outputs)
     for group in dict.fromkeys(groups.tolist()):
         visits = np.flatnonzero(groups == group)
-        choices = _choices(sweep(visits, None)[0], search, group)
-        best = choices[np.argmin([sweep(visits, choice)[1] for choice in choices], axis=0), :, rows].T
+        choices = _choices(round_group(visits, None)[0], search, group)
+        best = choices[np.argmin([round_group(visits, choice)[1] for choice in choices], axis=0), :, rows].T
         found.scales[:, group], found.offsets[:, group] = best
-        sweep(visits, best)
+        round_group(visits, best)
     return found
 
 

@@ -6,8 +6,8 @@ from taut.fit.exact import Lossless
 from taut.fit.export_grids import CurvedBlocks, PlainBlocks, PlainGroups, SteppedBlocks
 from taut.fit.factoring import Blast, LowRank, Monarch
 from taut.fit.higgs import Higgs
+from taut.fit.low_bit_activations import NarrowInputs, OutlierBlocks
 from taut.fit.method import Method
-from taut.fit.narrow_inputs import NarrowInputs, OutlierBlocks
 from taut.fit.pruning import Hybrid, Pruned
 from taut.fit.rotated import Rotated
 from taut.fit.slim import Slim

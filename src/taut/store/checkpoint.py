@@ -7,7 +7,7 @@ import numpy as np
 
 from taut.errors import ModelError
 from taut.store.dtypes import BF16
-from taut.store.private import fit_in_memory, unchanged
+from taut.store.memory_copies import fit_in_memory, unchanged
 from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, read_object, refuse_lfs_pointer
 

@@ -11,7 +11,7 @@ import xxhash
 from taut.errors import ModelError
 from taut.interrupts import interruptible
 from taut.store.checkpoint import ENTRY_FILES
-from taut.store.private import fit_in_memory
+from taut.store.memory_copies import fit_in_memory
 from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, read_object
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from taut.errors import OutputError
-from taut.store.leftovers import remove_if_abandoned
+from taut.store.work_folders import remove_if_abandoned
 from taut.system.files import lock, open_descriptor, symbolic_link
 
 _PREFIX = "taut-overlay-"

@@ -21,7 +21,7 @@ import xxhash
 
 from taut.errors import TautWarning
 from taut.store.folder import MANIFEST, WEIGHTS
-from taut.store.ownership import WrittenFiles
+from taut.store.written_files import WrittenFiles
 from taut.system.files import flush_to_disk, hard_link, opened, rename_folder, try_lock, try_swap
 
 _MOST_NAME_BYTES = 230  # Leaves room for the ending in a name of 255 bytes.

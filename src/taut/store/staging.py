@@ -8,9 +8,9 @@ from pathlib import Path
 
 from taut.errors import OutputError
 from taut.store.folder import MANIFEST, record_originals
-from taut.store.leftovers import partial_folder, remove_abandoned, remove_if_abandoned, resume_folder
-from taut.store.ownership import WrittenFiles
 from taut.store.replacing import finish_abandoned, replace_model
+from taut.store.work_folders import partial_folder, remove_abandoned, remove_if_abandoned, resume_folder
+from taut.store.written_files import WrittenFiles
 from taut.system.files import flush_to_disk, opened, rename_folder, status_changed_ns, try_lock
 
 START_OVER = "Add --force to start over, or choose another output."

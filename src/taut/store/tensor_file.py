@@ -14,7 +14,7 @@ import numpy as np
 from taut.errors import ModelError, OutputError
 from taut.interrupts import interruptible
 from taut.store.dtypes import DTYPES, raw_bytes
-from taut.store.private import read_into_memory
+from taut.store.memory_copies import read_into_memory
 from taut.store.text import FETCH_AGAIN, parse_object, refuse_lfs_pointer
 from taut.system.files import large_temporary_folder
 from taut.system.memory import MemoryMap, map_file, page_out, prefer_huge_pages

@@ -11,8 +11,8 @@ import xxhash
 
 from taut.errors import TautError
 from taut.store.folder import describe_files
-from taut.store.leftovers import locked_folder, remove, resume_folder
 from taut.store.staging import another_run_error, explaining, staged_file
+from taut.store.work_folders import locked_folder, remove, resume_folder
 
 _CHECKSUM = ".checksum"
 _Json = TypeVar("_Json")

@@ -14,7 +14,7 @@ from taut.lm.text.reasoning import TAG
 Call = tuple[str, dict[str, Any]]  # A function's name and its arguments.
 
 
-class Slot(enum.Enum):
+class Field(enum.Enum):
     NAME = enum.auto()
     ID = enum.auto()
     ARGUMENTS = enum.auto()
@@ -67,7 +67,7 @@ class CallForm:
     """A turn's calls are `opening` BODY `separator` BODY ... `closing`."""
 
     opening: str
-    body: tuple[str | Slot, ...]
+    body: tuple[str | Field, ...]
     separator: str | None  # None if a turn has only one call.
     closing: str
     keys: tuple[str, str] | None = None  # Of the name and the arguments, if the body is one JSON object.
@@ -94,8 +94,8 @@ class CallForm:
     def write(self, calls: Sequence[Call]) -> str:
         bodies = [
             "".join(
-                {Slot.NAME: name, Slot.ID: str(number), Slot.ARGUMENTS: self._written(arguments)}[part]
-                if isinstance(part, Slot)
+                {Field.NAME: name, Field.ID: str(number), Field.ARGUMENTS: self._written(arguments)}[part]
+                if isinstance(part, Field)
                 else part
                 for part in self.body
             )
@@ -104,7 +104,7 @@ class CallForm:
         return self.opening + (self.separator or self.closing + self.opening).join(bodies) + self.closing
 
     def _written(self, arguments: Mapping[str, Any]) -> str:
-        """Only for the forms of `GUESSES`: the others are written by their templates."""
+        """Only for the forms of `FORMS_BY_MARKER`: the others are written by their templates."""
         if not (pairs := self.pairs):
             return json.dumps(arguments, ensure_ascii=False)
         written = [key + pairs.other_opening + json.dumps(item, ensure_ascii=False) for key, item in arguments.items()]
@@ -112,7 +112,7 @@ class CallForm:
 
 
 def _json_form(opening: str, separator: str, closing: str) -> CallForm:
-    body = ('{"name": "', Slot.NAME, '", "arguments": ', Slot.ARGUMENTS, "}")
+    body = ('{"name": "', Field.NAME, '", "arguments": ', Field.ARGUMENTS, "}")
     return CallForm(opening, body, separator, closing, keys=("name", "arguments"))
 
 
@@ -120,9 +120,9 @@ _TAGGED = _json_form("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool
 _PYTHON = Pairs("(", ", ", "", "(", '="', '"', "=", "")
 BARE = _json_form("", "; ", "")
 # For a template that shows tools but no earlier calls: the form, by a marker that the prompt or the tokenizer has.
-GUESSES = {
+FORMS_BY_MARKER = {
     "<|tool_call_start|>": CallForm(
-        "<|tool_call_start|>[", (Slot.NAME, Slot.ARGUMENTS), "), ", ")]<|tool_call_end|>", pairs=_PYTHON
+        "<|tool_call_start|>[", (Field.NAME, Field.ARGUMENTS), "), ", ")]<|tool_call_end|>", pairs=_PYTHON
     ),
     "<|/tool_call|>": _json_form("<|tool_call|>[", ", ", "]<|/tool_call|>"),
     "<|tool_call|>": _json_form("<|tool_call|>[", ", ", "]"),

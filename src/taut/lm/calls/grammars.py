@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from taut.errors import InputError
-from taut.lm.calls.form import CallForm, Pairs, Slot
+from taut.lm.calls.form import CallForm, Field, Pairs
 from taut.lm.calls.lark import ANY_TEXT, Lark, exactly, regex
 from taut.lm.calls.schemas import Schema, alternatives, resolved, with_definitions
 from taut.lm.text.reasoning import Reasoning
@@ -26,7 +26,7 @@ _WHOLE_OBJECT = ("enum", "const", "minProperties", "maxProperties", "patternProp
 
 
 @dataclass(frozen=True)
-class Demand:
+class ReplyFormat:
     """What a reply may be."""
 
     content: Schema | None = None  # JSON that follows this schema.
@@ -38,20 +38,20 @@ class Demand:
     is_reasoning: bool = False  # The prompt has opened it.
 
 
-def write_grammar(lark: Lark, demand: Demand) -> str:
-    form, space = demand.form, lark.rule('(" " | "\\n"){0,3}')
-    if form and demand.free_text:
-        return lark.grammar(_free_reply(lark, form, demand))
-    answers = [] if demand.content is None else [lark.json(demand.content)]
-    if form and demand.functions:
+def write_grammar(lark: Lark, reply_format: ReplyFormat) -> str:
+    form, space = reply_format.form, lark.rule('(" " | "\\n"){0,3}')
+    if form and reply_format.free_text:
+        return lark.grammar(_free_reply(lark, form, reply_format))
+    answers = [] if reply_format.content is None else [lark.json(reply_format.content)]
+    if form and reply_format.functions:
         leading = space if form.opening != form.opening.lstrip() else ""
-        answers.append(f"{leading} {_calls(lark, form, demand, '')}")
+        answers.append(f"{leading} {_calls(lark, form, reply_format, '')}")
     answer = lark.rule(" | ".join(answers))
-    if not (markers := demand.reasoning):
+    if not (markers := reply_format.reasoning):
         return lark.grammar(answer)
     thought = f"{_between_tokens(lark, markers.closing, ANY_TEXT)} {lark.until(markers.closing)} {space}"
     return lark.grammar(
-        f"{thought} {answer}" if demand.is_reasoning else f"({lark.literal(markers.opening)} {thought})? {answer}"
+        f"{thought} {answer}" if reply_format.is_reasoning else f"({lark.literal(markers.opening)} {thought})? {answer}"
     )
 
 
@@ -67,58 +67,59 @@ def _between_tokens(lark: Lark, marker: str, text: str, barred: str = "") -> str
     return f"({lark.without(marker, text)} {others})*" if others else ""
 
 
-def _free_reply(lark: Lark, form: CallForm, demand: Demand) -> str:
+def _free_reply(lark: Lark, form: CallForm, reply_format: ReplyFormat) -> str:
     """Reasoning is free of the grammar, and may be the whole reply."""
-    if not (markers := demand.reasoning):
-        return _text_and_calls(lark, form, demand, [])
-    closed = f"{lark.until(markers.closing)} {_text_and_calls(lark, form, demand, [])}"
+    if not (markers := reply_format.reasoning):
+        return _text_and_calls(lark, form, reply_format, [])
+    closed = f"{lark.until(markers.closing)} {_text_and_calls(lark, form, reply_format, [])}"
     thought = f"{_between_tokens(lark, markers.closing, ANY_TEXT)} ({lark.without(markers.closing)} | {closed})"
-    if demand.is_reasoning:
+    if reply_format.is_reasoning:
         return thought
-    return f"{lark.opening(markers.opening)} {thought} | {_text_and_calls(lark, form, demand, [markers.opening])}"
+    return f"{lark.opening(markers.opening)} {thought} | {_text_and_calls(lark, form, reply_format, [markers.opening])}"
 
 
-def _text_and_calls(lark: Lark, form: CallForm, demand: Demand, barred: list[str]) -> str:
+def _text_and_calls(lark: Lark, form: CallForm, reply_format: ReplyFormat, barred: list[str]) -> str:
     """The text may not start with any of the `barred` markers."""
     if form.opening.strip():
         text, trigger = lark.not_starting(barred), form.trigger
-        calls = f"{lark.until(trigger, text)} {_calls(lark, form, demand, trigger)}"
+        calls = f"{lark.until(trigger, text)} {_calls(lark, form, reply_format, trigger)}"
         return f"{_between_tokens(lark, trigger, text, ''.join(barred))} ({lark.without(trigger, text)} | {calls})"
     # With no marker, a call is known by a function's name at the start. Any other JSON is just text.
-    at = form.body.index(Slot.NAME)
+    at = form.body.index(Field.NAME)
     if not all(isinstance(part, str) for part in form.body[:at]):
         return ANY_TEXT
-    starts = {name: "".join(map(str, form.body[:at])) + name + '"' for name in demand.functions}
+    starts = {name: "".join(map(str, form.body[:at])) + name + '"' for name in reply_format.functions}
     rest = (str(form.body[at + 1]).removeprefix('"'), *form.body[at + 2 :])
     options = [
         " ".join([lark.opening(starts[name]), *(_part(lark, form, part, name, schema) for part in rest)])
-        for name, schema in demand.functions.items()
+        for name, schema in reply_format.functions.items()
     ]
     text, others = lark.not_starting([*barred, *starts.values()]), lark.other_tokens("".join(barred))
     more = f"{text} {others}" if others else ""
-    if demand.several_calls:
+    if reply_format.several_calls:
         options = [f"({' | '.join(options)}) {ANY_TEXT}"]
     return f"{f'({more})*' if more else ''} ({text} | {' | '.join(options)})"
 
 
-def _calls(lark: Lark, form: CallForm, demand: Demand, written: str) -> str:
+def _calls(lark: Lark, form: CallForm, reply_format: ReplyFormat, written: str) -> str:
     """Match a turn's calls, of which the start may be `written` already."""
     lead, *body = form.body if isinstance(form.body[0], str) else ("", *form.body)
     options = [
-        " ".join(_part(lark, form, part, name, schema) for part in body) for name, schema in demand.functions.items()
+        " ".join(_part(lark, form, part, name, schema) for part in body)
+        for name, schema in reply_format.functions.items()
     ]
     call = lark.rule(" | ".join(options))
-    repeats = demand.several_calls and form.separator is not None
+    repeats = reply_format.several_calls and form.separator is not None
     more = f"({lark.literal(f'{form.separator}{lead}')} {call})*" if repeats else ""
     opening = f"{form.opening}{lead}".lstrip().removeprefix(written)
     return f"{lark.literal(opening)} {call} {more} {lark.literal(form.closing)}"
 
 
-def _part(lark: Lark, form: CallForm, part: str | Slot, name: str, parameters: Schema) -> str:
-    if part is Slot.ID:
+def _part(lark: Lark, form: CallForm, part: str | Field, name: str, parameters: Schema) -> str:
+    if part is Field.ID:
         return lark.terminal("/[0-9A-Za-z]{1,9}/")
-    if part is not Slot.ARGUMENTS:
-        return lark.literal(name if part is Slot.NAME else part)
+    if part is not Field.ARGUMENTS:
+        return lark.literal(name if part is Field.NAME else part)
     if not form.pairs:
         return lark.json(parameters)
     try:

@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from taut.errors import InputError
-from taut.lm.calls.grammars import Demand, write_argument_grammar, write_grammar
+from taut.lm.calls.grammars import ReplyFormat, write_argument_grammar, write_grammar
 from taut.lm.calls.lark import Lark
 from taut.lm.calls.schemas import Schema
 from taut.lm.server.errors import ApiError
@@ -114,8 +114,8 @@ class Vocabulary:
             raise ApiError(f"This model's tokenizer cannot be held to a schema: {guide}. Leave out {param}.", param)
         return guide
 
-    def grammar(self, demand: Demand, param: str) -> Grammar:
-        return self._written(partial(write_grammar, demand=demand), param)
+    def grammar(self, reply_format: ReplyFormat, param: str) -> Grammar:
+        return self._written(partial(write_grammar, reply_format=reply_format), param)
 
     def argument_grammar(self, functions: Mapping[str, Schema]) -> Grammar:
         return self._written(partial(write_argument_grammar, functions=functions), "tools")

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from taut.lm.calls.finding import CallFinder
 from taut.lm.calls.form import Call
+from taut.lm.calls.parsing import CallParser
 from taut.lm.text.reasoning import Reasoning
 from taut.lm.text.reply import ReplyText, partial_match
 
@@ -53,7 +53,7 @@ class ReplyParser:
         reply: ReplyText,
         reasoning: Reasoning | None = None,
         is_reasoning: bool = False,
-        new_finder: Callable[..., CallFinder] | None = None,
+        new_finder: Callable[..., CallParser] | None = None,
         most_calls: int | None = None,
     ) -> None:
         self._reply, self._new_finder, self._most_calls = reply, new_finder, most_calls

@@ -11,8 +11,8 @@ from typing import Any
 
 from taut.errors import InputError
 from taut.kernels.choice import choose_device
-from taut.lm.calls.grammars import Demand
-from taut.lm.calls.habits import ToolHabits
+from taut.lm.calls.grammars import ReplyFormat
+from taut.lm.calls.tool_template import ToolTemplate
 from taut.lm.generate.cache_settings import open_engine, open_rest
 from taut.lm.generate.drafts import open_draft
 from taut.lm.generate.generation import Client, Generation
@@ -82,7 +82,7 @@ class Service:
         self._prompts = Prompts(source)
         tokenizer, template, ends = self._prompts.tokenizer, self._prompts.template, self._prompts.end_tokens(chat=True)
         self.vocabulary = Vocabulary(tokenizer, source.plan.vocabulary, ends)
-        self._habits = ToolHabits(template, tokenizer, ends) if template else None
+        self._tool_template = ToolTemplate(template, tokenizer, ends) if template else None
         self._sampling: dict[str, Any] = {"temperature": 1.0} | read_declared_sampling(source.folder)
         engine = open_engine(source, device, settings.cache)
         draft = (
@@ -100,7 +100,7 @@ class Service:
         self._check_choices(request, len(prompts))
         job = Job.of(request)
         if request.response_format and (schema := request.response_format.wanted_schema()) is not None:
-            job.grammars = [self.vocabulary.grammar(Demand(schema), "response_format")]
+            job.grammars = [self.vocabulary.grammar(ReplyFormat(schema), "response_format")]
         for prompt in prompts:
             tokens, echo = self._tokens(prompt, "prompt"), ""
             if request.echo:
@@ -115,7 +115,7 @@ class Service:
         self._check_choices(request, 1)
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs, which is false. Set it to true.", "top_logprobs")
-        job, toolbox = Job.of(request), Toolbox(request, self._habits, self.name)
+        job, toolbox = Job.of(request), Toolbox(request, self._tool_template, self.name)
         rendered = self._render(request, toolbox)
         tokens = self._tokens(rendered, "messages")
         job.toolbox = toolbox
@@ -152,7 +152,7 @@ class Service:
         except InputError as problem:
             raise ApiError(str(problem), "chat_template_kwargs") from None
         try:
-            messages = self._habits.adapt(messages, toolbox.shown) if self._habits else messages
+            messages = self._tool_template.adapt(messages, toolbox.shown) if self._tool_template else messages
             return self._prompts.render(messages, toolbox.shown, options)
         except InputError as problem:
             raise ApiError(str(problem), "messages") from None
@@ -165,7 +165,7 @@ class Service:
         is_asked_for = request.reasoning_effort or any(map(request.chat_template_kwargs.get, SWITCHES))
         # A client that limits the length of its JSON has left no room for reasoning, unless it asks for some.
         may_reason = rendered.is_reasoning or (rendered.may_reason and (is_free or is_asked_for or not is_limited))
-        demand = Demand(
+        reply_format = ReplyFormat(
             content=None if tools.must_call else schema,
             free_text=is_free,
             form=tools.form,
@@ -174,8 +174,8 @@ class Service:
             reasoning=self._prompts.template.reasoning if self._prompts.template and may_reason else None,
             is_reasoning=rendered.is_reasoning,
         )
-        reply = self.vocabulary.grammar(demand, "tools" if demand.content is None else "response_format")
-        return [reply, self.vocabulary.argument_grammar(demand.functions)] if demand.functions else [reply]
+        reply = self.vocabulary.grammar(reply_format, "tools" if reply_format.content is None else "response_format")
+        return [reply, self.vocabulary.argument_grammar(reply_format.functions)] if reply_format.functions else [reply]
 
     def _check_echo(self, job: Job) -> None:
         scored = sum(len(g.prompt) * max(1, g.top_logprobs or 0) for g in job.generations if g.scores_prompt)

@@ -5,10 +5,10 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from taut.lm.calls.finding import CallFinder
 from taut.lm.calls.form import COMMON, Call, CallForm
-from taut.lm.calls.habits import ToolHabits
+from taut.lm.calls.parsing import CallParser
 from taut.lm.calls.schemas import Schema, in_schema_order
+from taut.lm.calls.tool_template import ToolTemplate
 from taut.lm.server.errors import ApiError
 from taut.lm.server.requests import AllowedTools, ChatRequest, Tool
 
@@ -16,7 +16,7 @@ _NO_PARAMETERS = {"additionalProperties": False}
 
 
 class Toolbox:
-    def __init__(self, request: ChatRequest, habits: ToolHabits | None, model: str) -> None:
+    def __init__(self, request: ChatRequest, tool_template: ToolTemplate | None, model: str) -> None:
         choice, listed = request.tool_choice, {tool.name: tool for tool in request.tools}
         mode: str
         if isinstance(choice, AllowedTools):
@@ -37,8 +37,8 @@ class Toolbox:
             for number, tool in enumerate(request.tools)
             if tool.custom and "grammar" in (tool.custom.format or {})
         ]
-        self.form: CallForm | None = habits.form if habits and names else None
-        if names and not (habits and habits.shows_tools):
+        self.form: CallForm | None = tool_template.form if tool_template and names else None
+        if names and not (tool_template and tool_template.shows_tools):
             raise ApiError(f"The chat template of {model} has no place for tools. Leave them out.", "tools")
         if names and not self.form:
             raise ApiError(
@@ -57,11 +57,11 @@ class Toolbox:
             for name, schema in self._schemas.items()
         }
 
-    def new_finder(self, *, is_enforced: bool) -> CallFinder:
+    def new_finder(self, *, is_enforced: bool) -> CallParser:
         """`is_enforced` says that the request's grammar, if it has one, applies to the text."""
         assert self.form
         is_enforced = is_enforced and (bool(self.form.opening.strip()) or self.must_call)
-        return CallFinder([self.form, *COMMON], self._schemas, self._is_valid, self.form.trigger * is_enforced)
+        return CallParser([self.form, *COMMON], self._schemas, self._is_valid, self.form.trigger * is_enforced)
 
     def _is_valid(self, call: Call) -> bool:
         """A model can get round a grammar by writing its call in another form."""

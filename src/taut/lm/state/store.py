@@ -12,9 +12,9 @@ from taut.errors import ModelError, OutputError, TautWarning
 from taut.formats.stored import compact_json, read_metadata
 from taut.lm.state.kvtc import CHUNK_TOKENS, FIRST_EXACT, Parked
 from taut.lm.state.sequence import Chunk, shared_length
-from taut.store.leftovers import remove_abandoned
 from taut.store.staging import explaining, staged_file
 from taut.store.tensor_file import TensorFile, write_tensors
+from taut.store.work_folders import remove_abandoned
 from taut.store.workspace import key_of
 
 MOST_BYTES = 4_000_000_000

@@ -7,8 +7,8 @@ from typing import Any
 
 from taut.errors import InputError
 from taut.lm.text.escaping import map_strings, unescaped
-from taut.lm.text.guard import Guard
-from taut.lm.text.reasoning import EFFORTS, FIELDS, SWITCHES, Reasoning, learn_reasoning
+from taut.lm.text.message_escaper import MessageEscaper
+from taut.lm.text.reasoning import EFFORTS, FIELDS, SWITCHES, Reasoning, infer_reasoning
 from taut.lm.text.templates import HELPERS, Template, read_template_texts
 from taut.lm.text.tokenizer import Tokenizer
 
@@ -56,11 +56,11 @@ class ChatTemplate:
 
     @cached_property
     def reasoning(self) -> Reasoning | None:
-        return learn_reasoning(self._default, self._tokenizer)
+        return infer_reasoning(self._default, self._tokenizer)
 
     @cached_property
-    def _guard(self) -> Guard:
-        return Guard(self._tokenizer, self._default, self._with_tools, self.reasoning)
+    def _guard(self) -> MessageEscaper:
+        return MessageEscaper(self._tokenizer, self._default, self._with_tools, self.reasoning)
 
     def mentions(self, text: str) -> bool:
         return text in self._default.text or text in self._with_tools.text

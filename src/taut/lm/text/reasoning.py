@@ -32,7 +32,7 @@ _KNOWN = (
 )
 
 
-def learn_reasoning(template: Template, tokenizer: Tokenizer) -> Reasoning | None:
+def infer_reasoning(template: Template, tokenizer: Tokenizer) -> Reasoning | None:
     """Render a turn that has reasoning, and see what encloses it. Failing that, look for well-known markers."""
     turn = {"role": "assistant", "content": "tautanswer"} | dict.fromkeys(FIELDS, "tautthought")
     with contextlib.suppress(InputError):

@@ -20,8 +20,8 @@ from taut.potential.data.frame_names import Place
 from taut.potential.data.labels import Labels
 from taut.potential.model import Model
 from taut.potential.training.frames import Frame
-from taut.store.leftovers import remove_abandoned
 from taut.store.staging import START_OVER, claim, explaining, staged_file
+from taut.store.work_folders import remove_abandoned
 
 VERSION = 2  # Version 1 lacks the labels' weights, the frames' places and the outliers.
 _DAMAGED = "is damaged, or is not a checkpoint"

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from taut.lm.calls.finding import CallFinder
-from taut.lm.calls.form import Call, CallForm, Pairs, Slot, atoms, common_end, common_start
+from taut.lm.calls.form import Call, CallForm, Field, Pairs, atoms, common_end, common_start
+from taut.lm.calls.parsing import CallParser
 
 NAMES = ("taut_first_function", "taut_second_function")
 IDS = ("tautcalla", "tautcallb")
@@ -24,7 +24,7 @@ _HARD = {"keya": "12", "keyb": -3, "keyc": "two\n words", "keyd": ["x", 1.5], "k
 Writer = Callable[[Sequence[Call]], str | None]
 
 
-def learn_form(write: Writer, *, in_pairs: bool) -> CallForm | None:
+def infer_form(write: Writer, *, in_pairs: bool) -> CallForm | None:
     """Return the form, if it reads back other calls that the template writes."""
     one, two = write([(NAMES[0], PLAIN)]) or "", write([(name, PLAIN) for name in NAMES]) or ""
     try:
@@ -39,7 +39,7 @@ def learn_form(write: Writer, *, in_pairs: bool) -> CallForm | None:
 
 def reads_back(form: CallForm, write: Writer) -> bool:
     calls: list[Call] = [(NAMES[1], _HARD), *([(NAMES[0], {})] if form.separator is not None else [])]
-    items = [*CallFinder([form], dict.fromkeys(NAMES, PARAMETERS)).add(write(calls) or "", is_last=True)]
+    items = [*CallParser([form], dict.fromkeys(NAMES, PARAMETERS)).add(write(calls) or "", is_last=True)]
     found = [call for item in items if isinstance(item, list) for call in item]
     return found == calls and not any(item[1].strip() for item in items if isinstance(item, tuple))
 
@@ -53,21 +53,21 @@ def _objects(text: str) -> list[tuple[int, int, dict[str, object]]]:
     return found
 
 
-def _parts(text: str) -> list[str | Slot]:
+def _parts(text: str) -> list[str | Field]:
     """A call's number in its turn counts as an id."""
     pieces = re.split(rf"({NAMES[0]}|{IDS[0]}|\b[01]\b)", text)
-    slots = [(Slot.NAME if piece == NAMES[0] else Slot.ID) if at % 2 else piece for at, piece in enumerate(pieces)]
+    slots = [(Field.NAME if piece == NAMES[0] else Field.ID) if at % 2 else piece for at, piece in enumerate(pieces)]
     return [part for part in slots if part != ""]
 
 
-def _first_slot(text: str) -> int:
+def _first_field(text: str) -> int:
     return min(text.index(NAMES[0]), text.index(IDS[0]) if IDS[0] in text else len(text))
 
 
 def _with_json(text: str) -> CallForm:
     objects = _objects(text)
     (start, end), *_ = [(start, end) for start, end, value in objects if value == PLAIN]
-    first, last, keys = _first_slot(text), end, None
+    first, last, keys = _first_field(text), end, None
     for outer_start, outer_end, value in objects:
         names = [key for key, item in value.items() if item == NAMES[0]]
         arguments = [key for key, item in value.items() if item == PLAIN]
@@ -75,7 +75,7 @@ def _with_json(text: str) -> CallForm:
             first, last, keys = outer_start, outer_end, (names[0], arguments[0])
     if first > start:
         raise ValueError("The arguments come before the name.")
-    body = (*_parts(text[first:start]), Slot.ARGUMENTS, *_parts(text[end:last]))
+    body = (*_parts(text[first:start]), Field.ARGUMENTS, *_parts(text[end:last]))
     return CallForm(text[:first], body, None, text[last:], keys)
 
 
@@ -100,15 +100,15 @@ def _with_pairs(text: str, write: Writer) -> CallForm:
         *(first, between, last, empty.removesuffix(closing)),
         *(string_opening, string_closing, other_opening, after_other.removesuffix(between)),
     )
-    start = _first_slot(text)
-    body = (*_parts(text[start : text.index(NAMES[0])]), Slot.NAME, Slot.ARGUMENTS)
+    start = _first_field(text)
+    body = (*_parts(text[start : text.index(NAMES[0])]), Field.NAME, Field.ARGUMENTS)
     return CallForm(text[:start], body, None, closing, pairs=pairs)
 
 
 def _with_separator(form: CallForm, one: str, two: str) -> CallForm:
     """The two calls are equally long, but for their names."""
     length = len(one) - len(form.opening) - len(form.closing)
-    second = length + (len(NAMES[1]) - len(NAMES[0])) * form.body.count(Slot.NAME)
+    second = length + (len(NAMES[1]) - len(NAMES[0])) * form.body.count(Field.NAME)
     if not two.startswith(one[: len(form.opening) + length]) or not two.endswith(form.closing):
         return form
     return replace(form, separator=two[len(form.opening) + length : len(two) - len(form.closing) - second])

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from taut.lm.calls.cursor import Cursor, IncompleteError, MismatchError
-from taut.lm.calls.form import Call, CallForm, Pairs, Slot, atoms
+from taut.lm.calls.form import Call, CallForm, Field, Pairs, atoms
 from taut.lm.calls.schemas import Schema, type_name, types_of
 from taut.lm.text.escaping import any_of
 from taut.lm.text.reasoning import TAG
@@ -16,7 +16,7 @@ from taut.lm.text.reply import partial_match
 Stretch = tuple[int, str]  # Text that is no call, with its offset in all that was added.
 
 
-class CallFinder:
+class CallParser:
     """Passes text on as soon as it cannot be part of a call. How the reply is cut into pieces changes nothing."""
 
     def __init__(
@@ -109,14 +109,14 @@ def _read_call(
         return [_call_in(item, form, functions) for item in (value if isinstance(value, list) else [value])]
     name, arguments = "", None
     for part in form.body:
-        if part is Slot.NAME:
+        if part is Field.NAME:
             if (name := cursor.word()) not in functions:
                 raise MismatchError
-        elif part is Slot.ID:
+        elif part is Field.ID:
             cursor.word()
-        elif part is Slot.ARGUMENTS and form.pairs:
+        elif part is Field.ARGUMENTS and form.pairs:
             arguments = _read_pairs(cursor, form, form.pairs, partial(_typed, functions[name], prefers_strings))
-        elif part is Slot.ARGUMENTS:
+        elif part is Field.ARGUMENTS:
             arguments = cursor.value()
         else:
             cursor.expect(part)

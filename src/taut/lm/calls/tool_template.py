@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from taut.errors import InputError
-from taut.lm.calls.form import BARE, COMMON, GUESSES, Call, CallForm
-from taut.lm.calls.learning import IDS, NAMES, PARAMETERS, PLAIN, learn_form, own_part, reads_back
+from taut.lm.calls.form import BARE, COMMON, FORMS_BY_MARKER, Call, CallForm
+from taut.lm.calls.form_inference import IDS, NAMES, PARAMETERS, PLAIN, infer_form, own_part, reads_back
 from taut.lm.text.chat import ChatTemplate, Tools
-from taut.lm.text.guard import Verbatim
+from taut.lm.text.message_escaper import Verbatim
 from taut.lm.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
@@ -23,7 +23,7 @@ _TOOLS = [
 ]
 
 
-class ToolHabits:
+class ToolTemplate:
     """Found once, by rendering sample conversations."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
@@ -40,7 +40,7 @@ class ToolHabits:
         if self._shows_calls:
             self.form = self._learn(prints_objects=str(PLAIN) in (samples[0] or ""))
         elif samples != [None, None]:
-            self.form = _guess(prompt, tokenizer)
+            self.form = _form_by_marker(prompt, tokenizer)
         pair = self._write([(name, PLAIN) for name in NAMES], self._arguments_as_text) or ""
         self._takes_several = not self._shows_calls or all(name in pair for name in NAMES)
         odd_id = _turn([(NAMES[0], PLAIN)], self._arguments_as_text, ["call_1"])
@@ -70,7 +70,7 @@ class ToolHabits:
         """Older templates expect the arguments as JSON text, and would print an object as Python does."""
         trials = [(False, False), (False, True), (True, False)]
         for as_text, in_pairs in trials[::-1] if prints_objects else trials:
-            if form := learn_form(partial(self._write, as_text=as_text), in_pairs=in_pairs):
+            if form := infer_form(partial(self._write, as_text=as_text), in_pairs=in_pairs):
                 self._arguments_as_text = as_text
                 return form
         return next((form for form in COMMON if reads_back(form, partial(self._write, as_text=False))), None)
@@ -101,9 +101,11 @@ class ToolHabits:
         return message | {"tool_calls": [*map(_with_text_arguments, calls)] if self._arguments_as_text else calls}
 
 
-def _guess(prompt: str, tokenizer: Tokenizer) -> CallForm:
-    named = [form for marker, form in GUESSES.items() if marker in prompt]
-    return next(iter(named or [form for marker, form in GUESSES.items() if marker in tokenizer.added_tokens]), BARE)
+def _form_by_marker(prompt: str, tokenizer: Tokenizer) -> CallForm:
+    named = [form for marker, form in FORMS_BY_MARKER.items() if marker in prompt]
+    return next(
+        iter(named or [form for marker, form in FORMS_BY_MARKER.items() if marker in tokenizer.added_tokens]), BARE
+    )
 
 
 def _turn(calls: Sequence[Call], as_text: bool, ids: Sequence[str]) -> Message:

@@ -18,7 +18,7 @@ class Verbatim(str):
     """Content that taut has written for the model, whose markers are meant as tokens."""
 
 
-class Guard:
+class MessageEscaper:
     """Runs a template on messages whose markers have been escaped."""
 
     def __init__(

@@ -13,7 +13,7 @@ import taut
 from taut.kernels.choice import choose_cpu
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.models.source import open_source
-from taut.store import private
+from taut.store import memory_copies
 from taut.system.machine import available_memory
 
 
@@ -49,7 +49,7 @@ def test_a_shard_that_changes_while_another_is_read_is_refused(tmp_path, monkeyp
     def read(path):
         if path != first:
             os.utime(first, ns=(0, 0))
-        return private.read_into_memory(path)
+        return memory_copies.read_into_memory(path)
 
     monkeypatch.setattr("taut.store.tensor_file.read_into_memory", read)
     with pytest.raises(taut.ModelError, match=f"{first.name} changed while it was being read"):
@@ -65,7 +65,7 @@ def test_the_checksum_is_that_of_the_copy(compressed, monkeypatch):
 
 
 def test_weights_that_do_not_fit_are_mapped_with_a_warning(original, compressed, monkeypatch):
-    monkeypatch.setattr(private, "available_memory", lambda: 1000)
+    monkeypatch.setattr(memory_copies, "available_memory", lambda: 1000)
     for folder in (original, compressed):
         with pytest.warns(taut.TautWarning, match="read from disk as they are needed"):
             assert not isinstance(open_source(folder, private=True).weights.checkpoint.files[0].data, memoryview)
