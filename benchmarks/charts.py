@@ -1,4 +1,4 @@
-"""Draws the README's charts from the tables of docs/benchmarks.md."""
+"""Draw the README's charts from the tables of docs/benchmarks.md."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ OURS, THEIRS = "#0072b2", "#8c8c8c"
 
 
 def cells(start: str) -> list[str]:
-    """Of the last table row that starts so."""
+    """Return the cells of the last table row that begins with `start`."""
     rows = re.findall(rf"(?m)^\| {re.escape(start)}.*", (DOCS / "benchmarks.md").read_text(encoding="utf-8"))
     return [cell.strip() for cell in rows[-1].split("|")[1:-1]]
 

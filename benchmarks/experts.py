@@ -1,4 +1,4 @@
-"""A real mixture of experts: its logits against transformers, its speed against the limits. See docs/benchmarks.md."""
+"""Check a real mixture of experts against transformers, and measure its speed. See docs/benchmarks.md."""
 
 import argparse
 import statistics
@@ -31,7 +31,7 @@ def parity(options: argparse.Namespace) -> None:
 
 
 def speed(options: argparse.Namespace) -> None:
-    """A token reads the experts that it chose, the other matrices and the cache."""
+    """Measure speed against the hardware's limits. A token's bytes include only the experts that it is routed to."""
     source = open_source(options.folder)
     engine = Engine(source.plan, source.weights, choose_cpu(options.threads))
     speeds, limits = [], []
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--original", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--text", type=Path)
     for name, default in {"threads": 2, "rounds": 7}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     for part in options.parts:
         parts[part](options)

@@ -1,4 +1,4 @@
-"""taut's GGUF files in the real llama.cpp, beside those that it makes itself. See docs/benchmarks.md."""
+"""Score taut's GGUF files in llama.cpp, and compare them with llama.cpp's own. See docs/benchmarks.md."""
 
 import argparse
 from pathlib import Path
@@ -15,11 +15,11 @@ IMATRIX_CHUNKS = 32
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="*", default=["gguf-q4_0"])
-    parser.add_argument("--types", nargs="*", default=[], help="of llama.cpp's own, with an importance matrix")
-    parser.add_argument("--wikitext", type=Path, required=True, help="holds wiki.valid.txt and wiki.test.txt")
+    parser.add_argument("--types", nargs="*", default=[], help="llama.cpp's types to compare, made with an imatrix")
+    parser.add_argument("--wikitext", type=Path, required=True, help="the folder of wiki.valid.txt and wiki.test.txt")
     add_peer_options(parser)
     for name, default in {"threads": 2, "chunks": 16}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
     peer = LlamaCpp(options.llama_source, options.llama_programs, options.work, options.threads)

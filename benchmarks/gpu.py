@@ -1,4 +1,4 @@
-"""Checks every GPU kernel against its twin, and times it. It needs no download or built extension. See docs/gpu.md."""
+"""Check every GPU kernel against its twin, and time it. This needs no download or C++ build. See docs/gpu.md."""
 
 import argparse
 import copy
@@ -31,7 +31,7 @@ from taut.lm.measure.speed import measure_speed
 from taut.lm.state.layout import Layout
 from taut.store.dtypes import to_bf16
 
-COPIES = 8  # Of a matrix, taken in turn, so that none is read from the GPU's cache.
+COPIES = 8  # Timing cycles through this many copies of a matrix, so that none is read from the GPU's cache.
 
 
 def normal(random: np.random.Generator, *shape: int) -> np.ndarray:
@@ -62,7 +62,7 @@ def checks(gpu: Gpu, options: argparse.Namespace) -> bool:
 
 
 def seconds_in_turns(launcher: Launcher, works: list[Callable[[], object]], rounds: int) -> list[list[float]]:
-    """Each as a graph, which leaves out Python's time."""
+    """Time the functions in alternating rounds. Each runs as a CUDA graph, which excludes Python's overhead."""
     replays, times = [launcher.capture(work) for work in works], [list[float]() for _ in works]
     repeats = 20 if launcher.is_real else 1
     for _ in range(rounds):
@@ -90,7 +90,7 @@ def multiply_dense(matrices: list[torch.Tensor], x: torch.Tensor) -> list[torch.
 
 
 def products(gpu: Gpu, options: argparse.Namespace) -> None:
-    """With the input's transform and rounding, which Q, K and V would share."""
+    """Time each format's product. This includes rotating and quantizing the input, which Q, K and V would share."""
     launcher, size, bandwidth = gpu.launcher, options.size, gpu.bandwidth(np.ones(1 << 20, np.uint8))
     print(f"{size} x {size} weights; measured bandwidth {bandwidth / 1e9:,.0f} GB/s")
     with launcher.working():
@@ -111,7 +111,7 @@ def products(gpu: Gpu, options: argparse.Namespace) -> None:
 
 
 def engine(gpu: Gpu, options: argparse.Namespace) -> None:
-    """SmolLM2-1.7B's shape by default. Python's time is included."""
+    """Time a whole model, including Python's overhead. By default it has the shape of SmolLM2-1.7B."""
     width, make = options.size // 4, FORMATS["4 bits"]
     heads, made = Heads(max(1, width // 64), max(1, width // 64), 64), dict[tuple[int, ...], Matrix]()
 
@@ -128,7 +128,7 @@ def engine(gpu: Gpu, options: argparse.Namespace) -> None:
 
 
 def potential(gpu: Gpu, options: argparse.Namespace) -> None:
-    """Atoms held still, as for the CPU's figures. Copies to and from the host are included."""
+    """Time a potential, including copies to and from the host. The atoms are held still, as in the CPU benchmark."""
     from ase.build import bulk
     from potentials import random_model
 
@@ -151,18 +151,18 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 4, 16, 256])
     for name, default in {"size": 8192, "layers": 24, "cells": 32, "rounds": 5}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options, start = parser.parse_args(), time.perf_counter()
     if not (is_interpreted := triton.knobs.runtime.interpret):
         check_hardware(0)
-    # Without the check on first use, so that a faulty kernel is reported with all the others.
+    # Skip the check on first use, so that one faulty kernel does not hide the results of the others.
     gpu = Gpu(Launcher(torch.device("cpu" if is_interpreted else "cuda:0")), torch.get_num_threads())
     print(f"{gpu.tier}, torch {torch.__version__}, Triton {triton.__version__}")
     outcomes = []
     for part in options.parts:
         try:
             outcomes.append(parts[part](gpu, options))
-        except Exception:  # The other parts may still tell something.
+        except Exception:  # The remaining parts may still give useful results.
             traceback.print_exc()
             outcomes.append(False)
     print(f"Done in {time.perf_counter() - start:.0f} s")

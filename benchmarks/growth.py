@@ -1,4 +1,4 @@
-"""Time and peak memory of the main commands at a usual input, and at ten times that. See docs/benchmarks.md."""
+"""Measure the main commands' time and peak memory on a typical input and on ten times that. See docs/benchmarks.md."""
 
 import argparse
 import json
@@ -30,7 +30,7 @@ def jobs(work: Path, model: Path, text: str, times: int) -> dict[str, list[objec
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a compressed folder with a context of 8,192")
+    parser.add_argument("model", type=Path, help="a compressed model with a context of 8,192 tokens")
     parser.add_argument("--text", type=Path, required=True)
     options, found = parser.parse_args(), dict[str, list[str]]()
     for times in (1, 10):

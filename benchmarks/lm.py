@@ -1,4 +1,4 @@
-"""taut beside llama.cpp on one language model: compression, quality, speed and memory. See docs/benchmarks.md."""
+"""Compare taut with llama.cpp on one language model: size, accuracy, speed and memory. See docs/benchmarks.md."""
 
 import argparse
 import filecmp
@@ -46,7 +46,7 @@ class Benchmark:
         self.original = open_source(options.model).folder
 
     def peer_files(self) -> list[Path]:
-        """With no chunks they have no importance matrix, which is enough for speed."""
+        """Return llama.cpp's quantized files. With --imatrix-chunks 0 they are uncalibrated, which suits timing."""
         text = self.calibration if (chunks := self.options.imatrix_chunks) else None
         return [self.peer.quantize(self.original, kind, text, chunks) for kind in self.options.types]
 
@@ -70,7 +70,7 @@ class Benchmark:
             print(f"llama.cpp {file.stem}: {file.stat().st_size / 1e6:.1f} MB, KL {kl:.4f}, top-1 {agreement:.1%}")
 
     def budgets(self) -> None:
-        """Asks for the size of each of the peer's files. The sensitivities are measured once for all of them."""
+        """Compress to the size of each llama.cpp file, and score it. The sensitivities are measured only once."""
         cpu, work = choose_cpu(self.options.threads), self.work / "budgets"
         work.mkdir(exist_ok=True)
         compressor = Compressor(open_source(self.original), self.calibration, cpu, lambda *_: None)
@@ -87,7 +87,7 @@ class Benchmark:
             print(f"{file.stem}, {size:,} bytes: taut {folder_bytes(folder):,}, {figures}, {seconds:.0f} s", flush=True)
 
     def lossless(self) -> None:
-        """Sizes, beside the entropy of each matrix's values and of their exponents alone."""
+        """Compare the lossless sizes with the entropy of each matrix's values, and with that of the exponents alone."""
         source, whole, exponents = open_source(self.original), 0.0, 0.0
         for linear in source.plan.linears().values():
             counts = np.bincount(source.weights.dense(linear).view(np.uint16).ravel(), minlength=1 << 16)
@@ -108,7 +108,7 @@ class Benchmark:
             print(f"{name}: {size}, made in {seconds:.0f} s, first token after {first:.1f} s, same file back: {same}")
 
     def _width(self, bits: int) -> Weights:
-        """Every matrix at one width. The fit is the quickest, since speed does not depend on the codes."""
+        """Quantize every matrix to one bit width. The quickest fit will do, since the codes do not affect speed."""
         source, cpu = open_source(self.original), choose_cpu(self.options.threads)
         methods = dict.fromkeys(source.plan.linears(), Rotated(bits, scale_tries=1))
         if not (path := self.work / f"{bits} bits.safetensors").exists():
@@ -122,7 +122,7 @@ class Benchmark:
         return packed_weights(TensorFile(path))
 
     def recipe_speed(self) -> None:
-        """The original, what the parts before this one have made, and --widths, in turns."""
+        """Time the original, the models that earlier parts made, and each of --widths, in alternating rounds."""
         made = [self.work / "lossless", self.work / "file", *sorted(self.work.glob("size of *"), key=folder_bytes)]
         models = {"original": open_source(self.original).weights}
         models |= {folder.name: open_source(folder).weights for folder in made if folder.exists()}
@@ -140,10 +140,10 @@ class Benchmark:
                 print(f"{name} {test}: {statistics.median(rates):.1f} tokens/s; {ratios_of(rates, dense)}")
 
     def speed(self) -> None:
-        """Tries every type and flag of the peer once, then alternates its two best with taut."""
+        """Time every llama.cpp type and flag once, then time the two fastest and taut in alternating rounds."""
         for test, sizes in TESTS.items():
             settings = itertools.product(self.peer_files(), PEER_FLAGS)
-            # A quarter of the tokens is enough to rank the peer's settings.
+            # A quarter of the tokens is enough to rank llama.cpp's settings.
             trials = {setting: self.peer.speed(*setting, *(size // 4 for size in sizes), 2) for setting in settings}
             self._alternate(test, self.work / "file", sorted(trials, key=trials.__getitem__)[-2:])
 
@@ -184,16 +184,18 @@ def main() -> None:
     parts = ["compress", "quality", "peer_quality", "running", "speed", "dense_speed"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--work", type=Path, required=True, help="keeps this model's files between runs")
-    parser.add_argument("--wikitext", type=Path, required=True, help="holds wiki.valid.txt and wiki.test.txt")
-    parser.add_argument("--llama-source", type=Path, required=True)
-    parser.add_argument("--llama-programs", type=Path, required=True)
+    parser.add_argument(
+        "--work", type=Path, required=True, help="the folder that keeps this model's files between runs"
+    )
+    parser.add_argument("--wikitext", type=Path, required=True, help="the folder of wiki.valid.txt and wiki.test.txt")
+    parser.add_argument("--llama-source", type=Path, required=True, help="llama.cpp's source folder")
+    parser.add_argument("--llama-programs", type=Path, required=True, help="the folder of llama.cpp's built programs")
     parser.add_argument("--parts", nargs="+", choices=[*parts, "budgets", "lossless", "recipe_speed"], default=parts)
     parser.add_argument("--calibrations", nargs="+", choices=FOLDERS, default=list(FOLDERS))
-    parser.add_argument("--widths", type=int, nargs="*", default=[], help="for recipe_speed, in bits")
+    parser.add_argument("--widths", type=int, nargs="*", default=[], help="the bit widths that recipe_speed times")
     parser.add_argument("--types", nargs="+", default=FOUR_BIT_TYPES)
     for name, default in {"chunks": 16, "imatrix-chunks": 32, "threads": 2, "rounds": 5, "repetitions": 3}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     benchmark = Benchmark(options)
     for part in options.parts:

@@ -1,4 +1,4 @@
-"""llama.cpp as the peer: making its model files, and running its programs."""
+"""Make llama.cpp's model files and run its programs, as the baseline for the benchmarks."""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ def output_of(*command: object) -> str:
 
 
 def watch(*command: object) -> tuple[float, float, float]:
-    """Seconds to the first byte of output, seconds in all, and peak resident MB."""
+    """Run a command, and return the seconds to its first output, its total seconds, and its peak resident MB."""
     start = time.perf_counter()
     with subprocess.Popen([str(part) for part in command], stdout=subprocess.PIPE) as process:
         assert process.stdout
@@ -41,22 +41,22 @@ def ratios_of(ours: list[float], theirs: list[float]) -> str:
 
 
 def add_peer_options(parser: argparse.ArgumentParser) -> None:
-    """For the benchmarks of which only some parts need it."""
+    """Add the options for llama.cpp. They are optional, because only some parts of a benchmark need it."""
     parser.add_argument("--original", help="the model that llama.cpp converts")
-    parser.add_argument("--work", type=Path, help="keeps llama.cpp's files between runs")
-    parser.add_argument("--llama-source", type=Path)
-    parser.add_argument("--llama-programs", type=Path)
+    parser.add_argument("--work", type=Path, help="the folder that keeps llama.cpp's files between runs")
+    parser.add_argument("--llama-source", type=Path, help="llama.cpp's source folder")
+    parser.add_argument("--llama-programs", type=Path, help="the folder of llama.cpp's built programs")
 
 
 @dataclass(frozen=True)
 class LlamaCpp:
     source: Path  # Holds convert_hf_to_gguf.py.
-    programs: Path  # Holds llama-bench and the rest.
+    programs: Path  # Holds llama-bench and the other programs.
     work: Path
     threads: int
 
     def _make(self, name: str, *command: object) -> Path:
-        """Runs the command unless its file exists; an argument of ... stands for that file."""
+        """Run the command unless its output file exists. An argument of `...` stands for that file."""
         path = self.work / name
         if not path.exists():
             partial = self.work / f"partial.{name}"
@@ -69,7 +69,7 @@ class LlamaCpp:
         return self._make("bf16.gguf", sys.executable, script, model, "--outtype", "bf16", "--outfile", ...)
 
     def quantize(self, model: Path, kind: str, text: Path | None = None, chunks: int = 0) -> Path:
-        """Without text there is no importance matrix, which matters to the weights' quality alone."""
+        """Run llama-quantize. Without `text` it gets no importance matrix, which affects accuracy but not speed."""
         original, program = self.convert(model), self.programs / "llama-quantize"
         if text is None:
             return self._make(f"{kind}.plain.gguf", program, original, ..., kind, self.threads)
@@ -78,7 +78,7 @@ class LlamaCpp:
         return self._make(f"{kind}.gguf", program, "--imatrix", matrix, original, ..., kind, self.threads)
 
     def quality(self, model: Path, file: Path, text: Path, chunks: int) -> tuple[float, float]:
-        """Mean KL divergence and top-1 agreement."""
+        """Return the mean KL divergence and the top-1 agreement."""
         common = [self.programs / "llama-perplexity", "-c", 512, "-t", self.threads]
         options = ["-m", self.convert(model), "-f", text, "--chunks", chunks]
         base = self._make(f"base{chunks}.kld", *common, *options, "--kl-divergence-base", ...)
@@ -87,14 +87,14 @@ class LlamaCpp:
         return float(kl), float(agreement) / 100
 
     def cache_loss(self, file: Path, text: Path, context: int, kind: str) -> float:
-        """The mean KL divergence that a cache of this type adds, on one chunk."""
+        """Return the mean KL divergence that a KV cache of this type adds, on one chunk."""
         common = [self.programs / "llama-perplexity", "-m", file, "-c", context, "-t", self.threads, "-fa", "on"]
         base = self._make(f"{file.stem}.{context}.kld", *common, "-f", text, "--chunks", 1, "--kl-divergence-base", ...)
         printed = output_of(*common, "-ctk", kind, "-ctv", kind, "--kl-divergence-base", base, "--kl-divergence")
         return float(re.findall(r"Mean\s+KLD:\s+([\d.]+)", printed)[0])
 
     def batch_speed(self, file: Path, flags: tuple[str, ...], prompt: int, generate: int, streams: int) -> float:
-        """Tokens written per second, over the time of the prompts and the replies."""
+        """Return the generated tokens per second, counting the time of both prefill and decode."""
         options = [
             "-m",
             file,
@@ -113,7 +113,7 @@ class LlamaCpp:
         return streams * generate / float(json.loads(re.findall(r"\{.*\}", printed)[-1])["t"])
 
     def speed(self, file: Path, flags: tuple[str, ...], prompt: int, generate: int, repetitions: int) -> float:
-        """Tokens per second; one of `prompt` and `generate` is zero."""
+        """Return the tokens per second. One of `prompt` and `generate` must be zero."""
         options = ["-m", file, "-t", self.threads, "-p", prompt, "-n", generate, "-r", repetitions, *flags]
         (result,) = json.loads(output_of(self.programs / "llama-bench", *options, "-o", "json"))
         return float(result["avg_ts"])

@@ -1,4 +1,4 @@
-"""Packed layers inside PyTorch and transformers, beside plain PyTorch and torchao. See docs/benchmarks.md."""
+"""Compare taut's quantized PyTorch layers with plain PyTorch and torchao. See docs/benchmarks.md."""
 
 import argparse
 import copy
@@ -35,7 +35,10 @@ NEW_TOKENS = 32
 
 
 def rates_in_turns(work: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """Calls a second. What is over ten times slower than the best in the warm-up is timed only then."""
+    """Return each function's calls per second, measured in alternating rounds.
+
+    A function that is over ten times slower than the best during the warm-up is not timed again.
+    """
 
     def rate(run: Callable[[], object]) -> float:
         start, calls = time.perf_counter(), 0
@@ -53,14 +56,14 @@ def rates_in_turns(work: dict[str, Callable[[], object]], rounds: int) -> dict[s
 
 
 def batch_of(samples: list[dict[str, torch.Tensor]], count: int) -> dict[str, torch.Tensor]:
-    """Texts are cut to the shortest."""
+    """Stack samples into a batch. Texts are truncated to the length of the shortest."""
     chosen = [samples[index % len(samples)] for index in range(count)]
     lengths = {name: min(sample[name].shape[-1] for sample in chosen) for name in chosen[0]}
     return {name: torch.cat([sample[name][..., :length] for sample in chosen]) for name, length in lengths.items()}
 
 
 def encoders(options: argparse.Namespace) -> None:
-    """Each is compressed with no calibration, and scored on real inputs."""
+    """Compress each encoder without calibration, then score and time it on real inputs."""
     for kind, name in ENCODERS.items():
         if not (data := getattr(options, kind)):
             continue
@@ -92,7 +95,7 @@ def write(model: Any) -> None:
 
 
 def torchao_models(original: Any) -> dict[str, Any]:
-    """Those of its settings that run on this CPU."""
+    """Quantize the model with each torchao setting that runs on this CPU."""
     from torchao import quantization as ao
 
     def opaque() -> Any:
@@ -117,7 +120,7 @@ def torchao_models(original: Any) -> dict[str, Any]:
 
 
 def generate(options: argparse.Namespace) -> None:
-    """Greedy, from one token, with nothing compiled."""
+    """Time greedy decoding from a one-token prompt, without torch.compile."""
     load = transformers.AutoModelForCausalLM.from_pretrained
     models = {"taut": load(options.folder), "bf16": load(options.original, dtype=torch.bfloat16)}
     models |= torchao_models(models["bf16"])
@@ -129,13 +132,13 @@ def generate(options: argparse.Namespace) -> None:
 
 
 def pools(options: argparse.Namespace) -> None:
-    """The same layers on torch's threads and on taut's own, and the engine, which never waits for torch."""
+    """Time the same layers on torch's threads and on taut's own. Also time the engine, which does not use torch."""
     prompt, source = torch.randint(1000, (1, 64)), open_source(options.folder)
     engine, models = Engine(source.plan, source.weights, choose_cpu(options.threads)), {}
     for name, team in {"torch's threads": kernel.torch_team(), "own threads": 0}.items():
         kernel.torch_team = partial(int, team)
         models[name] = taut.nn.load(options.folder)
-        models[name](prompt)  # A layer takes its threads on first use.
+        models[name](prompt)  # A layer chooses its thread pool on first use.
     for task, run in {"decode": write, "64 tokens": lambda model: model(prompt, logits_to_keep=1)}.items():
         sizes = (0, NEW_TOKENS) if run is write else (64, 0)
         rates = rates_in_turns({name: partial(run, model) for name, model in models.items()}, options.rounds)
@@ -152,12 +155,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--folder", help="a compressed language model")
-    parser.add_argument("--original", help="the model that it was made from")
+    parser.add_argument("--original", help="the model that --folder was compressed from")
     for kind, name in ENCODERS.items():
         parser.add_argument(f"--{kind}", type=Path, help=f"inputs for {name}")
-    parser.add_argument("--work", type=Path, help="gets the compressed encoders")
+    parser.add_argument("--work", type=Path, help="the folder to write the compressed encoders to")
     for name, default in {"threads": 2, "rounds": 5}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     with quietly(), torch.no_grad():

@@ -1,4 +1,4 @@
-"""taut serve over HTTP: many streams, speculation, and a long run of mixed requests. See docs/benchmarks.md."""
+"""Measure `taut serve` with concurrent requests, speculative decoding and a soak test. See docs/benchmarks.md."""
 
 import argparse
 import contextlib
@@ -64,7 +64,7 @@ class Server:
             yield connection
 
     def reply(self, **body: Any) -> tuple[str, int]:
-        """Its text and its tokens."""
+        """Send a request, and return the reply's text and its number of tokens."""
         body = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}} | body
         with self._ask("/v1/chat/completions" if "messages" in body else "/v1/completions", body) as connection:
             text = connection.getresponse().read().decode()
@@ -98,7 +98,7 @@ def served(options: argparse.Namespace, *more: object) -> Iterator[Server]:
 
 
 def streams(options: argparse.Namespace) -> None:
-    """Tokens written over the whole time, prompts included, with nothing cached and nothing guessed."""
+    """Measure the throughput of concurrent requests, including prefill, with no prefix reuse and no draft tokens."""
     peer, random = (
         LlamaCpp(options.llama_source, options.llama_programs, options.work, options.threads),
         np.random.default_rng(0),
@@ -125,7 +125,7 @@ def streams(options: argparse.Namespace) -> None:
 
 
 def speculation(options: argparse.Namespace) -> None:
-    """Whole requests, with the prompt read each time."""
+    """Time whole requests with and without speculative decoding. The prompt is prefilled every time."""
     ways = {"plain": ["--no-lookup"], "look-up": []} | (
         {"draft": ["--draft", options.draft, "--no-lookup"]} if options.draft else {}
     )
@@ -149,11 +149,11 @@ def speculation(options: argparse.Namespace) -> None:
 
 
 def soak(options: argparse.Namespace) -> None:
-    """Every reply is compared with the library's, made alone."""
+    """Send many mixed requests, and compare each reply with the one that the Python API generates on its own."""
     model, random, text = taut.load(options.folder), np.random.default_rng(0), options.text.read_text()[:200_000]
     cases = []
     for number in range(100):
-        start = 5000 * int(random.integers(30))  # So that some prompts begin alike.
+        start = 5000 * int(random.integers(30))  # Some prompts then share a prefix.
         prompt = text[start : start + int(random.choice([20, 80, 300, 1500]))]
         sampling = {"max_tokens": int(random.integers(1, 24)), "stop": [None, ".", " the"][number % 3]}
         sampling |= {"temperature": 0.8, "seed": number} if number % 4 == 0 else {}
@@ -186,11 +186,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--text", type=Path, help="for the soak's prompts")
+    parser.add_argument("--text", type=Path, help="the text that the soak test takes its prompts from")
     parser.add_argument("--draft", help="also time this draft model")
     add_peer_options(parser)
     for name, default in {"threads": 2, "rounds": 3, "requests": 2000}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     for part in options.parts:
         parts[part](options)

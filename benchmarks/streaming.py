@@ -1,4 +1,4 @@
-"""Each format's product on weights far larger than any cache, against the bandwidth. See docs/benchmarks.md."""
+"""Measure the share of the memory bandwidth that each format's matrix product reaches. See docs/benchmarks.md."""
 
 import argparse
 import statistics
@@ -19,9 +19,9 @@ from taut.recipes.catalogue import RECIPES
 from taut.store.dtypes import to_bf16
 from taut.store.tensor_file import TensorFile, write_tensors
 
-OUTPUTS, INPUTS = 8192, 2048  # Of an MLP in SmolLM2-1.7B, which runs two such matrices in one step.
+OUTPUTS, INPUTS = 8192, 2048  # An MLP of SmolLM2-1.7B multiplies two matrices of this shape in one step.
 DENSE = "bf16"
-# The others differ from one of these only in how their numbers are chosen.
+# These recipes are skipped, because each runs on the same kernel as another that is timed.
 SAME_KERNELS = {"lossless-archive", "slicegpt", "wanda-50", "wanda-2of4", "wanda-6of8"}
 
 
@@ -75,10 +75,10 @@ def measure(name: str, options: argparse.Namespace, cpu: Cpu) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*", default=[DENSE, *(name for name in RECIPES if name not in SAME_KERNELS)])
-    parser.add_argument("--work", type=Path, required=True, help="keeps the fitted matrices between runs")
-    parser.add_argument("--rows", type=int, nargs="*", default=[], help="also time these, against one row")
+    parser.add_argument("--work", type=Path, required=True, help="the folder that keeps the matrices between runs")
+    parser.add_argument("--rows", type=int, nargs="*", default=[], help="batch sizes to time against a single row")
     for name, default in {"megabytes": 500, "threads": 2, "rounds": 5}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
     for name in options.formats:

@@ -1,5 +1,8 @@
-"""Kills compress, train and md at random moments, and stops their writes as a full disk does. Each must leave nothing
-half-written that loads, and then finish with the result of a run that was left alone, and with nothing left over."""
+"""Kill compress, train and md at random moments, and make their writes fail as on a full disk.
+
+A stopped command must leave nothing half-written that loads. When it is run again, it must give the same result as an
+uninterrupted run, and leave no temporary files.
+"""
 
 import argparse
 import contextlib

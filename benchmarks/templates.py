@@ -1,8 +1,8 @@
 """Try real chat templates: python benchmarks/templates.py DIR, where DIR holds NAME.jinja files.
 
-Each gets a tokenizer of bytes in which its own tags are special tokens. The checks are that a message which quotes
-those tags adds none to the prompt, that the form of calls is learnt, and that random replies under the grammar of a
-forced call are read back as calls that follow the schema.
+Each template gets a byte-level tokenizer in which its own tags are special tokens. The script checks three things.
+A message that quotes those tags must add no special token to the prompt. taut must infer the template's tool-call
+format. Random replies under the grammar of a forced tool call must parse as calls that follow the schema.
 """
 
 import argparse

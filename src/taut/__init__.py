@@ -1,4 +1,4 @@
-"""taut compresses a trained neural network and runs it compressed."""
+"""taut quantizes trained neural networks, and runs them directly on the compressed weights."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -28,7 +28,7 @@ __all__ = [
     "load",
 ]
 
-# Imported on first use, so that running a model never waits for what compressing needs.
+# These names are imported on first use, so that running a model does not load the compression code.
 _HOMES = {
     "FactoredProduct": "taut.fit.product",
     "factored_product": "taut.fit.product",

@@ -1,4 +1,7 @@
-"""The model type `taut` for lm-evaluation-harness. `python -m taut.harness` is its command line, with that type."""
+"""Register the model type `taut` with lm-evaluation-harness.
+
+`python -m taut.harness` runs the harness's own command line, with that type available.
+"""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -29,15 +32,16 @@ from tqdm import tqdm
 
 __all__ = ["TautLM"]
 
-_MOST_NEW_TOKENS = 256  # The harness's usual default.
+_MOST_NEW_TOKENS = 256  # This matches the harness's usual default.
 _LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens")
 
 
 @register_model("taut")
 class TautLM(TemplateLM):
-    """`pretrained` is a model as `taut.load` takes it, and `options` are that function's.
+    """A taut model that lm-evaluation-harness can evaluate.
 
-    The batch size is ignored. So is the device, since the harness names a GPU unasked.
+    `pretrained` and `options` are passed to `taut.load`. The batch size is ignored. The device is ignored too, because
+    the harness passes a GPU even if the user did not ask for one.
     """
 
     def __init__(
@@ -82,12 +86,15 @@ class TautLM(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         tokenizer = self._prompts.tokenizer
-        if add_special_tokens is None:  # A chat template brings its own.
+        if add_special_tokens is None:  # A chat template adds the BOS token itself.
             add_special_tokens = not string.startswith(tokenizer.special_tokens.get("bos_token", "\0"))
         return tokenizer.encode(string, add_special_tokens=add_special_tokens)
 
     def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
-        """It starts from whatever the last call read of the same context."""
+        """Return the continuation's log-likelihood, and whether greedy decoding would produce it.
+
+        The KV cache of any prefix that is shared with the previous call is reused.
+        """
         if len(continuation) > self.max_length:
             raise InputError(
                 f"A continuation has {len(continuation)} tokens, over the context of {self.max_length}. Shorten it."
@@ -95,7 +102,7 @@ class TautLM(TemplateLM):
         if not continuation:
             return 0.0, True
         tokens, sequence = ((context or [self.prefix_token_id]) + continuation)[-self.max_length - 1 :], self._sequence
-        first = len(tokens) - len(continuation) - 1  # The first position that is scored.
+        first = len(tokens) - len(continuation) - 1  # Scoring starts at this position.
         sequence.truncate(min(first, shared_length(np.array(sequence.tokens), np.array(tokens))))
         sequence.prompt_length, sequence.known_length = first + 1, len(tokens) - 1
         sequence.start_over_for(0)
@@ -141,7 +148,7 @@ class TautLM(TemplateLM):
                 options["temperature"] = options.get("temperature", 1.0) if samples else 0.0
             if options.get("num_beams") == 1:
                 del options["num_beams"]
-            if options.get("top_k") == -1:  # vLLM's way to say none.
+            if options.get("top_k") == -1:  # vLLM uses -1 to turn top-k off.
                 del options["top_k"]
             tokens = self.tok_encode(context)[options["max_tokens"] - self.max_length :]
             answers.append("".join(self._model._reply(tokens, options, plain=True, chat=True)))

@@ -1,4 +1,4 @@
-"""Replicas of `taut serve` on Ray Serve. A config names `taut.ray_serve:build`; see docs/serving.md."""
+"""Run replicas of `taut serve` on Ray Serve, from a config that imports `taut.ray_serve:build`. See docs/serving.md."""
 
 import asyncio
 import os
@@ -21,7 +21,8 @@ from ray import serve
 
 __all__ = ["build"]
 
-_SPARE_REQUESTS = 16  # Beyond a replica's queue, so that it is taut that answers 429, and /health gets through.
+# Ray admits this many requests beyond a replica's queue, so that taut itself answers 429 and /health gets through.
+_SPARE_REQUESTS = 16
 
 
 class _Forward(Response):
@@ -51,7 +52,10 @@ class _Replica:
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """`args` has `model`, `replicas`, and any options of `taut serve` but the address, with _ in place of -."""
+    """Build the Ray Serve application.
+
+    `args` holds `model`, `replicas`, and any options of `taut serve` except the host and port, with _ in place of -.
+    """
     given: dict[str, Any] = {"api_key": os.environ.get("TAUT_API_KEY") or None, "threads": 1} | args
     replicas, known = given.pop("replicas", 1), [field.name for field in fields(ServerSettings)]
     if "model" not in given or given.keys() - known:

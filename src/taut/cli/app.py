@@ -1,4 +1,4 @@
-"""The table of commands."""
+"""Register the commands of `taut`."""
 
 from typing import Annotated
 
@@ -35,4 +35,14 @@ def options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Compress a trained neural network and run it compressed."""
+    """Quantize language models and run them, or train and run interatomic potentials.
+
+    \b
+    Language models:
+      taut compress HuggingFaceTB/SmolLM2-135M-Instruct -o smol
+      taut run smol "Why is the sky blue?"
+
+    \b
+    Interatomic potentials:
+      taut potential md starter Cu --steps 1000 -o cu.extxyz
+    """

@@ -1,4 +1,4 @@
-"""Arguments and options that several commands share."""
+"""Define the arguments and options that several commands share."""
 
 from typing import Annotated
 
@@ -7,34 +7,46 @@ import typer
 Folder = Annotated[
     str,
     typer.Argument(
-        metavar="DIR", help="A taut folder, or an uncompressed model: a folder, or a hub name as NAME or NAME@REVISION."
+        metavar="DIR",
+        help="The model, compressed or not: a local folder, or NAME[@REVISION] on the Hugging Face Hub.",
     ),
 ]
-Threads = Annotated[int | None, typer.Option(help="Threads to use.  [default: the cores that are available]")]
-Device = Annotated[str, typer.Option(metavar="cpu|cuda", help="Where to run; cuda:N names one of several GPUs.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-MaxTokens = Annotated[int, typer.Option(help="The longest reply, in tokens.")]
-Temperature = Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")]
-TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens; 0 is all.")]
-TopP = Annotated[float | None, typer.Option(help="Sample among the likeliest tokens that reach this probability.")]
-MinP = Annotated[float | None, typer.Option(help="Drop tokens below this share of the top probability.")]
-Penalty = Annotated[float | None, typer.Option(help="Above 1, tokens already seen become less likely.")]
+Threads = Annotated[int | None, typer.Option(help="The number of CPU threads.  [default: one per available core]")]
+Device = Annotated[str, typer.Option(metavar="cpu|cuda", help="The device to run on. Use cuda:N to choose a GPU.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+MaxTokens = Annotated[int, typer.Option(help="The maximum number of tokens to generate.")]
+Temperature = Annotated[float | None, typer.Option(help="The sampling temperature. 0 is greedy decoding.")]
+TopK = Annotated[int | None, typer.Option(help="Sample from the k most likely tokens. 0 turns this off.")]
+TopP = Annotated[float | None, typer.Option(help="Sample from the most likely tokens whose probabilities add up to p.")]
+MinP = Annotated[float | None, typer.Option(help="Ignore tokens less than p times as likely as the top token.")]
+Penalty = Annotated[float | None, typer.Option(help="Penalize tokens that have already appeared. 1 turns this off.")]
 Think = Annotated[
     bool | None,
-    typer.Option("--think/--no-think", help="Whether the model reasons first.  [default: as its chat template has it]"),
+    typer.Option(
+        "--think/--no-think", help="Turn the model's reasoning on or off.  [default: set by its chat template]"
+    ),
 ]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
-Stop = Annotated[list[str] | None, typer.Option(help="Cut the reply at this text. May be repeated.")]
-System = Annotated[str | None, typer.Option(help="A system message.")]
-Kv = Annotated[str, typer.Option(metavar="ENCODING", help="Of the KV cache: f16, q8, q4, qjl or palu.")]
+Seed = Annotated[int | None, typer.Option(help="The random seed, which makes sampling reproducible.")]
+Stop = Annotated[list[str] | None, typer.Option(help="Stop generating at this text. You may give several.")]
+System = Annotated[str | None, typer.Option(help="The system prompt.")]
+Kv = Annotated[
+    str, typer.Option(metavar="ENCODING", help="The KV cache type: f16, or the smaller q8, q4, qjl or palu.")
+]
 KvBudget = Annotated[
-    int | None, typer.Option(metavar="TOKENS", help="Evict from a longer cache, and read about this many.")
+    int | None,
+    typer.Option(metavar="TOKENS", help="Evict from the KV cache, so that decoding attends to about this many tokens."),
 ]
 KvPolicy = Annotated[
     str | None,
-    typer.Option(metavar="POLICY", help="How to evict: rocketkv or fastgen.  [default: rocketkv, with a budget]"),
+    typer.Option(
+        metavar="POLICY", help="The eviction policy: rocketkv or fastgen.  [default: rocketkv with --kv-budget]"
+    ),
 ]
 KvStore = Annotated[
     str | None,
-    typer.Option(metavar="memory|DIR", help="Code idle conversations with KVTC, and restore them from there."),
+    typer.Option(
+        metavar="memory|DIR",
+        help="Offload idle conversations to a lossy prompt cache, in memory or on disk. "
+        "The model must have been compressed with --kv kvtc.",
+    ),
 ]

@@ -1,4 +1,4 @@
-"""Results go to standard output; progress and notes go to standard error."""
+"""Print results to standard output, and progress and notes to standard error."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ _LOG_SECONDS = 15
 
 
 def printable(text: str) -> str:
-    """Text from a file or a model must not be able to steer the terminal."""
+    """Replace control characters, so that text from a file or a model cannot control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
@@ -35,7 +35,10 @@ def clock(seconds: float) -> str:
 
 @contextlib.contextmanager
 def progress_display() -> Iterator[Callable[..., None]]:
-    """A bar for each stage on a terminal, and now and then a line in a log. A stage starts with its first report."""
+    """Yield a callback that shows progress: a bar for each stage on a terminal, or an occasional line in a log.
+
+    A stage starts when it first reports progress.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn
 
@@ -49,7 +52,7 @@ def progress_display() -> Iterator[Callable[..., None]]:
         now = time.monotonic()
         if stage not in stages:
             if console.is_interactive:
-                bars.start()  # Only now, since a download draws its own bars.
+                bars.start()  # This waits for the first stage, because a download draws its own bars.
             stages[stage], next_line = (bars.add_task(stage, total=1, status=""), now, share), 0.0
         task, start, first_share = stages[stage]  # A resumed stage does not start from zero.
         gained = share - first_share
