@@ -1,7 +1,6 @@
 """What each option of the KV cache costs and gains, beside llama.cpp. See docs/benchmarks.md."""
 
 import argparse
-import copy
 import statistics
 import sys
 import time
@@ -14,12 +13,13 @@ from peer import LlamaCpp, add_peer_options, ratios_of
 
 from taut.kernels.cpu import choose_cpu
 from taut.kernels.device import PAGE_SLOTS
-from taut.lm.generate.cache_settings import CacheSettings, open_engine, open_rest
+from taut.lm.generate.cache_settings import CacheSettings, open_engine, open_offloading
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.measure.evaluation import Subject, kl_divergences, log_softmax, read_chunks
 from taut.lm.measure.needles import hide_needles, needles_found
-from taut.lm.measure.speed import time_rest
+from taut.lm.measure.speed import time_offloading
 from taut.lm.models.source import open_source
+from taut.lm.state.eviction import Eviction
 from taut.lm.state.sequence import Sequence
 from taut.lm.text.prompts import Prompts
 
@@ -55,6 +55,8 @@ class Resumed(Subject):
         assert self.base
         sequence = self.base.fork()
         sequence.prompt_length = prompt_length
+        if policy := self.engine.new_sequence().find(Eviction):
+            sequence.attach(policy)
         self.engine.forward(Feed(sequence, tokens[len(sequence.tokens) :], 0))
         return sequence
 
@@ -80,13 +82,13 @@ class Benchmark:
         for name in self.options.caches:
             own, encoding = self._engine(name), settings_of(name).encoding
             if encoding not in firsts:
-                start, base = time.perf_counter(), own.new_sequence()
-                own.forward(Feed(base, prompt[:-PAGE_SLOTS], 0))
+                plain = open_engine(self.source, self.cpu, CacheSettings(encoding))
+                start, base = time.perf_counter(), plain.new_sequence()
+                plain.forward(Feed(base, prompt[:-PAGE_SLOTS], 0))
                 print(f"{encoding}: prefill {len(base.tokens) / (time.perf_counter() - start):.0f} tokens/s")
-                firsts[encoding] = Resumed(own, None, base)
-            engine = copy.copy(firsts[encoding].engine)
-            engine.retention = own.retention
-            yield name, replace(firsts[encoding], engine=engine)
+                firsts[encoding] = Resumed(plain, None, base)
+            own.kv.pool = firsts[encoding].engine.kv.pool
+            yield name, replace(firsts[encoding], engine=own)
 
     def caches(self) -> None:
         """Each cache reads the same prompt, is scored on what follows, and then they take turns at decoding."""
@@ -99,13 +101,13 @@ class Benchmark:
             start, engines[name] = time.perf_counter(), subject.engine
             base = bases[name] = subject.read(prompt, len(prompt))
             seconds, scores[name] = time.perf_counter() - start, self._scored(subject.engine, base, rest)
-            if not base.thinned:
+            if base.is_shareable:
                 base.reserve(1)
             facts = [
                 f"{base.nbytes / 1e6:.1f} MB, {base.nbytes / bases[full].nbytes:.1%}",
                 mean_kl(scores[name], scores[full]),
             ]
-            facts += [f"evicting took {seconds:.1f} s"] if base.thinned else []
+            facts += [] if base.is_shareable else [f"evicting took {seconds:.1f} s"]
             facts += [f"{needles_found(subject, haystack, lambda _: None)} of {count} needles"] if haystack else []
             print(f"{name} at {len(prompt)}: {', '.join(facts)}", flush=True)
         engines["depth 0"], bases["depth 0"] = engines[full], engines[full].new_sequence()
@@ -149,9 +151,9 @@ class Benchmark:
 
     def rest(self) -> None:
         text, engine = self._text(self.depth + SCORED), self._engine("f16")
-        rest = open_rest(self.source, engine, CacheSettings(store="memory"))
+        rest = open_offloading(self.source, engine, CacheSettings(store="memory"))
         assert rest
-        speed, live, restored = time_rest(engine, rest.codec, text[: self.depth])
+        speed, live, restored = time_offloading(engine, rest.codec, text[: self.depth])
         loss = mean_kl(*(self._scored(engine, sequence, text[self.depth :]) for sequence in (restored, live)))
         print(f"KVTC: {speed.live_bytes / speed.parked_bytes:.2f} x smaller, {loss}")
         print(

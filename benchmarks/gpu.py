@@ -22,12 +22,13 @@ from taut.errors import TautError
 from taut.formats.lossless import LosslessMatrix
 from taut.formats.masked import MaskedFloats
 from taut.formats.matrix import Matrix
-from taut.graph.plan import Heads
+from taut.graph.steps import Heads
 from taut.kernels.triton.gpu import Gpu, check_hardware
 from taut.kernels.triton.launcher import Launcher
 from taut.kernels.triton.matrix import GpuMatrix
 from taut.lm.generate.engine import Engine
 from taut.lm.measure.speed import measure_speed
+from taut.lm.state.kv_cache import KvCache
 from taut.lm.state.layout import Layout
 from taut.store.dtypes import to_bf16
 
@@ -120,7 +121,9 @@ def engine(gpu: Gpu, options: argparse.Namespace) -> None:
         return type(made[shape])(**vars(made[shape]))
 
     plan, weights = random_language_model(width, options.size, heads, options.layers, 6 * options.size, copied)
-    engines = {encoding: Engine(plan, weights, gpu, Layout(plan.steps, encoding)) for encoding in ("f16", "q4")}
+    engines = {
+        encoding: Engine(plan, weights, gpu, KvCache(Layout(plan.steps, encoding), gpu)) for encoding in ("f16", "q4")
+    }
     for encoding, depth in [("f16", 0), ("f16", options.size // 2), ("q4", options.size // 2)]:
         speed = measure_speed(engines[encoding], options.size // 16, options.size // 128, depth, options.rounds)
         rates = f"prefill {speed.prefill_tokens_per_s:,.0f}, decode {speed.decode_tokens_per_s:,.0f} tokens/s"

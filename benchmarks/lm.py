@@ -173,7 +173,7 @@ class Benchmark:
         firsts = [watch(TAUT, "run", folder, prompt, "--max-tokens", 2, *self.threads)[0] for _ in range(5)]
         *_, megabytes = watch(TAUT, "run", folder, "word " * 930, "--max-tokens", 64, *self.threads)
         source = open_source(folder)
-        cache = Engine(source.plan, source.weights, choose_cpu()).layout.bytes_for(1024) / 1e6
+        cache = Engine(source.plan, source.weights, choose_cpu()).bytes_for(1024) / 1e6
         size = folder_bytes(folder) / 1e6
         print(f"first token {statistics.median(firsts):.2f} s after the command")
         print(f"peak with 1,024 tokens: {megabytes:.0f} MB = folder {size:.0f} + cache {cache:.0f} + ", end="")

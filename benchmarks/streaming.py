@@ -11,9 +11,10 @@ from taut.fit.method import Site
 from taut.formats.dense import DenseMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.stored import describe_matrices, read_matrices
-from taut.graph.plan import Linear, Plan
+from taut.graph.executor import Executor
+from taut.graph.plan import Plan
+from taut.graph.values import Linear
 from taut.kernels.cpu import Cpu, choose_cpu
-from taut.lm.generate.engine import Executor, Feed
 from taut.lm.models.source import packed_weights
 from taut.recipes.catalogue import RECIPES
 from taut.store.dtypes import to_bf16
@@ -44,19 +45,19 @@ def measure(name: str, options: argparse.Namespace, cpu: Cpu) -> str:
     names = [f"w{number}" for number in range(2 * round(options.megabytes * 1e6 / matrix.nbytes / 2))]
     write_tensors(path, *describe_matrices(dict.fromkeys(names, matrix)))
     file, plan = TensorFile(path), Plan(1)
-    x = plan._new(INPUTS)
+    x = plan.new_value(INPUTS)
     for pair in zip(names[::2], names[1::2], strict=True):
         plan.add(*plan.project(x, *(Linear(each, "up", OUTPUTS, INPUTS) for each in pair)))
         plan.activate("relu", plan.steps[-1].outputs[0].columns(0, 16))
     outputs = [step.outputs[0] for step in plan.steps[2::3]]
-    executor = Executor(plan.steps, packed_weights(file), cpu, [x], outputs)
+    executor = Executor.of_steps(plan.steps, packed_weights(file), cpu, [x, *outputs])
 
     def seconds(rows: int) -> float:
         inputs, results = np.ones((rows, INPUTS), np.float32), [np.empty((rows, 16), np.float32) for _ in outputs]
         times = []
         for _ in range(8):  # The bandwidth, too, is the best of eight.
             start = time.perf_counter()
-            executor.run([Feed(executor.new_sequence(), [0] * rows, rows)], [inputs], results)
+            executor.map([inputs], results)
             times.append(time.perf_counter() - start)
         return min(times)
 

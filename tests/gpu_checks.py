@@ -11,6 +11,7 @@ import numpy as np
 import packed
 from packed import random_grouped, search_for, weights_of
 from steps import Steps, attention, on_the_input_grid, product
+from taut.lm.state.reference import round_channels
 
 from taut.fit import reference
 from taut.fit.feedback import error_feedback, no_feedback
@@ -21,12 +22,12 @@ from taut.formats.dense import DenseMatrix
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.lossless import LosslessMatrix
 from taut.formats.transform import Transform
-from taut.graph.plan import Heads, Linear, Plan
+from taut.graph.plan import Plan
+from taut.graph.steps import Heads, Rope
 from taut.graph.torch_executor import _as_cached_keys, _as_cached_values, _rotate, run_steps
+from taut.graph.values import Linear
 from taut.lm.generate.engine import Engine, Feed
-from taut.lm.models.rope import Rope
 from taut.lm.state.layout import VALUE_BITS
-from taut.lm.state.reference import round_channels
 from taut.store.dtypes import BF16
 
 EXACT, TF32, BF16_ROUNDING = 1e-5, 3e-3, 8e-3

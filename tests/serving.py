@@ -100,7 +100,7 @@ class Gate:
             while self.is_shut and not self.permits.acquire(timeout=0.005):
                 pass
             logits = forward(*feeds)
-            self.most_bytes = max(self.most_bytes, engine.pool.used_bytes)
+            self.most_bytes = max(self.most_bytes, engine.used_bytes)
             return logits
 
         engine.forward = gated

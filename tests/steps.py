@@ -3,23 +3,25 @@
 import numpy as np
 from packed import weights_of
 
-from taut.graph.plan import Linear, Plan
+from taut.graph.plan import Plan
+from taut.graph.steps import Rope
 from taut.graph.torch_executor import run_steps
-from taut.lm.generate.engine import Executor, Feed
-from taut.lm.models.rope import Rope
+from taut.graph.values import Linear
+from taut.lm.generate.engine import Feed, StepRunner
+from taut.lm.state.kv_cache import KvCache
 from taut.lm.state.layout import Layout
 
 
 class Steps:
     """`build(plan, *inputs)` emits the steps; the last one's first output is the result."""
 
-    def __init__(self, cpu, weights, widths, build, encoding="f16", bases=None, retention=None):
+    def __init__(self, cpu, weights, widths, build, encoding="f16", bases=None):
         self.plan, self.weights = Plan(4096), weights
-        self.inputs = [self.plan._new(width) for width in widths]
+        self.inputs = [self.plan.new_value(width) for width in widths]
         build(self.plan, *self.inputs)
         self.output = self.plan.steps[-1].outputs[0]
-        layout = Layout(self.plan.steps, encoding, bases)
-        self.executor = Executor(self.plan.steps, weights, cpu, self.inputs, [self.output], layout, retention)
+        kv = KvCache(Layout(self.plan.steps, encoding, bases), cpu)
+        self.executor = StepRunner(self.plan.steps, weights, cpu, self.inputs, [self.output], kv)
 
     def native(self, *arrays, tokens=None, sequence=None):
         tokens = tokens or [0] * len(arrays[0])

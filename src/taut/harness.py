@@ -11,7 +11,8 @@ import numpy as np
 
 from taut.errors import InputError, TautError
 from taut.extras import require_extra
-from taut.lm.generate.engine import BATCH_ROWS, Feed
+from taut.graph.executor import BATCH_ROWS
+from taut.lm.generate.engine import Feed
 from taut.lm.measure.evaluation import log_softmax
 from taut.lm.model import load
 from taut.lm.state.sequence import shared_length
@@ -103,9 +104,9 @@ class TautLM(TemplateLM):
             return 0.0, True
         tokens, sequence = ((context or [self.prefix_token_id]) + continuation)[-self.max_length - 1 :], self._sequence
         first = len(tokens) - len(continuation) - 1  # Scoring starts at this position.
-        sequence.truncate(min(first, shared_length(np.array(sequence.tokens), np.array(tokens))))
-        sequence.prompt_length, sequence.known_length = first + 1, len(tokens) - 1
-        sequence.start_over_for(0)
+        sequence.rewind(min(first, shared_length(np.array(sequence.tokens), np.array(tokens))))
+        sequence.prompt_length = first + 1
+        sequence.expect(len(tokens) - 1)
         total, is_greedy = 0.0, True
         for start in range(first, len(tokens) - 1, BATCH_ROWS):
             targets = tokens[start + 1 : start + 1 + BATCH_ROWS]

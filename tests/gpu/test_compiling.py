@@ -11,7 +11,7 @@ import triton
 from gpu_checks import ALIGNED_CHECKS, CHECKS, check_attention, check_look_up, check_potential, check_product
 from triton.backends.compiler import GPUTarget
 
-from taut.graph.plan import Heads
+from taut.graph.steps import Heads
 from taut.kernels.triton.edges import NO_PAIR
 from taut.kernels.triton.gpu import Gpu
 from taut.kernels.triton.launcher import Launcher

@@ -11,7 +11,7 @@ from steps import product
 from triton.runtime import interpreter
 
 import taut
-from taut.graph.plan import Heads
+from taut.graph.steps import Heads
 from taut.kernels.triton import gpu as gpu_module
 from taut.kernels.triton import matrix
 from taut.kernels.triton.products import table_assembly

@@ -3,7 +3,7 @@ import pytest
 from steps import attention
 from tiny import relative_error
 
-from taut.graph.plan import Heads
+from taut.graph.steps import Heads
 
 CASES = {
     "grouped queries": (Heads(6, 2, 64), 64, None),
@@ -37,5 +37,5 @@ def test_what_an_earlier_sequence_left_in_a_page_is_never_seen(cpu):
     steps, qkv = attention(cpu, Heads(2, 1, 18), 18, None, tokens=64)
     clean = steps.native(*(x[:21] for x in qkv))
     assert np.isnan(steps.native(*(x * np.nan for x in qkv))).all()
-    assert steps.executor.pool.size == 1
+    assert steps.executor.kv.pool.size == 1
     assert np.array_equal(steps.native(*(x[:21] for x in qkv)), clean)

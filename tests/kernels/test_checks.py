@@ -14,6 +14,8 @@ from taut.graph.lowering import lower, with_selection
 from taut.kernels.cpu import choose_cpu
 from taut.kernels.program import matrix_record
 from taut.lm.models.source import open_source
+from taut.lm.state.kv_cache import KvCache
+from taut.lm.state.layout import Layout
 
 
 def ints(*values):
@@ -44,7 +46,10 @@ def test_every_array_of_every_layout_is_checked(kind):
 @pytest.fixture
 def program(compressed):
     source = open_source(compressed)
-    return lower(with_selection(source.plan.steps), source.weights, source.plan.steps[-1].outputs)
+    steps = source.plan.steps
+    return lower(
+        with_selection(steps), source.weights, steps[-1].outputs, 1, KvCache(Layout(steps), choose_cpu()).fields
+    )
 
 
 def test_every_view_is_checked(program):

@@ -21,7 +21,7 @@ from taut.formats.lossless import LosslessMatrix
 from taut.formats.numbers import bipolar_levels
 from taut.formats.tiles import RUN_PADDING, pack_codes
 from taut.formats.transform import pad_columns
-from taut.graph.plan import Linear
+from taut.graph.values import Linear
 from taut.kernels.cpu import Cpu, supported_tiers
 from taut.store.dtypes import BF16, widen
 

@@ -8,7 +8,7 @@ from tiny import relative_error
 
 from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
 from taut.formats.tiles import pack_codes
-from taut.graph.plan import Linear
+from taut.graph.values import Linear
 from taut.store.dtypes import BF16, to_bf16, widen
 
 ROWS = [1, 2, 3, 4, 5, 6, 7, 11, 23]

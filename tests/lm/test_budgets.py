@@ -9,11 +9,11 @@ from tiny import PROSE, TOKENS
 import taut
 from taut.formats.dense import DenseMatrix
 from taut.graph import torch_executor
-from taut.graph.plan import Embed
+from taut.graph.gradients import walk_back
+from taut.graph.steps import Embed
 from taut.graph.weights import Weights
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression import compressor, sensitivity
-from taut.lm.compression.gradients import walk_back
 from taut.lm.compression.rewrites import slicing
 from taut.lm.compression.sensitivity import measure_losses, run_steps
 from taut.lm.models.source import open_source

@@ -1,4 +1,4 @@
-"""Encodings, shared pages and retention, on whole models."""
+"""Encodings, shared pages and eviction, on whole models."""
 
 import json
 import mmap
@@ -20,10 +20,13 @@ from taut.lm.measure.evaluation import Subject
 from taut.lm.measure.needles import hide_needles, needles_found
 from taut.lm.measure.spectra import Moment
 from taut.lm.models.source import open_source
-from taut.lm.state import fastgen, reference
+from taut.lm.state import fastgen, reference_attention
+from taut.lm.state.eviction import Eviction
+from taut.lm.state.kv_cache import KvCache
+from taut.lm.state.kv_pages import KvPages
 from taut.lm.state.layout import Bases, Layout
-from taut.lm.state.rocketkv import split_budget, survivors
-from taut.lm.state.sparse_index import Digest, Selection
+from taut.lm.state.rocketkv import RocketKV, split_budget, survivors
+from taut.lm.state.sparse_index import Selection, SparseIndex
 from taut.lm.text.prompts import Prompts
 
 LONG = np.random.default_rng(0).integers(3, 259, size=1024).tolist()
@@ -38,6 +41,11 @@ FAMILIES = {
 
 def engine_of(folder, kv="f16", budget=None, policy=None):
     return open_engine(open_source(folder), choose_cpu(), read_settings(kv, budget, policy, None))
+
+
+def palu_engine(source, bases):
+    cache = KvCache(Layout(source.plan.steps, bases=bases), choose_cpu())
+    return Engine(source.plan, source.weights, choose_cpu(), cache)
 
 
 def reply_logits(engine, prompt_length, cuts, tokens=LONG):
@@ -58,7 +66,7 @@ def test_at_full_rank_and_full_budget_nothing_changes(family):
     source, expected = open_source(family), tiny.reference_logits(family, LONG[:150])
     fitted = fit_latents(source, [LONG[:150]], choose_cpu(), lambda share: None, ratio=1)
     bases = [Bases(fitted[f"{layer}.keys"], fitted[f"{layer}.values"]) for layer in range(2)]
-    latent = Engine(source.plan, source.weights, choose_cpu(), Layout(source.plan.steps, bases=bases))
+    latent = palu_engine(source, bases)
     # The bases are stored in fp16.
     assert tiny.relative_error(reply_logits(latent, 70, [70, 71, 150])[1], expected) < 5e-3
     plain = reply_logits(engine_of(family), 70, [150])[1]
@@ -72,7 +80,7 @@ def test_every_family_runs_within_a_budget(family, policy):
     sequence, logits = reply_logits(engine, 70, [150])
     assert np.array_equal(logits, reply_logits(engine, 70, [3, 69, 71, 133, 134, 135, 150])[1])
     assert np.isfinite(logits).all()
-    assert sequence.thinned == 134
+    assert sequence[Eviction].evicted_at == 134
 
 
 def test_palu_is_the_model_with_projected_weights(original, copy):
@@ -87,7 +95,7 @@ def test_palu_is_the_model_with_projected_weights(original, copy):
 
     tiny.edit_tensors(changed, project)
     bases = [Bases(fitted[f"{layer}.keys"], fitted[f"{layer}.values"]) for layer in range(2)]
-    engine = Engine(source.plan, source.weights, choose_cpu(), Layout(source.plan.steps, bases=bases))
+    engine = palu_engine(source, bases)
     assert tiny.relative_error(reply_logits(engine, 70, [150])[1], tiny.reference_logits(changed, LONG[:150])) < 2e-3
 
 
@@ -120,19 +128,17 @@ def test_forks_and_cuts_change_no_logit_and_return_every_page(prepared, kv):
         if random.random() < 0.4:
             sequences = [*sequences[-3:], sequence := sequence.fork()]
         if sequence.tokens != texts[which][: len(sequence.tokens)]:
-            sequence.truncate(150)
-        sequence.truncate(
-            min(399, len(sequence.tokens) - int(random.choice([0, 0, 1, 70]) % (len(sequence.tokens) + 1)))
-        )
+            sequence.rewind(150)
+        sequence.rewind(min(399, len(sequence.tokens) - int(random.choice([0, 0, 1, 70]) % (len(sequence.tokens) + 1))))
         start = len(sequence.tokens)
         tokens = texts[which][start : start + random.choice([1, 3, 64, 100])]
-        most = engine.pool.used_bytes + sequence.growth_bytes(len(tokens))
+        most = engine.used_bytes + sequence.growth_bytes(len(tokens))
         assert np.array_equal(
             engine.forward(Feed(sequence, tokens, len(tokens))), expected[which][start : start + len(tokens)]
         )
-        assert engine.pool.used_bytes <= most
+        assert engine.used_bytes <= most
     del sequence, sequences
-    assert (engine.pool.in_use, engine.pool.used_bytes) == (0, 0)
+    assert (engine.kv.pool.in_use, engine.used_bytes) == (0, 0)
 
 
 def test_fewer_bits_take_fewer_bytes_and_lose_more(prepared):
@@ -140,7 +146,7 @@ def test_fewer_bits_take_fewer_bytes_and_lose_more(prepared):
     for kv in ("q8", "q4", "qjl"):
         engine = engine_of(prepared, kv)
         sequence, logits = reply_logits(engine, None, [999, 1000])
-        assert engine.pool.used_bytes == sequence.nbytes == engine.layout.bytes_for(1000)
+        assert engine.used_bytes == sequence.nbytes == engine.bytes_for(1000)
         sizes.append(sequence.nbytes)
         errors.append(np.linalg.norm(logits - exact))
     assert sizes == sorted(sizes, reverse=True) and errors == sorted(errors) and errors[0] > 0
@@ -149,35 +155,35 @@ def test_fewer_bits_take_fewer_bytes_and_lose_more(prepared):
 def test_free_pages_go_back_to_the_system(prepared):
     engine = engine_of(prepared)
     kept, dropped = (reply_logits(engine, None, [1000])[0] for _ in range(2))
-    before, half = engine.pool.memory.copy(), kept.nbytes
+    before, half = engine.kv.pool.memory.copy(), kept.nbytes
     del dropped
-    engine.pool.trim()
-    assert np.array_equal(engine.pool.memory[:half], before[:half])
+    engine.kv.pool.trim()
+    assert np.array_equal(engine.kv.pool.memory[:half], before[:half])
     assert (
         before[half + mmap.PAGESIZE : -mmap.PAGESIZE].any()
-        and not engine.pool.memory[half + mmap.PAGESIZE : -mmap.PAGESIZE].any()
+        and not engine.kv.pool.memory[half + mmap.PAGESIZE : -mmap.PAGESIZE].any()
     )
 
 
 @pytest.mark.parametrize("kv", ["f16", "q4"])
 @pytest.mark.parametrize("policy", ["rocketkv", "fastgen"])
-def test_retention_frees_pages_and_ignores_how_tokens_arrive(prepared, kv, policy):
+def test_eviction_frees_pages_and_ignores_how_tokens_arrive(prepared, kv, policy):
     engine = engine_of(prepared, kv, 32, policy)
     sequence, logits = reply_logits(engine, 600, [1000])
-    assert engine.pool.used_bytes == sequence.nbytes < 0.75 * engine.layout.bytes_for(1000)
+    assert engine.used_bytes == sequence.nbytes < 0.75 * engine.bytes_for(1000)
     assert np.array_equal(logits, reply_logits(engine, 600, [100, 590, *range(598, 670), 1000])[1])
     full = reply_logits(engine_of(prepared, kv), 600, [1000])[1]
     assert np.array_equal(logits[:600], full[:600]) and not np.array_equal(logits[600], full[600])
     del sequence
-    assert engine.pool.used_bytes == 0
+    assert engine.used_bytes == 0
 
 
 @pytest.mark.parametrize("kv", ["f16", "q8", "q4"])
 @pytest.mark.parametrize("budget", [200, 500, 900])
-def test_a_digest_is_never_larger_than_the_pages_it_replaces(prepared, kv, budget):
+def test_a_sparse_index_is_never_larger_than_the_pages_it_replaces(prepared, kv, budget):
     engine = engine_of(prepared, kv, budget)
     sequence, _ = reply_logits(engine, 1000, [1000])
-    assert sequence.digest.tokens >= budget // 2 and sequence.nbytes < engine.layout.bytes_for(1000)
+    assert sequence[RocketKV].index.tokens >= budget // 2 and sequence.nbytes < engine.bytes_for(1000)
 
 
 def test_rocketkv_splits_its_budget_as_the_paper_does():
@@ -191,24 +197,25 @@ def test_the_first_stage_keeps_the_surroundings_of_what_was_attended_to():
 
 
 @given(st.integers(0, 1000), st.integers(1, 5))
-def test_with_all_channels_a_guess_bounds_its_group(seed, group):
+def test_with_all_channels_an_estimate_bounds_its_group(seed, group):
     keys = np.random.default_rng(seed).normal(3, 2, (1, 60, 24)).astype(np.float32)
-    digest, query = Digest(1, 24, 60, 16, Selection(group, 24, 1)), keys[0, :1] - 3
-    digest.write(slice(0, 1), 0, keys[:, :37], keys[:, :37])
-    digest.write(slice(0, 1), 37, keys[:, 37:], keys[:, 37:])
-    digest.tokens = 60
+    index, query = SparseIndex(1, 24, 60, 16, Selection(group, 24, 1)), keys[0, :1] - 3
+    index.write(slice(0, 1), 0, keys[:, :37], keys[:, :37])
+    index.write(slice(0, 1), 37, keys[:, 37:], keys[:, 37:])
+    index.tokens = 60
     assert (
-        reference.guess_scores(digest, slice(0, 1), query)[0] >= (keys[0] @ query[0]).reshape(-1, group).max(axis=1)
+        reference_attention.estimate_scores(index, slice(0, 1), query)[0]
+        >= (keys[0] @ query[0]).reshape(-1, group).max(axis=1)
     ).all()
 
 
-def planted_rung(columns, recovery=0.95):
+def planted_strategy(columns, recovery=0.95):
     """Of a head whose 64 last queries each spread their attention over `columns(position)`."""
     kinds, shares = np.full(1000, fastgen.EVERYTHING), np.zeros((64, 1000))
     kinds[:4], kinds[50::50] = fastgen.SPECIAL, fastgen.PUNCTUATION
     for row, position in zip(shares, range(936, 1000), strict=True):
         np.add.at(row, columns(position), 1 / len(columns(position)))
-    return fastgen.choose_rung(shares, fastgen.first_rungs(kinds, shares.sum(axis=0), 300), 300, recovery)
+    return fastgen.choose_strategy(shares, fastgen.first_strategies(kinds, shares.sum(axis=0), 300), 300, recovery)
 
 
 def test_fastgen_finds_planted_patterns():
@@ -219,18 +226,21 @@ def test_fastgen_finds_planted_patterns():
         lambda at: [*range(100, 390), *range(100, 390), *range(at - 250, at)],
         lambda at: range(at + 1),
     ]
-    assert [planted_rung(pattern) for pattern in patterns] == [0, 1, 2, 3, 4]
-    rungs = [planted_rung(patterns[-1], recovery) for recovery in np.linspace(0, 1, 101)]
-    assert rungs == sorted(rungs) and set(rungs) == {0, 1, 2, 3, 4}
+    assert [planted_strategy(pattern) for pattern in patterns] == [0, 1, 2, 3, 4]
+    strategies = [planted_strategy(patterns[-1], recovery) for recovery in np.linspace(0, 1, 101)]
+    assert strategies == sorted(strategies) and set(strategies) == {0, 1, 2, 3, 4}
     assert [fastgen.kind_of(text) for text in ("", " ,", ".\n", " ", "a.")] == [0, 1, 1, 4, 4]
 
 
 def test_fastgen_gives_heads_their_own_lengths(prepared):
     engine = engine_of(prepared, policy="fastgen")
-    engine.retention._recovery = 0.5
-    sequence, _ = reply_logits(engine, 900, [900])
-    assert len(set(sequence.slots)) > 1
-    assert [len(profile.positions) for profile in sequence.profiles.values()] == sequence.slots.tolist()
+    sequence = engine.new_sequence()
+    sequence.prompt_length, policy = 900, sequence[fastgen.FastGen]
+    policy._recovery = 0.5
+    engine.forward(Feed(sequence, LONG[:900]))
+    slots = sequence[KvPages].slots.tolist()
+    assert len(set(slots)) > 1
+    assert [len(profile.positions) for profile in policy.profiles.values()] == slots
 
 
 def test_a_streamed_spectrum_is_that_of_all_rows():
@@ -278,7 +288,7 @@ def test_the_commands_take_the_options(prepared, tmp_path):
     timed = json.loads(
         output("bench", prepared, "--depth", 800, "--prompt", 8, "--kv", "Q4", "--kv-store", "memory", "--json")
     )
-    assert timed["cache_bytes"] == engine_of(prepared, "q4").layout.bytes_for(800) > timed["rest"]["parked_bytes"]
+    assert timed["cache_bytes"] == engine_of(prepared, "q4").bytes_for(800) > timed["rest"]["parked_bytes"]
     expected = taut.load(prepared, kv="q4", kv_budget=16).generate(tiny.PROSE[:300], max_tokens=20)
     assert (
         output("run", prepared, tiny.PROSE[:300], "--raw", "--max-tokens", 20, "--kv", "q4", "--kv-budget", 16)

@@ -188,7 +188,8 @@ def test_an_absent_field_has_the_default_that_transformers_gives_it(trial):
 
     def plan_of(values):
         trial.write(values)
-        weights.check(plan := build_plan(read_config(trial.folder), weights))
+        plan = build_plan(read_config(trial.folder), weights)
+        plan.check(weights)
         return plan.context, repr([(step, [e.steps for e in getattr(step, "experts", ())]) for step in plan.steps])
 
     for name in trial.values.keys() - {"model_type"}:

@@ -4,9 +4,9 @@ import tiny
 from tiny import TOKENS
 
 import taut
+from taut.graph import executor
 from taut.graph.torch_executor import run_steps
 from taut.kernels.cpu import choose_cpu
-from taut.lm.generate import engine as engine_module
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.models.source import open_source
 
@@ -36,7 +36,7 @@ def test_logits_do_not_depend_on_the_rest_of_the_batch(cpu, source, monkeypatch)
     engine = Engine(source.plan, source.weights, cpu)
     texts = [TOKENS[start : start + 70] for start in (0, 70, 140)]
     alone = [all_logits(engine, text) for text in texts]
-    monkeypatch.setattr(engine_module, "BATCH_ROWS", 17)
+    monkeypatch.setattr(executor, "BATCH_ROWS", 17)
     random, sequences = np.random.default_rng(0), [engine.new_sequence() for _ in texts]
     while waiting := [index for index, sequence in enumerate(sequences) if len(sequence.tokens) < 70]:
         feeds, expected = [], []
@@ -53,12 +53,12 @@ def test_pages_are_returned_and_reused(source):
     engine = Engine(source.plan, source.weights, choose_cpu())
     sequence = engine.new_sequence()
     last = engine.forward(Feed(sequence, TOKENS[:130]))
-    assert engine.pool.in_use == 4 * 3
-    sequence.truncate(60)
-    assert engine.pool.in_use == 4
+    assert engine.kv.pool.in_use == 4 * 3
+    sequence.rewind(60)
+    assert engine.kv.pool.in_use == 4
     assert np.array_equal(engine.forward(Feed(sequence, TOKENS[60:130])), last)
     del sequence
-    assert (engine.pool.in_use, engine.pool.size) == (0, 12)
+    assert (engine.kv.pool.in_use, engine.kv.pool.size) == (0, 12)
 
 
 @pytest.mark.parametrize("ids", [[270], [-1], [[1, 2]], [[1], [2, 3]], [1.5], "text", [2**70], [1] * 161, None])

@@ -10,9 +10,10 @@ from steps import Steps
 from tiny import MIXTURES, TOKENS, reference_logits
 
 import taut
-from taut.graph.plan import Linear, Plan
+from taut.graph.plan import Plan
+from taut.graph.routing import Routing
+from taut.graph.values import Linear
 from taut.kernels.cpu import Cpu, choose_cpu
-from taut.lm.compression.routing import Routing
 from taut.lm.exchange.export import export_model
 from taut.lm.generate.engine import Engine
 from taut.lm.measure.speed import Speed, measure_limits

@@ -16,7 +16,7 @@ from taut.fit.exact import Lossless
 from taut.fit.pruning import Hybrid
 from taut.fit.rotated import Rotated
 from taut.formats.masked import MaskedCodes, MaskedFloats
-from taut.graph.plan import Project
+from taut.graph.steps import Project
 from taut.graph.torch_executor import run_steps
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression import sensitivity

@@ -12,11 +12,11 @@ from taut.cli.output import note, print_json, print_rows, progress_display
 from taut.errors import InputError
 from taut.kernels.choice import choose_device
 from taut.kernels.cpu import choose_cpu
-from taut.lm.generate.cache_settings import IN_MEMORY, CacheSettings, open_engine, open_rest, read_settings
+from taut.lm.generate.cache_settings import IN_MEMORY, CacheSettings, open_engine, open_offloading, read_settings
 from taut.lm.generate.engine import Engine
 from taut.lm.measure import evaluation
 from taut.lm.measure.description import describe
-from taut.lm.measure.speed import measure_limits, measure_rest, measure_speed
+from taut.lm.measure.speed import measure_limits, measure_offloading, measure_speed
 from taut.lm.models.architectures import UnsupportedModelError
 from taut.lm.models.source import Source, open_source
 from taut.lm.state.layout import SIDES
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 def _codec(source: Source, engine: Engine, settings: CacheSettings) -> "Codec | None":
     """Measuring writes nothing into the store."""
-    rest = open_rest(source, engine, replace(settings, store=settings.store and IN_MEMORY))
+    rest = open_offloading(source, engine, replace(settings, store=settings.store and IN_MEMORY))
     return rest.codec if rest else None
 
 
@@ -183,7 +183,7 @@ def bench(
     prompt, generate = min(512, room) if prompt is None else prompt, min(64, room) if generate is None else generate
     speed = measure_speed(engine, prompt, generate, depth, repetitions)
     limits = measure_limits(engine, speed)
-    rest = measure_rest(engine, codec, depth or prompt or generate or 1) if codec else None
+    rest = measure_offloading(engine, codec, depth or prompt or generate or 1) if codec else None
     if as_json:
         return print_json(
             asdict(speed) | asdict(limits) | {"cache": str(settings)} | ({"rest": asdict(rest)} if rest else {})

@@ -8,13 +8,14 @@ import numpy as np
 from taut.fit.method import Method, Site
 from taut.fit.rotated import GROUPS
 from taut.fit.rounding import matrix_scale
-from taut.fit.statistics import largest_size, slabs
+from taut.fit.statistics import largest_size
 from taut.formats.grouped import Grid, GroupedMatrix, powers_of_two
 from taut.formats.levels import HALF_UNIT, FloatGrid, LevelMatrix, pack_parameters
 from taut.formats.matrix import Matrix
 from taut.formats.numbers import nf4_levels, ocp_float_levels, posit_levels
 from taut.formats.tiles import pack_codes
 from taut.formats.transform import padded
+from taut.store.slabs import slabs
 
 FLOAT_GROUPS = range(HALF_UNIT, 4097, HALF_UNIT)
 WHOLE_ROW = 0  # As a group size.

@@ -12,13 +12,14 @@ from taut.fit.feedback import Feedback, error_feedback, no_feedback
 from taut.fit.method import Method, Site
 from taut.fit.rotated import DAMPING, LOOKED_UP_DAMPING
 from taut.fit.rounding import Rounded, ScaleSearch, scale_factors, search_codes
-from taut.fit.statistics import largest_size, slabs
+from taut.fit.statistics import largest_size
 from taut.formats.affine import COARSE_GROUPS, SteppedMatrix
 from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
 from taut.formats.levels import LevelMatrix, pack_parameters
 from taut.formats.matrix import Matrix
 from taut.formats.numbers import IQ4_NL_LEVELS
 from taut.formats.tiles import pack_codes, tiled
+from taut.store.slabs import slabs
 
 BLOCK = 32
 COARSE_BLOCK = COARSE_GROUPS * BLOCK

@@ -11,11 +11,12 @@ from taut.fit.conversion import divided, in_groups, to_half
 from taut.fit.method import Method, Site
 from taut.fit.rotated import BLOCKS, GROUPS
 from taut.fit.rounding import matrix_scale
-from taut.fit.statistics import largest_size, slabs
+from taut.fit.statistics import largest_size
 from taut.fit.transforms import random_signs, transform_rows
 from taut.formats.grouped import Grid, GroupedMatrix, pack_pairs, pack_scales
 from taut.formats.tiles import pack_codes
 from taut.formats.transform import Transform
+from taut.store.slabs import slabs
 
 _TOP_LEVEL = 63
 _CELLS = 384  # Along each axis of the table that finds the nearest point; two for each level.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from taut.fit.feedback import Feedback
-from taut.fit.statistics import column_energy, largest_size, slabs
+from taut.fit.statistics import column_energy, largest_size
 from taut.fit.transforms import transform_rows
 from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
 from taut.formats.tiles import TILE_OUTPUTS, pack_codes
@@ -15,6 +15,7 @@ from taut.formats.transform import Transform
 from taut.kernels.device import Device
 from taut.kernels.program import Record, floats
 from taut.store.dtypes import widen
+from taut.store.slabs import slabs
 
 # Where the outermost level may lie, as a share of a group's largest weight. Tuned on normal weights.
 _CLIPPING = {1: (0.15, 0.5), 2: (0.4, 0.85), 3: (0.64, 1.0), 4: (0.8, 1.05), 5: (0.9, 1.04)}

@@ -1,22 +1,12 @@
 """What fitting needs to know of a matrix and of its inputs."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from taut.kernels.device import Device
 from taut.kernels.program import Record, floats
-from taut.store.dtypes import widen
+from taut.store.slabs import slabs
 
-SLAB_BYTES = 1 << 24
 _USUAL_LENGTH = 4096.0  # Rows are scaled to about this, which keeps their int8 scales inside fp16's range.
-
-
-def slabs(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """Float32 copies of a few rows at a time (a multiple of 512), so that nothing large is ever widened whole."""
-    count = max(1, SLAB_BYTES // (4 * rows.shape[1]) // 512) * 512
-    for start in range(0, len(rows), count):
-        yield slice(start, start + count), widen(rows[start : start + count])
 
 
 def largest_size(weights: np.ndarray) -> float:

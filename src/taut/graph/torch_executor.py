@@ -1,27 +1,22 @@
-"""Runs a plan in plain PyTorch, on one whole sequence: the slow twin of the native executor and its kernels."""
+"""Run a plan in plain PyTorch, on one whole sequence. This is the slow twin of the native executor."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from taut.graph.plan import Activate, Add, Angles, Attend, Embed, Experts, Linear, Normalize, Project, Step, Value
+from taut.graph.plan import Experts
+from taut.graph.steps import Angles, Attend, Embed, Project, Step, UnknownStepError
+from taut.graph.values import Linear, Value
 from taut.graph.weights import Weights
-
-_FUNCTIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
-    "silu": lambda x, _: functional.silu(x),
-    "gelu": lambda x, _: functional.gelu(x),
-    "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
-    "relu": lambda x, _: functional.relu(x),
-    "tanh": lambda x, limit: limit * torch.tanh(x / limit),
-}
+from taut.kernels.torch_steps import row_function
 
 
 def run_steps(
     steps: Sequence[Step], weights: Weights, tokens: Sequence[int], given: Mapping[Value, np.ndarray] | None = None
 ) -> dict[int, torch.Tensor]:
-    """Every buffer, by number. It rounds where the kernels do: inputs of packed matrices, and the cache."""
+    """Return every buffer by its number. Like the kernels, it rounds the inputs of packed matrices and the KV cache."""
     buffers = {value.buffer: torch.tensor(array) for value, array in (given or {}).items()}
     for step in steps:
         inputs = [buffers[value.buffer][:, value.offset : value.offset + value.width] for value in step.inputs]
@@ -44,23 +39,13 @@ def _run_step(step: Step, inputs: list[torch.Tensor], weights: Weights, tokens: 
             frequencies = torch.tensor(rope.long_frequencies if long else rope.frequencies, dtype=torch.float32)
             angles = positions[:, None] * frequencies
             return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.factor
-        case Normalize():
-            x = inputs[0].reshape(len(tokens), -1, step.size)
-            weight = torch.tensor(weights.gain(step))
-            if not step.centered:
-                return functional.rms_norm(x, [step.size], weight, step.epsilon).flatten(1)
-            bias = torch.tensor(weights.vector(f"{step.name}.bias", step.size))
-            return functional.layer_norm(x, [step.size], weight, bias, step.epsilon).flatten(1)
-        case Activate():
-            active = _FUNCTIONS[step.function](inputs[0], step.limit)
-            return active * inputs[1] if len(inputs) > 1 else active
-        case Add():
-            return inputs[0] + step.factor * inputs[1]
         case Experts():
             return _mix(step, inputs[0], weights)
         case Attend():
             return _attend(step, inputs, positions)
-    raise TypeError(f"no twin for {step}")
+    if step.properties.phase != "row":
+        raise UnknownStepError(step, "The PyTorch executor")
+    return row_function(step.record(weights))(*inputs)
 
 
 def _multiply(x: torch.Tensor, linear: Linear, weights: Weights) -> torch.Tensor:

@@ -1,11 +1,11 @@
-"""A model's tensors under the names that its plan uses."""
+"""Find a model's tensors under the names that its plan uses."""
 
 import numpy as np
 
 from taut.errors import ModelError
 from taut.formats.dense import DenseMatrix
 from taut.formats.matrix import Matrix
-from taut.graph.plan import Linear, Normalize, Plan
+from taut.graph.values import Linear
 from taut.store.checkpoint import Checkpoint
 from taut.store.dtypes import FLOATS, same_bits, widen
 from taut.store.text import FETCH_AGAIN
@@ -36,7 +36,7 @@ class Weights:
         return same
 
     def tensor(self, name: str, *shape: int) -> np.ndarray:
-        """As it is stored."""
+        """Return a float tensor in the type that it is stored in."""
         found = self._find(name)
         if found is None:
             raise ModelError(f"{self.checkpoint.entry} lacks {name}, which config.json calls for. {FETCH_AGAIN}")
@@ -56,7 +56,7 @@ class Weights:
             )
 
     def dense(self, linear: Linear) -> np.ndarray:
-        """[output][input], without a copy."""
+        """Return an uncompressed matrix as [output][input], without a copy."""
         if stack := linear.stack:
             return np.asarray(self.tensor(stack.tensor, stack.count, linear.outputs, linear.inputs)[stack.index])
         if linear.transposed:
@@ -72,17 +72,5 @@ class Weights:
     def vector(self, name: str, size: int) -> np.ndarray:
         return widen(self.tensor(name, size))
 
-    def gain(self, norm: Normalize) -> np.ndarray:
-        """What the normalized row is multiplied by."""
-        gain = self.vector(f"{norm.name}.weight", norm.size) + np.float32(norm.weight_offset)
-        return np.asarray(gain * np.float32(norm.factor))
-
     def bias(self, linear: Linear) -> np.ndarray | None:
         return self.vector(f"{linear.name}.bias", linear.outputs) if linear.bias else None
-
-    def check(self, plan: Plan) -> None:
-        """Raises unless everything that the plan names is here, in the right shape."""
-        for linear in plan.linears().values():
-            self.matrix(linear)
-        for name, shape in plan.plain_tensors():
-            self.tensor(name, *shape)

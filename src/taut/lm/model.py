@@ -10,9 +10,9 @@ import numpy as np
 
 from taut.errors import InputError, TautWarning, check_integer
 from taut.kernels.choice import choose_device
-from taut.lm.generate.cache_settings import open_engine, open_rest, read_settings
+from taut.lm.generate.cache_settings import open_engine, open_offloading, read_settings
 from taut.lm.generate.engine import Engine, Feed
-from taut.lm.generate.prefix_cache import Prefixes, Rest, run_through
+from taut.lm.generate.prefix_cache import Offloading, PrefixCache, run_through
 from taut.lm.generate.sampling import Sampler, Sampling, read_declared_sampling
 from taut.lm.models.source import Source, open_source
 from taut.lm.text.chat import ChatOptions, Messages, Rendered
@@ -49,11 +49,11 @@ def _check_names(options: Mapping[str, object], known: type) -> None:
 class Model:
     """Made by `taut.load`. Several threads may use one model at once."""
 
-    def __init__(self, source: Source, engine: Engine, rest: Rest | None = None) -> None:
+    def __init__(self, source: Source, engine: Engine, offloading: Offloading | None = None) -> None:
         self._source = source
         self._engine = engine
         self._prompts = Prompts(source)
-        self._prefixes = Prefixes(engine, rest)
+        self._prefixes = PrefixCache(engine, offloading)
 
     @property
     def context_length(self) -> int:
@@ -137,7 +137,7 @@ class Model:
 
     def _continue(self, prompt: list[int], count: int, sampler: Sampler) -> Generator[int, None, None]:
         """Starts from what the last call cached of this prompt, as in a chat."""
-        with self._engine.pool.lock:
+        with self._engine.kv.pool.lock:
             sequence, restoring = self._prefixes.begin(prompt)
             self._prefixes.idle.clear()
             if restoring:
@@ -149,10 +149,10 @@ class Model:
                 yield tokens[0]
             except GeneratorExit:
                 break
-        with self._engine.pool.lock:
+        with self._engine.kv.pool.lock:
             self._prefixes.idle.clear()
             self._prefixes.keep(sequence)
-            run_through(self._prefixes.park(sequence))
+            run_through(self._prefixes.offload(sequence))
 
 
 def load(
@@ -175,4 +175,4 @@ def load(
     chosen, settings = choose_device(device, threads), read_settings(kv, kv_budget, kv_policy, kv_store)
     source = open_source(with_revision(path, revision))
     engine = open_engine(source, chosen, settings)
-    return Model(source, engine, open_rest(source, engine, settings))
+    return Model(source, engine, open_offloading(source, engine, settings))

@@ -1,10 +1,9 @@
-"""A packed matrix that multiplies tensors, and the custom ops through which autograd and torch.compile reach it."""
+"""Multiply tensors by a packed matrix, through custom ops that autograd and torch.compile understand."""
 
 import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +11,14 @@ import numpy as np
 import torch
 
 from taut.errors import InputError, TautError
-from taut.formats.composite import Composite
-from taut.formats.lossless import ArchivedMatrix
-from taut.formats.masked import ListedMatrix
 from taut.formats.matrix import Matrix
-from taut.graph.lowering import lower_mapping, product_plan
-from taut.graph.plan import Linear, Plan
-from taut.graph.weights import Weights
+from taut.graph.lowering import lower_product
+from taut.graph.operations import runnable
+from taut.graph.packed_operator import PackedOperator, allows_look_up, check_row_indices, row_slabs
 from taut.kernels.choice import choose_device
 from taut.kernels.cpu import Cpu, choose_cpu
-from taut.lm.generate.engine import Executor, Feed
-from taut.store.checkpoint import Checkpoint
 from taut.system.libraries import function_address
 
-_SLAB_WEIGHTS = 1 << 21  # Decoded at a time for a gradient.
 # The ops check ids and upload weights, so a CUDA graph must leave them out. Older releases have no tag for that.
 _OP_SETTINGS: dict[str, Any] = {"mutates_args": ()}
 if hasattr(torch.Tag, "cudagraph_unsafe") and "tags" in inspect.signature(torch.library.custom_op).parameters:
@@ -46,20 +39,20 @@ def torch_cpu() -> Cpu:
 
 
 def gpu_of(tensor: torch.Tensor) -> Any:
-    """None for a tensor that is not on one."""
+    """Return the GPU that a tensor is on, or None."""
     return choose_device(tensor.device, torch.get_num_threads()) if tensor.is_cuda else None
 
 
 class Kernel:
-    """Immutable, so copies of a module share it. Any thread may call it. A GPU gets it with its first input."""
+    """A kernel puts a packed operator in reach of tensors. A GPU gets the matrix with its first input.
+
+    It is immutable, so copies of a module share it, and any thread may call it.
+    """
 
     def __init__(self, matrix: Matrix) -> None:
-        self.matrix = matrix.to_lossless(torch.get_num_threads()) if isinstance(matrix, ArchivedMatrix) else matrix
+        self.matrix = runnable(matrix, torch.get_num_threads())
         self.outputs, self.inputs, self.handle = matrix.outputs, matrix.inputs, next(_handles)
-        self._linear = Linear("weight", "other", matrix.outputs, matrix.inputs)
-        self._weights = Weights(Checkpoint(Path("PackedLinear")), {"weight": self.matrix})
-        self._maps: dict[int, Callable[[np.ndarray, np.ndarray, np.ndarray | None], None]] = {}
-        self._tables: dict[int, Executor] = {}
+        self._operators: dict[int, PackedOperator] = {}  # There is one for each thread count that torch has had.
         self._programs: dict[object, Any] = {}
         _kernels[self.handle] = self
 
@@ -71,14 +64,19 @@ class Kernel:
 
     @property
     def allows_look_up(self) -> bool:
-        return not isinstance(self.matrix, Composite | ListedMatrix)
+        return allows_look_up(self.matrix)
 
-    def _program_on(self, gpu: Any) -> Any:
+    def _on_cpu(self) -> PackedOperator:
+        if (threads := torch.get_num_threads()) not in self._operators:
+            self._operators[threads] = PackedOperator(self.matrix, torch_cpu())
+        return self._operators[threads]
+
+    def _on_gpu(self, gpu: Any) -> Any:
+        """Return the operator's program, which takes tensors that are on the GPU already."""
         from taut.kernels.triton.executor import Program
 
         if gpu.launcher not in self._programs:
-            records = lower_mapping(product_plan(self._linear), self._weights, gpu.threads)
-            self._programs[gpu.launcher] = Program(gpu.launcher, records)
+            self._programs[gpu.launcher] = Program(gpu.launcher, lower_product(self.matrix))
         return self._programs[gpu.launcher]
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -88,47 +86,41 @@ class Kernel:
                 f"or a GPU, with {self.inputs} in the last dimension. Check the input."
             )
         if gpu := gpu_of(x):
-            rows: torch.Tensor = self._program_on(gpu).map(x.detach().reshape(-1, self.inputs).float().contiguous())
+            rows: torch.Tensor = self._on_gpu(gpu).map(x.detach().reshape(-1, self.inputs).float().contiguous())
             return (rows if bias is None else rows + bias.detach()).reshape(*x.shape[:-1], self.outputs).to(x.dtype)
-        if (run := self._maps.get(threads := torch.get_num_threads())) is None:
-            run = torch_cpu().compile_map(lower_mapping(product_plan(self._linear), self._weights, threads))
-            self._maps[threads] = run
         result = torch.empty((*x.shape[:-1], self.outputs), dtype=torch.float32, device="cpu")
-        run(_floats(x), result.numpy(), None if bias is None else _floats(bias))
+        self._on_cpu().multiply_into(_floats(x), result.numpy(), None if bias is None else _floats(bias))
         return result if x.dtype == torch.float32 else result.to(x.dtype)
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
         if ids.dtype not in (torch.int32, torch.int64):
             raise InputError(f"A packed embedding got {ids.dtype}; expected int32 or int64. Give it token ids.")
-        listed = ids.reshape(-1).tolist()
-        if listed and not 0 <= min(listed) <= max(listed) < self.outputs:
-            raise IndexError(f"A packed embedding of {self.outputs} rows got ids from {min(listed)} to {max(listed)}.")
-        if gpu := gpu_of(ids):
-            with gpu.launcher.working():
-                found: torch.Tensor = self._program_on(gpu).matrices[0].look_up(ids.int().reshape(-1).contiguous())
-            return found.reshape(*ids.shape, self.inputs).contiguous()
-        if (table := self._tables.get(threads := torch.get_num_threads())) is None:
-            (plan := Plan()).embed(self._linear)
-            table = self._tables[threads] = Executor(plan.steps, self._weights, torch_cpu(), [], [plan.result])
-        rows = torch.empty((len(listed), self.inputs), dtype=torch.float32, device="cpu")
-        table.run([Feed(table.new_sequence(), listed, len(listed))], [], [rows.numpy()])
-        return rows.reshape(*ids.shape, self.inputs)
+        if not (gpu := gpu_of(ids)):
+            return torch.from_numpy(self._on_cpu().decode_rows(ids.numpy()))
+        check_row_indices(self.matrix, ids.reshape(-1).tolist())
+        with gpu.launcher.working():
+            found: torch.Tensor = self._on_gpu(gpu).matrices[0].look_up(ids.int().reshape(-1).contiguous())
+        return found.reshape(*ids.shape, self.inputs).contiguous()
 
-    def decode(self, place: torch.device) -> torch.Tensor:
+    def decode(self, place: torch.device, rows: slice = slice(None)) -> torch.Tensor:
         if self.allows_look_up:
-            return self.look_up(torch.arange(self.outputs, device=place))
-        return torch.tensor(self.matrix.decode(), device=place)
+            return self.look_up(torch.arange(self.outputs, device=place)[rows])
+        return torch.tensor(self.matrix.decode()[rows], device=place)
 
-    def multiply_back(self, gradient: torch.Tensor) -> torch.Tensor:
-        """gradient W. Rounding the inputs counts as the identity."""
+    def multiply_transposed(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Return gradient W, the gradient of the inputs. Their rounding in the forward pass counts as the identity."""
         rows = gradient.reshape(-1, self.outputs).float()
-        if not self.allows_look_up:
-            total = rows @ self.decode(rows.device)
+        if gpu_of(rows):
+            total = rows.new_zeros(len(rows), self.inputs)
+            for slab in row_slabs(self.matrix):
+                total.addmm_(rows[:, slab], self.decode(rows.device, slab))
         else:
-            total, step = rows.new_zeros(len(rows), self.inputs), max(64, _SLAB_WEIGHTS // self.inputs)
-            for ids in torch.arange(self.outputs, device=rows.device).split(step):
-                total.addmm_(rows[:, int(ids[0]) :][:, :step], self.look_up(ids))
+            total = torch.from_numpy(self._on_cpu().multiply_transposed(_floats(rows), _add_product))
         return total.reshape(*gradient.shape[:-1], self.inputs).to(gradient.dtype)
+
+
+def _add_product(total: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+    torch.from_numpy(total).addmm_(torch.from_numpy(left), torch.from_numpy(right))
 
 
 def _floats(tensor: torch.Tensor) -> np.ndarray:
@@ -152,7 +144,7 @@ def _linear(x: torch.Tensor, bias: torch.Tensor | None, handle: int, outputs: in
 
 @torch.library.custom_op("taut::linear_backward", **_OP_SETTINGS)
 def _linear_backward(gradient: torch.Tensor, handle: int, inputs: int) -> torch.Tensor:
-    return _find(handle).multiply_back(gradient)
+    return _find(handle).multiply_transposed(gradient)
 
 
 @torch.library.custom_op("taut::embedding", **_OP_SETTINGS)
@@ -168,9 +160,8 @@ _embedding.register_fake(lambda ids, handle, width: ids.new_empty((*ids.shape, w
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     x, _, ctx.handle, _ = inputs
     ctx.inputs = x.shape[-1]
-    ctx.kernel = (
-        _kernels.get(ctx.handle) if type(ctx.handle) is int else None
-    )  # Keeps it alive until the backward pass.
+    # This keeps the kernel alive until the backward pass.
+    ctx.kernel = _kernels.get(ctx.handle) if type(ctx.handle) is int else None
 
 
 def _pass_back(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -183,7 +174,7 @@ _linear.register_autograd(_pass_back, setup_context=_remember)
 
 
 def linear(x: torch.Tensor, kernel: Kernel, bias: torch.Tensor | None) -> torch.Tensor:
-    """Where nothing watches, it skips the dispatcher, which takes as long as a small product."""
+    """Skip torch's dispatcher where nothing traces the call, since it takes as long as a small product."""
     if (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()

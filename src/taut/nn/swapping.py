@@ -14,7 +14,7 @@ from torch import nn
 
 from taut.errors import InputError, ModelError
 from taut.fit.method import Method, Site
-from taut.graph.plan import Linear, Role
+from taut.graph.values import Linear, Role
 from taut.kernels.device import Device
 from taut.nn.kernel import Kernel, gpu_of, torch_cpu
 from taut.nn.layers import Packed, can_pack, guard_saving, is_transposed, pack, shape_of, untie

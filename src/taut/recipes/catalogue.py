@@ -12,7 +12,7 @@ from taut.fit.pruning import Hybrid, Pruned
 from taut.fit.rotated import Rotated
 from taut.fit.slim import Slim
 from taut.fit.spqr import Spqr
-from taut.graph.plan import Role
+from taut.graph.values import Role
 from taut.recipes.recipe import TABLES, Recipe
 from taut.recipes.rewrites import Balance, Slice, SortChannels
 

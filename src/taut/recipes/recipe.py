@@ -12,7 +12,9 @@ from taut.fit.allocation import allocate_bits
 from taut.fit.export_grids import SteppedBlocks
 from taut.fit.method import Method
 from taut.fit.rotated import Rotated
-from taut.graph.plan import Embed, Linear, Plan, Role
+from taut.graph.plan import Plan
+from taut.graph.steps import Embed
+from taut.graph.values import Linear, Role
 from taut.recipes.rewrites import Rewrite
 from taut.recipes.settings import check_settings, settings_of, with_settings
 

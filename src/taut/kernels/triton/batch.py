@@ -9,6 +9,8 @@ from taut.kernels.device import PAGE_SLOTS
 from taut.kernels.program import Record
 from taut.kernels.triton.attention import PIECE_FIELDS, Cache
 
+_NO_TABLES = np.zeros((0, 2, 0), np.int32)  # A program without attention has none.
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -46,7 +48,7 @@ def _aligned(count: int) -> int:
 def flatten(batch: Record) -> tuple[Shape, np.ndarray]:
     arrays, pieces, tables, row, start = batch.arrays, [], [], 0, 0
     for index, count in enumerate(arrays["sequences"][:, 0].tolist()):
-        lines, slots = arrays[f"tables {index}"], arrays[f"slots {index}"]
+        lines, slots = arrays.get(f"tables {index}", _NO_TABLES), arrays.get(f"slots {index}", _NO_TABLES)
         slot, end = int(slots.max(initial=0)), row + count
         if lines.size and ((slots != slot).any() or slot + count > lines.shape[2] * PAGE_SLOTS):
             raise ValueError("a sequence's tables must all hold its tokens")

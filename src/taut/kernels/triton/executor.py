@@ -1,4 +1,4 @@
-"""Runs a program's records in PyTorch, with Triton for products and attention. Twin: taut.graph.torch_executor."""
+"""Run a program's records in PyTorch, with Triton for products and attention. Twin: taut.graph.torch_executor."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from taut.kernels.program import Record
+from taut.kernels.torch_steps import row_function
 from taut.kernels.triton.attention import Attention
 from taut.kernels.triton.batch import Batch, Shape, flatten
 from taut.kernels.triton.launcher import Launcher, download
@@ -16,14 +16,6 @@ from taut.kernels.triton.matrix import GpuMatrix
 
 _MOST_CAPTURED_ROWS = 64
 _LEAST_CAPTURED_NUMBERS = 1 << 16
-# In the order of taut.graph.plan.Function.
-_FUNCTIONS: list[Callable[[Tensor, float], Tensor]] = [
-    lambda x, _: functional.silu(x),
-    lambda x, _: functional.gelu(x),
-    lambda x, _: functional.gelu(x, approximate="tanh"),
-    lambda x, _: functional.relu(x),
-    lambda x, limit: limit * torch.tanh(x / limit),
-]
 
 
 class _Buffers:
@@ -44,10 +36,10 @@ class Program:
         self._launcher, self.matrices = launcher, list[GpuMatrix]()
         self._widths: list[int] = []
         self._operations: list[Operation] = []
-        self._limits: dict[str, int] = {}  # Of the tokens and positions that are looked up.
+        self._limits: dict[str, int] = {}  # The tokens and positions that are looked up stay below these.
         self._tables, self._can_capture = 0, True
         self._graphs: dict[Shape, Callable[[], Tensor]] = {}
-        self._captured: tuple[Tensor, Tensor] | None = None  # The numbers and the arena that the graphs read.
+        self._captured: tuple[Tensor, Tensor] | None = None  # The CUDA graphs read these numbers and this arena.
         with launcher.working():
             self._read(iter(records))
 
@@ -89,31 +81,17 @@ class Program:
         return apply
 
     def _function(self, record: Record, matrices: list[GpuMatrix], parts: list["Program"]) -> Callable[..., Tensor]:
-        """Of the batch and a step's inputs."""
+        """Return the function from the batch and a step's inputs to its output."""
         numbers: dict[str, Any] = record.numbers
-        held = {name: self._launcher.upload(array) for name, array in record.arrays.items()}
         match record.kind:
             case "embed":
                 ids = "positions" if numbers["by_position"] else "tokens"
                 self._limits[ids] = matrices[0].outputs
                 return lambda batch: matrices[0].look_up(getattr(batch, ids)) * numbers["factor"]
             case "angles":
-                frequencies = torch.stack([held["frequencies"], held["long_frequencies"]])
+                tables = (record.arrays[name] for name in ("frequencies", "long_frequencies"))
+                frequencies = torch.stack([*map(self._launcher.upload, tables)])
                 return lambda batch: _angles(batch, frequencies) * numbers["factor"]
-            case "normalize":
-                norm: Any = functional.layer_norm if numbers["centered"] else functional.rms_norm
-                size = [numbers["size"]]
-                return lambda _, x: norm(x.unflatten(1, [-1, *size]), size, **held, eps=numbers["epsilon"]).flatten(1)
-            case "activate":
-                function, limit = _FUNCTIONS[numbers["function"]], numbers["limit"]
-                return lambda _, x, *gated: function(x, limit) * gated[0] if gated else function(x, limit)
-            case "add":
-                return lambda _, left, right: torch.add(left, right, alpha=numbers["factor"])
-            case "gather":
-                return lambda _, x: x.index_select(1, held["sources"])
-            case "couple":
-                factors = held["factors"]
-                return lambda _, x: torch.einsum("ijk,tjk->tik", factors, x.unflatten(1, factors.shape[1:])).flatten(1)
             case "attend":
                 attention = Attention(self._launcher, numbers, self._tables)
                 self._tables += attention.kv_heads
@@ -121,7 +99,8 @@ class Program:
             case "experts":
                 self._can_capture = False  # Its launches depend on the routing.
                 return lambda _, x: _mix(x, parts[0], parts[1:], numbers["chosen"], numbers["normalized"])
-        raise ValueError(f"a GPU runs no record of the kind {record.kind}")
+        function = row_function(record, self._launcher.upload)
+        return lambda _, *inputs: function(*inputs)
 
     def _execute(self, batch: Batch | None, rows: int, given: dict[int, Tensor]) -> dict[int, Tensor]:
         buffers = _Buffers(self._launcher, self._widths, rows, given)
@@ -131,7 +110,7 @@ class Program:
         return buffers.held
 
     def map(self, x: Tensor) -> Tensor:
-        """For a program that only maps rows. `x` is float32, and contiguous along a row."""
+        """Run a program that only maps rows. `x` is float32, and contiguous along a row."""
         with self._launcher.working():
             return self._execute(None, len(x), {0: x, 1: self._launcher.empty(len(x), self._widths[1])})[1]
 
@@ -140,7 +119,7 @@ class Program:
             if not 0 <= record.arrays[name].min() <= record.arrays[name].max() < limit:
                 raise ValueError(f"{name} must be below {limit}")
         launcher, (shape, numbers) = self._launcher, flatten(record)
-        arena: Any = record.results["pages"]
+        arena: Any = record.results.get("pages")
         inputs, outputs = (
             {int(name.split()[1]): array for name, array in arrays.items() if name.startswith("buffer ")}
             for arrays in (record.arrays, record.results)
@@ -149,7 +128,7 @@ class Program:
         with launcher.working():
             if self._captured and self._captured[1] is not arena:
                 self._graphs, self._captured = {}, None
-            if self._can_capture and is_decode and not inputs and len(outputs) == 1:
+            if self._can_capture and arena is not None and is_decode and not inputs and len(outputs) == 1:
                 found = {0: self._replay(shape, torch.from_numpy(numbers), arena)}
             else:
                 given = {number: launcher.upload(array) for number, array in inputs.items()}
@@ -159,7 +138,7 @@ class Program:
                     download(found[number], array)
 
     def _replay(self, shape: Shape, numbers: Tensor, arena: Tensor) -> Tensor:
-        """A step that reads one token of each sequence runs as a graph, which is captured once for each batch size."""
+        """Run a decode step as a CUDA graph, which is captured once for each batch size."""
         if not self._captured or len(self._captured[0]) < len(numbers):
             self._graphs, self._pool = {}, self._launcher.new_pool()
             room = max(2 * len(numbers), _LEAST_CAPTURED_NUMBERS)

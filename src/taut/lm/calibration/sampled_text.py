@@ -39,7 +39,7 @@ def sample_texts(
     texts = [start[: size // 2] for start in starts]
     advance(0.0)
     samplers = [Sampler(Sampling(temperature=1.0, seed=index)) for index in range(len(texts))]
-    batch_size = max(1, _KV_CACHE_BYTES // engine.layout.bytes_for(size))
+    batch_size = max(1, _KV_CACHE_BYTES // engine.bytes_for(size))
     for batch in np.array_split(np.arange(len(texts)), -(-len(texts) // batch_size)):
         sequences = {index: engine.new_sequence() for index in batch.tolist()}
         while sequences:

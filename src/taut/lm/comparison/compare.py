@@ -13,7 +13,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from taut.errors import InputError, TautWarning
-from taut.graph.plan import Embed, Experts, Project
+from taut.graph.plan import Experts
+from taut.graph.steps import Embed, Project
 from taut.kernels.cpu import choose_cpu
 from taut.lm.calibration.chunks import CHUNK_TOKENS
 from taut.lm.comparison.page import comparison_page

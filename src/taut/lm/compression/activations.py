@@ -1,22 +1,24 @@
-"""The values that calibration text gives at one point of a plan, which moves from the input toward the logits."""
+"""Hold the activations of the calibration text at one point of a plan, and move that point toward the logits."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from taut.graph.plan import Plan, Step, Value
+from taut.graph.plan import Plan
+from taut.graph.steps import Step
+from taut.graph.values import Value
 from taut.graph.weights import Weights
 from taut.kernels.device import Device
-from taut.lm.generate.engine import Executor, Feed
+from taut.lm.generate.engine import Feed, StepRunner
 
 
 def run_steps(
     steps: Sequence[Step], weights: Weights, text: list[int], given: Mapping[Value, np.ndarray], device: Device
 ) -> dict[int, np.ndarray]:
-    """Every buffer that the steps write, by number."""
+    """Run the steps on one text, and return every buffer that they write by its number."""
     written = {value: np.empty((len(text), value.width), np.float32) for step in steps for value in step.outputs}
-    executor = Executor(steps, weights, device, [*given], [*written])
-    executor.run([Feed(executor.new_sequence(), text, len(text))], [*given.values()], [*written.values()])
+    runner = StepRunner(steps, weights, device, [*given], [*written])
+    runner.run([Feed(runner.new_sequence(), text, len(text))], [*given.values()], [*written.values()])
     return {value.buffer: rows for value, rows in written.items()}
 
 
@@ -28,24 +30,24 @@ class Activations:
 
     @classmethod
     def of_rows(cls, plan: Plan, rows: np.ndarray, device: Device) -> "Activations":
-        """For a plan that maps rows."""
+        """Start from these rows, in a plan that maps rows and reads no tokens."""
         activations = cls(plan, [[0] * len(rows)], device)
         activations._values[plan.buffers[0]] = rows
         return activations
 
     def advance(self, index: int, weights: Weights) -> None:
-        """Runs on to just before step `index`, on the real kernels."""
+        """Run on to just before step `index`, on the real kernels."""
         if index == self._reached:
             return
         live = self._plan.live_before(index)
         tokens = sum(map(len, self._texts))
         new = {value: np.empty((tokens, value.width), np.float32) for value in live if value not in self._values}
-        executor = Executor(self._plan.steps[self._reached : index], weights, self._device, [*self._values], [*new])
+        runner = StepRunner(self._plan.steps[self._reached : index], weights, self._device, [*self._values], [*new])
         start = 0
         for text in self._texts:
             rows = slice(start, start := start + len(text))
             inputs, outputs = ([array[rows] for array in arrays.values()] for arrays in (self._values, new))
-            executor.run([Feed(executor.new_sequence(), text, len(text))], inputs, outputs)
+            runner.run([Feed(runner.new_sequence(), text, len(text))], inputs, outputs)
         self._values = {value: (self._values | new)[value] for value in live}
         self._reached = index
 

@@ -15,7 +15,8 @@ from taut.fit.rounding import round_columns, scale_factors
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.transform import Transform
-from taut.graph.plan import Linear, Project
+from taut.graph.steps import Project
+from taut.graph.values import Linear
 from taut.kernels.device import Device
 from taut.lm.compression.packaging import carried_bytes, weights_bytes
 from taut.lm.compression.sensitivity import PROBE

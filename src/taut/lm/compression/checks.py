@@ -4,12 +4,12 @@ import numpy as np
 import xxhash
 
 from taut.errors import ModelError
-from taut.fit.statistics import slabs
 from taut.formats.stored import describe_matrices
 from taut.graph.weights import Weights
 from taut.lm.exchange.hf_checkpoint import original_tensors
 from taut.lm.models.source import Source
 from taut.store.dtypes import raw_bytes, same_bits
+from taut.store.slabs import slabs
 from taut.store.tensor_file import Deferred
 
 

@@ -12,11 +12,13 @@ from taut.errors import ModelError, TautWarning
 from taut.fit.method import Method, Site
 from taut.formats.matrix import Matrix
 from taut.formats.stored import describe_matrices, read_matrices
-from taut.graph.plan import Embed, Experts, Linear, Project, Step
+from taut.graph.plan import Experts
+from taut.graph.routing import route
+from taut.graph.steps import Embed, Project, Step, UnknownStepError
+from taut.graph.values import Linear
 from taut.graph.weights import Weights
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
-from taut.lm.compression.routing import route
 from taut.lm.models.source import Source
 from taut.store.checkpoint import Checkpoint
 from taut.store.tensor_file import TensorFile, write_tensors
@@ -35,6 +37,9 @@ def fit_model(
 ) -> Weights:
     """Each step's matrices go to a file in `folder` and are mapped from there. One that is there is not made again."""
     plan, original = source.plan, source.weights
+    for step in plan.all_steps():
+        if step.matrices and not isinstance(step, Embed | Project):
+            raise UnknownStepError(step, "Fitting")
     fitted = Weights(Checkpoint(original.checkpoint.entry, original.checkpoint.tensors, [*original.checkpoint.files]))
     fitter = _Fitter(original, fitted, methods, {s.table.name for s in plan.steps if isinstance(s, Embed)}, device)
     # A tied embedding waits for its turn as the head, and is read uncompressed until then.

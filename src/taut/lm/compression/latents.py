@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import softmax
 
-from taut.graph.plan import Project
+from taut.graph.gradients import columns_of, walk_back
+from taut.graph.steps import Project
 from taut.kernels.device import Device
 from taut.lm.compression.activations import run_steps
-from taut.lm.compression.gradients import columns_of, walk_back
 from taut.lm.documents.reading import spread
 from taut.lm.measure.spectra import Moment, attention_steps, head_columns, keys_and_values
 from taut.lm.models.source import Source

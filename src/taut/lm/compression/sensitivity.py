@@ -17,12 +17,14 @@ from scipy.special import softmax
 
 from taut.errors import ModelError
 from taut.fit.rotated import Rotated
-from taut.graph.plan import Embed, Experts, Project, Value
+from taut.graph.gradients import columns_of, walk_back
+from taut.graph.plan import Experts
+from taut.graph.steps import Embed, Project
+from taut.graph.values import Value
 from taut.graph.weights import Weights
 from taut.kernels.device import Device
 from taut.lm.compression.activations import run_steps
 from taut.lm.compression.fitting import fit_model
-from taut.lm.compression.gradients import columns_of, walk_back
 from taut.lm.documents.reading import spread
 from taut.lm.models.source import Source
 from taut.report.progress import Progress

@@ -14,7 +14,7 @@ from taut.formats.grouped import ALL_TILES, Grid, GroupedMatrix
 from taut.formats.int32_packing import pack_words, word_count
 from taut.formats.matrix import Matrix
 from taut.formats.tiles import unpack_codes, untiled
-from taut.graph.plan import Linear
+from taut.graph.values import Linear
 from taut.lm.exchange.hf_checkpoint import Exported, advice_to_refit, model_dtype, original_tensors, write_checkpoint
 from taut.lm.models.source import Source
 from taut.recipes.recipe import TABLES

@@ -11,7 +11,9 @@ from gguf import MODEL_ARCH
 from gguf import GGMLQuantizationType as Kind
 
 from taut.errors import OutputError
-from taut.graph.plan import Experts, Linear, Normalize
+from taut.graph.plan import Experts
+from taut.graph.steps import Normalize
+from taut.graph.values import Linear
 from taut.lm.exchange.gguf_blocks import encode, kind_of
 from taut.lm.exchange.gguf_model import LLAMAS, Description
 from taut.lm.exchange.gguf_tokenizer import add_tokenizer
@@ -108,7 +110,7 @@ class _Tensors:
         return _Tensor(f"{name}.weight", kind, shape, lambda: np.stack([encode(m, kind)[rows] for m in matrices]))
 
     def _norm(self, norm: Normalize) -> Iterator[_Tensor]:
-        name, gain = self._name(norm.name), self._weights.gain(replace(norm, factor=1.0))
+        name, gain = self._name(norm.name), replace(norm, factor=1.0).gain(self._weights)
         if self._architecture == MODEL_ARCH.GEMMA3 and name.endswith("attn_q_norm"):
             gain *= self._description.layers[0].scale / self._description.fixed_scale
         yield _floats(f"{name}.weight", gain)

@@ -7,8 +7,8 @@ import numpy as np
 from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType
 
 from taut.errors import OutputError, TautWarning
-from taut.graph.plan import Activate, Add, Angles, Attend, Embed, Normalize
-from taut.lm.models.rope import Rope
+from taut.graph.plan import Experts
+from taut.graph.steps import Activate, Add, Angles, Attend, Embed, Normalize, Project, Rope
 from taut.lm.models.source import Source
 
 ARCHITECTURES = {
@@ -35,6 +35,7 @@ _GEMMA_27B_LAYERS = 62
 class Description:
     def __init__(self, source: Source) -> None:
         self.source, self.plan = source, source.plan
+        self.plan.require_steps("The GGUF export", Embed, Angles, Normalize, Project, Activate, Add, Attend, Experts)
         self.architecture = ARCHITECTURES[source.config.values["model_type"]]
         self.layers = [step for step in self.plan.steps if isinstance(step, Attend)]
         self.heads = self.layers[0].heads

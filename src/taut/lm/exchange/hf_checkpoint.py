@@ -12,7 +12,8 @@ import numpy as np
 from taut.errors import ModelError, TautWarning
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.stored import read_metadata
-from taut.graph.plan import Linear, Plan
+from taut.graph.plan import Plan
+from taut.graph.values import Linear
 from taut.graph.weights import Weights
 from taut.lm.models.source import ORIGINS_KEY, Source, carried_names
 from taut.store.carrying import carry_files

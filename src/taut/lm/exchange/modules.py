@@ -7,7 +7,7 @@ import numpy as np
 
 from taut.errors import OutputError
 from taut.formats.stored_module import StoredModule
-from taut.graph.plan import Linear
+from taut.graph.values import Linear
 from taut.lm.exchange.hf_checkpoint import Exported, decoded, fidelity_of, write_checkpoint
 from taut.lm.models.source import packed_weights
 from taut.store.dtypes import FLOATS

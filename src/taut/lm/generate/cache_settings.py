@@ -1,14 +1,17 @@
-"""The user's choices for the cache, and an engine that follows them."""
+"""Check the user's choices for the KV cache, and open an engine that follows them."""
 
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from taut.errors import InputError, check_integer
 from taut.kernels.device import Device
 from taut.lm.generate.engine import Engine
-from taut.lm.generate.prefix_cache import Rest
+from taut.lm.generate.prefix_cache import Offloading
 from taut.lm.models.source import CACHE_FILES, Source
-from taut.lm.state.eviction import Retention
+from taut.lm.state.eviction import Eviction
+from taut.lm.state.kv_cache import KvCache
 from taut.lm.state.layout import Layout
 from taut.lm.state.prepared import read_bases
 from taut.lm.text.tokenizer import Tokenizer, has_tokenizer
@@ -20,7 +23,7 @@ ENCODINGS = ("f16", "q8", "q4", "qjl", "palu")
 POLICIES = ("rocketkv", "fastgen")
 IN_MEMORY = "memory"
 LEAST_BUDGET = 8
-_READABLE = ENCODINGS[:3]  # Whose keys can be taken out of their pages again.
+_READABLE = ENCODINGS[:3]  # These encodings keep whole keys, which can be read back from their pages.
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class CacheSettings:
 
 def _one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value.strip().lower() not in choices:
-        hint = " KVTC codes conversations at rest, with --kv-store." if value == "kvtc" else ""
+        hint = " KVTC compresses the prompt cache on disk; turn that on with --kv-store." if value == "kvtc" else ""
         raise InputError(f"{name} is {value!r:.40}; give one of {', '.join(choices)}.{hint}")
     return value.strip().lower()
 
@@ -66,16 +69,18 @@ def read_settings(
     return CacheSettings(encoding, budget and int(budget), policy, store)
 
 
-def _retention(source: Source, settings: CacheSettings) -> Retention | None:
+def _eviction(source: Source, settings: CacheSettings) -> Callable[[], Eviction] | None:
+    """Return the function that starts the policy for a new sequence."""
     if settings.policy == "rocketkv":
         from taut.lm.state.rocketkv import RocketKV
 
-        return RocketKV(settings.budget)
+        return functools.partial(RocketKV, settings.budget)
     if settings.policy == "fastgen":
-        from taut.lm.state.fastgen import FastGen
+        from taut.lm.state.fastgen import FastGen, kind_of
 
         tokenizer = Tokenizer(source.folder, source.plan.vocabulary) if has_tokenizer(source.folder) else None
-        return FastGen(settings.budget, lambda token: tokenizer.decode([token]) if tokenizer else str(token))
+        token_kind = functools.cache(lambda token: kind_of(tokenizer.decode([token]) if tokenizer else str(token)))
+        return functools.partial(FastGen, settings.budget, token_kind)
     return None
 
 
@@ -89,15 +94,17 @@ def open_engine(source: Source, device: Device, settings: CacheSettings) -> Engi
     layout = (
         Layout(steps, bases=read_bases(source)) if settings.encoding == "palu" else Layout(steps, settings.encoding)
     )
-    return Engine(source.plan, source.weights, device, layout, _retention(source, settings))
+    return Engine(source.plan, source.weights, device, KvCache(layout, device, _eviction(source, settings)))
 
 
-def open_rest(source: Source, engine: Engine, settings: CacheSettings) -> Rest | None:
+def open_offloading(source: Source, engine: Engine, settings: CacheSettings) -> Offloading | None:
     if settings.store is None:
         return None
     from taut.lm.state.kvtc import Codec
-    from taut.lm.state.store import Store
+    from taut.lm.state.prompt_store import PromptStore
 
-    codec, files = Codec(source, engine), source.manifest.files if source.manifest else {}
+    codec, files = Codec(source, engine.kv), source.manifest.files if source.manifest else {}
     owner = key_of(files[WEIGHTS], files[CACHE_FILES["kvtc"]], source.config.values, settings.encoding)
-    return Rest(codec, Store(None if settings.store == IN_MEMORY else as_path("kv_store", settings.store), owner))
+    return Offloading(
+        codec, PromptStore(None if settings.store == IN_MEMORY else as_path("kv_store", settings.store), owner)
+    )

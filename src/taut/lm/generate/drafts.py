@@ -5,8 +5,9 @@ A guess only decides whether the next row of logits can be used. So a reply is t
 """
 
 from taut.errors import InputError
+from taut.graph.executor import BATCH_ROWS
 from taut.kernels.device import Device
-from taut.lm.generate.engine import BATCH_ROWS, Engine, Feed
+from taut.lm.generate.engine import Engine, Feed
 from taut.lm.models.source import Source
 from taut.lm.state.sequence import Sequence
 from taut.lm.text.prompts import Prompts
@@ -52,7 +53,7 @@ class Drafter:
         sequence = self._sequence = self._sequence or engine.new_sequence()
         pairs = zip(sequence.tokens[self._confirmed :], tokens[self._confirmed : -1], strict=False)
         self._confirmed += [*(mine == real for mine, real in pairs), False].index(False)
-        sequence.truncate(self._confirmed)
+        sequence.rewind(self._confirmed)
         unread, found = tokens[len(sequence.tokens) :], list[int]()
         if len(tokens) + count > engine.plan.context or max(unread) >= engine.plan.vocabulary:
             return []

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from taut.errors import InputError
 from taut.kernels.device import PAGE_SLOTS
-from taut.lm.generate.engine import BATCH_ROWS, Engine
-from taut.lm.generate.prefix_cache import Idle, Prefixes, Steps, run_through
+from taut.lm.generate.engine import Engine
+from taut.lm.generate.prefix_cache import Idle, PrefixCache, Work, run_through
 from taut.lm.state.sequence import Sequence
 
 _MOST_IDLE = 256
@@ -17,11 +17,11 @@ class Memory:
     """For the scheduler's thread."""
 
     def __init__(
-        self, engine: Engine, draft: Engine | None, prefixes: Prefixes, limit: int, idle_seconds: float
+        self, engine: Engine, draft: Engine | None, prefixes: PrefixCache, limit: int, idle_seconds: float
     ) -> None:
         self._engines = [engine, *([draft] if draft else [])]
         self._prefixes, self.limit, self._idle_seconds = prefixes, limit, idle_seconds
-        self._parking: tuple[Idle, Steps] | None = None
+        self._parking: tuple[Idle, Work] | None = None
         self.longest = bisect.bisect(range(1, engine.plan.context + 1), limit, key=self.claim)
         if self.longest < (least := min(PAGE_SLOTS, engine.plan.context)):
             raise InputError(
@@ -31,19 +31,12 @@ class Memory:
 
     @property
     def used(self) -> int:
-        return sum(engine.pool.used_bytes for engine in self._engines)
+        return sum(engine.used_bytes for engine in self._engines)
 
     def claim(self, length: int, sequence: Sequence | None = None) -> int:
         """The most that a reply needs to reach `length` tokens, if it shares nothing."""
-        layout, *others = (engine.layout for engine in self._engines)
-        page, retention = layout.bytes_for(PAGE_SLOTS), self._engines[0].retention
-        # A batch's pages are open and sealed at once.
-        own = layout.bytes_for(length) + min(length, BATCH_ROWS + PAGE_SLOTS) // PAGE_SLOTS * layout.seals * page
-        if retention and length > (retention.budget or 0):
-            own += 2 * page  # Even the smallest digest has room to grow, and an index.
-            if sequence and sequence.thinned and length <= len(sequence.tokens) + PAGE_SLOTS:
-                own = min(own, sequence.nbytes + 2 * page)
-        return own + sum(other.bytes_for(length + PAGE_SLOTS) for other in others)
+        engine, *drafts = self._engines
+        return engine.peak_bytes(length, sequence) + sum(draft.bytes_for(length + PAGE_SLOTS) for draft in drafts)
 
     def make_room(self, growth: Callable[[], int]) -> None:
         while self._prefixes.idle and (self.used + growth() > self.limit or len(self._prefixes.idle) > _MOST_IDLE):
@@ -52,7 +45,7 @@ class Memory:
     def _release(self, idle: Idle) -> None:
         started, self._parking = self._parking, None
         self._prefixes.idle.remove(idle)
-        run_through(started[1] if started and started[0] is idle else self._prefixes.park(idle.sequence))
+        run_through(started[1] if started and started[0] is idle else self._prefixes.offload(idle.sequence))
 
     def seconds_to_wait(self) -> float | None:
         """Until `tend` has work."""
@@ -65,17 +58,17 @@ class Memory:
             self._parking = None
         while self.seconds_to_wait() == 0:
             oldest = self._prefixes.idle[0]
-            self._parking = self._parking or (oldest, self._prefixes.park(oldest.sequence))
+            self._parking = self._parking or (oldest, self._prefixes.offload(oldest.sequence))
             if next(self._parking[1], True) is None:
                 return
             self._release(oldest)
             del oldest
             if self._idle_seconds:
-                self._engines[0].pool.trim()
+                self._engines[0].trim()
 
     def close(self) -> None:
         """Conversations go to a store on disk, if there is one."""
-        while self._prefixes.idle and self._prefixes.rest and self._prefixes.rest.store.folder:
+        while self._prefixes.idle and self._prefixes.offloading and self._prefixes.offloading.store.folder:
             self._release(self._prefixes.idle[0])
         self._prefixes.idle.clear()
         self._parking = None

@@ -1,4 +1,4 @@
-"""Starting a prompt from what the cache already holds of it."""
+"""Start a prompt from the longest prefix of it that is cached already, live or offloaded."""
 
 import time
 from collections.abc import Generator, Iterable
@@ -14,30 +14,32 @@ from taut.lm.state.sequence import Sequence, shared_length
 
 if TYPE_CHECKING:
     from taut.lm.state.kvtc import Codec
-    from taut.lm.state.store import Entry, Store
+    from taut.lm.state.prompt_store import Entry, PromptStore
 
 _Result = TypeVar("_Result")
-Steps = Generator[None, None, None]
+Work = Generator[None, None, None]  # It pauses after each chunk, so that the caller can do something else.
 
 
-def run_through(steps: Generator[None, None, _Result]) -> _Result:
+def run_through(work: Generator[None, None, _Result]) -> _Result:
     while True:
         try:
-            next(steps)
+            next(work)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
-class Rest:
-    codec: "Codec"
-    store: "Store"
+class Offloading:
+    """Idle sequences are compressed by the codec and kept in the store."""
 
-    def restore(self, entry: "Entry", sequence: Sequence, length: int) -> Steps:
+    codec: "Codec"
+    store: "PromptStore"
+
+    def restore(self, entry: "Entry", sequence: Sequence, length: int) -> Work:
         try:
             yield from self.codec.restore(self.store.load(entry), sequence, length)
         except ValueError:
-            sequence.truncate(0)
+            sequence.rewind(0)
             self.store.discard(entry)
 
 
@@ -48,46 +50,44 @@ class Idle:
     since: float
 
 
-class Prefixes:
-    """Pages that are shared change no logit; a conversation restored from rest is lossy. For one thread at a time."""
+class PrefixCache:
+    """Sharing a live prefix changes no logit, while restoring an offloaded one is lossy. Use it from one thread."""
 
-    def __init__(self, engine: Engine, rest: Rest | None) -> None:
-        self._engine, self.rest = engine, rest
-        self.idle: list[Idle] = []  # The oldest first.
+    def __init__(self, engine: Engine, offloading: Offloading | None) -> None:
+        self._engine, self.offloading = engine, offloading
+        self.idle: list[Idle] = []  # The oldest comes first.
 
-    def reusable(self, prompt_length: int) -> int:
-        """The last tokens are read again, for their logits and for the queries that retention looks at."""
-        return max(0, prompt_length - (self._engine.retention.observed if self._engine.retention else 1))
-
-    def begin(self, prompt: list[int], busy: Iterable[Sequence] = ()) -> tuple[Sequence, Steps | None]:
-        """A sequence for the prompt, and the steps that restore its start, if it has to come from rest."""
-        wanted = np.array(prompt[: self.reusable(len(prompt))], np.int32)
-        is_long = self._engine.layout.is_long(len(prompt))
+    def begin(self, prompt: list[int], busy: Iterable[Sequence] = ()) -> tuple[Sequence, Work | None]:
+        """Return a sequence for the prompt, and the work that restores its prefix if that was offloaded."""
+        wanted = np.array(prompt[: max(0, len(prompt) - self._engine.prompt_tail)], np.int32)
         held = [(idle.sequence, idle.tokens) for idle in self.idle]
-        held += [(sequence, np.array(sequence.tokens)) for sequence in busy if not sequence.thinned]
-        live = [(shared_length(tokens, wanted), own) for own, tokens in held if own.long_context == is_long]
-        entries = self.rest.store.entries if self.rest else []
-        parked = [
-            (shared_length(e.tokens, wanted), e)
-            for e in entries
-            if self._engine.layout.is_long(len(e.tokens)) == is_long
-        ]
+        held += [(sequence, np.array(sequence.tokens)) for sequence in busy if sequence.is_shareable]
+        live = [(shared_length(tokens, wanted), own) for own, tokens in held if own.suits(len(prompt))]
         length, best = max(live, key=itemgetter(0), default=(0, None))
-        stored, entry = max(parked, key=itemgetter(0), default=(0, None))
+        stored, entry = max(self._offloaded(wanted, len(prompt)), key=itemgetter(0), default=(0, None))
         restores = stored >= length + PAGE_SLOTS
         sequence = best.fork() if best and length and not restores else self._engine.new_sequence()
-        sequence.truncate(length)
-        sequence.prompt_length = sequence.known_length = len(prompt)
-        return sequence, self.rest.restore(entry, sequence, stored) if self.rest and entry and restores else None
+        sequence.rewind(length)
+        sequence.prompt_length = sequence.expected_length = len(prompt)
+        if self.offloading and entry and restores:
+            return sequence, self.offloading.restore(entry, sequence, stored)
+        return sequence, None
+
+    def _offloaded(self, wanted: np.ndarray, prompt_length: int) -> list[tuple[int, "Entry"]]:
+        """Return each stored entry that suits the prompt, with the length of their common prefix."""
+        if not self.offloading:
+            return []
+        codec, entries = self.offloading.codec, self.offloading.store.entries
+        return [(shared_length(e.tokens, wanted), e) for e in entries if codec.suits(len(e.tokens), prompt_length)]
 
     def keep(self, sequence: Sequence) -> None:
-        """What retention has thinned suits only the prompt that it was thinned for."""
-        if sequence.thinned or not sequence.tokens:
+        """Keep a finished sequence for later prompts, in place of those that are a prefix of it."""
+        if not sequence.is_shareable or not sequence.tokens:
             return
         tokens = np.array(sequence.tokens, np.int32)
         self.idle = [old for old in self.idle if shared_length(old.tokens, tokens) < len(old.tokens)]
         self.idle.append(Idle(sequence, tokens, time.monotonic()))
 
-    def park(self, sequence: Sequence) -> Steps:
-        if self.rest and not sequence.thinned and len(sequence.tokens) > PAGE_SLOTS:
-            self.rest.store.put((yield from self.rest.codec.park(sequence)))
+    def offload(self, sequence: Sequence) -> Work:
+        if self.offloading and sequence.is_shareable and len(sequence.tokens) > PAGE_SLOTS:
+            self.offloading.store.put((yield from self.offloading.codec.offload(sequence)))

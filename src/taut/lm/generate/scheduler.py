@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from taut.errors import TautError
+from taut.graph.executor import BATCH_ROWS
 from taut.kernels.device import PAGE_SLOTS
 from taut.lm.generate.drafts import Drafter
-from taut.lm.generate.engine import BATCH_ROWS, Engine, Feed
+from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.generation import Client, Generation
 from taut.lm.generate.memory import Memory
-from taut.lm.generate.prefix_cache import Prefixes, Rest, Steps
+from taut.lm.generate.prefix_cache import Offloading, PrefixCache, Work
 from taut.lm.server.errors import ApiError, shutting_down
 from taut.lm.server.metrics import Metrics
 from taut.lm.server.settings import ServerSettings
@@ -34,7 +35,7 @@ class _Stream:
     generation: Generation
     arrived: float = field(default_factory=time.monotonic)
     sequence: cache.Sequence | None = None
-    restoring: Steps | None = None
+    restoring: Work | None = None
     drafter: Drafter | None = None
     has_started: bool = False
     turn_start: int = 0  # How many tokens it had when its turn in the batch began.
@@ -66,9 +67,11 @@ def _beside(long: list[_Stream]) -> list[_Stream]:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, draft: Engine | None, rest: Rest | None, settings: ServerSettings) -> None:
+    def __init__(
+        self, engine: Engine, draft: Engine | None, offloading: Offloading | None, settings: ServerSettings
+    ) -> None:
         self._engine, self._draft, self._settings = engine, draft, settings
-        self._prefixes, self.metrics = Prefixes(engine, rest), Metrics()
+        self._prefixes, self.metrics = PrefixCache(engine, offloading), Metrics()
         self.memory = Memory(engine, draft, self._prefixes, settings.cache_bytes, settings.idle_limit)
         self._changed = threading.Condition()
         self._waiting: deque[_Stream] = deque()
@@ -175,7 +178,7 @@ class Scheduler:
         self.metrics.running.set(len(self._running))
         self.metrics.idle.set(len(self._prefixes.idle))
         self.metrics.cache_bytes.set(self.memory.used)
-        self.metrics.parked_bytes.set(self._prefixes.rest.store.nbytes if self._prefixes.rest else 0)
+        self.metrics.parked_bytes.set(self._prefixes.offloading.store.nbytes if self._prefixes.offloading else 0)
 
     def _step(self) -> None:
         self.memory.tend()
@@ -184,8 +187,7 @@ class Scheduler:
         start = time.perf_counter()
         for stream in self._running:
             if stream.sequence and stream.has_started and not stream.restoring:
-                stream.sequence.known_length = len(stream.generation.tokens)
-                stream.sequence.start_over_for(0)  # Now, so that it is read again in chunks.
+                stream.sequence.expect(len(stream.generation.tokens))
         writing = [
             stream for stream in self._running if stream.has_started and stream.unread == 1 and not stream.restoring
         ]
@@ -325,19 +327,15 @@ class Scheduler:
         generation, sequence, engine = stream.generation, stream.sequence, self._engine
         assert sequence
         length = len(generation.tokens)
-        limits = [most_guesses, generation.max_tokens - generation.generated - 1]
-        # Tokens that are taken back must not have been seen by retention, nor have changed LongRoPE's frequencies.
-        if engine.retention:
-            turn = engine.retention.next_turn(sequence, length - 1) or 0
-            limits.append(0 if sequence.thinned else turn - engine.retention.observed - length)
-        if engine.layout.long_after and length <= engine.layout.long_after:
-            limits.append(engine.layout.long_after - length)
+        limits = [most_guesses, generation.max_tokens - generation.generated - 1, sequence.draft_limit()]
         guesses = []
         if min(limits) > 0:
             stream.drafter = stream.drafter or Drafter(engine.plan.vocabulary, self._settings.lookup, self._draft)
             if draft := self._draft:
-                self.memory.make_room(lambda: draft.layout.bytes_for(min(length, BATCH_ROWS) + PAGE_SLOTS))
+                self.memory.make_room(lambda: draft.bytes_for(min(length, BATCH_ROWS) + PAGE_SLOTS))
             guesses = stream.drafter.guess(generation.tokens, min(limits))
+        if guesses:
+            sequence.snapshot()
         return Feed(sequence, [generation.tokens[-1], *guesses], 1 + len(guesses))
 
     def _deliver(self, stream: _Stream, feed: Feed, logits: np.ndarray) -> None:
@@ -349,7 +347,7 @@ class Scheduler:
             generation.take(row, position)
         added = generation.generated - before
         if guessed:
-            sequence.truncate(len(generation.tokens) - 1)
+            sequence.rewind(len(generation.tokens) - 1)
             self.metrics.guessed_tokens.inc(guessed)
             self.metrics.accepted_tokens.inc(max(0, added - 1))
         self.metrics.generated_tokens.inc(added)

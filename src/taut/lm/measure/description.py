@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import Any
 
-from taut.graph.plan import Attend
 from taut.kernels.device import PAGE_SLOTS
 from taut.lm.models.source import Source
 from taut.lm.state.layout import Layout
@@ -22,7 +21,7 @@ def describe(source: Source) -> dict[str, Any]:
     size = folder_bytes(source.folder)
     return {
         "architecture": source.config.values["model_type"],
-        "layers": sum(isinstance(step, Attend) for step in plan.steps),
+        "layers": sum(step.properties.has_state for step in plan.steps),
         "experts": max((len(step.experts) for step in plan.mixtures), default=0),
         "experts_per_token": max((step.chosen for step in plan.mixtures), default=0),
         "weights": plan.weight_count(),

@@ -46,10 +46,11 @@ class Subject:
         self.engine.forward(Feed(read, tokens, 0))
         if not self.codec:
             return read
-        parked, retention = run_through(self.codec.park(read)), self.engine.retention
+        offloaded, tail = run_through(self.codec.offload(read)), self.engine.prompt_tail
         del read
-        kept = min(len(tokens), max(0, prompt_length - retention.observed)) if retention else len(tokens)
-        run_through(self.codec.restore(parked, restored, kept))
+        # An eviction policy must see the queries of the prompt's last tokens, so those run again.
+        kept = min(len(tokens), max(0, prompt_length - tail)) if tail > 1 else len(tokens)
+        run_through(self.codec.restore(offloaded, restored, kept))
         self.engine.forward(Feed(restored, tokens[kept:], 0))
         return restored
 

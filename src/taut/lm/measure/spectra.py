@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from taut.errors import ModelError
-from taut.graph.plan import Attend, Plan
+from taut.graph.plan import Plan
+from taut.graph.steps import Attend
 from taut.interrupts import interruptible
 from taut.kernels.device import Device
-from taut.lm.generate.engine import Executor, Feed
+from taut.lm.generate.engine import Feed, StepRunner
 from taut.lm.models.source import Source
 
 Sides = tuple[np.ndarray, np.ndarray]  # Keys and values, as [token][head and dimension].
@@ -30,11 +31,11 @@ def keys_and_values(
     """For each text, those of every layer."""
     plan, layers = source.plan, attention_steps(source.plan)
     buffers = list(dict.fromkeys(plan.buffers[value.buffer] for step in layers for value in step.inputs[1:3]))
-    executor = Executor(plan.steps[: plan.steps.index(layers[-1]) + 1], source.weights, device, [], buffers)
+    runner = StepRunner(plan.steps[: plan.steps.index(layers[-1]) + 1], source.weights, device, [], buffers)
     advance(0.0)
     for number, text in enumerate(texts, 1):
         found = {value.buffer: np.empty((len(text), value.width), np.float32) for value in buffers}
-        executor.run([Feed(executor.new_sequence(), text, len(text))], [], [*found.values()])
+        runner.run([Feed(runner.new_sequence(), text, len(text))], [], [*found.values()])
         if not all(np.abs(rows).max() < 1e15 for rows in found.values()):
             raise ModelError(f"{source.name} gives keys or values that are not finite, or huge. Check its weights.")
 

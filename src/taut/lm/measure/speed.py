@@ -12,10 +12,13 @@ from taut.errors import InputError, check_integer
 from taut.formats.composite import RowMap
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.masked import ListedMatrix
+from taut.graph.executor import BATCH_ROWS
 from taut.graph.lowering import Select, with_selection
-from taut.graph.plan import Experts, Linear, Project, Step
+from taut.graph.plan import Experts
+from taut.graph.steps import Step
+from taut.graph.values import Linear
 from taut.kernels.device import PAGE_SLOTS
-from taut.lm.generate.engine import BATCH_ROWS, Engine, Feed
+from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.prefix_cache import run_through
 from taut.lm.state.sequence import Sequence
 
@@ -43,7 +46,7 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class RestSpeed:
+class OffloadSpeed:
     tokens: int
     live_bytes: int
     parked_bytes: int
@@ -77,8 +80,8 @@ def measure_speed(engine: Engine, prompt: int, generate: int, depth: int = 0, re
     base = engine.new_sequence()
     base.prompt_length = depth or None
     engine.forward(Feed(base, tokens[:depth], 0))
-    if depth and not base.thinned:
-        base.reserve(1)  # Frees the open copies of pages that were just sealed.
+    if depth and base.is_shareable:
+        base.reserve(1)  # Frees the open copies of pages that were just packed.
 
     def prefill(sequence: Sequence, count: int) -> None:
         engine.forward(Feed(sequence, tokens[depth : depth + count]))
@@ -97,7 +100,7 @@ def measure_speed(engine: Engine, prompt: int, generate: int, depth: int = 0, re
     prefills = [rate(prefill, prompt) for _ in range(repetitions + 1)][1:] if prompt else []
     decodes = [rate(decode, count) for count in [1] + [generate] * repetitions][1:] if generate else []
     means = [statistics.fmean(samples) if samples else None for samples in (prefills, decodes)]
-    sizes = base.nbytes, _bytes_read(base)
+    sizes = base.nbytes, base.bytes_read
     return Speed(
         prompt,
         generate,
@@ -112,36 +115,27 @@ def measure_speed(engine: Engine, prompt: int, generate: int, depth: int = 0, re
     )
 
 
-def _bytes_read(sequence: Sequence) -> int:
-    total = 0
-    for layer in sequence.layout.layers:
-        pages, window = sequence.pages[layer.tables], layer.step.window
-        total += sequence.pool.bytes_of(
-            pages[..., max(0, len(sequence.tokens) - window) // PAGE_SLOTS if window else 0 :]
-        )
-        total += len(pages) * sequence.digest.bytes_read if sequence.digest and not window else 0
-    return total
-
-
-def measure_rest(engine: Engine, codec: "Codec", count: int) -> RestSpeed:
+def measure_offloading(engine: Engine, codec: "Codec", count: int) -> OffloadSpeed:
     """On random tokens."""
     tokens = np.random.default_rng(0).integers(engine.plan.vocabulary, size=count).tolist()
-    return time_rest(engine, codec, tokens)[0]
+    return time_offloading(engine, codec, tokens)[0]
 
 
-def time_rest(engine: Engine, codec: "Codec", tokens: list[int]) -> tuple[RestSpeed, Sequence, Sequence]:
+def time_offloading(engine: Engine, codec: "Codec", tokens: list[int]) -> tuple[OffloadSpeed, Sequence, Sequence]:
     """With the sequence as it was read, and as it was restored."""
     live, restored, warm_up = (engine.new_sequence() for _ in range(3))
     engine.forward(Feed(warm_up, tokens[:BATCH_ROWS], 0))
-    run_through(codec.restore(run_through(codec.park(warm_up)), engine.new_sequence(), len(tokens)))  # Packs the bases.
+    run_through(
+        codec.restore(run_through(codec.offload(warm_up)), engine.new_sequence(), len(tokens))
+    )  # Packs the bases.
     times = [time.perf_counter()]
     engine.forward(Feed(live, tokens, 0))
     times.append(time.perf_counter())
-    parked = run_through(codec.park(live))
+    offloaded = run_through(codec.offload(live))
     times.append(time.perf_counter())
-    run_through(codec.restore(parked, restored, len(tokens)))
+    run_through(codec.restore(offloaded, restored, len(tokens)))
     seconds = np.diff([*times, time.perf_counter()]).tolist()
-    return RestSpeed(len(tokens), engine.layout.bytes_for(len(tokens)), parked.nbytes, *seconds), live, restored
+    return OffloadSpeed(len(tokens), engine.bytes_for(len(tokens)), offloaded.nbytes, *seconds), live, restored
 
 
 def _products(step: Step) -> list[tuple[Linear, float]]:
@@ -149,7 +143,7 @@ def _products(step: Step) -> list[tuple[Linear, float]]:
     if isinstance(step, Experts):
         share = step.chosen / len(step.experts)
         return [(step.router, 1.0), *((w, share) for expert in step.experts for w in expert.linears().values())]
-    return [(linear, 1.0) for linear in step.linears] if isinstance(step, Project) else []
+    return [(linear, 1.0) for linear in step.matrices] if step.properties.phase != "row" else []
 
 
 def measure_limits(engine: Engine, speed: Speed) -> Limits:
@@ -164,7 +158,7 @@ def measure_limits(engine: Engine, speed: Speed) -> Limits:
                 if not isinstance(leaf, RowMap | ListedMatrix):
                     work[isinstance(leaf, GroupedMatrix)] += share * rows * leaf.outputs * leaf.inputs
     multiply_adds, integer = sum(work), work[True] >= work[False]
-    token_bytes += speed.cache_bytes_read + speed.generate / 2 * engine.layout.bytes_for(PAGE_SLOTS) / PAGE_SLOTS
+    token_bytes += speed.cache_bytes_read + speed.generate / 2 * engine.bytes_for(PAGE_SLOTS) / PAGE_SLOTS
 
     mapped = (np.frombuffer(file.data, np.uint8) for file in engine.weights.checkpoint.files)
     probe = next((data for data in mapped if len(data) >= _PROBE_BYTES), None)

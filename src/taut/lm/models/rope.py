@@ -1,25 +1,12 @@
 """Rotary position frequencies, under every spelling and scaling that checkpoints use."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
+from taut.graph.steps import Rope
 from taut.lm.models.config import MAX_EXTENT, Config
-
-
-@dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...]
-    factor: float = 1.0  # On both cosine and sine.
-    # LongRoPE changes every position's angles once the sequence is longer than `long_after`.
-    long_frequencies: tuple[float, ...] | None = None
-    long_after: int | None = None
-    # For exporting: the unscaled frequencies' base, and the stretch and trained length of YaRN with its usual settings.
-    base: float = field(default=0.0, compare=False)
-    yarn: tuple[float, int] | None = field(default=None, compare=False)
-    context: int = field(default=0, compare=False)  # The most positions that it is meant for.
-    is_dynamic: bool = field(default=False, compare=False)
 
 
 def rope_settings(config: Config) -> Config:

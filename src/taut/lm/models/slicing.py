@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from taut.errors import ModelError
-from taut.graph.plan import Add, Embed, Linear, Normalize, Plan, Project, Step, Value
+from taut.graph.plan import Plan
+from taut.graph.steps import Activate, Add, Angles, Attend, Embed, Normalize, Project, Step
+from taut.graph.values import Linear, Value
 
 
 class Stream:
@@ -39,6 +41,7 @@ class Stream:
 def check_sliceable(plan: Plan, name: str) -> None:
     if plan.mixtures:
         raise ModelError(f"{name} is a mixture of experts, which taut does not slice. Choose another recipe.")
+    plan.require_steps("Slicing", Embed, Angles, Normalize, Project, Activate, Add, Attend)
     normalized = {step.outputs[0].buffer for step in plan.steps if isinstance(step, Normalize)}
     if any(value.buffer in normalized for step in plan.steps if isinstance(step, Add) for value in step.inputs):
         raise ModelError(

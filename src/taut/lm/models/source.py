@@ -136,7 +136,8 @@ def _open_compressed(name: str, located: Located, private: bool) -> Source:
     weights, config = packed_weights(files[WEIGHTS]), read_config(folder)
     plan = build_plan(config, weights)
     width = _sliced_width(files[WEIGHTS], plan, name)
-    weights.check(plan := sliced_plan(plan, width) if width else plan)
+    plan = sliced_plan(plan, width) if width else plan
+    plan.check(weights)
     if adapter := adapter_weights_in(folder):
         warn_of_unmerged(adapter, "taut merges an adapter only into uncompressed weights")
     cache_files = {method: files[file] for method, file in prepared.items()}
@@ -160,7 +161,7 @@ def _open_original(name: str, located: Located, private: bool) -> Source:
     plan = build_plan(config, weights)
     for router in (step.router for step in plan.mixtures if step.router.name in weights.packed):
         weights.checkpoint.tensors[router.tensor] = weights.packed.pop(router.name).decode()
-    weights.check(plan)
+    plan.check(weights)
     warn_of_unused(weights, plan)
     return Source(
         name, located.folder, config, plan, weights, frozenset(), None, quantized_with=method, located=located

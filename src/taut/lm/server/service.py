@@ -13,7 +13,7 @@ from taut.errors import InputError
 from taut.kernels.choice import choose_device
 from taut.lm.calls.grammars import ReplyFormat
 from taut.lm.calls.tool_template import ToolTemplate
-from taut.lm.generate.cache_settings import open_engine, open_rest
+from taut.lm.generate.cache_settings import open_engine, open_offloading
 from taut.lm.generate.drafts import open_draft
 from taut.lm.generate.generation import Client, Generation
 from taut.lm.generate.grammar import Grammar, Vocabulary
@@ -88,7 +88,7 @@ class Service:
         draft = (
             None if settings.draft is None else open_draft(open_source(settings.draft, private=True), source, device)
         )
-        self.scheduler = Scheduler(engine, draft, open_rest(source, engine, settings.cache), settings)
+        self.scheduler = Scheduler(engine, draft, open_offloading(source, engine, settings.cache), settings)
         self.context = self.scheduler.memory.longest
 
     def complete(self, body: bytes) -> Job:

@@ -1,1 +1,1 @@
-"""The paged KV cache: how tokens are encoded, which are retained, and where idle ones rest."""
+"""Keep what a sequence remembers of its tokens: the state interface, KV pages, eviction and offloading."""

@@ -1,65 +1,112 @@
-"""What the policies that evict tokens have in common."""
+"""Define what the policies that evict tokens from the KV cache have in common."""
 
-from abc import ABC, abstractmethod
+import copy
+from abc import abstractmethod
+from collections import deque
 from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 
 from taut.kernels.device import PAGE_SLOTS
+from taut.lm.state.kv_pages import KvPages
 from taut.lm.state.layout import Layer
-from taut.lm.state.sequence import Sequence
+from taut.lm.state.sequence import UNLIMITED, Sequence, State
 
 
-class Retention(ABC):
-    """Has a turn where the prompt ends and after each page's worth of the reply, however the tokens arrive."""
+class Eviction(State):
+    """This is an eviction policy at work on one sequence.
 
-    observed: int  # The last queries that it needs to see; at most PAGE_SLOTS.
+    It runs where the prompt ends, and after each page's worth of the reply. Batches are split at those lengths, so the
+    result does not depend on how the tokens arrive.
+    """
+
+    observed: int  # It needs the queries of this many of the last tokens, at most PAGE_SLOTS.
 
     def __init__(self, budget: int | None) -> None:
         self.budget = budget
+        self.evicted_at = 0  # The policy last acted at this length.
+        self._queries: deque[np.ndarray] = deque(maxlen=self.observed)
 
-    def next_turn(self, sequence: Sequence, length: int) -> int | None:
-        """The first one after `length` tokens. A sequence within its budget has none."""
+    @abstractmethod
+    def evict(self, sequence: Sequence, queries: np.ndarray) -> None:
+        """Apply the policy, and set `evicted_at` if it acted."""
+
+    def _next_run(self, sequence: Sequence, length: int) -> int | None:
+        """Return the first length beyond `length` at which the policy runs. It never runs within the budget."""
         if (prompt := sequence.prompt_length) is None:
             return None
         length = max(length, self.budget or 0)
         return prompt if length < prompt else length + PAGE_SLOTS - (length - prompt) % PAGE_SLOTS
 
-    def after(self, sequence: Sequence, queries: np.ndarray) -> None:
-        """Takes the queries of the tokens that were just read."""
-        sequence.queries.extend(query.copy() for query in queries[-self.observed :])
-        while len(sequence.queries) > self.observed:
-            sequence.queries.popleft()
-        if self.next_turn(sequence, len(sequence.tokens) - 1) == len(sequence.tokens):
+    def batch_limit(self, sequence: Sequence) -> int:
+        run = self._next_run(sequence, len(sequence.tokens))
+        return run - len(sequence.tokens) if run else UNLIMITED
+
+    def draft_limit(self, sequence: Sequence) -> int:
+        """Allow only draft tokens whose queries the policy would not see."""
+        run = self._next_run(sequence, len(sequence.tokens))
+        return run - self.observed - len(sequence.tokens) - 1 if run and not self.evicted_at else 0
+
+    def observes(self, sequence: Sequence, count: int) -> bool:
+        """Say whether the policy needs the queries of some of the next `count` tokens."""
+        return self.batch_limit(sequence) - count < self.observed
+
+    def observe(self, sequence: Sequence, queries: np.ndarray) -> None:
+        """Take the queries of the tokens that were just appended, and run the policy if it is due."""
+        self._queries.extend(query.copy() for query in queries[-self.observed :])
+        if self._next_run(sequence, len(sequence.tokens) - 1) == len(sequence.tokens):
             with np.errstate(all="ignore"):  # Sampling reports a model that is not finite.
-                self.apply(sequence, np.array(sequence.queries))
-            sequence.queries.clear()
+                self.evict(sequence, np.array(self._queries))
+            self._queries.clear()
 
-    @abstractmethod
-    def apply(self, sequence: Sequence, queries: np.ndarray) -> None: ...
+    @property
+    def nbytes(self) -> int:
+        return 0
+
+    @property
+    def is_shareable(self) -> bool:
+        """Say no once the policy has acted, since what it kept suits only this prompt."""
+        return not self.evicted_at
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._queries = self._queries.copy()
+        return other
+
+    def rewind_point(self, length: int) -> int:
+        return 0 if self.evicted_at else length
+
+    def rewind(self, length: int) -> None:
+        self.evicted_at = 0
+        self._queries.clear()
 
 
-def global_layers(sequence: Sequence) -> list[Layer]:
-    """A layer with a sliding window reads few tokens anyway, and is left alone."""
-    return [layer for layer in sequence.layout.layers if not layer.step.window]
+def eviction_of(sequence: Sequence) -> Eviction:
+    return sequence[Eviction]  # type: ignore[type-abstract]
 
 
-def each_table(sequence: Sequence, queries: np.ndarray) -> Iterator[tuple[Layer, slice, np.ndarray]]:
-    """With its queries, as [query head][token][dimension]."""
-    for layer in global_layers(sequence):
+def global_layers(pages: KvPages) -> list[Layer]:
+    """Return the layers to evict from. One with a sliding window reads few tokens anyway, and is left alone."""
+    return [layer for layer in pages.layout.layers if not layer.step.window]
+
+
+def each_table(pages: KvPages, queries: np.ndarray) -> Iterator[tuple[Layer, slice, np.ndarray]]:
+    """Yield each table of the global layers with its queries, as [query head][token][dimension]."""
+    for layer in global_layers(pages):
         heads = layer.step.heads
         by_head = queries[:, layer.observed].reshape(len(queries), heads.kv, -1, heads.size).transpose(1, 2, 0, 3)
         for table, own in enumerate(by_head, layer.tables.start):
             yield layer, slice(table, table + 1), own
-        sequence.pool.trim()
+        pages.pool.trim()
 
 
-def attention_shares(queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """[query head][token][key], for queries that belong to the last keys."""
+def attention_weights(queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Return the attention weights as [query head][token][key], for queries that belong to the last keys."""
     heads, count, size = queries.shape
     scores = (queries.reshape(-1, size) @ keys.T).reshape(heads, count, len(keys))
     scores[..., -count:] += np.triu(np.full((count, count), -np.inf, np.float32), 1)
     scores -= scores.max(axis=-1, keepdims=True)
-    shares = np.exp2(np.maximum(scores, -60, out=scores), out=scores)
-    shares /= shares.sum(axis=-1, keepdims=True)
-    return np.asarray(shares)
+    weights = np.exp2(np.maximum(scores, -60, out=scores), out=scores)
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return np.asarray(weights)

@@ -1,4 +1,4 @@
-"""What each layer keeps in its pages. csrc/lm/contract.h has the bytes."""
+"""Describe what each attention layer keeps in its pages. The attention kernels' contract gives the bytes."""
 
 import functools
 import math
@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from taut.graph.plan import Angles, Attend, Step
+from taut.graph.steps import Angles, Attend, Rope, Step
 from taut.kernels.device import PAGE_SLOTS
 from taut.kernels.program import floats
-from taut.lm.models.rope import Rope
 
 LINE_BYTES = 64
 SIDES = ("keys", "values")
-# As native code numbers them, with the bits of a sealed value. Latents are kept as f16 keeps whole heads.
+# As native code numbers them, with the bits of a packed value. Palu's latents use the encoding f16.
 VALUE_BITS = {"f16": 16, "q8": 8, "q4": 4, "qjl": 2}
 
 
@@ -24,7 +23,7 @@ def round_up(value: int, step: int) -> int:
 
 @dataclass(frozen=True)
 class Bases:
-    """Palu's, for one layer: orthonormal columns for each group of KV heads, as [group][head and dimension][rank]."""
+    """These are Palu's orthonormal bases for one layer, as [group of KV heads][head and dimension][rank]."""
 
     keys: np.ndarray
     values: np.ndarray
@@ -34,17 +33,17 @@ class Bases:
 class Layer:
     step: Attend
     rope: Rope | None
-    tables: slice  # One for each KV head, or for each group that shares latents.
-    observed: slice  # Its columns among the queries of all layers.
+    tables: slice  # There is a page table for each KV head, or for each group that shares latents.
+    observed: slice  # These are its columns among the queries of all layers.
     numbers: dict[str, float]
     arrays: dict[str, np.ndarray] = field(repr=False)
-    page_bytes: tuple[int, int]  # Open and sealed.
+    page_bytes: tuple[int, int]  # These are the sizes of an open and of a packed page.
 
 
 class Layout:
     def __init__(self, steps: Sequence[Step], encoding: str = "f16", bases: Sequence[Bases] | None = None) -> None:
         self.encoding = encoding
-        self.seals = encoding != "f16"
+        self.packs, self.has_latents = encoding != "f16", bool(bases)
         self.layers: list[Layer] = []
         self.tables = self.observed_width = 0
         ropes = {step.outputs[0]: step.rope for step in steps if isinstance(step, Angles)}
@@ -77,19 +76,19 @@ class Layout:
         return PAGE_SLOTS * (2 * key_width + 2 * padded + 8), keys + values
 
     def is_long(self, length: int) -> bool:
-        """Whether LongRoPE turns a sequence of this length by its long frequencies."""
+        """Say whether LongRoPE rotates a sequence of this length by its long frequencies."""
         return self.long_after is not None and length > self.long_after
 
     def bytes_for(self, tokens: int) -> int:
-        """Of a sequence from which nothing is evicted."""
+        """Return the size of the pages of a sequence from which nothing is evicted."""
         pages = -(-tokens // PAGE_SLOTS)
-        sealed = max(0, pages - 2) if self.seals else 0
-        return int(self.page_bytes.sum(axis=0) @ (pages - sealed, sealed))
+        packed = max(0, pages - 2) if self.packs else 0
+        return int(self.page_bytes.sum(axis=0) @ (pages - packed, packed))
 
 
 @functools.cache
 def sketch_matrix(size: int) -> np.ndarray:
-    """QJL's, as [dimension][bit]: orthogonal blocks, each direction as long as a normal vector is on average."""
+    """Return QJL's projection as [dimension][bit]: orthogonal blocks, scaled to a normal vector's mean length."""
     bits, random = 2 * round_up(size, 16), np.random.default_rng(0)
     blocks = [np.linalg.qr(random.normal(size=(size, size)))[0] for _ in range(-(-bits // size))]
     length = math.sqrt(2) * math.exp(math.lgamma((size + 1) / 2) - math.lgamma(size / 2))
@@ -97,7 +96,7 @@ def sketch_matrix(size: int) -> np.ndarray:
 
 
 def angles_of(rope: Rope | None, positions: np.ndarray, long_context: bool) -> np.ndarray:
-    """[position][cosines, then sines], as the kernels turn keys."""
+    """Return [position][cosines, then sines], by which the kernels rotate keys."""
     if rope is None:
         return np.zeros((len(positions), 0), np.float32)
     frequencies = rope.long_frequencies if long_context and rope.long_frequencies else rope.frequencies
@@ -107,6 +106,6 @@ def angles_of(rope: Rope | None, positions: np.ndarray, long_context: bool) -> n
 
 @functools.lru_cache(8)
 def past_angles(rope: Rope, pages: int, long_context: bool) -> np.ndarray:
-    """[page][cosines, then sines][slot], for keys that are rebuilt from latents."""
+    """Return [page][cosines, then sines][slot], for keys that are rebuilt from latents."""
     angles = angles_of(rope, np.arange(pages * PAGE_SLOTS), long_context)
     return floats(angles.reshape(pages, PAGE_SLOTS, -1).transpose(0, 2, 1))

@@ -1,19 +1,23 @@
-"""The memory of the KV cache: one growing arena, cut into pages that several sequences may share."""
+"""Hold the memory of the KV cache: one growing arena, cut into pages that several sequences may share."""
 
 import threading
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from taut.kernels.arena import Arena
 from taut.lm.state.layout import LINE_BYTES
-from taut.lm.state.sparse_index import Digest
 from taut.system.process import call_in_forked_children
 
-_MOST_BYTES = LINE_BYTES << 31  # What a page table can name.
-_MOST_SPARE_BYTES = 1 << 26  # Of free pages that stay resident while pages of another size are added.
+_MOST_BYTES = LINE_BYTES << 31  # A page table can address this much.
+_MOST_SPARE_BYTES = 1 << 26  # This much of free pages stays resident while pages of another size are added.
+
+
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
 
 
 class PagePool:
@@ -21,8 +25,8 @@ class PagePool:
 
     def __init__(self, arena: Arena) -> None:
         self.lock = threading.RLock()
-        self.lines = np.array([-1], np.int32)  # Where each page starts.
-        self.digests: weakref.WeakSet[Digest] = weakref.WeakSet()
+        self.lines = np.array([-1], np.int32)  # Each page starts at this cache line of the arena.
+        self._beside: weakref.WeakSet[Sized] = weakref.WeakSet()
         self._sizes = np.zeros(1, np.int64)
         self._holders = np.zeros(1, np.int32)
         self._resident = np.zeros(1, bool)
@@ -33,7 +37,7 @@ class PagePool:
 
     @property
     def memory(self) -> Any:
-        """Not to be kept, since the arena moves as it grows."""
+        """Return a view of the arena. Do not keep it, since the arena moves as it grows."""
         return self._arena.view(self._end)
 
     @property
@@ -50,13 +54,18 @@ class PagePool:
     def used_bytes(self) -> int:
         with self.lock:
             self._collect()
-            return self._used + sum(digest.nbytes for digest in self.digests)
+            return self._used + sum(other.nbytes for other in self._beside)
+
+    def count_in(self, other: Sized) -> None:
+        """Count memory outside the arena in `used_bytes`, for as long as its owner lives."""
+        with self.lock:
+            self._beside.add(other)
 
     def bytes_of(self, pages: np.ndarray) -> int:
         return int(self._sizes[pages].sum())
 
     def take(self, sizes: np.ndarray) -> np.ndarray:
-        """A page of each of these sizes in bytes, the lowest free ones first."""
+        """Take a page of each of these sizes in bytes, the lowest free ones first."""
         self._collect()
         pages = np.zeros(len(sizes), np.int32)
         for size in np.unique(sizes)[::-1].tolist():
@@ -91,7 +100,7 @@ class PagePool:
         return copies
 
     def give_back(self, pages: np.ndarray) -> None:
-        """Safe from any thread, and from a finalizer."""
+        """Let go of these pages. Any thread may call this, and so may a finalizer."""
         if (held := pages[pages > 0]).size:
             self._returned.append(held)
 
@@ -102,7 +111,7 @@ class PagePool:
             self._used -= self.bytes_of(pages[self._holders[pages] == 0])
 
     def trim(self) -> None:
-        """Returns the memory of free pages to the system."""
+        """Return the memory of free pages to the system."""
         with self.lock:
             self._collect()
             free = self._holders[1:] == 0
@@ -134,7 +143,7 @@ _pools: "weakref.WeakSet[PagePool]" = weakref.WeakSet()
 
 
 def _unlock_after_fork() -> None:
-    """The thread that held a lock did not come along."""
+    """Give the child new locks, since the threads that held the old ones did not come along."""
     for pool in _pools:
         pool.lock = threading.RLock()
 

@@ -1,4 +1,4 @@
-"""The files that `taut compress --kv` adds to a folder, for the methods that need calibration. See docs/formats.md."""
+"""Read and write the calibrated Palu and KVTC files that `taut compress --kv` adds. See docs/formats.md."""
 
 import shlex
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import numpy as np
 
 from taut.errors import InputError, ModelError
 from taut.formats.stored import compact_json, read_metadata
-from taut.graph.plan import Attend
+from taut.graph.steps import Attend
 from taut.lm.models.source import CACHE_FILES, Source
 from taut.lm.state.layout import Bases
 from taut.store.tensor_file import write_tensors
@@ -41,7 +41,7 @@ class Prepared:
             )
 
     def tensor(self, name: str, dtype: type, *shape: int | None) -> np.ndarray:
-        """None in `shape` is any length."""
+        """Return a tensor of this type and shape. None in `shape` allows any length."""
         found = self.file.tensors.get(name)
         if found is None or found.dtype != dtype or found.ndim != len(shape):
             raise self.damaged(name)

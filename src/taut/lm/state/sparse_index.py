@@ -1,4 +1,4 @@
-"""Tokens stored so that a query can find and read just a few of them. csrc/lm/digest.h reads these bytes."""
+"""Store tokens so that a query can find and read just a few of them. The attention kernels read these bytes."""
 
 from dataclasses import dataclass
 
@@ -6,13 +6,13 @@ import numpy as np
 
 from taut.lm.state.layout import LINE_BYTES, round_up
 
-INDEX_STEPS = 16  # In one standard deviation.
+INDEX_STEPS = 16  # One standard deviation has this many steps.
 
 
 @dataclass(frozen=True)
 class Selection:
-    group: int  # Consecutive tokens that are chosen together.
-    channels: int  # Of the query, from which a group's score is guessed.
+    group: int  # This many consecutive tokens are chosen together.
+    channels: int  # A group's score is estimated from this many of the query's channels.
     chosen_groups: int
 
 
@@ -25,8 +25,8 @@ def table_bytes(head_size: int, capacity: int, bits: int, group: int) -> int:
     return 16 * padded + 2 * head_size * _index_stride(capacity, group) + capacity * (8 + padded * bits // 4)
 
 
-class Digest:
-    """The same number of tokens for each table. Each channel is centred and scaled as its first tokens were."""
+class SparseIndex:
+    """Each table holds the same number of tokens. Each channel is centred and scaled as its first tokens were."""
 
     def __init__(self, tables: int, head_size: int, capacity: int, bits: int, selection: Selection) -> None:
         self.tokens, self.capacity, self.bits, self.selection = 0, capacity, bits, selection
@@ -34,10 +34,14 @@ class Digest:
         self._stride = _index_stride(capacity, selection.group)
         self._rows_start = 16 * self._padded + 2 * head_size * self._stride
         self.data = np.zeros((tables, table_bytes(head_size, capacity, bits, selection.group)), np.uint8)
-        self.nbytes = 0  # Of the tables that are in use. The others are never touched, and take no memory.
+        self._tables_in_use = 0  # The others are never touched, and take no memory.
 
     @property
-    def facts(self) -> np.ndarray:
+    def nbytes(self) -> int:
+        return self._tables_in_use * self.data.shape[1]
+
+    @property
+    def settings(self) -> np.ndarray:
         rule = self.selection
         return np.array(
             [self.tokens, self.capacity, self.bits, rule.group, rule.channels, rule.chosen_groups], np.int32
@@ -45,30 +49,31 @@ class Digest:
 
     @property
     def bytes_read(self) -> int:
-        """Of one table, for one token."""
+        """Return how many bytes one token reads."""
         rule, row_bytes = self.selection, (self.data.shape[1] - self._rows_start) // self.capacity
-        return self.tokens // rule.group * rule.channels + min(self.tokens, rule.group * rule.chosen_groups) * row_bytes
+        chosen = min(self.tokens, rule.group * rule.chosen_groups)
+        return self._tables_in_use * (self.tokens // rule.group * rule.channels + chosen * row_bytes)
 
     def channels(self, tables: slice) -> np.ndarray:
-        """[table][keys, values][offset, step][channel]"""
+        """Return [table][keys, values][offset, step][channel]."""
         floats = self.data[tables, : 16 * self._padded].view(np.float32)
         return floats.reshape(-1, 2, 2, self._padded)[..., : self._size]
 
     def index(self, tables: slice) -> np.ndarray:
-        """[table][channel][largest, smallest][group]"""
+        """Return the bounds of the keys, as [table][channel][largest, smallest][group]."""
         return self.data[tables, 16 * self._padded : self._rows_start].reshape(-1, self._size, 2, self._stride)
 
     def _rows(self, tables: slice, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """Scales and packed codes, as [table][token][key, value]."""
+        """Return the scales and packed codes, as [table][token][key, value]."""
         rows = self.data[tables, self._rows_start :]
         rows = rows.reshape(len(rows), self.capacity, -1)[:, start:stop]
         return rows[..., :8].view(np.float32), rows[..., 8:].reshape(*rows.shape[:2], 2, -1)
 
     def write(self, tables: slice, start: int, keys: np.ndarray, values: np.ndarray) -> None:
-        """[table][token][dimension], as the tokens from `start` on. The caller counts them afterwards."""
+        """Write [table][token][dimension] as the tokens from `start` on. The caller then adds them to `tokens`."""
         channels, (scales, packed) = self.channels(tables), self._rows(tables, start, start + keys.shape[1])
         top = (1 << self.bits - 1) - 1
-        self.nbytes += 0 if start else self.data[tables].nbytes
+        self._tables_in_use += 0 if start else len(self.data[tables])
         for side, numbers in enumerate((keys, values)):
             if not start:
                 spread = numbers.std(axis=1)
@@ -89,7 +94,7 @@ class Digest:
             packed[:, :, side] = codes.view(np.uint8) if self.bits == 16 else codes
 
     def _extend_index(self, tables: slice, start: int, keys: np.ndarray) -> None:
-        """Bounds are rounded outward."""
+        """Update the bounds of each group, rounding them outward."""
         group, index = self.selection.group, self.index(tables)
         first, before = divmod(start, group)
         keys = np.pad(keys, [(0, 0), (before, -(start + keys.shape[1]) % group), (0, 0)], "edge")

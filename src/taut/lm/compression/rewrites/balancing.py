@@ -14,7 +14,8 @@ import numpy as np
 from taut.fit.method import TOKEN_CAP
 from taut.fit.statistics import column_energy, row_factors
 from taut.fit.transforms import relative_energy
-from taut.graph.plan import Activate, Attend, Linear, Normalize, Project, Step, Value
+from taut.graph.steps import Activate, Attend, Normalize, Project, Step
+from taut.graph.values import Linear, Value
 from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from taut.fit.method import Site
-from taut.graph.plan import Add, Embed, Linear, Normalize, Plan, Project
+from taut.graph.plan import Plan
+from taut.graph.steps import Add, Embed, Normalize, Project
+from taut.graph.values import Linear
 from taut.graph.weights import Weights
 from taut.interrupts import interruptible
 from taut.kernels.device import Device

@@ -7,14 +7,15 @@ import numpy as np
 
 from taut.errors import ModelError
 from taut.fit.method import Site
-from taut.fit.statistics import slabs
-from taut.graph.plan import Linear, Project
+from taut.graph.steps import Activate, Add, Angles, Attend, Embed, Normalize, Project
+from taut.graph.values import Linear
 from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
 from taut.lm.compression.rewrites.tensors import with_tensors
 from taut.lm.models.source import Source
 from taut.report.progress import Advance
+from taut.store.slabs import slabs
 
 
 @interruptible
@@ -27,6 +28,7 @@ def check_sortable(source: Source) -> None:
         raise ModelError(
             f"{source.name} is a mixture of experts, whose channels taut does not sort. Choose another recipe."
         )
+    source.plan.require_steps("Sorting channels", Embed, Angles, Normalize, Project, Activate, Add, Attend)
 
 
 def sort_channels(source: Source, texts: list[list[int]], device: Device, advance: Advance) -> Source:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from taut.graph.plan import Linear
+from taut.graph.values import Linear
 from taut.graph.weights import Weights
 from taut.lm.models.adapters.merging import BaseModel, merged_tensors
 from taut.lm.models.adapters.reading import Adapter
@@ -18,7 +18,8 @@ _HEAD_NAMES = ("lm_head", "embed_out")  # GPT-NeoX has had both.
 
 def merge_into(weights: Weights, config: Config, adapter: Adapter) -> tuple[Weights, Config]:
     """The config changes too if the adapter adds tokens, or makes a tied head differ from its embedding."""
-    weights.check(plan := build_plan(config, weights))
+    plan = build_plan(config, weights)
+    plan.check(weights)
     untied = build_plan(config.changed(tie_word_embeddings=False), weights)
     linears = untied.linears().values()
     embedding, head = (next(linear for linear in linears if linear.role == role) for role in ("embedding", "head"))

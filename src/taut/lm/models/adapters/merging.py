@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from taut.errors import ModelError
-from taut.fit.statistics import slabs
 from taut.lm.models.adapters.reading import Adapter
 from taut.store.dtypes import FLOATS, dtype_name, narrow, widen
+from taut.store.slabs import slabs
 from taut.store.tensor_file import Deferred
 
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from taut.graph.plan import Function, Linear, Plan, Role, Stack, Value
+from taut.graph.plan import Plan
+from taut.graph.steps import Function
+from taut.graph.values import Linear, Role, Stack, Value
 from taut.graph.weights import Weights
 from taut.lm.models.architectures import parts
 from taut.lm.models.config import Config

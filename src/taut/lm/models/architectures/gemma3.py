@@ -1,10 +1,12 @@
 """Gemma 3, text only: a norm on both sides of each sublayer, and windowed layers between the global ones."""
 
-from taut.graph.plan import Linear, Plan, Value
+from taut.graph.plan import Plan
+from taut.graph.steps import Rope
+from taut.graph.values import Linear, Value
 from taut.graph.weights import Weights
 from taut.lm.models.architectures import parts
 from taut.lm.models.config import Config
-from taut.lm.models.rope import Rope, read_rope
+from taut.lm.models.rope import read_rope
 
 
 def gemma3(config: Config, weights: Weights) -> Plan:

@@ -1,6 +1,7 @@
 """GPT-2: learned positions, and matrices stored transposed."""
 
-from taut.graph.plan import Linear, Plan, Role, Value
+from taut.graph.plan import Plan
+from taut.graph.values import Linear, Role, Value
 from taut.graph.weights import Weights
 from taut.lm.models.architectures import parts
 from taut.lm.models.config import Config

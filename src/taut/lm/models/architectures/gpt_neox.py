@@ -1,6 +1,7 @@
 """GPT-NeoX and Pythia: attention and MLP side by side, with each head's query, key and value stored together."""
 
-from taut.graph.plan import Linear, Plan
+from taut.graph.plan import Plan
+from taut.graph.values import Linear
 from taut.graph.weights import Weights
 from taut.lm.models.architectures import parts
 from taut.lm.models.config import Config

@@ -1,6 +1,7 @@
 """Granite: Llama's block with four constant factors, and in GraniteMoe with experts for its MLP."""
 
-from taut.graph.plan import Plan, Value
+from taut.graph.plan import Plan
+from taut.graph.values import Value
 from taut.graph.weights import Weights
 from taut.lm.models.architectures import parts
 from taut.lm.models.architectures.experts import Spelling, mixture

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from taut.graph.plan import Linear, Plan, Value
+from taut.graph.plan import Plan
+from taut.graph.values import Linear, Value
 from taut.graph.weights import Weights
 from taut.lm.models.architectures import parts
 from taut.lm.models.architectures.experts import Spelling, mixture, read_expert_count

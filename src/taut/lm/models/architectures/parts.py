@@ -1,6 +1,8 @@
 """Pieces that several architectures share."""
 
-from taut.graph.plan import Function, Heads, Linear, Plan, Value
+from taut.graph.plan import Plan
+from taut.graph.steps import Function, Heads
+from taut.graph.values import Linear, Value
 from taut.graph.weights import Weights
 from taut.kernels.device import MAX_HEAD_SIZE
 from taut.lm.models.config import Config

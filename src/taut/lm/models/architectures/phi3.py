@@ -1,6 +1,7 @@
 """Phi-3: Llama's block with fused projections."""
 
-from taut.graph.plan import Linear, Plan
+from taut.graph.plan import Plan
+from taut.graph.values import Linear
 from taut.graph.weights import Weights
 from taut.lm.models.architectures import parts
 from taut.lm.models.config import Config

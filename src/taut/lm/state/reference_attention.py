@@ -1,4 +1,4 @@
-"""Attention over packed pages and digests in plain NumPy: the twin of csrc/lm/sealing.h, sealed.h and digest.h.
+"""Attend over packed pages and sparse indexes in plain NumPy. These are the twins of the attention kernels.
 
 Everything here is for one KV head. Queries are rotated, and scaled so that 2^score is a weight.
 """
@@ -9,7 +9,7 @@ import numpy as np
 
 from taut.kernels.device import PAGE_SLOTS
 from taut.lm.state.layout import VALUE_BITS, round_up, sketch_matrix
-from taut.lm.state.sparse_index import INDEX_STEPS, Digest
+from taut.lm.state.sparse_index import INDEX_STEPS, SparseIndex
 
 _MOST_OUTLIERS = 8
 
@@ -19,7 +19,7 @@ def _bf16(numbers: np.ndarray, carry: int = 0x8000) -> np.ndarray:
 
 
 def round_channels(page: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Offsets, steps, and each code's distance from the middle."""
+    """Return the offsets, the steps, and each code's distance from the middle."""
     least, most, middle = page.min(axis=0), page.max(axis=0), ((1 << bits) - 1) / 2
     offsets = _bf16(least / 2 + most / 2 if bits > 2 else page.mean(axis=0))
     reach = np.maximum(most - offsets, offsets - least)
@@ -35,7 +35,7 @@ def _as_bytes(rows: np.ndarray) -> np.ndarray:
 
 
 def sketched_scores(queries: np.ndarray, keys: np.ndarray, sketch: np.ndarray) -> np.ndarray:
-    """QJL's estimates for one page."""
+    """Return QJL's estimates of the scores for one page."""
     size = keys.shape[1]
     is_outlier = np.zeros(size, bool)
     is_outlier[np.argsort(-np.square(keys).sum(axis=0), kind="stable")[: min(_MOST_OUTLIERS, size // 4)]] = True
@@ -50,7 +50,7 @@ def sketched_scores(queries: np.ndarray, keys: np.ndarray, sketch: np.ndarray) -
 def attend_pages(
     queries: np.ndarray, keys: np.ndarray, values: np.ndarray, encoding: str, window: int | None
 ) -> np.ndarray:
-    """A query for each token, whose keys and values are as an open page holds them."""
+    """Attend with a query for each token. The keys and values are as an open page holds them."""
     slots, bits = np.arange(len(keys)), VALUE_BITS[encoding]
     pages = [slice(start, start + PAGE_SLOTS) for start in range(PAGE_SLOTS, len(keys) - PAGE_SLOTS, PAGE_SLOTS)]
     scores = queries.astype(np.float64) @ keys.T
@@ -74,29 +74,29 @@ def attend_pages(
     return np.asarray(mixed)
 
 
-def guess_scores(digest: Digest, table: slice, queries: np.ndarray) -> np.ndarray:
-    """[query head][group], for one token."""
-    offsets, steps = digest.channels(table)[0, 0]
+def estimate_scores(index: SparseIndex, table: slice, queries: np.ndarray) -> np.ndarray:
+    """Return one token's estimated scores, as [query head][group]."""
+    offsets, steps = index.channels(table)[0, 0]
     stepped = queries * steps
-    channels = np.argsort(-np.abs(stepped).sum(axis=0), kind="stable")[: digest.selection.channels]
+    channels = np.argsort(-np.abs(stepped).sum(axis=0), kind="stable")[: index.selection.channels]
     sides = (stepped.sum(axis=0)[channels] <= 0).astype(int)
-    bounds = digest.index(table)[0, channels, sides, : -(-digest.tokens // digest.selection.group)]
+    bounds = index.index(table)[0, channels, sides, : -(-index.tokens // index.selection.group)]
     return np.asarray(stepped[:, channels] @ ((bounds - 128.0) / INDEX_STEPS) + (queries @ offsets)[:, None])
 
 
-def attend_digest(
-    digest: Digest, table: slice, queries: np.ndarray, keys: np.ndarray, values: np.ndarray
+def attend_sparse(
+    index: SparseIndex, table: slice, queries: np.ndarray, keys: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
-    """One token's query heads, over their choice from the digest and over the later `keys` and `values`."""
+    """Attend with one token's query heads, over their choice from the index and the later `keys` and `values`."""
 
     def softmax(scores: np.ndarray) -> np.ndarray:
         weights = np.exp2(scores - scores.max(axis=1, keepdims=True))
         return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
-    guesses = softmax(guess_scores(digest, table, queries)).sum(axis=0)
-    groups = np.argsort(-guesses, kind="stable")[: digest.selection.chosen_groups]
-    chosen = np.isin(np.arange(digest.tokens) // digest.selection.group, groups)
+    estimates = softmax(estimate_scores(index, table, queries)).sum(axis=0)
+    groups = np.argsort(-estimates, kind="stable")[: index.selection.chosen_groups]
+    chosen = np.isin(np.arange(index.tokens) // index.selection.group, groups)
     keys, values = (
-        np.vstack([old[0, chosen], new]) for old, new in zip(digest.read(table), (keys, values), strict=True)
+        np.vstack([old[0, chosen], new]) for old, new in zip(index.read(table), (keys, values), strict=True)
     )
     return np.asarray(softmax(queries @ keys.T) @ values)

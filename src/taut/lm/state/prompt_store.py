@@ -1,4 +1,4 @@
-"""Where parked conversations wait: in memory, or in a folder that outlives the process. See docs/formats.md."""
+"""Keep offloaded KV caches in memory, or in a folder that outlives the process. docs/formats.md has the files."""
 
 import contextlib
 import os
@@ -10,8 +10,8 @@ import numpy as np
 
 from taut.errors import ModelError, OutputError, TautWarning
 from taut.formats.stored import compact_json, read_metadata
-from taut.lm.state.kvtc import CHUNK_TOKENS, FIRST_EXACT, Parked
-from taut.lm.state.sequence import Chunk, shared_length
+from taut.lm.state.kvtc import CHUNK_TOKENS, FIRST_EXACT, Chunk, Offloaded
+from taut.lm.state.sequence import shared_length
 from taut.store.staging import explaining, staged_file
 from taut.store.tensor_file import TensorFile, write_tensors
 from taut.store.work_folders import remove_abandoned
@@ -27,11 +27,11 @@ _VERSION = 1
 class Entry:
     tokens: np.ndarray
     nbytes: int
-    content: Parked | Path
+    content: Offloaded | Path
 
 
-class Store:
-    """The oldest go when it is full. `owner` names the model and the encoding, and only its files are touched."""
+class PromptStore:
+    """The oldest entries go when the store is full. It touches only the files of `owner`, a model and an encoding."""
 
     def __init__(self, folder: Path | None, owner: str, most_bytes: int = MOST_BYTES) -> None:
         self.folder, self._owner, self._most_bytes = folder, owner, most_bytes
@@ -61,37 +61,37 @@ class Store:
                     self.discard(Entry(np.zeros(0), 0, path))
         self.entries = [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
 
-    def put(self, parked: Parked) -> None:
-        """Replaces the conversation's earlier turns. A failure costs only a later prefill, so it is a warning."""
-        entry = Entry(parked.tokens, parked.nbytes, parked)
-        if any(shared_length(old.tokens, parked.tokens) == len(parked.tokens) for old in self.entries):
+    def put(self, offloaded: Offloaded) -> None:
+        """Store a conversation in place of its earlier turns. A failure only costs a later prefill, so it warns."""
+        entry = Entry(offloaded.tokens, offloaded.nbytes, offloaded)
+        if any(shared_length(old.tokens, offloaded.tokens) == len(offloaded.tokens) for old in self.entries):
             return
         if self.folder:
-            path = self.folder / f"{self._owner}-{key_of(parked.tokens.tobytes())}.kv"
+            path = self.folder / f"{self._owner}-{key_of(offloaded.tokens.tobytes())}.kv"
             try:
-                _write(path, parked)
+                _write(path, offloaded)
             except OutputError as problem:
                 return warnings.warn(f"A conversation was not kept. {problem}", TautWarning, stacklevel=2)
-            entry = Entry(parked.tokens, parked.nbytes, path)
-        for old in [old for old in self.entries if shared_length(old.tokens, parked.tokens) == len(old.tokens)]:
+            entry = Entry(offloaded.tokens, offloaded.nbytes, path)
+        for old in [old for old in self.entries if shared_length(old.tokens, offloaded.tokens) == len(old.tokens)]:
             self._remove(old)
         self.entries.append(entry)
         while self.nbytes > self._most_bytes or len(self.entries) > _MOST_CONVERSATIONS:
             self._remove(self.entries[0])
 
-    def load(self, entry: Entry) -> Parked:
-        """Raises ValueError for a file that is damaged or gone."""
+    def load(self, entry: Entry) -> Offloaded:
+        """Raise ValueError for a file that is damaged or gone."""
         try:
-            parked = _read(entry.content) if isinstance(entry.content, Path) else entry.content
+            offloaded = _read(entry.content) if isinstance(entry.content, Path) else entry.content
         except ModelError as problem:
             raise ValueError(problem) from None
-        if not np.array_equal(parked.tokens, entry.tokens):
+        if not np.array_equal(offloaded.tokens, entry.tokens):
             raise ValueError("other tokens")
-        return parked
+        return offloaded
 
     def discard(self, entry: Entry) -> None:
         if isinstance(entry.content, Path) and entry.content.exists():
-            problem = f"{entry.content} is damaged, so it is removed. Its conversation will be read afresh."
+            problem = f"{entry.content} is damaged, so it is removed. Its conversation will be prefilled again."
             self._remove(entry)
             warnings.warn(problem, TautWarning, stacklevel=2)
         self._remove(entry)
@@ -103,10 +103,14 @@ class Store:
                 entry.content.unlink()
 
 
-def _write(path: Path, parked: Parked) -> None:
-    parts = [parked.first, *(chunk.data for chunk in parked.chunks), parked.last]
-    tensors = {"tokens": parked.tokens, "stops": np.array([chunk.stop for chunk in parked.chunks], np.int32)}
-    facts = {"version": _VERSION, "long_context": parked.long_context, "check": _check_of(tensors, parked.long_context)}
+def _write(path: Path, offloaded: Offloaded) -> None:
+    parts = [offloaded.first, *(chunk.data for chunk in offloaded.chunks), offloaded.last]
+    tensors = {"tokens": offloaded.tokens, "stops": np.array([chunk.stop for chunk in offloaded.chunks], np.int32)}
+    facts = {
+        "version": _VERSION,
+        "long_context": offloaded.long_context,
+        "check": _check_of(tensors, offloaded.long_context),
+    }
     tensors |= {f"part.{number}": np.frombuffer(part, np.uint8) for number, part in enumerate(parts)}
     with staged_file(path) as staging:
         staging.touch(mode=0o600)  # It holds what was said.
@@ -114,7 +118,7 @@ def _write(path: Path, parked: Parked) -> None:
 
 
 def _check_of(tensors: dict[str, np.ndarray], long_context: object) -> str:
-    """The parts carry DEFLATE's own checksums."""
+    """Return the checksum of all but the parts, which carry DEFLATE's own."""
     return key_of(tensors["tokens"].tobytes(), tensors["stops"].tobytes(), long_context)
 
 
@@ -138,9 +142,9 @@ def _open(path: Path) -> TensorFile:
     return file
 
 
-def _read(path: Path) -> Parked:
+def _read(path: Path) -> Offloaded:
     file = _open(path)
     stops = file.tensors["stops"].tolist()
     first, *coded, last = (file.tensors[f"part.{number}"].tobytes() for number in range(len(stops) + 2))
     long_context = bool(read_metadata(file, _KEY)["long_context"])
-    return Parked(file.tensors["tokens"].copy(), long_context, first, [*map(Chunk, stops, coded)], last)
+    return Offloaded(file.tensors["tokens"].copy(), long_context, first, [*map(Chunk, stops, coded)], last)

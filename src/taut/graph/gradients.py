@@ -1,4 +1,7 @@
-"""The backward pass of a plan on one text, for activations only. Twin: autograd through transformers."""
+"""Run the backward pass of a plan on one text, in NumPy and for activations only.
+
+Budgets use it, so that compressing needs no PyTorch. Its twin is autograd through transformers.
+"""
 
 from collections.abc import Generator
 from typing import NamedTuple
@@ -6,13 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, ndtr, softmax
 
-from taut.fit.statistics import slabs
-from taut.graph.plan import Activate, Add, Angles, Attend, Experts, Normalize, Plan, Project, Step, Value
+from taut.graph.executor import map_steps
+from taut.graph.plan import Experts, Plan
+from taut.graph.routing import route
+from taut.graph.steps import Activate, Add, Angles, Attend, Embed, Normalize, Project, Step, UnknownStepError
+from taut.graph.values import Value
 from taut.graph.weights import Weights
 from taut.interrupts import interruptible
 from taut.kernels.device import Device
-from taut.lm.compression.activations import run_steps
-from taut.lm.compression.routing import route
+from taut.store.slabs import slabs
 
 
 def columns_of(buffers: dict[int, np.ndarray], value: Value) -> np.ndarray:
@@ -21,14 +26,14 @@ def columns_of(buffers: dict[int, np.ndarray], value: Value) -> np.ndarray:
 
 class Visit(NamedTuple):
     step: Step
-    gradients: list[np.ndarray]  # Of its outputs.
-    buffers: dict[int, np.ndarray]  # Of the forward pass of its plan, which may be an expert's.
+    gradients: list[np.ndarray]  # There is one for each output.
+    buffers: dict[int, np.ndarray]  # These come from the forward pass of its plan, which may be an expert's.
 
 
 def walk_back(
     plan: Plan, weights: Weights, buffers: dict[int, np.ndarray], result_gradients: np.ndarray, device: Device
 ) -> Generator[Visit, None, dict[int, np.ndarray]]:
-    """Each step, last first. Returns the gradients of the buffers that no step writes."""
+    """Visit each step, the last one first. Return the gradients of the buffers that no step writes."""
     gradients = {plan.result.buffer: result_gradients}
     for step in reversed(plan.steps):
         if isinstance(step, Angles):
@@ -39,7 +44,7 @@ def walk_back(
             passed = [(yield from _through_experts(step, weights, inputs[0], given[0], device))]
         else:
             passed = _pass_back(step, weights, inputs, given)
-        for value, gradient in zip(step.inputs, passed, strict=False):  # Angles get none.
+        for value, gradient in zip(step.inputs, passed, strict=False):  # The angles get no gradient.
             if value.buffer not in gradients:
                 gradients[value.buffer] = np.zeros_like(buffers[value.buffer])
             columns_of(gradients, value)[:] += gradient
@@ -53,9 +58,7 @@ def _through_experts(
     total, score_gradients = np.zeros_like(x), np.zeros_like(routing.shares)
     for number, expert in enumerate(step.experts):
         if len(rows := np.flatnonzero(routing.chosen[:, number])):
-            buffers = {0: x[rows]} | run_steps(
-                expert.steps, weights, [0] * len(rows), {expert.buffers[0]: x[rows]}, device
-            )
+            buffers = {0: x[rows]} | map_steps(expert.steps, weights, {expert.buffers[0]: x[rows]}, device)
             gradient = given[rows] * routing.shares[rows, number, None]
             score_gradients[rows, number] = np.einsum("to,to->t", gradient, buffers[expert.result.buffer])
             total[rows] += (yield from walk_back(expert, weights, buffers, gradient, device))[0]
@@ -75,7 +78,7 @@ def _pass_back(step: Step, weights: Weights, inputs: list[np.ndarray], given: li
                     total += gradient[:, rows] @ slab
             return [total]
         case Normalize():
-            return [_through_norm(step, inputs[0], given[0], weights.gain(step))]
+            return [_through_norm(step, inputs[0], given[0], step.gain(weights))]
         case Activate():
             value, slope = _value_and_slope(step, inputs[0])
             return [given[0] * slope * inputs[1], given[0] * value] if len(inputs) > 1 else [given[0] * slope]
@@ -83,7 +86,9 @@ def _pass_back(step: Step, weights: Weights, inputs: list[np.ndarray], given: li
             return [given[0], given[0] * np.float32(step.factor)]
         case Attend():
             return _through_attention(step, inputs, given[0])
-    return []
+        case Embed():
+            return []
+    raise UnknownStepError(step, "The backward pass")
 
 
 def _through_norm(step: Normalize, inputs: np.ndarray, given: np.ndarray, gain: np.ndarray) -> np.ndarray:
@@ -121,7 +126,7 @@ def _through_attention(step: Attend, inputs: list[np.ndarray], given: np.ndarray
     places.append(places[1])
 
     def by_head(rows: np.ndarray) -> np.ndarray:
-        """[KV head][its query head][token][dimension]"""
+        """Return the rows as [KV head][its query head][token][dimension]."""
         return np.ascontiguousarray(rows.reshape(tokens, heads.kv, -1, heads.size).transpose(1, 2, 0, 3))
 
     def rotate(x: np.ndarray, direction: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Which experts the calibration tokens go to."""
+"""Find which experts each token goes to, in NumPy."""
 
 from dataclasses import dataclass
 
@@ -12,13 +12,13 @@ from taut.interrupts import interruptible
 
 @dataclass(frozen=True)
 class Routing:
-    """Both are [token][expert]. An expert that is not chosen has the share that its score would earn."""
+    """Both arrays are [token][expert]. An expert that is not chosen has the share that its score would earn."""
 
     chosen: np.ndarray
     shares: np.ndarray
 
     def tokens_for(self, expert: int, least: int) -> np.ndarray:
-        """Its own. If it has some but fewer than `least`, those that it missed most narrowly make up the number."""
+        """Return the tokens routed to an expert. If it has some but fewer than `least`, add its nearest misses."""
         own = np.flatnonzero(self.chosen[:, expert])
         if not 0 < len(own) < least:
             return own

@@ -1,4 +1,4 @@
-"""KVTC, and the store of parked conversations."""
+"""KVTC, and the store of offloaded conversations."""
 
 import itertools
 import shutil
@@ -12,11 +12,12 @@ import taut
 from taut.fit import transform_coding
 from taut.fit.transform_coding import WIDTHS, Run, allocate, run_error
 from taut.kernels.cpu import choose_cpu
-from taut.lm.generate.cache_settings import open_engine, open_rest, read_settings
+from taut.lm.generate.cache_settings import open_engine, open_offloading, read_settings
 from taut.lm.generate.engine import Feed
 from taut.lm.generate.prefix_cache import run_through
 from taut.lm.models.source import open_source
-from taut.lm.state.store import Store
+from taut.lm.state.kv_pages import KvPages
+from taut.lm.state.prompt_store import PromptStore
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 TEXT = tiny.PROSE[:700]
@@ -25,12 +26,13 @@ TEXT = tiny.PROSE[:700]
 def opened(folder, store="memory"):
     source, settings = open_source(folder), read_settings("f16", None, None, store)
     engine = open_engine(source, choose_cpu(), settings)
-    return engine, open_rest(source, engine, settings)
+    return engine, open_offloading(source, engine, settings)
 
 
 def contents(sequence):
     """[keys, values][token][all layers]"""
-    found = [sequence.read(layer, layer.tables, np.arange(len(sequence.tokens))) for layer in sequence.layout.layers]
+    pages = sequence[KvPages]
+    found = [pages.read(layer, layer.tables, np.arange(len(sequence.tokens))) for layer in pages.layout.layers]
     return np.concatenate(found, axis=2).reshape(2, len(sequence.tokens), -1)
 
 
@@ -39,8 +41,8 @@ def read(engine, tokens):
     return sequence
 
 
-def restored(engine, rest, parked, length):
-    run_through(rest.codec.restore(parked, sequence := engine.new_sequence(), length))
+def restored(engine, offloading, offloaded, length):
+    run_through(offloading.codec.restore(offloaded, sequence := engine.new_sequence(), length))
     return sequence
 
 
@@ -88,14 +90,14 @@ def test_decoding_has_the_error_that_the_allocation_measured():
 
 
 def test_protected_tokens_are_exact_and_the_rest_has_the_coefficients_error(prepared):
-    engine, rest = opened(prepared)
+    engine, offloading = opened(prepared)
     sequence = read(engine, taut.load(prepared).encode(TEXT))
-    parked = run_through(rest.codec.park(sequence))
-    before, after = contents(sequence), contents(restored(engine, rest, parked, 700))
+    offloaded = run_through(offloading.codec.offload(sequence))
+    before, after = contents(sequence), contents(restored(engine, offloading, offloaded, 700))
     assert np.array_equal(after[:, :4], before[:, :4]) and np.array_equal(after[:, -128:], before[:, -128:])
-    assert sum(len(chunk.data) for chunk in parked.chunks) < 568 * 144 * 1.6 / 8
+    assert sum(len(chunk.data) for chunk in offloaded.chunks) < 568 * 144 * 1.6 / 8
 
-    values = rest.codec.blocks[0][1][1]
+    values = offloading.codec.blocks[0][1][1]
     rows, coefficients = (before[1, 4:-128] - values._means) / values.spreads, values.coefficients(before[1, 4:-128])
     parts = np.hsplit(coefficients, np.cumsum([run.size for run in values.runs])[:-1])
     dropped = np.square(rows).sum() - np.square(coefficients).sum()
@@ -106,16 +108,16 @@ def test_protected_tokens_are_exact_and_the_rest_has_the_coefficients_error(prep
 
 
 def test_any_prefix_is_restored_and_no_token_is_coded_twice(prepared):
-    engine, rest = opened(prepared)
-    parked = run_through(rest.codec.park(read(engine, tiny.TOKENS * 2)))
-    whole = restored(engine, rest, parked, 800)
+    engine, offloading = opened(prepared)
+    offloaded = run_through(offloading.codec.offload(read(engine, tiny.TOKENS * 2)))
+    whole = restored(engine, offloading, offloaded, 800)
     for length in (2, 4, 5, 260, 300, 672, 700):
-        assert np.array_equal(contents(restored(engine, rest, parked, length)), contents(whole)[:, :length])
+        assert np.array_equal(contents(restored(engine, offloading, offloaded, length)), contents(whole)[:, :length])
     engine.forward(Feed(whole, tiny.TOKENS[:200], 0))
-    again = run_through(rest.codec.park(whole))
-    assert again.chunks[:-1] == parked.chunks and again.chunks[-1].stop == 872
+    again = run_through(offloading.codec.offload(whole))
+    assert again.chunks[:-1] == offloaded.chunks and again.chunks[-1].stop == 872
     del whole
-    assert engine.pool.in_use == 0
+    assert engine.kv.pool.in_use == 0
 
 
 def fed_tokens(model, prompt):
@@ -147,15 +149,15 @@ def test_a_damaged_conversation_is_read_afresh(prepared, tmp_path, place):
 
 
 def test_a_full_store_drops_the_oldest(prepared, tmp_path):
-    engine, rest = opened(prepared)
-    parked = [run_through(rest.codec.park(read(engine, tiny.TOKENS[start:][:200]))) for start in range(3)]
+    engine, offloading = opened(prepared)
+    offloaded = [run_through(offloading.codec.offload(read(engine, tiny.TOKENS[start:][:200]))) for start in range(3)]
     (tmp_path / "notes.kv").write_text("mine")
-    store = Store(tmp_path, "owner", int(2.5 * parked[0].nbytes))
-    for conversation in parked:
+    store = PromptStore(tmp_path, "owner", int(2.5 * offloaded[0].nbytes))
+    for conversation in offloaded:
         store.put(conversation)
     assert [entry.tokens[0] for entry in store.entries] == tiny.TOKENS[1:3] and len([*tmp_path.iterdir()]) == 3
     with pytest.raises(taut.OutputError, match="notes"):
-        Store(tmp_path / "notes.kv", "owner")
+        PromptStore(tmp_path / "notes.kv", "owner")
 
 
 def test_the_golden_files_still_open(tmp_path):
@@ -163,7 +165,7 @@ def test_the_golden_files_still_open(tmp_path):
     tokens = expected["tokens"].tolist()
     # Rounding inputs to int8 differs between instruction sets, as in the other golden folders.
     assert tiny.relative_error(taut.load(folder, kv="palu").logits(tokens)[-4:], expected["palu"]) < 0.04
-    engine, rest = opened(folder, shutil.copytree(GOLDEN / "conversations-v1", tmp_path / "store"))
-    (entry,) = rest.store.entries
-    sequence = restored(engine, rest, rest.store.load(entry), len(tokens))
+    engine, offloading = opened(folder, shutil.copytree(GOLDEN / "conversations-v1", tmp_path / "store"))
+    (entry,) = offloading.store.entries
+    sequence = restored(engine, offloading, offloading.store.load(entry), len(tokens))
     assert sequence.tokens == tokens and tiny.relative_error(contents(sequence)[:, ::8], expected["restored"]) < 0.01

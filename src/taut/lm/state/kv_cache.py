@@ -1,0 +1,69 @@
+"""Serve a model's attention layers: one pool of pages, and optionally a policy that evicts tokens from them."""
+
+import contextlib
+from collections import abc
+from typing import Any
+
+import numpy as np
+
+from taut.graph.executor import BATCH_ROWS
+from taut.graph.lowering import StateFields
+from taut.kernels.device import PAGE_SLOTS, Device
+from taut.lm.state.eviction import Eviction, eviction_of
+from taut.lm.state.kv_pages import KvPages
+from taut.lm.state.layout import Layout
+from taut.lm.state.pool import PagePool
+from taut.lm.state.sequence import Cache, Sequence, State
+
+
+class KvCache(Cache):
+    def __init__(self, layout: Layout, device: Device, new_eviction: abc.Callable[[], Eviction] | None = None) -> None:
+        self.layout, self.device, self.pool = layout, device, PagePool(device.new_arena())
+        self._new_eviction = new_eviction
+        self._policy = new_eviction() if new_eviction else None
+        self.prompt_tail = self._policy.observed if self._policy else 1
+
+    @property
+    def fields(self) -> StateFields:
+        return {layer.step: (layer.numbers, layer.arrays) for layer in self.layout.layers}
+
+    def new_states(self) -> list[State]:
+        pages = KvPages(self.pool, self.layout, self.device)
+        return [pages, self._new_eviction()] if self._new_eviction else [pages]
+
+    @property
+    def used_bytes(self) -> int:
+        return self.pool.used_bytes
+
+    def bytes_for(self, length: int) -> int:
+        return self.layout.bytes_for(length)
+
+    def peak_bytes(self, length: int, sequence: Sequence | None) -> int:
+        page = self.bytes_for(PAGE_SLOTS)
+        # During a batch, its pages exist both open and packed.
+        peak = self.bytes_for(length) + min(length, BATCH_ROWS + PAGE_SLOTS) // PAGE_SLOTS * self.layout.packs * page
+        if self._policy and length > (self._policy.budget or 0):
+            peak += 2 * page  # Even the smallest sparse index has room to grow, and its bounds.
+            if sequence and eviction_of(sequence).evicted_at and length <= len(sequence.tokens) + PAGE_SLOTS:
+                peak = min(peak, sequence[KvPages].nbytes + eviction_of(sequence).nbytes + 2 * page)
+        return peak
+
+    @contextlib.contextmanager
+    def in_batch(self, rows: abc.Sequence[tuple[Sequence, int]], memory: dict[str, Any]) -> abc.Iterator[None]:
+        observed = [eviction_of(own).observes(own, count) for own, count in rows] if self._policy else []
+        if any(observed):
+            memory["observed"] = np.empty((sum(count for _, count in rows), self.layout.observed_width), np.float32)
+        with self.pool.lock:
+            memory["pages"] = self.pool.memory
+            try:
+                yield
+            finally:
+                del memory["pages"]  # The arena cannot grow in place while a view of it exists.
+        row = 0
+        for (sequence, count), is_observed in zip(rows, observed, strict=False):
+            if is_observed:
+                eviction_of(sequence).observe(sequence, memory["observed"][row : row + count])
+            row += count
+
+    def trim(self) -> None:
+        self.pool.trim()
