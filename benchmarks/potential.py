@@ -1,4 +1,4 @@
-"""Potentials beside MEAM and NEP89, and against the machine's limits. See docs/benchmarks.md."""
+"""Time potentials beside MEAM and NEP89, and against the machine's limits. See docs/benchmarks.md."""
 
 import argparse
 import importlib.metadata
@@ -26,7 +26,7 @@ from taut.potential.measure.speed import forces_call, measure_speed, seconds_for
 from taut.potential.source import open_potential, write_potential
 from taut.potential.table import tabulate
 
-# Lattice, cells, and MEAM's files and elements.
+# Each crystal has a unit cell, its repeats, and the arguments of MEAM's pair_coeff.
 CRYSTALS = {
     "Cu": (bulk("Cu", a=3.615, cubic=True), (13, 13, 12), "{0}/library.meam Cu {0}/Cu.meam Cu"),
     "C": (bulk("C", a=3.567, cubic=True), (10, 10, 10), "{0}/library.meam C NULL C"),
@@ -52,7 +52,7 @@ class Benchmark:
             write_potential(work / variant, model, tabulate(model), {})
 
     def _compare(self, title: str, **rates: Callable[[], float]) -> None:
-        """Alternates the two, and prints the first over the second."""
+        """Time the two in turn, and print the ratio of the first's rate to the second's."""
         rounds = [[rate() for rate in rates.values()] for _ in range(self.options.rounds)]
         medians = (f"{name} {median:,.0f}" for name, median in zip(rates, np.median(rounds, axis=0), strict=True))
         ratios = [first / second for first, second in rounds]
@@ -72,7 +72,7 @@ class Benchmark:
         return f"pair_style taut\npair_coeff * * {style if style == 'starter' else self.work / style} {element}"
 
     def _warm(self, element: str) -> Path:
-        """The crystal after MEAM has brought it to about 300 K."""
+        """Return a data file of the crystal after MEAM has brought it to about 300 K."""
         cold, warm = self.work / "cold.data", self.work / f"{element}.data"
         if not warm.exists():
             cell, repeats, _ = CRYSTALS[element]
@@ -99,7 +99,7 @@ class Benchmark:
             self._compare(element, Nano=self._lammps_rate("nano", element), MEAM=self._lammps_rate("meam", element))
 
     def dynamics(self) -> None:
-        """The trained built-in model, with both sides moving."""
+        """Compare the trained built-in model with MEAM, with the atoms moving in both."""
         ours, theirs = (self._lammps_rate(style, "Cu", script=MOVE) for style in ("starter", "meam"))
         self._compare("Cu, moving", starter=ours, MEAM=theirs)
 
@@ -128,12 +128,12 @@ class Benchmark:
         self._compare("Threads", two=two, one=one)
         self._compare("Ranks", two=self._lammps_rate("nano", "Cu", 2), one=self._lammps_rate("nano", "Cu"))
         printed = self._timed("nano", "Cu", 2, HOLD)
-        seconds = float(re.findall(r"^Comm +\| +(\S+)", printed, re.MULTILINE)[-1])  # Of the rank that waits least.
+        seconds = float(re.findall(r"^Comm +\| +(\S+)", printed, re.MULTILINE)[-1])  # Takes the rank that waits least.
         ghosts = float(re.findall(r"^Nghost: +(\S+)", printed, re.MULTILINE)[-1])
         print(f"Halo: {ghosts:,.0f} ghosts a rank, {seconds / 150 / ghosts * 1e9:.1f} ns for each in a step")
 
     def large(self) -> None:
-        """Run it alone, or the peak memory is that of another part."""
+        """Time two million atoms. Run this part alone, or the peak memory may be another part's."""
         large, small = (
             ase_rate(rattled_crystal(["Cu"], count), Calculator(self.work / "nano", threads=1))
             for count in (2_000_000, 8000)

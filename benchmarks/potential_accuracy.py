@@ -1,4 +1,4 @@
-"""Potentials against deepmd-kit's results, and a trained one's energy conservation and lattice constants."""
+"""Compare potentials with deepmd-kit's results, and check a trained one's energy conservation and lattice constants."""
 
 import argparse
 import sys
@@ -20,7 +20,7 @@ CRYSTALS = {"Cu": ("fcc", 3.6), "Si": ("diamond", 5.4), "MgO": ("rocksalt", 4.2)
 
 
 def match(model: Path, frames: Path) -> bool:
-    """Prints the worst errors over all frames and instruction sets, as shares of their tolerances."""
+    """Print the worst errors over all frames and instruction sets, as fractions of their tolerances."""
     potential, shares = open_potential(model), []
     for tier in supported_tiers():
         evaluator = Evaluator(potential.model, potential.table, Cpu(tier, 1))
@@ -51,13 +51,13 @@ def conservation(model: Path, femtoseconds: int = 10_000) -> None:
     potential, atoms = open_potential(model), bulk("MgO", "rocksalt", a=4.25, cubic=True).repeat(3)
     for timestep in (4, 2, 1, 0.5):
         evaluator = Evaluator(potential.model, potential.table, choose_cpu())
-        motion = Integrator(evaluator, atoms, None, Settings("nve", 1200, timestep=timestep))
-        motion.draw_velocities()
-        motion.start()
+        integrator = Integrator(evaluator, atoms, None, Settings("nve", 1200, timestep=timestep))
+        integrator.draw_velocities()
+        integrator.start()
         energies = []
         for _ in range(round(femtoseconds / timestep)):
-            energies.append((motion.result.energy + motion.kinetic_energy) / len(atoms) * 1e6)
-            motion.advance()
+            energies.append((integrator.result.energy + integrator.kinetic_energy) / len(atoms) * 1e6)
+            integrator.advance()
         settled = np.array(energies[len(energies) // 10 :])
         slope = np.polyfit(np.arange(len(settled)) * timestep / 1000, settled, 1)[0]
         figures = f"moved {settled.mean() - energies[0]:.3g}, spread {settled.std():.3g}, slope {slope:.2g} a ps"

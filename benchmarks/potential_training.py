@@ -1,4 +1,4 @@
-"""Training and distilling potentials, and what the built-in one predicts. See docs/benchmarks.md."""
+"""Benchmark training and distillation, and the built-in model's predictions. See docs/benchmarks.md."""
 
 import argparse
 import json
@@ -33,14 +33,14 @@ def evaluator_of(model: Path | str, threads: int | None) -> Evaluator:
     return Evaluator(potential.model, potential.table, choose_cpu(threads))
 
 
-def moving(evaluator: Evaluator, atoms: Atoms, settings: Settings, steps: int, *, draw: bool = True) -> Integrator:
-    motion = Integrator(evaluator, atoms, None, settings)
+def run_md(evaluator: Evaluator, atoms: Atoms, settings: Settings, steps: int, *, draw: bool = True) -> Integrator:
+    integrator = Integrator(evaluator, atoms, None, settings)
     if draw:
-        motion.draw_velocities()
-    motion.start()
+        integrator.draw_velocities()
+    integrator.start()
     for _ in range(steps):
-        motion.advance()
-    return motion
+        integrator.advance()
+    return integrator
 
 
 def accuracy(options: argparse.Namespace, work: Path) -> None:
@@ -53,7 +53,7 @@ def accuracy(options: argparse.Namespace, work: Path) -> None:
 
 
 def throughput(options: argparse.Namespace, work: Path) -> None:
-    """Both sides learn energies and forces of the same frames, two at a time."""
+    """Compare training speed with deepmd-kit. Both learn the same frames' energies and forces, two frames a batch."""
     file = options.data / "mlearn_Cu_train.extxyz.gz"
     frames = [atoms for atoms in read_frames(file) if len(atoms) == 108]
     (part := work / "system" / "set.000").mkdir(parents=True)
@@ -95,19 +95,22 @@ def throughput(options: argparse.Namespace, work: Path) -> None:
 
 
 def distillation(options: argparse.Namespace, work: Path) -> None:
-    """Scored on the teacher's own dynamics, of arrangements that the student was not given."""
+    """Score a student on the teacher's own dynamics, with arrangements of atoms that the student was not given."""
     given = rattled_crystal(ALLOY, 108, 3.55, 0.01)
     summary = distill(options.teacher, given, work / "student", minutes=options.minutes, threads=options.threads)
     print(f"{summary['training_frames']:,} frames, {summary['steps']:,} steps")
     teacher, student = (evaluator_of(model, options.threads) for model in (options.teacher, work / "student"))
     for seed, temperature in enumerate((300, 900, 1500), 1):
         atoms, pairs = rattled_crystal(ALLOY, 256, 3.55, 0.01, seed), []
-        motion = moving(teacher, atoms, Settings("npt", temperature, timestep=2, barostat_time=300, seed=seed), 500)
+        integrator = run_md(teacher, atoms, Settings("npt", temperature, timestep=2, barostat_time=300, seed=seed), 500)
         for step in range(1000):
-            motion.advance()
+            integrator.advance()
             if step % 50 == 0:
                 pairs.append(
-                    (motion.result.forces, student(atoms.numbers, motion.positions, motion.cell, atoms.pbc).forces)
+                    (
+                        integrator.result.forces,
+                        student(atoms.numbers, integrator.positions, integrator.cell, atoms.pbc).forces,
+                    )
                 )
         exact, found = np.swapaxes(pairs, 0, 1)
         print(f"{temperature} K: force error {np.std(found - exact) / exact.std():.1%} of {exact.std():.2f} eV/Å")
@@ -143,16 +146,18 @@ def stability(options: argparse.Namespace, _: Path) -> None:
     for temperatures in ([300], [2500, 1800]):  # The liquid is melted first.
         atoms = bulk("Cu", a=3.63, cubic=True).repeat(4)
         for temperature in temperatures:
-            motion = moving(evaluator, atoms, Settings("npt", temperature, timestep=2, barostat_time=300), 4000)
-            atoms.positions, atoms.cell = motion.positions, motion.cell
-            atoms.set_velocities(motion.velocities)
-        motion, samples = moving(evaluator, atoms, Settings("nve", 0, timestep=2), 0, draw=False), []
+            integrator = run_md(evaluator, atoms, Settings("npt", temperature, timestep=2, barostat_time=300), 4000)
+            atoms.positions, atoms.cell = integrator.positions, integrator.cell
+            atoms.set_velocities(integrator.velocities)
+        integrator, samples = run_md(evaluator, atoms, Settings("nve", 0, timestep=2), 0, draw=False), []
         for _ in range(50_000):
-            motion.advance()
-            samples.append(((motion.result.energy + motion.kinetic_energy) / len(atoms), motion.temperature))
+            integrator.advance()
+            samples.append(
+                ((integrator.result.energy + integrator.kinetic_energy) / len(atoms), integrator.temperature)
+            )
         energies, kelvin = np.transpose(samples)
         drift = (energies[-5000:].mean() - energies[:5000].mean()) * 1e3
-        moved = np.square(motion.positions - atoms.positions).sum(axis=1).mean()
+        moved = np.square(integrator.positions - atoms.positions).sum(axis=1).mean()
         print(f"{kelvin.mean():.0f} K: drift {drift:.4f} meV/atom, mean square displacement {moved:.2f} Å²", flush=True)
 
 

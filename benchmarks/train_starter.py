@@ -1,4 +1,4 @@
-"""Trains the built-in `starter` model, and writes its card."""
+"""Train the built-in `starter` model, and write its card."""
 
 import argparse
 import shutil

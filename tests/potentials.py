@@ -1,4 +1,4 @@
-"""Small potentials and structures for the tests."""
+"""Build small potentials and structures for the tests."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ ELEMENTS = ("Cu", "Ni", "O")
 
 @functools.cache
 def random_model(variant="nano", elements=ELEMENTS, **changes):
-    """Unlike a model at the start of training, it has no weight that is zero or one."""
+    """Return a random model. Unlike one at the start of training, it has no weight that is zero or one."""
     architecture = dataclasses.replace(Architecture.of_variant(variant, elements), **changes)
     weights, random = initial_model(architecture, seed=1).weights, np.random.default_rng(2)
     for name, shape in architecture.shapes().items():
@@ -39,7 +39,7 @@ def save(model, folder):
 
 
 def fused(model, cpu, **options):
-    """A function from atoms to their results. Its `evaluator` keeps the neighbour list."""
+    """Return a function from atoms to their results. Its `evaluator` keeps the neighbour list."""
 
     def evaluate(atoms, state=None):
         return evaluate.evaluator(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, state, atom_virials=True)
@@ -49,7 +49,7 @@ def fused(model, cpu, **options):
 
 
 def assert_same(found, expected, tolerance=1e-5):
-    """Each quantity, against its largest expected value."""
+    """Compare each quantity, relative to its largest expected value."""
     for name in ("energy", "energies", "forces", "virial", "virials"):
         ours, theirs = getattr(found, name), getattr(expected, name)
         scale = np.abs(expected.energies if name == "energy" else theirs).max()

@@ -203,7 +203,7 @@ def test_tiles_faults_and_warnings(gpu, monkeypatch):
     model = random_model(hidden=(8,), cutoff=3.0)
     model = dataclasses.replace(model, weights=model.weights | {"closest": np.full((3, 3), 1.9, np.float32)})
     monkeypatch.setattr(gpu_operator, "_TILE_NUMBERS", 0)
-    monkeypatch.setattr(gpu_operator.slots, "ATOMS", 2)
+    monkeypatch.setattr(gpu_operator.register_code, "ATOMS", 2)
     evaluate, atoms = fused(model, gpu), Atoms("CuONi", [(0, 0, 0), (2, 0, 0), (2, 1.8, 0)])
     with pytest.warns(taut.TautWarning, match=r"Atoms 1 \(O\) and 2 \(Ni\) are 1.800"):
         assert_same(evaluate(atoms), Reference(model)(atoms), 5e-5)
@@ -237,11 +237,11 @@ def test_the_learner_has_the_cpus_gradients(gpu):
         [Frame(rattled_crystal(ELEMENTS, 4, size, 0.2), Labels(None, None, None), "", "", (1, 2)) for size in (4, 5)]
     )
     batch, results = data.batch(data.frames), []
-    pulls = Prediction(random.normal(size=2), random.normal(size=(8, 3)), np.stack([np.eye(3) + 1] * 2))
+    grads = Prediction(random.normal(size=2), random.normal(size=(8, 3)), np.stack([np.eye(3) + 1] * 2))
     for learner in (new_learner(model, device) for device in (gpu, choose_cpu())):
         learner.values *= 1.1
-        found, learn = learner.predict(batch)
-        learn(pulls)
+        found, backward = learner.predict(batch)
+        backward(grads)
         results.append([*vars(found).values(), learner.entries(batch), learner.gradients.numpy()])
     for ours, theirs in zip(*results, strict=True):
         assert np.abs(ours - theirs).max() < 3e-4 * np.abs(theirs).max()

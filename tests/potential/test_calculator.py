@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 
 import ase.io
 import numpy as np
@@ -63,6 +64,18 @@ def test_a_molecule_has_no_stress_but_works_in_ases_tools(potential, tmp_path):
 def test_copies_work(atoms):
     for twin in (copy.deepcopy(atoms), pickle.loads(pickle.dumps(atoms))):
         assert np.array_equal(twin.get_forces(), atoms.get_forces())
+
+
+def test_a_pickle_names_the_classes_that_released_pickles_name():
+    """A class that moves to another module would leave users' stored calculators unreadable."""
+    named = re.findall(rb"c(taut[\w.]+)\n(\w+)\n", pickle.dumps(Calculator(), protocol=2))
+    assert {b".".join(parts).decode().removeprefix("taut.potential.") for parts in named} == {
+        "calculator.Calculator",
+        "source.Potential",
+        "model.Model",
+        "architecture.Architecture",
+        "table.Table",
+    }
 
 
 def test_the_charge_state(potential):

@@ -18,9 +18,9 @@ import taut
 from taut.kernels.cpu import choose_cpu
 from taut.potential.data.sample_structures import rattled_crystal
 from taut.potential.runtime.evaluator import Evaluator
-from taut.potential.simulate import md as run_module
+from taut.potential.simulate import md as md_module
 from taut.potential.simulate.integrator import Integrator, Settings
-from taut.potential.simulate.md import Run
+from taut.potential.simulate.md import MdRun
 from taut.potential.source import open_potential
 
 GAS = random_model(hidden=(8,), cutoff=1.0)
@@ -92,11 +92,11 @@ def test_what_md_cannot_do():
 
 @pytest.fixture
 def run(potential, monkeypatch):
-    monkeypatch.setattr(run_module, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr(md_module, "_SAVE_SECONDS", 0)
 
     def to(output, steps, force=False, interval=30, **settings):
         settings = Settings(**{"ensemble": "npt", "temperature": 300} | settings)
-        dynamics = Run(open_potential(potential), choose_cpu(), rattled_crystal(ELEMENTS, 8), None, settings, output)
+        dynamics = MdRun(open_potential(potential), choose_cpu(), rattled_crystal(ELEMENTS, 8), None, settings, output)
         return dynamics.to_step(steps, interval=interval, keep_velocities=False, force=force, watch=lambda _: None)
 
     return to

@@ -1,4 +1,4 @@
-"""An element comes from what a file says. Where the file leaves a doubt, there is a warning or an error."""
+"""Test that elements come from what a file says, and that an ambiguous file gives a warning or an error."""
 
 import ase.io
 import numpy as np
@@ -110,7 +110,7 @@ def test_dumps(read, columns, rows, masses):
 
 @pytest.mark.parametrize("kind", ["lammps-data", "lammps-dump-text"])
 def test_masses_and_momenta_are_ases_to_the_last_bit(tmp_path, kind):
-    """An md run resumes only if they match the checksum that it stored."""
+    """An md run resumes only if the masses and momenta match the checksum that it stored."""
     for speed in np.random.default_rng(0).normal(size=10):
         data = data_file("Masses\n\n1 63.546\n2 58.6934\n") + f"\nVelocities\n\n1 {speed} 0 0\n2 0 {speed} 0\n"
         text = data if kind == "lammps-data" else dump("element", "Cu", "Ni").replace(" 1 0 0 ", f" {speed} 0 0 ")

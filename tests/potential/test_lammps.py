@@ -1,4 +1,4 @@
-"""pair_style taut in the real LAMMPS, on one rank and on two."""
+"""Test pair_style taut in the real LAMMPS, on one rank and on two."""
 
 import dataclasses
 import json
@@ -232,7 +232,7 @@ def test_lammps_still_starts_without_a_compiler(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::taut.TautWarning")
-def test_the_starter_with_its_core_and_its_warning(lammps, tmp_path):
+def test_the_starter_with_its_repulsion_and_its_warning(lammps, tmp_path):
     atoms = rattled_crystal(["Li"], 32, 4.3)
     atoms.positions[1] = atoms.positions[0] + 0.55
     printed = lammps(atoms, pair("Li", "starter") + MEASURE + "run 3", types=["Li"])

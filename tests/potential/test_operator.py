@@ -1,4 +1,4 @@
-"""The fused operator against deepmd-kit's results and against its two slow twins, on every instruction set."""
+"""Compare the fused operator with deepmd-kit's results and with its two slow twins, on every instruction set."""
 
 import copy
 import functools

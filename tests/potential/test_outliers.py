@@ -1,4 +1,4 @@
-"""Telling wrong labels from hard structures, and fitting reference energies in spite of them."""
+"""Test that wrong labels are told from hard structures, and that they do not move the reference energies."""
 
 import numpy as np
 import pytest

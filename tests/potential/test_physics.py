@@ -1,4 +1,4 @@
-"""Laws that hold whatever the weights are, and the structures that break neighbour searches."""
+"""Test the physical laws that hold for any weights, and the structures that break neighbour searches."""
 
 import dataclasses
 
@@ -33,14 +33,14 @@ def atoms():
 
 @pytest.mark.parametrize("mirror", [1, -1])
 def test_rotation_and_reflection(evaluate, atoms, mirror):
-    before, turn = evaluate(atoms), mirror * Rotation.random(random_state=0).as_matrix()
-    atoms.set_cell(atoms.cell @ turn, scale_atoms=True)
-    turned = {
-        "forces": before.forces @ turn,
-        "virial": turn.T @ before.virial @ turn,
-        "virials": turn.T @ before.virials @ turn,
+    before, transverse = evaluate(atoms), mirror * Rotation.random(random_state=0).as_matrix()
+    atoms.set_cell(atoms.cell @ transverse, scale_atoms=True)
+    rotated = {
+        "forces": before.forces @ transverse,
+        "virial": transverse.T @ before.virial @ transverse,
+        "virials": transverse.T @ before.virials @ transverse,
     }
-    assert_same(evaluate(atoms), dataclasses.replace(before, **turned))
+    assert_same(evaluate(atoms), dataclasses.replace(before, **rotated))
 
 
 def test_permutation(evaluate, atoms):

@@ -1,4 +1,4 @@
-"""Labels as people write them."""
+"""Test scoring on labels in the forms that people write."""
 
 import gzip
 
@@ -20,7 +20,7 @@ def numbers(values):
 
 @pytest.fixture(scope="module")
 def frame(potential):
-    """A frame of text labelled by the model itself; in `info`, braces stand for the right values."""
+    """Return a frame's text, labelled by the model itself. In `info`, braces stand for the right values."""
     atoms = rattled_crystal(ELEMENTS, 4, rattle=0.3)
     atoms.calc = Calculator(potential)
     six, volume = atoms.get_stress(), atoms.get_volume()
@@ -160,7 +160,7 @@ def test_a_frame_without_labels_is_named(frame, scored):
         scored(frame("energy={energy}") + frame("energy=nan", "unrelated"))
 
 
-def test_far_off_labels_are_named_and_move_no_fit(frame, scored):
+def test_outlier_labels_are_named_and_move_no_fit(frame, scored):
     frames = [frame("energy={energy} stress={six}")] * 20
     exact = float(frame("{energy}").splitlines()[1].split()[-1])
     frames[3], frames[8] = frame(f"energy={exact + 8}"), frame('stress="9 9 9 0 0 0"')

@@ -1,4 +1,4 @@
-"""Files that ASE would misread, or in which it would guess what the atoms are."""
+"""Test the files that ASE would misread, or in which it would guess the elements."""
 
 import ase.io
 import pytest

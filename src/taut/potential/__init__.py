@@ -1,4 +1,4 @@
-"""DPA4C interatomic potentials, run compressed."""
+"""Run, train and distil DPA4C machine-learned interatomic potentials (MLIPs)."""
 
 import importlib
 from typing import TYPE_CHECKING

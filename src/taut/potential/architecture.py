@@ -1,4 +1,4 @@
-"""The sizes and options of a DPA4C model (Li et al., arXiv:2608.19041), and the weights that they call for."""
+"""Define the hyperparameters of a DPA4C model (Li et al., arXiv:2608.19041), and the shapes of its weights."""
 
 import functools
 import itertools
@@ -8,9 +8,9 @@ from typing import Any
 
 from ase.data import chemical_symbols
 
-# For each width: the channels that degrees 1 and 2 keep.
+# Maps the channel count to the number of channels that degrees 1 and 2 keep.
 _ANGULAR_CHANNELS = {8: (4, 4), 16: (4, 4), 32: (8, 4), 64: (8, 4), 128: (16, 8)}
-# Degrees whose three-way product has an invariant, with the sign that makes its first coefficient positive.
+# These triples of degrees couple to an invariant. The sign makes its first coefficient positive.
 TRIPLE_SIGNS = {
     (1, 1, 2): -1,
     (1, 2, 3): 1,
@@ -22,7 +22,7 @@ TRIPLE_SIGNS = {
     (3, 3, 4): 1,
     (4, 4, 4): 1,
 }
-# Width, top degree, radial modes and the width of the three hidden layers.
+# Each variant sets the channels, the highest degree (lmax), the radial modes and the width of three hidden layers.
 VARIANTS = {
     "nano": (8, 2, 0, 96),
     "mini": (32, 2, 0, 192),
@@ -37,7 +37,7 @@ OPTIONAL = (".gain", "closest")
 Triple = tuple[int, int, int]
 
 
-def _whole(value: object, allowed: range) -> bool:
+def _is_int_in(value: object, allowed: range) -> bool:
     return type(value) is int and value in allowed
 
 
@@ -47,7 +47,10 @@ def gate_width(inputs: int) -> int:
 
 @dataclass(frozen=True)
 class Architecture:
-    """Raises ValueError, naming the field, for anything that taut does not run."""
+    """The hyperparameters of a model.
+
+    The constructor raises ValueError, naming the field, for anything that taut does not run.
+    """
 
     elements: tuple[str, ...]
     cutoff: float
@@ -60,7 +63,7 @@ class Architecture:
     activation: str
     charge_state: bool = False
     default_state: tuple[int, int] | None = None  # Charge and multiplicity.
-    floor: float = 0.0  # If set, the radial network sees no distance below it.
+    floor: float = 0.0  # If set, shorter distances are smoothly clamped to this before the radial network.
 
     def __post_init__(self) -> None:
         def expect(field: str, holds: bool, expected: str) -> None:
@@ -72,17 +75,21 @@ class Architecture:
         expect("elements", known and 0 < len(set(symbols)) == len(symbols), "distinct chemical symbols")
         expect("cutoff", type(self.cutoff) in (int, float) and 1 <= self.cutoff <= 30, "one length from 1 to 30 Å")
         expect("channels", type(self.channels) is int and self.channels in _ANGULAR_CHANNELS, "8, 16, 32, 64 or 128")
-        expect("degree", _whole(self.degree, range(2, 5)), "2, 3 or 4")
-        expect("modes", _whole(self.modes, range(MAX_MODES + 1)), f"0 to {MAX_MODES}")
+        expect("degree", _is_int_in(self.degree, range(2, 5)), "2, 3 or 4")
+        expect("modes", _is_int_in(self.modes, range(MAX_MODES + 1)), f"0 to {MAX_MODES}")
         expect("basis", self.basis in ("bessel", "gaussian"), "bessel or gaussian")
-        expect("basis_size", _whole(self.basis_size, range(1, MAX_BASIS + 1)), f"1 to {MAX_BASIS}")
-        sound = isinstance(self.hidden, tuple) and all(_whole(size, range(1, MAX_WIDTH + 1)) for size in self.hidden)
-        expect("hidden", sound and 0 < len(self.hidden) <= MAX_LAYERS, f"1 to {MAX_LAYERS} widths up to {MAX_WIDTH}")
+        expect("basis_size", _is_int_in(self.basis_size, range(1, MAX_BASIS + 1)), f"1 to {MAX_BASIS}")
+        valid = isinstance(self.hidden, tuple) and all(
+            _is_int_in(size, range(1, MAX_WIDTH + 1)) for size in self.hidden
+        )
+        expect("hidden", valid and 0 < len(self.hidden) <= MAX_LAYERS, f"1 to {MAX_LAYERS} widths up to {MAX_WIDTH}")
         expect("activation", self.activation in ("silu", "tanh"), "silu or tanh")
         expect("floor", type(self.floor) in (int, float) and 0 <= self.floor < self.cutoff, "a length below the cutoff")
         expect("charge_state", type(self.charge_state) is bool, "true or false")
         match self.default_state:
-            case tuple((charge, multiplicity)) if _whole(charge, CHARGES) and _whole(multiplicity, MULTIPLICITIES):
+            case tuple((charge, multiplicity)) if _is_int_in(charge, CHARGES) and _is_int_in(
+                multiplicity, MULTIPLICITIES
+            ):
                 pass
             case other:
                 expect("default_state", other is None, "a charge from -100 to 99 and a multiplicity from 0 to 99")
@@ -119,7 +126,7 @@ class Architecture:
         return {1: self.channels_of(2), 2: 2}.get(degree, 1)
 
     def bispectrum(self) -> list[tuple[Triple, Triple, float]]:
-        """Degrees, probes and weight of each entry, in the descriptor's order."""
+        """Return the degrees, probes and weight of each bispectrum entry, in the descriptor's order."""
         entries = []
         for degrees in (triple for triple in TRIPLE_SIGNS if triple[2] <= self.degree):
             for a, b, c in itertools.product(*(range(self.probes_of(degree)) for degree in degrees)):
@@ -133,7 +140,7 @@ class Architecture:
 
     @functools.cached_property
     def invariants(self) -> int:
-        """Entries of the descriptor that depend on the neighbours; the centre's embedding follows them."""
+        """Count the descriptor's entries that depend on the neighbours. The centre's embedding follows them."""
         gram = sum(math.comb(self.channels_of(degree) + 1, 2) for degree in self.degrees)
         return self.channels + gram + len(self.bispectrum()) + self.probes_of(1) * self.probes_of(2) + 2
 
@@ -142,7 +149,7 @@ class Architecture:
         return list(itertools.pairwise((self.invariants + self.channels, *self.hidden)))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Matrices are inputs by outputs. Those that end in one of OPTIONAL may be absent."""
+        """Return each weight's shape, with matrices as [input][output]. Names that end in OPTIONAL may be absent."""
         count, width, descriptor = len(self.elements), self.channels, self.invariants + self.channels
         radial, pair = gate_width(width), gate_width(2 * width)
         shapes: dict[str, tuple[int, ...]] = {
@@ -180,7 +187,7 @@ class Architecture:
         return shapes
 
     def operations(self, edges: float) -> float:
-        """Floating-point operations for an atom's energy and forces, counted from the model's formulas."""
+        """Count the floating-point operations for one atom's energy and forces, from the model's formulas."""
         angular = sum((2 * degree + 1) * self.channels_of(degree) for degree in self.degrees)
         each_edge = 39 * self.channels + 6 * angular + 5 * self.channels_of(1) + 130
         each_edge += (28 + 6 * self.channels) * self.modes + 65 * (self.degree - 2)

@@ -1,4 +1,4 @@
-"""The ASE calculator."""
+"""Provide the ASE calculator."""
 
 import os
 import warnings
@@ -20,13 +20,14 @@ from taut.potential.source import STARTER, open_potential
 
 
 class NoVolumeError(InputError, ase_calculator.PropertyNotImplementedError):
-    """ASE's own tools catch the second base, and carry on without a stress."""
+    """A stress was requested without a cell. ASE's tools catch the second base class, and go on without a stress."""
 
 
 class Calculator(ase_calculator.Calculator):
-    """A DPA4C potential, compressed. `model` is a taut folder, a DeePMD file or a name on the Hugging Face Hub.
+    """An ASE calculator that runs a compressed DPA4C machine-learned interatomic potential.
 
-    The default is the small built-in `starter`, which knows eight elements and is not universal.
+    `model` is a taut folder, a DeePMD file or a name on the Hugging Face Hub. The default is the small built-in
+    `starter`, which knows eight elements and is not universal.
 
     For a model with a charge state, `charge` and `multiplicity` override what `atoms.info` says.
     `device` is "cpu", "cuda" or "cuda:N". Other arguments, such as `atoms` and `directory`, go to ASE's base class.
@@ -92,7 +93,10 @@ class Calculator(ase_calculator.Calculator):
         )
 
     def check_state(self, atoms: Atoms, tol: float = 0) -> list[str]:
-        """Compares exactly: ASE's comparison within a tolerance takes longer than a small system's forces."""
+        """List what has changed, comparing exactly.
+
+        ASE's check with a tolerance is slower than a small system's forces.
+        """
         names = ["positions", "numbers", "cell", "pbc"]
         if self.atoms is None:
             return names

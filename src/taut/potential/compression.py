@@ -1,4 +1,4 @@
-"""Writing a potential as a taut folder, and measuring from that folder what the table cost and gained."""
+"""Write a potential as a taut folder, and measure the table's error and speed-up from that folder."""
 
 import dataclasses
 import os
@@ -29,7 +29,7 @@ def compress(model: str | os.PathLike[str], output: Path, *, force: bool) -> Rep
         write_potential(folder, source.model, source.table, {})
         report = _measure(open_potential(folder), source.path.name)
         (folder / CARD).write_text(model_card(source, report), encoding="utf-8")
-        if trained:  # Its own card has its errors, credit and licences.
+        if trained:  # Keep the trained model's own card, which has its errors, credit and licences.
             for path in [source.path / CARD, source.path / REPORT_PAGE, *source.path.glob("LICENSE*")]:
                 if path.is_file():
                     shutil.copyfile(path, folder / path.name)
@@ -37,23 +37,23 @@ def compress(model: str | os.PathLike[str], output: Path, *, force: bool) -> Rep
     return report
 
 
-def _probes(potential: Potential) -> list[Atoms]:
-    """Disordered solids from dense to open, and pairs from shorter than any bond out to the cutoff."""
+def _test_structures(potential: Potential) -> list[Atoms]:
+    """Build test structures: disordered solids from dense to open, and dimers from 0.7 Å out to the cutoff."""
     symbols, cutoff = usual_elements(potential.model, 8), potential.model.architecture.cutoff
-    probes = [
+    solids = [
         rattled_crystal([symbols[(seed + k) % len(symbols)] for k in range(3)], 32, spacing, 0.05 * spacing, seed)
         for seed, spacing in enumerate(np.linspace(3.0, 5.0, 6))
     ]
     lengths = np.linspace(0.7, cutoff, 97)
     positions = [(side * length, 2 * cutoff * k, 0) for k, length in enumerate(lengths) for side in (0, 1)]
-    return [*probes, Atoms(np.random.default_rng(0).choice(symbols, len(positions)).tolist(), positions)]
+    return [*solids, Atoms(np.random.default_rng(0).choice(symbols, len(positions)).tolist(), positions)]
 
 
 def _measure(potential: Potential, source: str) -> Report:
     model, cpu, state = potential.model, choose_cpu(1), neutral_state(potential.model)
     reference, evaluator = Reference(model), Evaluator(model, potential.table, cpu, warns=False)
     energy_errors, force_errors, forces = [], [], []
-    for atoms in _probes(potential):
+    for atoms in _test_structures(potential):
         exact = reference(atoms, state)
         found = evaluator(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, state)
         energy_errors.append(abs(found.energy - exact.energy) / len(atoms))

@@ -1,4 +1,4 @@
-"""A DPA4C model's weights, and the parts of it that depend on one distance or on two elements alone."""
+"""Hold a DPA4C model's weights, and evaluate the parts that depend only on one distance or on two elements."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Layer(NamedTuple):
 
     @property
     def skips(self) -> bool:
-        """Whether the input, once or twice over, is added to the output."""
+        """Return whether the layer has a skip connection, which adds its input (doubled if needed) to its output."""
         return self.weight.shape[1] in (len(self.weight), 2 * len(self.weight))
 
 
@@ -28,7 +28,7 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def envelope(distances: np.ndarray, cutoff: float) -> tuple[np.ndarray, np.ndarray]:
-    """What fades an edge out at the cutoff, and its derivative."""
+    """Return the smooth cutoff function and its derivative."""
     t = np.minimum(distances / cutoff, 1)
     return (1 - t) ** 4 * (1 + 4 * t + 10 * t**2 + 20 * t**3 + 35 * t**4), -280 * t**4 * (1 - t) ** 3 / cutoff
 
@@ -40,11 +40,11 @@ def _gate(x: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Model:
-    """Raises ValueError if the weights do not fit the architecture."""
+    """An architecture with its weights. The constructor raises ValueError if they do not match."""
 
     architecture: Architecture
     weights: dict[str, np.ndarray]
-    # By element: the fewest neighbours within the cutoff that any atom had in training, if that was recorded.
+    # Maps each element to the fewest neighbours within the cutoff that its atoms had in training, if that is known.
     fewest_neighbours: Mapping[str, int] | None = None
 
     def __post_init__(self) -> None:
@@ -59,7 +59,7 @@ class Model:
             if weight.dtype.kind != "f" or not (np.abs(weight) < np.float64(1e30)).all():
                 raise ValueError(f"the weight {name} holds values that are not finite floating-point numbers")
         if (np.abs(self["stddev"]) < 1e-20).any():
-            raise ValueError("its calibration divides by zero")
+            raise ValueError("its descriptor's normalization (stddev) divides by zero")
         if "closest" in self.weights and (self["closest"] <= 0).any():
             raise ValueError("the distances that it was trained on are not positive")
 
@@ -88,7 +88,7 @@ class Model:
 
     @property
     def unfitted_elements(self) -> list[str]:
-        """Those without a reference energy, where others have one: the training sample did not hold them."""
+        """List the elements that lack a reference energy while others have one. They were not in the training data."""
         unfitted = np.abs(self["reference_energies"]) < 1e-9  # A least-squares fit leaves rounding errors, not zeros.
         return (
             []
@@ -96,7 +96,7 @@ class Model:
             else [self.architecture.elements[row] for row in np.flatnonzero(unfitted)]
         )
 
-    def sparse_below(self, symbol: str) -> int:
+    def low_coordination_limit(self, symbol: str) -> int:
         """Return the number of neighbours below which an atom is far from the training data; zero if unknown."""
         return ((self.fewest_neighbours or {}).get(symbol, 0) + 1) // 2
 
@@ -104,20 +104,20 @@ class Model:
         return np.array([self.architecture.elements.index(symbol) for symbol in symbols], np.intp)
 
     def _state_shifts(self, state: State) -> list[np.ndarray]:
-        """What the charge state adds to the centre's embedding, and inside the pair network."""
+        """Return what the charge state adds to the centre's embedding and to the pair network's hidden layer."""
         if state is None:
             return [np.zeros(1), np.zeros(1)]
         embedded = np.append(self["state.charges"][CHARGES.index(state[0])], self["state.multiplicities"][state[1]])
         return np.split(_gate(embedded @ self["state.hidden"]) @ self["state.output"], [self.architecture.channels])
 
     def centre_inputs(self, rows: np.ndarray, state: State) -> np.ndarray:
-        """[element][channel]: the calibrated last entries of the descriptor."""
+        """Return the descriptor's last entries, the normalized embedding of the centre, as [element][channel]."""
         tail = slice(self.architecture.invariants, None)
         embedding = self["embedding"][rows] + self._state_shifts(state)[0]
         return np.asarray((embedding - self["mean"][tail]) / self["stddev"][tail])
 
     def modulation(self, rows: np.ndarray, state: State) -> np.ndarray:
-        """[centre][neighbour][gain, a row for each mode, shift][channel]"""
+        """Return the pair network's output as [centre][neighbour][gain, a row for each mode, shift][channel]."""
         width, modes, count = self.architecture.channels, self.architecture.modes, len(rows)
         embedding = self["embedding"][rows]
         as_centre, as_neighbour = (embedding @ half for half in np.split(self["pair.hidden"], 2))
@@ -130,7 +130,7 @@ class Model:
         return np.concatenate([1 + gain[:, :, None], mixing, shift[:, :, None]], axis=2)
 
     def floored(self, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The distances that the radial network sees, and their derivatives."""
+        """Clamp the distances smoothly to the architecture's floor. Return them and their derivatives."""
         floor = self.architecture.floor
         if not floor:
             return distances, np.ones_like(distances)
@@ -138,14 +138,14 @@ class Model:
         return floor + width * np.logaddexp(0, (distances - floor) / width), sigmoid((distances - floor) / width)
 
     def radial(self, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """[distance][channels, then modes]: the radial network's values, and their derivatives."""
+        """Return the radial network's values and their derivatives, each as [distance][channels, then modes]."""
         seen, seen_slopes = self.floored(distances)
         basis, basis_slopes = self._basis(seen[:, None])
         gate, value = np.split(basis @ self["radial.hidden"], 2, axis=1)
         gate_slope, value_slope = np.split(basis_slopes @ self["radial.hidden"], 2, axis=1)
-        opening = sigmoid(gate)
-        silu = gate * opening
-        slopes = (opening + silu * (1 - opening)) * gate_slope * value + silu * value_slope
+        gate_sigmoid = sigmoid(gate)
+        silu = gate * gate_sigmoid
+        slopes = (gate_sigmoid + silu * (1 - gate_sigmoid)) * gate_slope * value + silu * value_slope
         heads = np.hstack([self[name] for name in ("radial.channels", "radial.modes") if name in self.weights])
         return (silu * value) @ heads, slopes @ heads * seen_slopes[:, None]
 

@@ -1,4 +1,4 @@
-"""Finding and opening a potential: a taut folder, or a DeePMD file that is compressed on the fly."""
+"""Find, open and write potentials. A potential is a taut folder, or a DeePMD file that is compressed on loading."""
 
 import dataclasses
 import glob
@@ -42,13 +42,18 @@ _KINDS = (
 
 @dataclass(frozen=True)
 class Potential:
+    """An opened model with its table.
+
+    A pickled Calculator names this class, Model, Architecture and Table by module, so none of them may move.
+    """
+
     path: Path
     model: Model
     table: Table
-    about: dict[str, Any] | None  # The report of the compression; None for a DeePMD file.
+    about: dict[str, Any] | None  # Holds the compression or training report. It is None for a DeePMD file.
 
     def fingerprint(self) -> str:
-        """The same for a file and for the folder made from it."""
+        """Return a hash of the model. A DeePMD file and the folder made from it have the same one."""
         checksum = xxhash.xxh3_64(json.dumps(dataclasses.asdict(self.model.architecture)).encode())
         for name in sorted(self.model.weights):
             checksum.update(self.model[name].tobytes())
@@ -115,8 +120,8 @@ def _read_folder(folder: Path) -> Potential:
     try:
         architecture = Architecture.from_json(settings)
         knots = weights.pop(_KNOTS, np.zeros(0))
-        sound = knots.dtype == np.float32 and knots.shape[1:] == (architecture.channels + architecture.modes,)
-        if not (sound and KNOTS_READ <= len(knots) <= 1 << 16 and np.isfinite(knots).all()):
+        valid = knots.dtype == np.float32 and knots.shape[1:] == (architecture.channels + architecture.modes,)
+        if not (valid and KNOTS_READ <= len(knots) <= 1 << 16 and np.isfinite(knots).all()):
             raise ValueError("its table is missing or malformed")
         model = Model(architecture, weights, _fewest_neighbours(manifest.about))
         return Potential(folder, model, Table(architecture.cutoff, knots), manifest.about)
@@ -125,7 +130,7 @@ def _read_folder(folder: Path) -> Potential:
 
 
 def _fewest_neighbours(about: dict[str, Any]) -> dict[str, int] | None:
-    """They are kept in the training summary, so that they change neither the weights nor the fingerprint."""
+    """Read the neighbour counts from the training summary, where they change neither weights nor fingerprint."""
     training = about.get("training")
     counts = training.get("fewest_neighbours") if isinstance(training, dict) else None
     if not isinstance(counts, dict):

@@ -1,4 +1,4 @@
-"""Compression: the radial network, which holds most of an edge's arithmetic, becomes a table of splines.
+"""Compress a model by tabulating its radial network, which is most of the arithmetic for an edge, as splines.
 
 The paper stores six polynomial coefficients for each interval. A uniform quintic B-spline has the same order of
 error with one number for each knot, so the table is a sixth of the size and stays in cache.
@@ -29,7 +29,7 @@ _BASIS = (
 _SPACINGS = [0.1 / math.sqrt(2) ** step for step in range(9)]  # Angstrom.
 _SLOPE_TOLERANCE = 1e-5
 _CLOSEST = 0.5  # Angstrom. The table reaches zero, but its spacing is not chosen for distances that no bond has.
-_MARGIN = 32  # Knots fitted beyond each end; the effect of an end shrinks 2.3 times with each.
+_MARGIN = 32  # Extra knots are fitted beyond each end. Each one shrinks the end's effect by a factor of 2.3.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Table:
         return self.cutoff / self.intervals
 
     def evaluate(self, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Values and derivatives, from zero to the cutoff."""
+        """Return the spline's values and derivatives at distances from zero to the cutoff."""
         position = distances / self.spacing
         interval = np.minimum(position.astype(np.intp), self.intervals - 1)
         powers = (position - interval)[:, None] ** np.arange(6)
@@ -56,13 +56,16 @@ class Table:
 
 
 def grid(cutoff: float, spacing: float) -> np.ndarray:
-    """Where to sample. The radial functions go on smoothly past both ends, so no condition has to be chosen there."""
+    """Return the distances at which to sample the radial functions.
+
+    The functions continue smoothly past both ends, so the spline needs no boundary condition.
+    """
     intervals = math.ceil(cutoff / spacing - 1e-9)
     return np.arange(-2 - _MARGIN, intervals + 3 + _MARGIN) * cutoff / intervals
 
 
 def fit_knots(samples: np.ndarray) -> np.ndarray:
-    """Of the spline through values on the grid. It is a linear map."""
+    """Return the knots of the spline that passes through samples on the grid. This is a linear map."""
     kernel = np.zeros(len(samples))
     kernel[np.arange(-2, 3)] = _BASIS[0, :5]
     knots = np.fft.irfft(np.fft.rfft(samples, axis=0) / np.fft.rfft(kernel)[:, None], len(samples), axis=0)
@@ -75,12 +78,16 @@ def interpolate(model: Model, spacing: float) -> Table:
 
 
 def slope_error(model: Model, table: Table) -> float:
-    """The largest error in the slope of an enveloped function, as a share of the steepest from there outwards."""
-    distances = (np.arange(2 * table.intervals) + 0.5) * table.spacing / 2  # Near where the error peaks.
+    """Return the table's largest relative error in the slope of a radial function times the envelope.
+
+    Each error is relative to the steepest slope between that distance and the cutoff.
+    """
+    distances = (np.arange(2 * table.intervals) + 0.5) * table.spacing / 2  # The error peaks near these points.
     distances = distances[distances >= _CLOSEST]
-    fade, fade_slope = envelope(distances[:, None], table.cutoff)
+    window, window_slope = envelope(distances[:, None], table.cutoff)
     exact, found = (
-        fade * slopes + fade_slope * values for values, slopes in (model.radial(distances), table.evaluate(distances))
+        window * slopes + window_slope * values
+        for values, slopes in (model.radial(distances), table.evaluate(distances))
     )
     steepest = np.abs(exact).max(axis=1)
     scale = np.maximum(np.maximum.accumulate(steepest[::-1])[::-1], max(steepest.mean(), 1e-30))
@@ -88,7 +95,7 @@ def slope_error(model: Model, table: Table) -> float:
 
 
 def tabulate(model: Model) -> Table:
-    """With the widest spacing that is accurate enough, or else the most accurate."""
+    """Build the table with the widest spacing that is accurate enough. If none is, take the most accurate."""
     tried = []
     for spacing in _SPACINGS:
         table = interpolate(model, spacing)

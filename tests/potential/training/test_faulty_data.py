@@ -1,4 +1,4 @@
-"""Runs on data with wrong, weighted or missing labels, and what their reports say."""
+"""Test training on data with wrong, weighted or missing labels, and what the reports say."""
 
 import functools
 import json
@@ -21,10 +21,8 @@ from taut.potential.data.structures import read_frames
 from taut.potential.measure.report import stored_rows
 from taut.potential.measure.training_summary import caution, training_rows
 from taut.potential.source import open_potential
-from taut.potential.training import file_supply as files
-from taut.potential.training import job, trainer
-from taut.potential.training import teacher_supply as exploration
-from taut.potential.training.file_supply import FileSupply
+from taut.potential.training import file_frames, job, teacher_frames, trainer
+from taut.potential.training.file_frames import FileFrames
 
 QUICK = {"steps": 8, "batch": 24, "threads": 1}
 
@@ -74,8 +72,8 @@ def weights(tmp_path):
 
 def held_out_numbers(frames, tmp_path, share=0.05):
     ase.io.write(tmp_path / "split.extxyz", frames)
-    supply = FileSupply([tmp_path / "split.extxyz"], None, {}, share, 0)
-    return [frame.place.number for frame in supply.first_frames() if frame.held_out]
+    provider = FileFrames([tmp_path / "split.extxyz"], None, {}, share, 0)
+    return [frame.place.number for frame in provider.first_frames() if frame.held_out]
 
 
 def named(summary):
@@ -86,7 +84,7 @@ def stop_and_save_at(monkeypatch, step):
     advance = trainer.Trainer._step
 
     def failing(self):
-        if self.position.step == step:
+        if self.progress.step == step:
             monkeypatch.setattr(trainer.Trainer, "_step", advance)
             raise KeyboardInterrupt
         advance(self)
@@ -151,7 +149,7 @@ def test_a_teacher_that_fails_now_and_then(tmp_path, monkeypatch):
             super().calculate(atoms, *arguments)
             self.results["energy"] += 5000 * np.allclose(atoms.cell.lengths(), 3.61 * 2)
 
-    monkeypatch.setattr(exploration, "_LAST_STAGE", 0)  # An untrained student would explore only wild structures.
+    monkeypatch.setattr(teacher_frames, "_LAST_STAGE", 0)  # An untrained student would explore only wild structures.
     ase.io.write(tmp_path / "given.extxyz", [rattled_crystal(["Cu"], 32, constant) for constant in (3.6, 3.61)])
     notes = []
     with pytest.warns(taut.TautWarning, match=r"frame 1 of .*given.extxyz.*energy is far off"):
@@ -218,7 +216,7 @@ def test_a_checkpoint_from_before_weights_resumes_and_says_what_changed(
     del frames[0].info["REF_stress"]
     frames[0].info |= keys
     with monkeypatch.context() as patch:
-        patch.setattr(files, "LabelReader", functools.partial(LabelReader, weighs=False))
+        patch.setattr(file_frames, "LabelReader", functools.partial(LabelReader, weighs=False))
         stop_and_save_at(patch, 1)
         with pytest.raises(KeyboardInterrupt):
             run(frames, validation=0.2)

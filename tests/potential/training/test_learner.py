@@ -1,4 +1,4 @@
-"""The native training passes against automatic differentiation, on every instruction set."""
+"""Compare the native training passes with automatic differentiation, on every instruction set."""
 
 import functools
 
@@ -40,7 +40,7 @@ def small_batch(states=(None, None, None), labels=None):
 def case(name):
     model, random = random_model(**SIZES[name]), np.random.default_rng(0)
     batch = small_batch([(1, 2), (0, 1), (1, 2)] if model.architecture.charge_state else [None] * 3)
-    pulls = Prediction(random.normal(size=3), random.normal(size=(13, 3)), random.normal(size=(3, 3, 3)))
+    grads = Prediction(random.normal(size=3), random.normal(size=(13, 3)), random.normal(size=(3, 3, 3)))
     twin, edges = TorchModel(model), batch.edges
     states = batch.kind_states is not None and torch.tensor(batch.kind_states[batch.kinds])
     arguments = map(
@@ -49,18 +49,18 @@ def case(name):
     energies, forces, virials = twin.energies_forces_virials(*arguments, None if states is False else states)
     by_frame = torch.tensor(np.repeat(np.eye(3), batch.sizes, axis=1))
     expected = [by_frame @ energies, forces, torch.tensordot(by_frame, virials, 1)]
-    sum((part * torch.tensor(pull)).sum() for part, pull in zip(expected, vars(pulls).values(), strict=True)).backward()
-    return model, batch, pulls, [part.detach().numpy() for part in expected], twin
+    sum((part * torch.tensor(grad)).sum() for part, grad in zip(expected, vars(grads).values(), strict=True)).backward()
+    return model, batch, grads, [part.detach().numpy() for part in expected], twin
 
 
 @pytest.mark.parametrize("name", SIZES)
 def test_predictions_and_gradients(cpu, name):
-    model, batch, pulls, expected, twin = case(name)
+    model, batch, grads, expected, twin = case(name)
     learner = CpuLearner(model, cpu)
-    found, learn = learner.predict(batch)
+    found, backward = learner.predict(batch)
     for ours, theirs in zip(vars(found).values(), expected, strict=True):
         assert np.abs(ours - theirs).max() < 1e-4 * np.abs(theirs).max()
-    learn(pulls)
+    backward(grads)
     for weight, gradient in zip(learner.shapes, learner.views(learner.gradients), strict=True):
         assert (gradient - twin[weight].grad).abs().max() < 3e-4 * twin[weight].grad.abs().max(), weight
 

@@ -1,4 +1,4 @@
-"""Whole runs, on copper and nickel as ASE's EMT describes them."""
+"""Test whole training runs, on copper and nickel labelled by ASE's EMT."""
 
 import dataclasses
 import gzip
@@ -238,10 +238,10 @@ STRESS_FAULTS = {
 
 
 def test_wrong_stresses_are_diagnosed_and_left_out(trained, frames, tmp_path):
-    sound = frames[:24] + [labelled(["Cu"], 2, stretch) for stretch in (0.99, 1, 1.01, 1.02)]
+    valid = frames[:24] + [labelled(["Cu"], 2, stretch) for stretch in (0.99, 1, 1.01, 1.02)]
     for index, fault in enumerate([*STRESS_FAULTS.values(), lambda stress: stress]):
-        wrong = [atoms.copy() for atoms in sound]
-        for atoms, right in zip(wrong, sound, strict=True):
+        wrong = [atoms.copy() for atoms in valid]
+        for atoms, right in zip(wrong, valid, strict=True):
             atoms.calc = SinglePointCalculator(atoms, **right.calc.results | {"stress": fault(right.get_stress())})
         ase.io.write(tmp_path / f"{index}.extxyz", wrong)
     with pytest.warns(taut.TautWarning, match="The stresses of"):
@@ -299,7 +299,7 @@ def test_one_frame_a_file_with_ions_among_them(trained, frames, tmp_path):
 
 def test_a_long_run_on_little_data_gets_rattled_copies_and_still_resumes(data, tmp_path, monkeypatch):
     plain = train(data, tmp_path / "plain", **QUICK)
-    for name, value in {"LONG_RUN_EPOCHS": 0, "_TEACHER_EPOCHS": 1, "_LEAST_ATOMS": 0, "_MOST_COPIES": 2}.items():
+    for name, value in {"LONG_RUN_EPOCHS": 0, "_TEACHER_EPOCHS": 1, "_MIN_ATOMS": 0, "_MAX_COPIES": 2}.items():
         monkeypatch.setattr(augmentation, name, value)
     whole = train(data, tmp_path / "whole", **QUICK)
     assert (plain["guessed_frames"], whole["training_frames"]) == (0, plain["training_frames"])

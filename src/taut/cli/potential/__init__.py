@@ -1,10 +1,14 @@
-"""taut potential. The library is imported inside each command, so that other commands do not wait for ASE."""
+"""Define `taut potential`. Each command imports the library itself, so that other commands do not wait for ASE."""
 
 import typer
 
 from taut.cli.potential import learn, models, simulate
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run DPA4C interatomic potentials, compressed.")
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Run, train and compress machine-learned interatomic potentials (DPA4C).",
+)
 app.command()(models.compress)
 app.command()(models.info)
 app.command()(models.test)

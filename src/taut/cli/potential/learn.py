@@ -1,4 +1,4 @@
-"""taut potential train and distill."""
+"""Define `taut potential train` and `distill`."""
 
 import contextlib
 import shlex
@@ -14,18 +14,21 @@ from taut.cli.potential.options import Format, Key, named_keys
 
 Output = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 Variant = Annotated[
-    str | None, typer.Option(metavar="nano|mini|neo|air|plus", help="From fastest to largest.  [default: nano]")
+    str | None,
+    typer.Option(metavar="nano|mini|neo|air|plus", help="Model size, from fastest to largest.  [default: nano]"),
 ]
-Minutes = Annotated[float | None, typer.Option(metavar="M", help="Train for this long.  [default: 10]")]
-Steps = Annotated[int | None, typer.Option(metavar="N", help="Or for this many steps, which is repeatable.")]
-BatchAtoms = Annotated[int, typer.Option(metavar="ATOMS", help="Atoms in a step, over all ranks.")]
+Minutes = Annotated[float | None, typer.Option(metavar="M", help="Train for this many minutes.  [default: 10]")]
+Steps = Annotated[
+    int | None, typer.Option(metavar="N", help="Train for this many steps instead, which makes the run reproducible.")
+]
+BatchAtoms = Annotated[int, typer.Option(metavar="ATOMS", help="Batch size in atoms, summed over all ranks.")]
 Rate = Annotated[float | None, typer.Option(help="The peak learning rate.")]
-Seed = Annotated[int, typer.Option(help="Of the start values, the split and the order.")]
+Seed = Annotated[int, typer.Option(help="Random seed for the initial weights, the validation split and the shuffling.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR, or another run's checkpoint.")]
 
 
 @contextlib.contextmanager
-def _watched() -> Iterator[dict[str, Any]]:
+def _progress_callbacks() -> Iterator[dict[str, Any]]:
     with progress_display() as show:
         yield {"note": note, "progress": lambda status, share: show("Training", share, status)}
 
@@ -50,7 +53,9 @@ def train(
     minutes: Minutes = None,
     steps: Steps = None,
     start_from: Annotated[str | None, typer.Option("--from", metavar="MODEL", help="Fine-tune this model.")] = None,
-    validation: Annotated[float, typer.Option(metavar="SHARE", help="Of the frames, to hold out.")] = 0.05,
+    validation: Annotated[
+        float, typer.Option(metavar="SHARE", help="Fraction of the frames to hold out for validation.")
+    ] = 0.05,
     batch: BatchAtoms = 200,
     rate: Rate = None,
     seed: Seed = 0,
@@ -64,11 +69,11 @@ def train(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Train a potential on labelled structures. The same command resumes a run that was stopped."""
+    """Train or fine-tune a potential on DFT data. The same command resumes a run that was stopped."""
     from taut.potential.training import api
 
     keys = named_keys(energy_key, forces_key, stress_key, virial_key)
-    effort: dict[str, Any] = {
+    common: dict[str, Any] = {
         "minutes": minutes,
         "steps": steps,
         "batch": batch,
@@ -77,7 +82,7 @@ def train(
         "threads": threads,
         "device": device,
     }
-    with _watched() as watchers:
+    with _progress_callbacks() as callbacks:
         summary = api.train(
             data,
             output,
@@ -87,8 +92,8 @@ def train(
             keys=keys,
             format=kind,
             force=force,
-            **effort,
-            **watchers,
+            **common,
+            **callbacks,
         )
     _finish(summary, output, as_json)
 
@@ -101,13 +106,15 @@ def distill(
         ),
     ],
     structures: Annotated[
-        list[str], typer.Argument(metavar="STRUCTURES...", help="Files that ASE reads, or elements.")
+        list[str], typer.Argument(metavar="STRUCTURES...", help="Files that ASE reads, or elements such as Cu.")
     ],
     output: Output,
     variant: Variant = None,
     minutes: Minutes = None,
     steps: Steps = None,
-    temperature: Annotated[float, typer.Option(metavar="K", help="Explore up to this.")] = 2000.0,
+    temperature: Annotated[
+        float, typer.Option(metavar="K", help="Highest temperature of the MD that samples training frames.")
+    ] = 2000.0,
     batch: BatchAtoms = 200,
     rate: Rate = None,
     seed: Seed = 0,
@@ -117,10 +124,10 @@ def distill(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Train a fast potential to imitate a slower model around some structures."""
+    """Distil a slow model into a fast potential that imitates it near the given structures."""
     from taut.potential.training import api
 
-    effort: dict[str, Any] = {
+    common: dict[str, Any] = {
         "minutes": minutes,
         "steps": steps,
         "batch": batch,
@@ -129,7 +136,7 @@ def distill(
         "threads": threads,
         "device": device,
     }
-    with _watched() as watchers:
+    with _progress_callbacks() as callbacks:
         summary = api.distill(
             teacher,
             structures,
@@ -138,7 +145,7 @@ def distill(
             temperature=temperature,
             format=kind,
             force=force,
-            **effort,
-            **watchers,
+            **common,
+            **callbacks,
         )
     _finish(summary, output, as_json)

@@ -1,4 +1,4 @@
-"""taut potential compress, info, test and bench."""
+"""Define `taut potential compress`, `info`, `test` and `bench`."""
 
 import dataclasses
 import shlex
@@ -20,7 +20,7 @@ def compress(
     force: Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Tabulate a potential into a folder, and report its error and speed-up."""
+    """Compress a potential by tabulating it, and report the error and the speed-up."""
     from taut.potential import compression
 
     folder = as_path("The output", output).absolute()
@@ -101,8 +101,8 @@ def test(
 
 def bench(
     model: ModelName,
-    atoms: Annotated[int, typer.Option(help="About this many.")] = 8000,
-    seconds: Annotated[float, typer.Option(help="Measure for at least this long.")] = 2.0,
+    atoms: Annotated[int, typer.Option(help="Approximate number of atoms.")] = 8000,
+    seconds: Annotated[float, typer.Option(help="Measure for at least this many seconds.")] = 2.0,
     threads: Threads = None,
     device: Device = "cpu",
     as_json: Json = False,

@@ -1,4 +1,4 @@
-"""Arguments and options that several potential commands share."""
+"""Define the arguments and options that several potential commands share."""
 
 from typing import Annotated
 
@@ -8,22 +8,30 @@ ModelName = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="starter, a taut folder, a DeePMD .pt, .dp, .yaml or .pt2 file, or OWNER/REPOSITORY[/FILE][@REVISION] "
-        "on the Hub.",
+        help="starter (built in), a taut folder, a DeePMD .pt, .dp, .yaml or .pt2 file, or "
+        "OWNER/REPOSITORY[/FILE][@REVISION] on the Hugging Face Hub.",
     ),
 ]
 Structure = Annotated[
-    str, typer.Argument(metavar="STRUCTURE", help="A file that ASE reads (its last frame), or an element.")
+    str,
+    typer.Argument(
+        metavar="STRUCTURE", help="A file that ASE reads (its last frame is used), or an element such as Cu."
+    ),
 ]
 Format = Annotated[
     str | None,
-    typer.Option("--format", metavar="NAME", help="ASE's name for the input's format.  [default: by its name]"),
+    typer.Option(
+        "--format", metavar="NAME", help="ASE's name for the input's format.  [default: from the file's name]"
+    ),
 ]
 Charge = Annotated[
-    int | None, typer.Option(help="For a model with a charge state.  [default: the structure's, or the model's]")
+    int | None,
+    typer.Option(help="Total charge, for a model that takes one.  [default: the structure's, or the model's]"),
 ]
-Multiplicity = Annotated[int | None, typer.Option(help="Spin multiplicity, likewise.")]
-Key = Annotated[str | None, typer.Option(metavar="KEY", help="Read this label from this key alone.")]
+Multiplicity = Annotated[
+    int | None, typer.Option(help="Spin multiplicity, for a model that takes one.  [default: as for --charge]")
+]
+Key = Annotated[str | None, typer.Option(metavar="KEY", help="Read this label only from this key of the data.")]
 
 
 def named_keys(*keys: str | None) -> dict[str, str]:

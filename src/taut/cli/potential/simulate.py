@@ -1,4 +1,4 @@
-"""taut potential relax, md and lammps."""
+"""Define `taut potential relax`, `md` and `lammps`."""
 
 import dataclasses
 import shlex
@@ -19,10 +19,12 @@ from taut.store.hub import as_path
 def relax(
     model: ModelName,
     structure: Structure,
-    output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="Any file that ASE writes.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT", help="The file to write, in any format that ASE writes.")
+    ],
     cell: Annotated[bool, typer.Option("--cell", help="Relax the cell too, to zero stress.")] = False,
-    fmax: Annotated[float, typer.Option(help="Stop when no force is larger, in eV/Å.")] = 0.01,
-    steps: Annotated[int, typer.Option(help="Give up after this many.")] = 5000,
+    fmax: Annotated[float, typer.Option(help="Stop when no force is larger than this, in eV/Å.")] = 0.01,
+    steps: Annotated[int, typer.Option(help="Maximum number of optimizer steps.")] = 5000,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT.")] = False,
     kind: Format = None,
     charge: Charge = None,
@@ -31,7 +33,7 @@ def relax(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Move a structure to the nearest minimum of its energy."""
+    """Relax a structure to the nearest energy minimum (geometry optimization)."""
     from taut.potential import Calculator
     from taut.potential.data import structures
     from taut.potential.simulate import relaxation
@@ -76,23 +78,30 @@ def md(
     output: Annotated[
         str,
         typer.Option(
-            "--output", "-o", metavar="TRAJ", help="A .extxyz or .traj file; TRAJ.log and TRAJ.state go beside it."
+            "--output",
+            "-o",
+            metavar="TRAJ",
+            help="The trajectory, .extxyz or .traj. TRAJ.log and TRAJ.state go beside it.",
         ),
     ],
-    steps: Annotated[int, typer.Option(help="The step to reach.")],
-    ensemble: Annotated[str, typer.Option(metavar="nve|nvt|npt")] = "nvt",
+    steps: Annotated[int, typer.Option(help="Total number of steps, including those of a resumed run.")],
+    ensemble: Annotated[str, typer.Option(metavar="nve|nvt|npt", help="The thermodynamic ensemble.")] = "nvt",
     temperature: Annotated[
-        float | None, typer.Option(metavar="K", help="In nve, that of the start.  [default: 300]")
+        float | None, typer.Option(metavar="K", help="Target temperature, or the initial one in nve.  [default: 300]")
     ] = None,
-    pressure: Annotated[float, typer.Option(metavar="GPA", help="For npt.")] = 0.0,
-    timestep: Annotated[float, typer.Option(metavar="FS")] = 1.0,
+    pressure: Annotated[float, typer.Option(metavar="GPA", help="Target pressure for npt, in GPa.")] = 0.0,
+    timestep: Annotated[float, typer.Option(metavar="FS", help="Time step, in femtoseconds.")] = 1.0,
     interval: Annotated[
-        int | None, typer.Option(help="Steps between frames.  [default: for 100 to 1,000 frames]")
+        int | None, typer.Option(help="Steps between saved frames.  [default: gives 100 to 1,000 frames]")
     ] = None,
-    repeat: Annotated[tuple[int, int, int] | None, typer.Option(metavar="A B C", help="Run a supercell.")] = None,
-    thermostat_time: Annotated[float, typer.Option(metavar="FS")] = 100.0,
-    barostat_time: Annotated[float, typer.Option(metavar="FS", help="For a bulk modulus of 100 GPa.")] = 1000.0,
-    seed: Annotated[int, typer.Option(help="The same seed repeats a run.")] = 0,
+    repeat: Annotated[
+        tuple[int, int, int] | None, typer.Option(metavar="A B C", help="Repeat the cell into a supercell.")
+    ] = None,
+    thermostat_time: Annotated[float, typer.Option(metavar="FS", help="Time constant of the thermostat.")] = 100.0,
+    barostat_time: Annotated[
+        float, typer.Option(metavar="FS", help="Time constant of the barostat, assuming a bulk modulus of 100 GPa.")
+    ] = 1000.0,
+    seed: Annotated[int, typer.Option(help="Random seed. The same seed reproduces a run.")] = 0,
     force: Annotated[bool, typer.Option("--force", help="Start over, and replace the output.")] = False,
     kind: Format = None,
     charge: Charge = None,
@@ -105,7 +114,7 @@ def md(
     from taut.potential.data.charge_state import state_of
     from taut.potential.data.structures import choose_structure, formula_summary
     from taut.potential.simulate.integrator import Settings
-    from taut.potential.simulate.md import Progress, Run
+    from taut.potential.simulate.md import MdRun, Progress
     from taut.potential.source import open_potential
 
     kelvin = 300.0 if temperature is None else temperature
@@ -127,7 +136,7 @@ def md(
     keep_velocities = moving and (temperature is None or settings.ensemble != "nve")
     atoms = atoms if repeat == (1, 1, 1) else atoms.repeat(repeat)
     formula, potential = formula_summary([atoms]), open_potential(model)
-    run = Run(
+    run = MdRun(
         potential,
         choose_device(device, threads),
         atoms,
@@ -147,8 +156,8 @@ def md(
 
         end = run.to_step(steps, interval=interval, keep_velocities=keep_velocities, force=force, watch=watch)
     stress = run.stress.mean()
-    if leftover := run.describe_leftover_stress():
-        warnings.warn(leftover, TautWarning, stacklevel=1)
+    if anisotropy := run.describe_anisotropic_stress():
+        warnings.warn(anisotropy, TautWarning, stacklevel=1)
     if as_json:
         return print_json({"formula": formula} | dataclasses.asdict(end) | {"mean_stress_gpa": stress})
     rows = [
@@ -164,12 +173,15 @@ def md(
 
 
 def lammps(
-    lmp: Annotated[str | None, typer.Option(metavar="PROGRAM", help="The LAMMPS to check.  [default: lmp]")] = None,
+    lmp: Annotated[
+        str | None, typer.Option(metavar="PROGRAM", help="The LAMMPS executable to check.  [default: lmp]")
+    ] = None,
     headers: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Its C++ headers.  [default: those of the lammps package]")
+        str | None,
+        typer.Option(metavar="FOLDER", help="The C++ headers of that LAMMPS.  [default: those of the lammps package]"),
     ] = None,
 ) -> None:
-    """Compile pair_style taut again, and check it in LAMMPS against the ASE calculator."""
+    """Rebuild the LAMMPS plugin (pair_style taut), and check it against the ASE calculator."""
     from taut.potential.lammps.check import rebuild_and_check
 
     checked = rebuild_and_check(lmp, None if headers is None else as_path("--headers", headers).absolute())

@@ -1,7 +1,7 @@
-"""DPA4C's work on edges: table look-up and moments, then forces and virial. Nothing is stored for an edge.
+"""Run DPA4C's two passes over edges: one for the moments, and one for forces and virial. Neither stores an edge.
 
 Bytes:  the table is [knot][channels, then modes]; the pair modulation is [centre][neighbour][row][channel]. Moments and
-        their gradients are [moment][atom], and `places` gives each angular one's number by [monomial][channel].
+        their gradients are [moment][atom], and `moment_indices` locates the angular ones by [monomial][channel].
 Speed:  a program takes one atom, and EDGES of its listed sites at a time. The second pass reads the table again.
 Twin:   taut.potential.runtime.reference.
 """
@@ -25,7 +25,7 @@ def _edges(
     cutoff: float,
     EDGES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Offsets are taken in float64. A lane without an edge gets one at the cutoff, where everything vanishes."""
+    """Load edges, taking offsets in float64. An unused lane gets an edge at the cutoff, where everything vanishes."""
     numbers = first + tl.arange(0, EDGES)
     site = tl.load(listed + numbers, numbers < end, 0).to(tl.int64)
     x = (tl.load(sites + 3 * site) - tl.load(sites + 3 * atom)).to(tl.float32)
@@ -54,7 +54,7 @@ def _envelope(distance: tl.tensor, inside: tl.tensor, cutoff: float) -> tuple[tl
 
 @triton.jit
 def _spline(knots: tl.tensor, t: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A quintic B-spline and its slope in t, from differences, which lose fewer digits."""
+    """Return a quintic B-spline's value and its slope in t. Working on differences of knots loses fewer digits."""
     middle = tl.load(knots + 2 * WIDTH)
     a, b = tl.load(knots) - middle, tl.load(knots + WIDTH) - middle
     d, e, f = (
@@ -81,7 +81,7 @@ def _channels(
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """[edge][the first COUNT channels]: values and slopes. `density` is the intervals in one Angstrom."""
+    """Return values and slopes as [edge][the first COUNT channels]. `density` is the table's intervals per Angstrom."""
     interval = tl.minimum((distance * density).to(tl.int32), intervals - 1)
     t, knots, lanes = distance * density - interval, table + interval * WIDTH, tl.arange(0, COUNT)[None, :]
     rows = modulation + pair[:, None] * ((modes + 2) * CHANNELS) + lanes
@@ -96,14 +96,14 @@ def _channels(
 
 @triton.jit
 def _power(unit: tl.tensor, exponents: tl.tensor) -> tl.tensor:
-    """[edge][monomial], for exponents up to 4. A negative one gives 1."""
+    """Return powers as [edge][monomial], for exponents up to 4. A negative exponent gives 1."""
     x, n = unit[:, None], exponents[None, :]
     return tl.where(n > 2, tl.where(n > 3, x * x, x), 1.0) * tl.where(n > 1, x * x, tl.where(n > 0, x, 1.0))
 
 
 @triton.jit
 def _shortest(distance: tl.tensor, other: tl.tensor, counted: tl.tensor) -> tl.tensor:
-    """The least distance's bits, above the atom at its end."""
+    """Pack the shortest distance's bits into the high half of an int64, and that neighbour into the low half."""
     return tl.min(tl.where(counted, distance.to(tl.int32, bitcast=True).to(tl.int64) << 32 | other, NO_PAIR), 0)
 
 
@@ -116,9 +116,9 @@ def moments_kernel(
     elements: tl.tensor,
     table: tl.tensor,
     modulation: tl.tensor,
-    guards: tl.tensor,
+    zbl: tl.tensor,
     exponents: tl.tensor,
-    places: tl.tensor,
+    moment_indices: tl.tensor,
     moments: tl.tensor,
     stride: int,
     shortest: tl.tensor,
@@ -134,7 +134,10 @@ def moments_kernel(
     MONOMIALS: tl.constexpr,
     EDGES: tl.constexpr,
 ):
-    """`shortest` gets each atom's nearest neighbour, and the nearest that is closer than any in training."""
+    """Sum each atom's moments.
+
+    `shortest` gets each atom's nearest neighbour, and its nearest one that is closer than any pair in training.
+    """
     atom, kinds = first_atom + tl.program_id(0).to(tl.int64), tl.arange(0, MONOMIALS)
     of_x, of_y, of_z = (
         tl.load(exponents + 3 * kinds),
@@ -143,43 +146,55 @@ def moments_kernel(
     )
     squares, fourths = tl.zeros((EDGES,), tl.float32), tl.zeros((EDGES,), tl.float32)
     isotropic, angular = tl.zeros((EDGES, CHANNELS), tl.float32), tl.zeros((EDGES, MONOMIALS, ANGULAR), tl.float32)
-    nearest, novel, end = tl.full((), NO_PAIR, tl.int64), tl.full((), NO_PAIR, tl.int64), tl.load(starts + atom + 1)
+    nearest, extrapolated, end = (
+        tl.full((), NO_PAIR, tl.int64),
+        tl.full((), NO_PAIR, tl.int64),
+        tl.load(starts + atom + 1),
+    )
     for first in range(tl.load(starts + atom), end, EDGES):
         other, inside, distance, x, y, z = _edges(sites, owners, listed, atom, first, end, cutoff, EDGES)
-        pair, fade = (
+        pair, envelope = (
             tl.load(elements + atom) * element_count + tl.load(elements + other),
             _envelope(distance, inside, cutoff)[0],
         )
         values = _channels(table, modulation, pair, distance, density, intervals, modes, CHANNELS, CHANNELS, WIDTH)[0]
         narrow = _channels(table, modulation, pair, distance, density, intervals, modes, ANGULAR, CHANNELS, WIDTH)[0]
-        square = fade * fade
-        squares, fourths, isotropic = squares + square, fourths + square * square, isotropic + fade[:, None] * values
+        square = envelope * envelope
+        squares, fourths, isotropic = (
+            squares + square,
+            fourths + square * square,
+            isotropic + envelope[:, None] * values,
+        )
         shapes = square[:, None] * _power(x, of_x) * _power(y, of_y) * _power(z, of_z)
         angular += shapes[:, :, None] * narrow[:, None, :]
         nearest = tl.minimum(nearest, _shortest(distance, other, inside))
-        if guards is not None:
-            novel = tl.minimum(novel, _shortest(distance, other, inside & (distance < tl.load(guards + 4 * pair))))
+        if zbl is not None:
+            extrapolated = tl.minimum(
+                extrapolated, _shortest(distance, other, inside & (distance < tl.load(zbl + 4 * pair)))
+            )
     own = moments + tl.program_id(0)
     tl.store(own, tl.sum(squares, 0))
     tl.store(own + stride, tl.sum(fourths, 0))
-    tl.store(own + tl.load(places + MONOMIALS * ANGULAR + tl.arange(0, CHANNELS)) * stride, tl.sum(isotropic, 0))
-    numbers = tl.load(places + kinds[:, None] * ANGULAR + tl.arange(0, ANGULAR)[None, :])
+    tl.store(
+        own + tl.load(moment_indices + MONOMIALS * ANGULAR + tl.arange(0, CHANNELS)) * stride, tl.sum(isotropic, 0)
+    )
+    numbers = tl.load(moment_indices + kinds[:, None] * ANGULAR + tl.arange(0, ANGULAR)[None, :])
     tl.store(own + numbers * stride, tl.sum(angular, 0), numbers >= 0)
     tl.store(shortest + 2 * atom, nearest)
-    tl.store(shortest + 2 * atom + 1, novel)
+    tl.store(shortest + 2 * atom + 1, extrapolated)
 
 
 @triton.jit
-def _repulsion(guard: tl.tensor, distance: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Twin: taut.potential.formulas.zbl.repulsion."""
-    radius, strength, rate = tl.load(guard + 1), tl.load(guard + 2) / distance, tl.load(guard + 3)
+def _repulsion(parameters: tl.tensor, distance: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the ZBL energy and its slope. Twin: taut.potential.formulas.zbl.repulsion."""
+    radius, strength, rate = tl.load(parameters + 1), tl.load(parameters + 2) / distance, tl.load(parameters + 3)
     a, b = 0.18175 * tl.exp(-3.1998 * rate * distance), 0.50986 * tl.exp(-0.94229 * rate * distance)
     c, d = 0.28022 * tl.exp(-0.4029 * rate * distance), 0.028171 * tl.exp(-0.20162 * rate * distance)
     energy = strength * (a + b + c + d)
     slope = -strength * rate * (3.1998 * a + 0.94229 * b + 0.4029 * c + 0.20162 * d) - energy / distance
     t = tl.minimum(tl.maximum(4 * (1 - distance / radius), 0.0), 1.0)
-    on = t * t * t * (10 + t * (6 * t - 15))
-    return energy * on, slope * on - energy * 120 * t * t * (1 - t) * (1 - t) / radius
+    switch = t * t * t * (10 + t * (6 * t - 15))
+    return energy * switch, slope * switch - energy * 120 * t * t * (1 - t) * (1 - t) / radius
 
 
 @triton.jit(do_not_specialize=["first_atom", "element_count", "intervals", "modes"])
@@ -191,15 +206,15 @@ def forces_kernel(
     elements: tl.tensor,
     table: tl.tensor,
     modulation: tl.tensor,
-    guards: tl.tensor,
+    zbl: tl.tensor,
     exponents: tl.tensor,
-    places: tl.tensor,
-    pulls: tl.tensor,
+    moment_indices: tl.tensor,
+    grads: tl.tensor,
     stride: int,
     energies: tl.tensor,
     forces: tl.tensor,
     centre_virials: tl.tensor,
-    far_virials: tl.tensor,
+    neighbour_virials: tl.tensor,
     first_atom: int,
     element_count: int,
     cutoff: float,
@@ -212,21 +227,24 @@ def forces_kernel(
     MONOMIALS: tl.constexpr,
     EDGES: tl.constexpr,
 ):
-    """`pulls` are the energy's gradients in the moments. Forces are added in float64, so they sum to zero."""
-    atom, kinds, own = first_atom + tl.program_id(0).to(tl.int64), tl.arange(0, MONOMIALS), pulls + tl.program_id(0)
+    """Compute forces and virials from `grads`, the energy's gradients with respect to the moments.
+
+    Forces are accumulated in float64, so they sum to zero.
+    """
+    atom, kinds, own = first_atom + tl.program_id(0).to(tl.int64), tl.arange(0, MONOMIALS), grads + tl.program_id(0)
     of_x, of_y, of_z = (
         tl.load(exponents + 3 * kinds),
         tl.load(exponents + 3 * kinds + 1),
         tl.load(exponents + 3 * kinds + 2),
     )
-    isotropic = tl.load(own + tl.load(places + MONOMIALS * ANGULAR + tl.arange(0, CHANNELS)) * stride)[None, :]
-    numbers = tl.load(places + kinds[:, None] * ANGULAR + tl.arange(0, ANGULAR)[None, :])
+    isotropic = tl.load(own + tl.load(moment_indices + MONOMIALS * ANGULAR + tl.arange(0, CHANNELS)) * stride)[None, :]
+    numbers = tl.load(moment_indices + kinds[:, None] * ANGULAR + tl.arange(0, ANGULAR)[None, :])
     angular, axes, entries = (
         tl.load(own + numbers * stride, numbers >= 0, 0.0)[None, :, :],
         tl.arange(0, 4),
         tl.arange(0, 16),
     )
-    force, virial, core = (
+    force, virial, zbl_energy = (
         tl.zeros((EDGES, 4), tl.float64),
         tl.zeros((EDGES, 16), tl.float32),
         tl.zeros((EDGES,), tl.float32),
@@ -235,7 +253,7 @@ def forces_kernel(
     for first in range(tl.load(starts + atom), end, EDGES):
         other, inside, distance, x, y, z = _edges(sites, owners, listed, atom, first, end, cutoff, EDGES)
         pair = tl.load(elements + atom) * element_count + tl.load(elements + other)
-        fade, fade_slope = _envelope(distance, inside, cutoff)
+        envelope, envelope_slope = _envelope(distance, inside, cutoff)
         values, slopes = _channels(
             table, modulation, pair, distance, density, intervals, modes, CHANNELS, CHANNELS, WIDTH
         )
@@ -243,34 +261,38 @@ def forces_kernel(
             table, modulation, pair, distance, density, intervals, modes, ANGULAR, CHANNELS, WIDTH
         )
         weights, weight_slopes = tl.sum(angular * narrow[:, None, :], 2), tl.sum(angular * narrow_slopes[:, None, :], 2)
-        by_x, by_y, by_z, square = _power(x, of_x), _power(y, of_y), _power(z, of_z), fade * fade
-        by_fade = tl.sum(isotropic * values, 1) + 4 * fade * square * tl.load(own + stride)
-        by_fade += 2 * fade * (tl.load(own) + tl.sum(weights * by_x * by_y * by_z, 1))
-        along = fade * tl.sum(isotropic * slopes, 1) + square * tl.sum(weight_slopes * by_x * by_y * by_z, 1)
-        turn_x = square / distance * tl.sum(weights * of_x[None, :] * _power(x, of_x - 1) * by_y * by_z, 1)
-        turn_y = square / distance * tl.sum(weights * of_y[None, :] * _power(y, of_y - 1) * by_x * by_z, 1)
-        turn_z = square / distance * tl.sum(weights * of_z[None, :] * _power(z, of_z - 1) * by_x * by_y, 1)
-        along += by_fade * fade_slope - (turn_x * x + turn_y * y + turn_z * z)
-        if guards is not None:
-            energy, slope = _repulsion(guards + 4 * pair, distance)
-            core, along = core + tl.where(inside, energy, 0.0) * 0.5, along + slope * 0.5
-        gradient_x, gradient_y, gradient_z = along * x + turn_x, along * y + turn_y, along * z + turn_z
+        by_x, by_y, by_z, square = _power(x, of_x), _power(y, of_y), _power(z, of_z), envelope * envelope
+        by_envelope = tl.sum(isotropic * values, 1) + 4 * envelope * square * tl.load(own + stride)
+        by_envelope += 2 * envelope * (tl.load(own) + tl.sum(weights * by_x * by_y * by_z, 1))
+        radial_grad = envelope * tl.sum(isotropic * slopes, 1) + square * tl.sum(weight_slopes * by_x * by_y * by_z, 1)
+        transverse_x = square / distance * tl.sum(weights * of_x[None, :] * _power(x, of_x - 1) * by_y * by_z, 1)
+        transverse_y = square / distance * tl.sum(weights * of_y[None, :] * _power(y, of_y - 1) * by_x * by_z, 1)
+        transverse_z = square / distance * tl.sum(weights * of_z[None, :] * _power(z, of_z - 1) * by_x * by_y, 1)
+        radial_grad += by_envelope * envelope_slope - (transverse_x * x + transverse_y * y + transverse_z * z)
+        if zbl is not None:
+            energy, slope = _repulsion(zbl + 4 * pair, distance)
+            zbl_energy, radial_grad = zbl_energy + tl.where(inside, energy, 0.0) * 0.5, radial_grad + slope * 0.5
+        gradient_x, gradient_y, gradient_z = (
+            radial_grad * x + transverse_x,
+            radial_grad * y + transverse_y,
+            radial_grad * z + transverse_z,
+        )
         gradients = _by_axis(axes, gradient_x, gradient_y, gradient_z).to(tl.float64)
         tl.atomic_add(
             forces + 3 * other[:, None] + axes[None, :], -gradients, inside[:, None] & (axes < 3)[None, :], "relaxed"
         )
-        shares = (
+        edge_virials = (
             -distance[:, None]
             * _by_axis(entries // 3, x, y, z)
             * _by_axis(entries % 3, gradient_x, gradient_y, gradient_z)
         )
-        if far_virials is not None:
-            far = far_virials + 9 * other[:, None] + entries[None, :]
-            tl.atomic_add(far, shares.to(tl.float64), inside[:, None] & (entries < 9)[None, :], "relaxed")
-        force, virial = force + gradients, virial + shares
+        if neighbour_virials is not None:
+            far = neighbour_virials + 9 * other[:, None] + entries[None, :]
+            tl.atomic_add(far, edge_virials.to(tl.float64), inside[:, None] & (entries < 9)[None, :], "relaxed")
+        force, virial = force + gradients, virial + edge_virials
     tl.atomic_add(forces + 3 * atom + axes, tl.sum(force, 0), axes < 3, "relaxed")
     tl.store(centre_virials + 9 * atom + entries, tl.sum(virial, 0), entries < 9)
-    tl.store(energies + atom, tl.sum(core, 0).to(tl.float64))
+    tl.store(energies + atom, tl.sum(zbl_energy, 0).to(tl.float64))
 
 
 forces_kernel.launch_options = ALL_REGISTERS

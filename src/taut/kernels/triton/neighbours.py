@@ -1,4 +1,7 @@
-"""A neighbour list in a GPU's memory, with a skin. Periodic images are explicit sites. Twin: ASE's search."""
+"""Build a neighbour list with a skin in GPU memory.
+
+Periodic images are explicit sites (ghost atoms). Twin: ASE's neighbour search.
+"""
 
 import itertools
 import math
@@ -9,25 +12,28 @@ from torch import Tensor
 
 from taut.kernels.triton.launcher import Launcher
 
-_MOST_IMAGES = 1 << 17
-_MOST_CANDIDATES = 1 << 19  # For one atom.
+_MAX_IMAGES = 1 << 17
+_MAX_CANDIDATES = 1 << 19  # For one atom.
 _CANDIDATES_AT_ONCE = 1 << 24
 
 
 class TooDenseError(Exception):
-    """Its argument is the atom."""
+    """An atom has too many neighbours. The argument is its index."""
 
 
 class NeighbourList:
-    """The sites `listed[starts[atom]:starts[atom + 1]]` lie near an atom. The first sites are the atoms themselves."""
+    """A list in which `listed[starts[atom]:starts[atom + 1]]` are an atom's neighbouring sites.
+
+    The first sites are the atoms themselves.
+    """
 
     def __init__(self, launcher: Launcher, cutoff: float) -> None:
         self._launcher, self._cutoff, self.builds = launcher, cutoff, 0
         self._built_for: tuple[Tensor, np.ndarray, np.ndarray, float] | None = None
 
-    def update(self, positions: Tensor, cell: np.ndarray, periodic: np.ndarray, skin: float, afresh: bool) -> Tensor:
-        """Returns the places of the sites."""
-        if afresh or not self._covers(positions, cell, periodic):
+    def update(self, positions: Tensor, cell: np.ndarray, periodic: np.ndarray, skin: float, rebuild: bool) -> Tensor:
+        """Rebuild the list if needed, and return the positions of the sites."""
+        if rebuild or not self._is_valid(positions, cell, periodic):
             self._built_for = None
             self._add_images(positions, cell, periodic, self._cutoff + skin)
             self._search(self._sites(positions, cell), len(positions), self._cutoff + skin)
@@ -40,8 +46,8 @@ class NeighbourList:
     def _sites(self, positions: Tensor, cell: np.ndarray) -> Tensor:
         return torch.addmm(positions[self.owners], self._shifts, self._launcher.upload(cell))
 
-    def _covers(self, positions: Tensor, cell: np.ndarray, periodic: np.ndarray) -> bool:
-        """Whether the cell's strain and twice the largest other motion cannot have used up the skin."""
+    def _is_valid(self, positions: Tensor, cell: np.ndarray, periodic: np.ndarray) -> bool:
+        """Return whether the list is still valid: strain plus twice the largest displacement must fit in the skin."""
         if not self._built_for:
             return False
         old, old_cell, old_periodic, reach = self._built_for
@@ -52,11 +58,11 @@ class NeighbourList:
         return bool(np.linalg.svd(strain, compute_uv=False)[-1] * reach - 2 * motion >= self._cutoff)
 
     def _add_images(self, positions: Tensor, cell: np.ndarray, periodic: np.ndarray, reach: float) -> None:
-        undo = np.linalg.inv(cell)
-        margins = reach * np.linalg.norm(undo, axis=0) * periodic
-        if np.prod(2 * np.ceil(margins) + 1) > _MOST_IMAGES:
+        inverse_cell = np.linalg.inv(cell)
+        margins = reach * np.linalg.norm(inverse_cell, axis=0) * periodic
+        if np.prod(2 * np.ceil(margins) + 1) > _MAX_IMAGES:
             raise TooDenseError(0)
-        fractions = positions @ self._launcher.upload(undo)
+        fractions = positions @ self._launcher.upload(inverse_cell)
         shifts, owners = (
             -fractions.floor() * self._launcher.upload(periodic),
             torch.arange(len(positions)).to(positions.device),
@@ -72,7 +78,10 @@ class NeighbourList:
         self._shifts, self.owners = shifts, owners.int()
 
     def _search(self, sites: Tensor, atoms: int, reach: float) -> None:
-        """Sites are sorted by bin, so that the 27 bins around an atom are 9 runs. Empty space costs nothing."""
+        """Find the neighbours.
+
+        Sites are sorted by bin, so the 27 bins around an atom are 9 contiguous runs, and empty space costs nothing.
+        """
         keys, sizes = torch.zeros_like(sites[:, 0], dtype=torch.int64), []
         for coordinates in sites.T:
             bins, ranks = torch.unique((coordinates / reach).floor(), return_inverse=True)
@@ -86,7 +95,7 @@ class NeighbourList:
         firsts = torch.searchsorted(ordered, middles - 1)
         lengths = torch.searchsorted(ordered, middles + 2) - firsts
         most, densest = lengths.sum(1).max(0)
-        if int(most) > _MOST_CANDIDATES:
+        if int(most) > _MAX_CANDIDATES:
             raise TooDenseError(int(densest))
         counts, listed, tile = [], [], _CANDIDATES_AT_ONCE // int(most)
         for start in range(0, atoms, tile):

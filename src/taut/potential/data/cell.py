@@ -1,4 +1,4 @@
-"""A structure's cell as the neighbour search wants it: a full basis, and not more skewed than it has to be."""
+"""Prepare a cell for the neighbour search, which needs a full basis with as little skew as possible."""
 
 import numpy as np
 from ase import Atoms
@@ -7,13 +7,13 @@ from taut.errors import InputError
 
 
 def volume_of(atoms: Atoms) -> float:
-    """Zero without a full cell."""
+    """Return the cell's volume, or zero if it lacks three independent vectors."""
     volume = abs(float(np.linalg.det(np.nan_to_num(atoms.cell.array, posinf=0, neginf=0))))
     return volume if volume > 1e-9 else 0.0
 
 
 def _complete(vectors: np.ndarray, periodic: np.ndarray) -> np.ndarray:
-    """Open directions get unit vectors at right angles to the periodic ones, whatever the cell says of them."""
+    """Give each non-periodic direction a unit vector at right angles to the periodic ones, ignoring the cell's."""
     if periodic.all():
         return vectors
     basis = np.eye(3)
@@ -24,7 +24,7 @@ def _complete(vectors: np.ndarray, periodic: np.ndarray) -> np.ndarray:
 
 
 class SearchBasis:
-    """Keeps its choice of lattice vectors while the cell changes a little, so that the neighbour list can stay."""
+    """A reduced cell. It keeps its choice of lattice vectors under small changes, so the neighbour list stays valid."""
 
     def __init__(self) -> None:
         self._key = b""
@@ -56,7 +56,7 @@ def _check(vectors: np.ndarray, periodic: np.ndarray) -> None:
 
 
 def _reduction(vectors: np.ndarray, periodic: np.ndarray) -> np.ndarray:
-    """Whole-number combinations of the vectors that are short and nearly at right angles."""
+    """Return the integer combinations of the vectors that are short and nearly at right angles."""
     change, axes = np.eye(3), np.flatnonzero(periodic)
     while True:
         before = change.copy()

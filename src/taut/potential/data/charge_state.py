@@ -1,4 +1,4 @@
-"""The total charge and spin multiplicity, which some models take."""
+"""Choose the total charge and spin multiplicity, which some models take as inputs."""
 
 import numbers
 
@@ -11,7 +11,7 @@ from taut.potential.model import State
 
 
 def choose_state(architecture: Architecture, charge: object = None, multiplicity: object = None) -> State:
-    """Fills in the model's defaults, and refuses what it cannot take."""
+    """Fill in the model's defaults, and refuse values that it cannot take."""
     if not architecture.charge_state:
         if charge is None and multiplicity is None:
             return None
@@ -22,7 +22,7 @@ def choose_state(architecture: Architecture, charge: object = None, multiplicity
 
 
 def carried_state(atoms: Atoms) -> tuple[object, object]:
-    """Not yet checked; None for what the structure does not say."""
+    """Return the structure's own charge and multiplicity, unchecked. A missing one is None."""
     info = atoms.info
     if "charge_spin" not in info:
         return info.get("charge"), info.get("multiplicity", info.get("spin"))
@@ -44,7 +44,7 @@ def state_or_neutral(atoms: Atoms) -> tuple[int, int]:
 def state_of(
     architecture: Architecture, atoms: Atoms, charge: int | None = None, multiplicity: int | None = None
 ) -> State:
-    """What the caller gave, else what the structure carries, else the model's default."""
+    """Take the state from the arguments, or else from the structure, or else from the model's default."""
     carried = carried_state(atoms) if architecture.charge_state else (None, None)
     return choose_state(
         architecture, carried[0] if charge is None else charge, carried[1] if multiplicity is None else multiplicity

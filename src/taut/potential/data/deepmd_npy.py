@@ -1,4 +1,4 @@
-"""DeePMD's training data: folders with `type.raw`, `type_map.raw` and `set.*/*.npy`, at any depth."""
+"""Read DeePMD-kit's training data: folders with `type.raw`, `type_map.raw` and `set.*/*.npy`, at any depth."""
 
 import os
 import warnings
@@ -13,12 +13,12 @@ from taut.errors import InputError, TautWarning
 from taut.potential.data.frame_names import listed
 from taut.store.text import read_text
 
-# Endings of files that hold frames, and may lie among the systems.
+# Files with these suffixes also hold frames, and may lie among the systems.
 _OTHER_DATA = {".xyz", ".extxyz", ".traj", ".db", ".aselmdb", ".h5", ".hdf5"}
 
 
 def find_systems(folder: Path) -> list[Path]:
-    """Also warns of other data in the folder, which is not read."""
+    """Return the folder's DeePMD systems, and warn of any other data in it, which is not read."""
 
     def refuse(problem: OSError) -> None:
         raise InputError(f"Cannot read {problem.filename}: {problem.strerror}. Check its permissions.")
@@ -49,7 +49,7 @@ def find_systems(folder: Path) -> list[Path]:
 
 
 def read_system(system: Path, name: str) -> Iterator[Atoms]:
-    """Labels go under the usual keys, and `name` is each frame's configuration type."""
+    """Yield a system's frames, with their labels under the usual keys and `name` as their config_type."""
     if not (system / "type_map.raw").exists():
         raise InputError(f"{system} has no type_map.raw to say which element each type is. Add one, a symbol a line.")
     symbols = read_text(system / "type_map.raw").split()
@@ -103,7 +103,6 @@ def read_system(system: Path, name: str) -> Iterator[Atoms]:
                 atoms.arrays["force"] = arrays["force"][index].reshape(-1, 3)[real]
             yield atoms
     if unused:
-        message = (
-            f"The DeePMD data has {listed(sorted(unused), 10)}, which taut does not use."  # The same for each system.
-        )
+        # The message names no system, so that it is shown only once.
+        message = f"The DeePMD data has {listed(sorted(unused), 10)}, which taut does not use."
         warnings.warn(message, TautWarning, stacklevel=1)

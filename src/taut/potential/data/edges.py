@@ -14,7 +14,7 @@ _MAX_IMAGES = 20_000
 
 
 class Edges(NamedTuple):
-    counts: np.ndarray  # For each atom; its edges are consecutive.
+    counts: np.ndarray  # Counts each atom's edges, which are consecutive.
     neighbours: np.ndarray
     offsets: np.ndarray
 
@@ -27,10 +27,10 @@ def search_edges(atoms: Atoms, cutoff: float) -> Edges:
     if bad := np.flatnonzero(~(np.abs(atoms.positions) < 1e8).all(axis=1)).tolist():
         raise InputError(f"The position of atom {bad[0]} is not finite. Remove the frame.")
     basis = SearchBasis().of(atoms.cell.array, atoms.pbc)
-    undo = np.linalg.inv(basis)
-    fractions = atoms.positions @ undo
+    inverse_cell = np.linalg.inv(basis)
+    fractions = atoms.positions @ inverse_cell
     fractions -= np.floor(fractions) * atoms.pbc
-    margins = cutoff * np.linalg.norm(undo, axis=0) * atoms.pbc
+    margins = cutoff * np.linalg.norm(inverse_cell, axis=0) * atoms.pbc
     if np.prod(2 * np.ceil(margins) + 1) > _MAX_IMAGES:
         raise InputError("Its cell is far smaller than any material's. Check that it is in Å.")
     shifts = np.array(list(itertools.product(*(range(-reach, reach + 1) for reach in np.ceil(margins).astype(int)))))

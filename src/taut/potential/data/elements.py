@@ -1,4 +1,4 @@
-"""Telling an element from a name or a mass. Where they leave a doubt, the result is a warning or an error."""
+"""Infer an element from an atom's name or mass. An ambiguous case gives a warning or an error."""
 
 import re
 import warnings
@@ -11,7 +11,7 @@ from ase.data import atomic_masses, atomic_numbers, chemical_symbols
 from taut.errors import TautWarning
 
 HYDROGEN_ISOTOPES = {"D": 2.014102, "T": 3.016049}
-_EXACT = 0.0051  # A standard mass, rounded to two decimals.
+_EXACT = 0.0051  # A standard mass that was rounded to two decimals is this close.
 _OLDER_TABLES = 0.05  # Nickel was once 58.71, and germanium 72.59.
 _FORCE_FIELD_ELEMENTS = ("H", "B", "C", "N", "O", "F", "P", "S")  # Their names often have more letters: OW, HB2.
 

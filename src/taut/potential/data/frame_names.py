@@ -1,4 +1,4 @@
-"""Naming frames by their file and their number in it, which counts from 0 as in ASE."""
+"""Name frames by their file and their index in it, which counts from 0 as in ASE."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,6 +11,8 @@ _NUMBERS_SHOWN, _FILES_SHOWN = 20, 10
 
 
 class Place(NamedTuple):
+    """A frame's file and its index in that file."""
+
     file: str
     number: int
 

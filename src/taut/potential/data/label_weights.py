@@ -1,4 +1,4 @@
-"""How much each label of a frame counts in training, under the keys of MACE and GPUMD."""
+"""Read each label's weight in the training loss, under the keys that MACE and GPUMD use."""
 
 import re
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from taut.errors import InputError
 
 _LARGEST = 1e12
-_OF_THE_FRAME = ("config_weight", "weight")
+_FRAME_WEIGHT_KEYS = ("config_weight", "weight")
 # As in MACE, a stress and a virial each have a weight of their own.
 WEIGHT_KEYS = {
     "energy": ("config_energy_weight", "energy_weight"),
@@ -16,8 +16,8 @@ WEIGHT_KEYS = {
     "stress": ("config_stress_weight",),
     "virial": ("config_virials_weight",),
 }
-_KNOWN = frozenset(_OF_THE_FRAME).union(*WEIGHT_KEYS.values())
-_LOOKS_LIKE_ONE = re.compile(r"(config_)?(energy|forces?|stress|virials?)_(atom_)?(weights?|sigma)")
+_KNOWN = frozenset(_FRAME_WEIGHT_KEYS).union(*WEIGHT_KEYS.values())
+_LOOKS_LIKE_A_WEIGHT = re.compile(r"(config_)?(energy|forces?|stress|virials?)_(atom_)?(weights?|sigma)")
 
 
 def read_weights(info: dict[str, Any]) -> dict[str, float]:
@@ -38,9 +38,9 @@ def read_weights(info: dict[str, Any]) -> dict[str, float]:
 
 def weight_of(kind: str, weights: dict[str, float]) -> float:
     """Return the product of the frame's weights that apply to this kind of label."""
-    return float(np.prod([weights.get(key, 1.0) for key in _OF_THE_FRAME + WEIGHT_KEYS[kind]]))
+    return float(np.prod([weights.get(key, 1.0) for key in _FRAME_WEIGHT_KEYS + WEIGHT_KEYS[kind]]))
 
 
 def unknown_weight_keys(keys: set[str]) -> list[str]:
     """Return the keys that seem meant to weigh a label, and that taut does not read."""
-    return sorted(key for key in keys if _LOOKS_LIKE_ONE.fullmatch(key.lower()) and key.lower() not in _KNOWN)
+    return sorted(key for key in keys if _LOOKS_LIKE_A_WEIGHT.fullmatch(key.lower()) and key.lower() not in _KNOWN)

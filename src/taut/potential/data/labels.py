@@ -1,4 +1,4 @@
-"""Finding the reference energy, forces and stress of a frame, under the names that people give them.
+"""Find a frame's labels (its reference energy, forces and stress) under their usual keys.
 
 Stress follows ASE: eV/Å³, tension positive, in the order xx yy zz yz xz xy. The virial is minus the volume times it.
 """
@@ -19,11 +19,11 @@ from taut.potential.data.frame_names import Place, name_frames
 from taut.potential.data.label_weights import WEIGHT_KEYS, read_weights, unknown_weight_keys, weight_of
 
 KINDS = ("energy", "forces", "stress")
-# For people: a factor from eV/atom, eV/Å and eV/Å³, and its name.
+# Errors are displayed in these units. The factor converts from eV/atom, eV/Å or eV/Å³.
 SHOWN = {"energy": (1e3, "meV/atom"), "forces": (1e3, "meV/Å"), "stress": (1 / units.GPa, "GPa")}
 _NO_VIRIAL = -1e6  # GPUMD fills a missing virial with this.
-# In order of preference; letter case is ignored. A prefixed name wins, since a file that has both usually keeps a
-# model's predictions under the plain one.
+# The keys are in order of preference, and letter case is ignored. A prefixed name wins, since a file that has both
+# usually keeps a model's predictions under the plain one.
 USUAL_KEYS = {
     kind: [prefix + name for prefix in ("ref_", "dft_", "") for name in names]
     for kind, names in {
@@ -40,7 +40,7 @@ class Labels:
     energy: float | None
     forces: np.ndarray | None
     stress: np.ndarray | None
-    weights: tuple[float, ...] = (1.0, 1.0, 1.0)  # Of each in the training loss.
+    weights: tuple[float, ...] = (1.0, 1.0, 1.0)  # Multiplies each label's term in the training loss.
 
     @property
     def kinds(self) -> list[str]:
@@ -55,12 +55,12 @@ class _Found(NamedTuple):
 
 @dataclass
 class LabelReader:
-    chosen: dict[str, str] = field(default_factory=dict)  # Keys that the user named, by kind.
-    weighs: bool = True  # Without this, weights and GPUMD's marker switch no label off.
+    chosen: dict[str, str] = field(default_factory=dict)  # Maps a kind of label to the key that the user named.
+    weighs: bool = True  # If false, zero weights and GPUMD's no-virial marker are ignored.
     used: dict[str, Counter[str]] = field(default_factory=lambda: {kind: Counter() for kind in KINDS})
     seen: set[str] = field(default_factory=set)
     weight_keys: Counter[str] = field(default_factory=Counter)
-    switched_off: Counter[str] = field(default_factory=Counter)  # By key: labels with a weight of zero.
+    switched_off: Counter[str] = field(default_factory=Counter)  # Counts the labels with a weight of zero, by key.
     _unlabelled: list[Place] = field(default_factory=list)
     _misplaced_weights: set[tuple[str, str]] = field(default_factory=set)
 
@@ -77,7 +77,7 @@ class LabelReader:
     def read(self, atoms: Atoms) -> Labels:
         if not len(atoms):
             raise InputError("It has no atoms. Remove it.")
-        # The calculator's own results, because asking the atoms would zero the forces on fixed ones.
+        # Read the calculator's own results, because asking the atoms would zero the forces on fixed ones.
         values = atoms.info | atoms.arrays | (atoms.calc.results if atoms.calc else {})
         self.seen |= values.keys() - {"numbers", "positions"}
         weights = read_weights(atoms.info) if self.weighs else {}
@@ -95,7 +95,7 @@ class LabelReader:
         )
 
     def check(self, source: object) -> None:
-        """After the last frame."""
+        """Report missing labels and unused keys. Call this after the last frame."""
         keys = ", ".join(sorted(self.seen)[:30]) or "none"
         for kind, used in self.used.items():
             prefixed = [key for key in used if key.lower().startswith(("ref_", "dft_"))]

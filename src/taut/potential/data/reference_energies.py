@@ -1,16 +1,16 @@
-"""Fitting one constant energy for each element, so that a few wrong energies do not move the constants."""
+"""Fit one reference energy (E0) for each element, robustly, so that a few wrong energies do not move them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 _PRECISION = 1e-4  # eV/atom.
-_HUBER_WIDTH = 5.0  # In median errors. A larger error pulls on the fit no harder than one of this size.
-_MOST_ROUNDS = 200
+_HUBER_WIDTH = 5.0  # The loss is linear for errors above this multiple of the median error.
+_MAX_ROUNDS = 200
 
 
 def element_shares(numbers: Sequence[np.ndarray]) -> np.ndarray:
-    """Return [frame][element]: the share of each frame's atoms, for the elements that occur in any of them."""
+    """Return each frame's atomic fractions as [frame][element], for the elements that occur in any frame."""
     counts = np.array([np.bincount(own, minlength=119) for own in numbers])
     return np.asarray(counts[:, counts.any(axis=0)] / counts.sum(axis=1, keepdims=True))
 
@@ -18,7 +18,7 @@ def element_shares(numbers: Sequence[np.ndarray]) -> np.ndarray:
 def fit_constants(
     shares: np.ndarray, energies: np.ndarray, weights: np.ndarray | float = 1.0, least_width: float = 0.0
 ) -> np.ndarray:
-    """Return the constants that best give the `energies` for each atom, by Huber's loss.
+    """Return the constants that best fit the per-atom `energies`, under the Huber loss.
 
     This is least squares if no error stands out. The width of the loss comes from a fit of least absolute errors,
     and is at least `least_width`, in eV/atom.
@@ -28,7 +28,7 @@ def fit_constants(
     basis = basis[:, kept]
 
     def refined(solution: np.ndarray, width: float) -> np.ndarray:
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             errors = energies - basis @ solution
             weighted = basis.T * (weights / np.maximum(np.abs(errors), width))
             step = np.linalg.lstsq(weighted @ basis, weighted @ errors)[0]

@@ -1,4 +1,4 @@
-"""Structures that taut makes for itself, to measure a model on."""
+"""Build sample structures on which to measure a model."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _FCC = np.array([[0, 0, 0], [0, 1, 1], [1, 0, 1], [1, 1, 0]]) / 2
 
 
 def usual_elements(model: Model, count: int) -> list[str]:
-    """Common elements first, and none that the model was probably not trained on."""
+    """Pick elements to test with, common ones first. Skip those that the model was probably not trained on."""
     trained = [symbol for symbol in model.architecture.elements if symbol not in model.unfitted_elements]
     common = [symbol for symbol in ("Cu", "O", "Si", "H", "Fe", "C", "Li", "Al") if symbol in trained]
     return list(dict.fromkeys(common + trained))[:count]
@@ -22,7 +22,7 @@ def usual_elements(model: Model, count: int) -> list[str]:
 def rattled_crystal(
     symbols: Sequence[str], atoms: int, spacing: float = COPPER_SPACING, rattle: float = 0.08, seed: int = 0
 ) -> Atoms:
-    """An fcc solid solution with about this many atoms. The default rattle is that of copper at room temperature."""
+    """Build an fcc solid solution of about this many atoms. The default rattle matches copper at room temperature."""
     side = max(1, round((atoms / 4) ** (1 / 3)))
     counts = np.array([side, side, max(1, round(atoms / 4 / side**2))])
     random = np.random.default_rng(seed)

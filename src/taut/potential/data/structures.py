@@ -1,4 +1,4 @@
-"""Structure files, in any format that ASE knows."""
+"""Read and write structure files, in any format that ASE knows."""
 
 import contextlib
 import itertools
@@ -27,7 +27,7 @@ _FORMULAS_SHOWN = 4
 
 
 def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
-    """`kind` is ASE's name for the format, where the file's name does not tell it."""
+    """Yield a file's frames. `kind` is ASE's name for the format, and is needed if the file's name does not tell it."""
     count = 0
     if kind is not None and kind not in formats.ioformats:
         raise InputError(f"ASE has no format {kind!r}. Run `ase info --formats` for their names.")
@@ -70,7 +70,7 @@ def read_frames(path: Path, kind: str | None = None) -> Iterator[Atoms]:
 
 
 def _check_identities(atoms: Atoms, path: Path) -> None:
-    """ASE guesses where a file does not say what each atom is."""
+    """Refuse partly occupied sites and atoms without an element, where ASE would guess."""
     sites = atoms.info.get("occupancy")
     for site in sites.values() if isinstance(sites, dict) else ():
         if isinstance(site, dict) and (len(site) > 1 or min(site.values(), default=1) < 0.99):
@@ -83,7 +83,7 @@ def _check_identities(atoms: Atoms, path: Path) -> None:
 
 
 def read_structure(path: Path, kind: str | None = None) -> Atoms:
-    """The last frame, without the results that it carries, which would go stale when an atom moves."""
+    """Return the last frame, without its stored results, which would go stale when an atom moves."""
     ((count, atoms),) = deque(enumerate(read_frames(path, kind), 1), maxlen=1)
     if count > 1:
         warnings.warn(
@@ -102,7 +102,7 @@ def read_structure(path: Path, kind: str | None = None) -> Atoms:
 
 
 def choose_structure(name: str, kind: str | None = None, at_least: float = 0) -> Atoms:
-    """A file, or else an element's usual crystal, repeated until each side is `at_least` so long."""
+    """Read a file, or else build an element's usual crystal, repeated until each side is `at_least` Å long."""
     path = as_path("The structure", name)
     if name not in chemical_symbols[1:] or path.is_file():
         return read_structure(path, kind)
@@ -142,7 +142,7 @@ def format_to_write(path: Path) -> str:
 
 
 def check_writable(path: Path, atoms: Atoms) -> None:
-    """Some formats cannot hold some structures, which is best learned before the work."""
+    """Check that the format can hold this structure, so that a failure comes before the work."""
     with tempfile.TemporaryDirectory() as folder:
         _write(Path(folder, path.name), path, atoms)
 

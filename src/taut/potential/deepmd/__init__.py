@@ -1,4 +1,4 @@
-"""Reading DeePMD-kit's model files, without DeePMD-kit or torch, and without running anything in them."""
+"""Read DeePMD-kit's model files, without DeePMD-kit or torch, and without running anything in them."""
 
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def read_deepmd(path: Path) -> Model:
         raise ModelError(f"Cannot run {path}: {problem}. Use a plain DPA4C energy model.") from None
     except (ModelError, MemoryError):
         raise
-    except Exception as problem:  # Four parsers, each with its own family of errors.
+    except Exception as problem:  # Each of the four parsers has its own family of errors.
         detail = f"it has no entry {problem}" if isinstance(problem, KeyError) else " ".join(str(problem).split())
         detail = detail[:300].rstrip(".") or type(problem).__name__
         raise ModelError(

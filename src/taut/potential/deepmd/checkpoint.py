@@ -1,4 +1,4 @@
-"""A `.pt` training checkpoint: a zip with a pickle, which may name only the few things that describe tensors."""
+"""Read a `.pt` training checkpoint. It is a zip with a pickle, which may name only what describes tensors."""
 
 import collections
 import functools
@@ -16,7 +16,7 @@ from taut.errors import ModelError
 from taut.potential.deepmd.options import UnsupportedError, assemble, read_architecture
 from taut.potential.model import Model
 
-MAX_BYTES = 1 << 30  # Of what is read from one file; the largest published model has 6 MB.
+MAX_BYTES = 1 << 30  # Limits what is read from one file. The largest published model has 6 MB.
 _STORAGES = {"FloatStorage": "<f4", "DoubleStorage": "<f8", "LongStorage": "<i8", "IntStorage": "<i4"}
 
 

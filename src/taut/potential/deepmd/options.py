@@ -1,4 +1,7 @@
-"""DeePMD's options and tensor names as a taut model. Whatever could change the energy and is not known is refused."""
+"""Convert DeePMD's options and tensor names to a taut model.
+
+Anything unknown that could change the energy is refused.
+"""
 
 import re
 from typing import Any
@@ -25,7 +28,7 @@ _FEATURES = {
     "dim_case_embd": "a case embedding",
     "atom_ener": "fixed atomic energies",
 }
-# Read below, or without effect on a trained model's energy.
+# These options are read below, or do not affect a trained model's energy.
 _EVERYWHERE = "@class @version @variables type type_map ntypes precision seed trainable"
 _KNOWN = {
     "descriptor": f"""{_EVERYWHERE} rcut channels lmax radial_modes basis_type n_radial add_chg_spin_ebd use_amp
@@ -62,11 +65,11 @@ LAYERS = "fitting_net.nets._module_networks.0.layers."
 
 
 class UnsupportedError(Exception):
-    """A sound file, of a model that taut does not run."""
+    """The file is valid, but taut does not run its model."""
 
 
 def tensor_names(hidden_layers: int) -> dict[str, str]:
-    """From a checkpoint's name to ours."""
+    """Map each tensor's name in a DeePMD checkpoint to its name in taut."""
     names = _NAMES | {f"{LAYERS}{hidden_layers}.w": "output.weight", f"{LAYERS}{hidden_layers}.b": "output.bias"}
     for index in range(hidden_layers):
         for theirs, ours in {"w": "weight", "b": "bias", "idt": "gain"}.items():
@@ -92,7 +95,7 @@ def _expect(what: str, found: object, expected: object) -> None:
 
 
 def read_architecture(options: Section, fitting_key: str, parts: tuple[str, ...] = ()) -> Architecture:
-    """`parts` are further keys of the descriptor, which hold its weights."""
+    """Read the architecture from DeePMD's options. `parts` lists the descriptor's keys that hold weights."""
     _refuse_features(options)
     _expect("model type", options.get("type", "standard"), "standard")
     descriptor, fitting = options["descriptor"], options[fitting_key]
@@ -137,7 +140,7 @@ def read_architecture(options: Section, fitting_key: str, parts: tuple[str, ...]
 
 
 def assemble(architecture: Architecture, tensors: dict[str, np.ndarray]) -> Model:
-    """From tensors under a checkpoint's names."""
+    """Build a model from tensors that have a DeePMD checkpoint's names."""
     names, shapes, weights = tensor_names(len(architecture.hidden)), architecture.shapes(), {}
     for theirs, tensor in tensors.items():
         if _UNUSED.fullmatch(theirs):

@@ -1,4 +1,4 @@
-"""The tree of options and arrays that `.dp`, `.yaml` and `.pt2` files hold."""
+"""Read `.dp`, `.yaml` and `.pt2` files, which all hold the same tree of options and arrays."""
 
 import json
 import re
@@ -74,7 +74,7 @@ def read_yaml(path: Path) -> Model:
 
 
 def read_export(path: Path) -> Model:
-    """Reads the description alone. The compiled code beside it is never opened."""
+    """Read only the model's description from a `.pt2` file. The compiled code beside it is never opened."""
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name.endswith("extra/model.json")]
         if not names:

@@ -1,4 +1,7 @@
-"""Real spherical harmonics as polynomials, scaled so that the sum over m of B(u) B(v) is the Legendre P(u.v)."""
+"""Define real spherical harmonics B as polynomials.
+
+They are scaled so that the sum over m of B(u) B(v) is the Legendre polynomial P(u.v).
+"""
 
 import functools
 from math import sqrt
@@ -7,7 +10,7 @@ import numpy as np
 
 from taut.potential.architecture import TRIPLE_SIGNS, Triple
 
-# A factor, and the coefficient of each monomial. Powers of u.u are multiplied out, so each is homogeneous.
+# Each harmonic has a factor and its monomials' coefficients. Powers of u.u are multiplied out, so it is homogeneous.
 _HARMONICS: dict[int, list[tuple[float, dict[str, int]]]] = {
     1: [(1, {"x": 1}), (1, {"y": 1}), (1, {"z": 1})],
     2: [
@@ -52,7 +55,7 @@ QUADRUPOLES = np.array(
 
 
 def exponents(degree: int) -> np.ndarray:
-    """Of x, y and z in each monomial, in the order that the kernels use."""
+    """Return the exponents of x, y and z in each monomial, in the order that the kernels use."""
     return np.array([(degree - rest, rest - z, z) for rest in range(degree + 1) for z in range(rest + 1)])
 
 
@@ -64,15 +67,15 @@ def monomials(units: np.ndarray, degree: int) -> np.ndarray:
 
 @functools.cache
 def harmonic_coefficients(degree: int) -> np.ndarray:
-    """[monomial][m]"""
+    """Return the matrix [monomial][m] that converts monomials to harmonics."""
     names = ["x" * x + "y" * y + "z" * z for x, y, z in exponents(degree)]
     return np.array([[factor * terms.get(name, 0) for factor, terms in _HARMONICS[degree]] for name in names], float)
 
 
 @functools.cache
 def coupling(degrees: Triple) -> np.ndarray:
-    """[m1][m2][m3]: the sphere's average of a product of three harmonics, scaled to norm one."""
-    heights, weights = np.polynomial.legendre.leggauss(7)  # With 13 angles, exact to degree 12.
+    """Return the coupling tensor [m1][m2][m3]: three harmonics' product, averaged over the sphere and normalized."""
+    heights, weights = np.polynomial.legendre.leggauss(7)  # With 13 angles, this quadrature is exact to degree 12.
     height, angle = (grid.ravel() for grid in np.meshgrid(heights, np.arange(13) * 2 * np.pi / 13))
     radius = np.sqrt(1 - height**2)
     units = np.stack([radius * np.cos(angle), radius * np.sin(angle), height], axis=1)

@@ -1,4 +1,4 @@
-"""An untrained model, with the start values of DPA4C's own training."""
+"""Initialize an untrained model's weights as DPA4C's own training does."""
 
 import numpy as np
 

@@ -1,4 +1,7 @@
-"""From an atom's moments to its calibrated, rotation-invariant descriptor, and back, as slot code."""
+"""Compile register code that computes an atom's normalized, rotation-invariant descriptor from its moments.
+
+The backward pass is compiled too.
+"""
 
 import functools
 import itertools
@@ -10,14 +13,14 @@ import numpy as np
 
 from taut.potential.architecture import Architecture
 from taut.potential.formulas.harmonics import QUADRUPOLES, coupling, exponents, harmonic_coefficients
-from taut.potential.formulas.register_code import ONE, SlotCode, Term
+from taut.potential.formulas.register_code import ONE, RegisterCode, Term
 from taut.potential.model import Model
 
 # These follow csrc/potential/contract.h.
 LINE = 16
 INVERSE_NORMS, MOMENTS = (1, 2), 3
-ROOTS = {slot: MOMENTS + moment for moment, slot in enumerate(INVERSE_NORMS)}
-Slots = list[list[int]]
+ROOTS = {register: MOMENTS + moment for moment, register in enumerate(INVERSE_NORMS)}
+Registers = list[list[int]]
 
 
 def whole_lines(count: int) -> int:
@@ -25,13 +28,16 @@ def whole_lines(count: int) -> int:
 
 
 class MomentLayout:
-    """Where the kernels put each of an atom's moments. The two sums of the envelope come first."""
+    """The index at which the kernels store each of an atom's moments.
+
+    The two sums of the envelope come first. Narrow channels feed the angular moments, and wide ones only a plain sum.
+    """
 
     def __init__(self, architecture: Architecture, narrow: int | None = None) -> None:
         self.narrow = narrow or max(8, architecture.channels_of(1))
         self.wide = architecture.channels - self.narrow
         self.wide_columns = whole_lines(self.wide + architecture.modes + 1) if self.wide else 0
-        self.angular: dict[int, np.ndarray] = {}  # By degree: [channel][monomial].
+        self.angular: dict[int, np.ndarray] = {}  # Maps a degree to its indices, as [channel][monomial].
         used = 2 + self.narrow
         for degree in architecture.degrees:
             shape = (architecture.channels_of(degree), len(exponents(degree)))
@@ -43,54 +49,58 @@ class MomentLayout:
 
 @dataclass(frozen=True)
 class Invariants:
-    """The slots hold: one, inverse norms, moments, their gradients, the network's inputs, their gradients."""
+    """The compiled forward and backward passes.
+
+    In order, the registers hold the constant 1, the inverse norms, the moments, their gradients, the network's inputs
+    and their gradients.
+    """
 
     layout: MomentLayout
-    forward: SlotCode
-    backward: SlotCode
-    inputs: int  # The first slot of each.
+    forward: RegisterCode
+    backward: RegisterCode
+    inputs: int  # This and the next field give the first register of their range.
     input_gradients: int
 
 
 def compile_invariants(model: Model, features: int) -> Invariants:
-    """`features` is the number of inputs that follow the invariants."""
+    """Compile the code for a network that takes `features` more inputs after the invariants."""
     layout, count = MomentLayout(model.architecture), model.architecture.invariants
     inputs = MOMENTS + 2 * layout.size
     gradients = inputs + count + features
-    forward = SlotCode(gradients + whole_lines(count), ROOTS)
+    forward = RegisterCode(gradients + whole_lines(count), ROOTS)
     matrices = {
         name: [[forward.add([(value, ONE, ONE)]) for value in row] for row in model[name].tolist()]
         for name in matrix_shapes(model.architecture)
     }
     entries = raw_entries(model.architecture, layout, forward, matrices)
     for index, (terms, mean, deviation) in enumerate(zip(entries, model["mean"], model["stddev"], strict=False)):
-        calibrated = [(factor / deviation, a, b) for factor, a, b in [*terms, (-mean, ONE, ONE)]]
-        forward.add(calibrated, inputs + index)
+        normalized = [(factor / deviation, a, b) for factor, a, b in [*terms, (-mean, ONE, ONE)]]
+        forward.add(normalized, inputs + index)
     backward = forward.reversed(
         {inputs + index: gradients + index for index in range(count)},
-        {slot: slot + layout.size for slot in range(MOMENTS, MOMENTS + layout.size)},
+        {register: register + layout.size for register in range(MOMENTS, MOMENTS + layout.size)},
     )
     return Invariants(layout, forward, backward, inputs, gradients)
 
 
 def matrix_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    """Of the weights that the invariants use."""
+    """Return the shapes of the weights that the invariants use."""
     return {name: shape for name, shape in architecture.shapes().items() if name.startswith(("mixing.", "probes."))}
 
 
 def raw_entries(
-    architecture: Architecture, layout: MomentLayout, code: SlotCode, matrices: dict[str, Slots]
+    architecture: Architecture, layout: MomentLayout, code: RegisterCode, matrices: dict[str, Registers]
 ) -> Iterator[list[Term]]:
-    """The terms of each entry before calibration, in the descriptor's order."""
+    """Yield the terms of each descriptor entry before normalization, in the descriptor's order."""
 
-    def combine(vectors: Slots, matrix: Slots, *, keeps: bool = False) -> Slots:
-        """[column of the matrix][m], with the vector of the same number added if `keeps`."""
+    def combine(vectors: Registers, matrix: Registers, *, residual: bool = False) -> Registers:
+        """Mix the vectors by the matrix, giving [column][m]. With `residual`, add each input vector to its output."""
         return [
             [
                 code.add(
                     [
                         *((1, vector[m], row[k]) for vector, row in zip(vectors, matrix, strict=True)),
-                        (keeps, vectors[k][m], ONE),
+                        (residual, vectors[k][m], ONE),
                     ]
                 )
                 for m in range(len(vectors[0]))
@@ -99,15 +109,15 @@ def raw_entries(
         ]
 
     yield from ([(1.0, MOMENTS + moment, INVERSE_NORMS[0])] for moment in layout.isotropic.tolist())
-    probes = {}  # By degree: [probe][m].
-    for degree, places in layout.angular.items():
+    probes = {}  # Maps a degree to its registers, as [probe][m].
+    for degree, indices in layout.angular.items():
         harmonics = harmonic_coefficients(degree).T.tolist()
         vectors = [
-            [code.add(zip(harmonic, slots, itertools.repeat(INVERSE_NORMS[1]))) for harmonic in harmonics]
-            for slots in (MOMENTS + places).tolist()
+            [code.add(zip(harmonic, registers, itertools.repeat(INVERSE_NORMS[1]))) for harmonic in harmonics]
+            for registers in (MOMENTS + indices).tolist()
         ]
         if degree <= 2:
-            vectors = combine(vectors, matrices[f"mixing.{degree}"], keeps=True)
+            vectors = combine(vectors, matrices[f"mixing.{degree}"], residual=True)
         for u, v in itertools.combinations_with_replacement(vectors, 2):
             yield [(1 if u is v else math.sqrt(2), a, b) for a, b in zip(u, v, strict=True)]
         probes[degree] = combine(vectors, matrices[f"probes.{degree}"]) if f"probes.{degree}" in matrices else vectors

@@ -1,6 +1,7 @@
-"""Straight-line code in which every step is a sum of terms `factor x slot x slot`, and its reverse derivative.
+"""Build straight-line code in which every step is a sum of terms `factor x register x register`.
 
-Native code runs it with an atom in each lane, so one small interpreter serves every size of model.
+The code can be differentiated in reverse mode. Native code runs it with one atom in each SIMD lane, so one small
+interpreter serves every size of model.
 """
 
 from collections import defaultdict
@@ -9,71 +10,78 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-ONE = 0  # The slot that holds 1.
+ONE = 0  # This register holds the constant 1.
 Term = tuple[float, int, int]
 
 
 @dataclass
-class SlotCode:
-    slots: int
-    roots: dict[int, int]  # Slots that are filled beforehand with (x + constant)^(-1/2), to the slot of their x.
-    sums: dict[int, list[Term]] = field(default_factory=dict)  # By the slot written, in order.
+class RegisterCode:
+    registers: int
+    # The caller fills each key's register with (x + constant)^(-1/2), where x is in the value's register.
+    roots: dict[int, int]
+    sums: dict[int, list[Term]] = field(default_factory=dict)  # Keyed by the output register, in running order.
 
-    def take(self, count: int) -> list[int]:
-        self.slots += count
-        return list(range(self.slots - count, self.slots))
+    def allocate(self, count: int) -> list[int]:
+        self.registers += count
+        return list(range(self.registers - count, self.registers))
 
-    def add(self, terms: Iterable[Term], slot: int | None = None) -> int:
-        """Returns a slot that holds the sum, which is `slot` if that is given."""
+    def add(self, terms: Iterable[Term], register: int | None = None) -> int:
+        """Append a sum, and return the register that holds it. That is `register` if one is given."""
         merged: dict[tuple[int, int], float] = defaultdict(float)
         for factor, a, b in terms:
             merged[max(a, b), min(a, b)] += factor
         kept = [(factor, a, b) for (a, b), factor in merged.items() if factor]
-        if slot is None:
+        if register is None:
             if len(kept) == 1 and kept[0][::2] == (1, ONE):
                 return kept[0][1]
-            (slot,) = self.take(1)
-        self.sums[slot] = kept
-        return slot
+            (register,) = self.allocate(1)
+        self.sums[register] = kept
+        return register
 
-    def reversed(self, seeds: dict[int, int], targets: dict[int, int]) -> "SlotCode":
-        """Code to run after this. Both arguments lead from a slot to that of its gradient: given, and wanted."""
+    def reversed(self, seeds: dict[int, int], targets: dict[int, int]) -> "RegisterCode":
+        """Return the backward pass, which runs after this code.
+
+        Both arguments map a register to the register of its gradient. `seeds` has the gradients that are given, and
+        `targets` those that are wanted.
+        """
         varies = {*targets, *self.roots}
-        for slot, terms in self.sums.items():
+        for register, terms in self.sums.items():
             if any(a in varies or b in varies for _, a, b in terms):
-                varies.add(slot)
-        code = SlotCode(self.slots, self.roots)
-        pulls: dict[int, list[Term]] = defaultdict(list, {slot: [(1, seed, ONE)] for slot, seed in seeds.items()})
-        for slot, terms in reversed(self.sums.items()):
-            if slot in varies and pulls[slot]:
-                gradient = code.add(pulls[slot])
+                varies.add(register)
+        code = RegisterCode(self.registers, self.roots)
+        grads: dict[int, list[Term]] = defaultdict(
+            list, {register: [(1, seed, ONE)] for register, seed in seeds.items()}
+        )
+        for register, terms in reversed(self.sums.items()):
+            if register in varies and grads[register]:
+                gradient = code.add(grads[register])
                 for factor, a, b in terms:
-                    pulls[a].append((factor, gradient, b))
-                    pulls[b].append((factor, gradient, a))
+                    grads[a].append((factor, gradient, b))
+                    grads[b].append((factor, gradient, a))
         for root, source in self.roots.items():
             cube = code.add([(1, root, code.add([(1, root, root)]))])
-            pulls[source].append((-0.5, code.add(pulls[root]), cube))
-        for slot, target in targets.items():
-            code.add(pulls[slot], target)
+            grads[source].append((-0.5, code.add(grads[root]), cube))
+        for register, target in targets.items():
+            code.add(grads[register], target)
         return code
 
-    def with_gradients(self, seeds: dict[int, int], wanted: Iterable[int]) -> tuple["SlotCode", list[int]]:
-        """This code followed by its reverse, and the slots in which that leaves the wanted gradients."""
-        forward = SlotCode(self.slots, self.roots, self.sums)
-        targets = {slot: forward.take(1)[0] for slot in wanted}
+    def with_gradients(self, seeds: dict[int, int], wanted: Iterable[int]) -> tuple["RegisterCode", list[int]]:
+        """Return this code followed by its backward pass, and the registers that get the wanted gradients."""
+        forward = RegisterCode(self.registers, self.roots, self.sums)
+        targets = {register: forward.allocate(1)[0] for register in wanted}
         backward = forward.reversed(seeds, targets)
-        return SlotCode(backward.slots, self.roots, self.sums | backward.sums), list(targets.values())
+        return RegisterCode(backward.registers, self.roots, self.sums | backward.sums), list(targets.values())
 
     def run(self, values: np.ndarray) -> None:
-        """On [slot][atom], in place."""
-        for slot, terms in self.sums.items():
+        """Run the code in place on `values`, which is [register][atom]."""
+        for register, terms in self.sums.items():
             factors, a, b = (list(column) for column in zip(*terms or [(0, ONE, ONE)], strict=True))
-            values[slot] = np.array(factors) @ (values[a] * values[b])
+            values[register] = np.array(factors) @ (values[a] * values[b])
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         terms = [term for terms in self.sums.values() for term in terms]
         return {
-            f"{name}_sums": np.array([(slot, len(terms)) for slot, terms in self.sums.items()], np.int32),
+            f"{name}_sums": np.array([(register, len(terms)) for register, terms in self.sums.items()], np.int32),
             f"{name}_operands": np.array([term[1:] for term in terms], np.int32),
             f"{name}_factors": np.array([term[0] for term in terms], np.float32),
         }

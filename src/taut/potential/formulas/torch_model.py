@@ -1,4 +1,4 @@
-"""DPA4C in PyTorch, written straight from its formulas: differentiable, and the slow twin of the fused operator."""
+"""Implement DPA4C in PyTorch, straight from its formulas. It is the differentiable, slow twin of the fused operator."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ def _gate(x: Tensor) -> Tensor:
 
 
 class TorchModel(nn.Module):
-    """Works on a flat list of atoms and edges, so a batch is a concatenation. It has no repulsive core."""
+    """A DPA4C model without ZBL repulsion. It takes flat lists of atoms and edges, so a batch is a concatenation."""
 
     def __init__(self, model: Model, dtype: torch.dtype = torch.float64) -> None:
         super().__init__()
@@ -42,7 +42,10 @@ class TorchModel(nn.Module):
     def forward(
         self, elements: Tensor, centres: Tensor, neighbours: Tensor, offsets: Tensor, states: Tensor | None = None
     ) -> Tensor:
-        """Each atom's energy. `elements` are rows of the model, and `states` each atom's charge and multiplicity."""
+        """Return each atom's energy.
+
+        `elements` indexes the model's elements, and `states` has each atom's charge and multiplicity.
+        """
         learned = self.network(self.descriptor(elements, centres, neighbours, offsets, states))
         return learned + (self["fitted_energies"] + self["reference_energies"])[elements]
 
@@ -58,7 +61,7 @@ class TorchModel(nn.Module):
     def energies_forces_virials(
         self, elements: Tensor, centres: Tensor, neighbours: Tensor, offsets: Tensor, states: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """By atom. In training mode all three can be differentiated in the weights."""
+        """Return per-atom values. In training mode, all three are differentiable with respect to the weights."""
         offsets = offsets.detach().requires_grad_()
         energies = self(elements, centres, neighbours, offsets, states)
         (gradients,) = torch.autograd.grad(energies.sum(), offsets, create_graph=self.training)
@@ -96,8 +99,8 @@ class TorchModel(nn.Module):
             _, chosen, weights = zip(*group, strict=True)
             cube = torch.einsum("ijk,nia,njb,nkc->nabc", self._constant(coupling(degrees)), *map(probes.get, degrees))
             entries.append(cube[:, *torch.tensor(chosen).T] * self._constant(np.array(weights)))
-        turned = torch.einsum("mij,nmb,nja->nbai", self._constant(QUADRUPOLES), probes[2], probes[1])
-        entries += [turned.square().sum(dim=-1).flatten(1), norms, embedded + centre_shift]
+        projected = torch.einsum("mij,nmb,nja->nbai", self._constant(QUADRUPOLES), probes[2], probes[1])
+        entries += [projected.square().sum(dim=-1).flatten(1), norms, embedded + centre_shift]
         return (torch.cat(entries, dim=1) - self["mean"]) / self["stddev"]
 
     def state_shifts(self, states: Tensor | None, atoms: int) -> tuple[Tensor, Tensor]:
@@ -108,7 +111,7 @@ class TorchModel(nn.Module):
         return shifts[:, : self.architecture.channels], shifts[:, self.architecture.channels :]
 
     def radial(self, distances: Tensor) -> Tensor:
-        """[distance][channels, then modes], from a column of distances that are already floored."""
+        """Return [distance][channels, then modes] for a column of distances that are already clamped to the floor."""
         frequencies = self["frequencies"]
         if self.architecture.basis == "bessel":
             distances = torch.where(distances == 0, 1e-7, distances)
@@ -122,7 +125,7 @@ class TorchModel(nn.Module):
         return _gate(basis @ self["radial.hidden"]) @ heads
 
     def modulation(self, centre: Tensor, neighbour: Tensor, pair_shift: Tensor) -> Tensor:
-        """[...][gain, a row for each mode, shift][channel], from two embeddings."""
+        """Return [...][gain, a row for each mode, shift][channel] for the embeddings of a centre and a neighbour."""
         width, modes = self.architecture.channels, self.architecture.modes
         pair = _gate(torch.cat([centre, neighbour], dim=-1) @ self["pair.hidden"] + pair_shift) @ self["pair.output"]
         gain, shift, mixing = torch.split(torch.tanh(0.1 * pair), [width, width, width * modes], dim=-1)

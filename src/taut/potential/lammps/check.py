@@ -1,4 +1,4 @@
-"""Rebuilding the pair style, and checking in a real LAMMPS that it agrees with the ASE calculator."""
+"""Rebuild the pair style, and check in a real LAMMPS that it agrees with the ASE calculator."""
 
 import dataclasses
 import os
@@ -32,7 +32,7 @@ dump_modify forces sort id format float %.12g
 run 0
 print "$(pe:%.12g)" file energy.txt
 """
-_TOLERANCE = 1e-4  # Of the largest force, and in eV an atom.
+_TOLERANCE = 1e-4  # It is relative to the largest force, and in eV/atom for the energy.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Checked:
 
 
 def find_program(name: str) -> str:
-    """Looks beside this Python first, so that its environment need not be active."""
+    """Find a program, looking beside this Python first, so that its environment need not be active."""
     found = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
     if found is None:
         raise InputError(f"There is no program {name}. Run `pip install 'taut[lammps]'`, or give its path with --lmp.")
@@ -68,7 +68,7 @@ def rebuild_and_check(lmp: str | None = None, headers: Path | None = None) -> Ch
         write_potential(work / "model", model, tabulate(model), {})
         ase.io.write(work / "atoms.data", atoms, format="lammps-data", specorder=["Cu", "Ni"], masses=True)
         (work / "input").write_text(_INPUT)
-        for old_abi in (lammps.old_abi, not lammps.old_abi):  # Headers do not tell which a program was built with.
+        for old_abi in (lammps.old_abi, not lammps.old_abi):  # Headers do not tell which ABI a program has.
             plugin = build(dataclasses.replace(lammps, old_abi=old_abi), again=True)
             result = _run([program, "-in", "input", "-log", "none"], work, {"LAMMPS_PLUGIN_PATH": str(plugin.parent)})
             if not re.search(rf"{re.escape(str(plugin))}: undefined symbol", result.stdout):

@@ -1,7 +1,7 @@
-"""What the pair style runs on its first rank: emit MODEL CHARGE MULTIPLICITY ELEMENT...
+"""Print a model for the pair style, whose first rank runs: emit MODEL CHARGE MULTIPLICITY ELEMENT...
 
-It prints "+", a line of facts for each element, an empty line and the operator's records; or "-" and an error.
-An empty charge or multiplicity is the model's default.
+On success it prints "+", a line of facts for each element, an empty line and the operator's records. On failure it
+prints "-" and the error. An empty charge or multiplicity means the model's default.
 """
 
 import os
@@ -32,12 +32,16 @@ def _facts(model: Model, symbol: str) -> str:
     """Return the fields of the pair style's ElementFacts. A model may have a type that is no element."""
     number = atomic_numbers.get(symbol)
     masses = (*mass_range(symbol), atomic_masses[number]) if number else (0, 1e300, 0)
-    return " ".join(map(str, [*masses, model.sparse_below(symbol), (model.fewest_neighbours or {}).get(symbol, 0)]))
+    return " ".join(
+        map(str, [*masses, model.low_coordination_limit(symbol), (model.fewest_neighbours or {}).get(symbol, 0)])
+    )
 
 
 def emit(name: str, charge: str, multiplicity: str, *symbols: str) -> bytes:
-    shelved = (Path(folder, name) for folder in os.environ.get("LAMMPS_POTENTIALS", "").split(os.pathsep) if folder)
-    potential = open_potential(next((path for path in [Path(name), *shelved] if os.path.exists(path)), name))  # noqa: PTH110
+    in_search_path = (
+        Path(folder, name) for folder in os.environ.get("LAMMPS_POTENTIALS", "").split(os.pathsep) if folder
+    )
+    potential = open_potential(next((path for path in [Path(name), *in_search_path] if os.path.exists(path)), name))  # noqa: PTH110
     state = choose_state(potential.model.architecture, _number("charge", charge), _number("multiplicity", multiplicity))
     check_elements(potential.model, list(symbols), ["An element in pair_coeff"] * len(symbols))
     facts = "\n".join(_facts(potential.model, symbol) for symbol in symbols)

@@ -1,4 +1,4 @@
-"""Compiling the pair style against the user's LAMMPS: once, however many ranks start together."""
+"""Compile the pair style against the user's LAMMPS. It is compiled once, however many ranks start together."""
 
 import contextlib
 import datetime
@@ -31,12 +31,12 @@ _MPI_TYPES = "#pragma once\ntypedef int MPI_Comm, MPI_Request, MPI_Datatype;\n"
 @dataclass(frozen=True)
 class Lammps:
     headers: Path
-    version: str  # As LAMMPS prints it: "22 Jul 2025".
-    old_abi: bool = False  # Whether it has libstdc++'s strings from before C++11, which a plugin must share.
+    version: str  # LAMMPS prints it in this form: "22 Jul 2025".
+    old_abi: bool = False  # True if it uses libstdc++'s string ABI from before C++11. A plugin must match.
 
 
 def installed_lammps() -> Lammps:
-    """The one from PyPI, found without importing it."""
+    """Find the LAMMPS that was installed with pip, without importing it."""
     try:
         package = importlib.metadata.distribution("lammps")
         date = datetime.date(*map(int, package.version.split(".")[:3]))
@@ -50,7 +50,7 @@ def installed_lammps() -> Lammps:
 
 
 def _has_old_abi(library: Path) -> bool:
-    """The mangled name of a function that takes a string tells: the old std::string is spelled Ss."""
+    """Detect the old ABI from a mangled function name, in which the old std::string is spelled Ss."""
     try:
         with library.open("rb") as file, map_file(file.fileno()) as data:
             start = data.rfind(_TAKES_A_STRING)
@@ -60,9 +60,9 @@ def _has_old_abi(library: Path) -> bool:
 
 
 def folder_for_lammps() -> str:
-    """The `lammps.plugins` entry point, which `import lammps` calls.
+    """Return the plugin's folder. This is the `lammps.plugins` entry point, which `import lammps` calls.
 
-    An exception here would stop LAMMPS for those who never asked for taut.
+    It must not raise, or LAMMPS would stop for people who never asked for taut.
     """
     try:
         if Path(sys.argv[0]).name != "lmp":  # That script only starts another program, which finds MPI.
@@ -74,7 +74,7 @@ def folder_for_lammps() -> str:
 
 
 def build(lammps: Lammps, *, again: bool = False) -> Path:
-    """Returns the plugin, from the cache if it is there."""
+    """Return the compiled plugin, from the cache if it is there."""
     if not (lammps.headers / "pair.h").is_file():
         raise TautError(f"{lammps.headers} has no pair.h. Give the folder of LAMMPS's C++ headers, or its src folder.")
     native = importlib.util.find_spec("taut.kernels._native")
@@ -95,7 +95,7 @@ def build(lammps: Lammps, *, again: bool = False) -> Path:
         with (plugin.parent / "lock").open("w") as lock_file:
             with contextlib.suppress(OSError):  # Without locks each rank compiles, and the renames still cannot clash.
                 lock(lock_file.fileno())
-                for leftover in plugin.parent.glob("tmp*"):  # Of a compilation that was killed.
+                for leftover in plugin.parent.glob("tmp*"):  # A killed compilation left these.
                     shutil.rmtree(leftover)
             if again or not plugin.exists():
                 _compile(lammps, shipped, settings, plugin)

@@ -1,4 +1,4 @@
-"""Finding labels that are far off, such as those of a calculation that did not converge.
+"""Find outlier labels, such as those of a DFT calculation that did not converge.
 
 A large error alone does not show a wrong label, since a model is also far off on a lone atom or a crushed cell that it
 has not learned. So a frame is compared with the frames whose geometry is most like its own, and the less alike those
@@ -22,13 +22,13 @@ from taut.potential.data.frame_names import Place, listed, name_frames
 from taut.potential.data.labels import KINDS, SHOWN
 from taut.potential.data.reference_energies import element_shares, fit_constants
 
-_RATIO = 15  # To the median error, of all frames and of the similar ones.
-# In eV/atom, eV/Å, and eV/atom of virial. No smaller error is far off.
-_LEAST_ERROR = {"energy": 0.1, "forces": 1.0, "stress": 0.3}
-_LEAST_FRAME_ENERGY = 1.0  # In eV. One strained bond can give a small molecule a large error for each atom.
-# In the units of the least errors: no structure explains a larger error, unless it is compressed or charged.
+_RATIO = 15  # An outlier's error is this many times the median, both of all frames and of the similar ones.
+# No smaller error is an outlier. The units are eV/atom, eV/Å, and eV/atom of virial.
+_MIN_ERROR = {"energy": 0.1, "forces": 1.0, "stress": 0.3}
+_MIN_FRAME_ENERGY = 1.0  # In eV. One strained bond can give a small molecule a large error for each atom.
+# No structure explains a larger error, unless it is compressed or charged. The units are those of _MIN_ERROR.
 _PHYSICAL_LIMIT = {"energy": 15.0, "forces": 50.0, "stress": 50.0}
-_SIMILAR_FRAMES, _CLOSEST_FRAMES, _MOST_COMPARED = 15, 3, 5000
+_SIMILAR_FRAMES, _CLOSEST_FRAMES, _MAX_COMPARED = 15, 3, 5000
 _RANGE, _SHELLS = 5.0, np.arange(1.0, 5.0, 0.5)  # Angstrom.
 
 Pairs = dict[str, tuple[np.ndarray, np.ndarray]]  # Labelled and predicted values, by kind.
@@ -38,8 +38,8 @@ Pairs = dict[str, tuple[np.ndarray, np.ndarray]]  # Labelled and predicted value
 class Outlier:
     frame: int  # Its index among the frames that were compared.
     kind: str
-    error: float  # In eV/atom, eV/Å or eV/Å³. Of forces and stress, that of the worst component.
-    usual_error: float  # The median of all frames.
+    error: float  # In eV/atom, eV/Å or eV/Å³. For forces and stress, it is the worst component's error.
+    usual_error: float  # This is the median over all frames.
 
     def data(self, places: Sequence[Place]) -> dict[str, str | float]:
         file, number = places[self.frame]
@@ -49,7 +49,7 @@ class Outlier:
 @dataclass(frozen=True)
 class _Geometry:
     features: np.ndarray  # Scaled so that frames that differ by less than 1 in each are alike.
-    extremity: float  # The factor by which compression and charge raise the physical limits.
+    limit_factor: float  # The factor by which compression and charge raise the physical limits.
 
 
 def frame_errors(pairs: Pairs) -> list[float]:
@@ -67,7 +67,7 @@ def find_outliers(
     edges_of: Callable[[int], Edges] | None = None,
     leniency: float = 1.0,
 ) -> list[Outlier]:
-    """`errors` has the `frame_errors` of each structure. `leniency` multiplies the least error that can be far off."""
+    """Return the outliers, given each structure's `frame_errors`. `leniency` multiplies the minimum error of one."""
     shares = element_shares([atoms.numbers for atoms in structures])
 
     @functools.cache
@@ -75,7 +75,7 @@ def find_outliers(
         atoms = structures[index]
         return _describe(atoms, edges_of(index) if edges_of else _search(atoms), shares[index])
 
-    # Where the predicted forces are the absurd ones, no error shows that a label is unphysical.
+    # If the model's own forces are absurd, a large error does not show that the label is unphysical.
     model_failed = errors[:, KINDS.index("forces")] < -_PHYSICAL_LIMIT["forces"] / 2
     outliers = []
     for kind, column in zip(KINDS, errors.T, strict=True):
@@ -86,18 +86,18 @@ def find_outliers(
             found = found - shares[frames] @ fit_constants(shares[frames], found)
         found = np.abs(found)
         sizes = found * [volume_of(structures[i]) / len(structures[i]) for i in frames] if kind == "stress" else found
-        least = max(_RATIO * float(np.median(sizes)), leniency * _LEAST_ERROR[kind])
+        least = max(_RATIO * float(np.median(sizes)), leniency * _MIN_ERROR[kind])
         suspects = np.flatnonzero(sizes > least).tolist()
         if kind == "energy":
-            suspects = [at for at in suspects if sizes[at] * len(structures[frames[at]]) > _LEAST_FRAME_ENERGY]
+            suspects = [at for at in suspects if sizes[at] * len(structures[frames[at]]) > _MIN_FRAME_ENERGY]
         if not suspects:
             continue
-        sample = np.random.default_rng(0).permutation(len(frames))[:_MOST_COMPARED]
+        sample = np.random.default_rng(0).permutation(len(frames))[:_MAX_COMPARED]
         features = np.array([geometry(index).features for index in np.take(frames, sample).tolist()])
         for suspect in suspects:
             own, others = geometry(frames[suspect]), sample != suspect
             distances = np.abs(features - own.features).max(axis=1)[others]
-            unphysical = sizes[suspect] > _PHYSICAL_LIMIT[kind] * own.extremity and not model_failed[frames[suspect]]
+            unphysical = sizes[suspect] > _PHYSICAL_LIMIT[kind] * own.limit_factor and not model_failed[frames[suspect]]
             if unphysical or sizes[suspect] > _limit(least, distances, sizes[sample][others]):
                 outliers.append(Outlier(int(frames[suspect]), kind, float(found[suspect]), float(np.median(found))))
     return outliers
@@ -106,28 +106,28 @@ def find_outliers(
 def _search(atoms: Atoms) -> Edges:
     try:
         return search_edges(atoms, _RANGE)
-    except InputError:  # Too dense to train on, though it can be scored. Without edges it resembles no other frame.
+    except InputError:  # The frame is too dense for this search. Without edges, it resembles no other frame.
         return Edges(np.zeros(len(atoms), int), np.zeros(0, int), np.zeros((0, 3)))
 
 
 def _limit(least: float, distances: np.ndarray, errors: np.ndarray) -> float:
     """Return the largest error that is plausible for a frame at these distances from frames with these errors."""
     order = np.argsort(distances, kind="stable")[:_SIMILAR_FRAMES]
-    strangeness = max(1.0, float(distances[order[:_CLOSEST_FRAMES]].max()))
-    similar = order[distances[order] <= 2 * strangeness]
-    return max(least, _RATIO * float(np.median(errors[similar]))) * strangeness**3
+    dissimilarity = max(1.0, float(distances[order[:_CLOSEST_FRAMES]].max()))
+    similar = order[distances[order] <= 2 * dissimilarity]
+    return max(least, _RATIO * float(np.median(errors[similar]))) * dissimilarity**3
 
 
 def _describe(atoms: Atoms, edges: Edges, shares: np.ndarray) -> _Geometry:
-    """Summarise how many neighbours the atoms have, at which distances, and how hard those press on them."""
+    """Summarise how many neighbours the atoms have, at which distances, and how crowded they are."""
     centres, lengths = edges.centres, np.linalg.norm(edges.offsets, axis=1).astype(float)
     radii = covalent_radii[atoms.numbers]
     closeness = (radii[centres] + radii[edges.neighbours]) / lengths
     fade = np.maximum(0, 1 - (lengths / _RANGE) ** 2)
-    pressing = fade * closeness**6
-    crowding = np.log(0.02 + np.bincount(centres, pressing, len(atoms)))
+    overlap = fade * closeness**6
+    crowding = np.log(0.02 + np.bincount(centres, overlap, len(atoms)))
     # An ordered compound can lie far below the solid solutions that have its lattice and composition.
-    unlike = pressing[atoms.numbers[centres] != atoms.numbers[edges.neighbours]].sum() / (0.02 + pressing.sum())
+    unlike = overlap[atoms.numbers[centres] != atoms.numbers[edges.neighbours]].sum() / (0.02 + overlap.sum())
     neighbours = np.log(0.2 + np.bincount(centres, fade, len(atoms)))
     shells = np.exp(-(((lengths[:, None] - _SHELLS) / 0.4) ** 2)).sum(axis=0) / len(atoms)
     closest = closeness.max(initial=0.5)
@@ -147,12 +147,12 @@ def _describe(atoms: Atoms, edges: Edges, shares: np.ndarray) -> _Geometry:
         10 * charge,
         10 * multiplicity,
     ]
-    extremity = max(1.0, closest / 1.3) ** 8 + charge**2 / len(atoms)
-    return _Geometry(np.concatenate([features, 2 * (shares > 0) + shares / 0.15]), extremity)
+    limit_factor = max(1.0, closest / 1.3) ** 8 + charge**2 / len(atoms)
+    return _Geometry(np.concatenate([features, 2 * (shares > 0) + shares / 0.15]), limit_factor)
 
 
 def describe_outliers(outliers: Sequence[Outlier], places: Sequence[Place]) -> list[str]:
-    """Return a sentence, without its full stop, for each set of labels that are far off in the same frames."""
+    """Return a sentence, without its full stop, for each set of labels that are outliers in the same frames."""
     by_frame, groups = defaultdict(list), defaultdict(list)
     for outlier in outliers:
         by_frame[outlier.frame].append(outlier)

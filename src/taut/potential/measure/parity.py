@@ -1,4 +1,4 @@
-"""Parity plots: predictions against labels, on the terminal or in a file."""
+"""Draw parity plots of predictions against labels, on the terminal or in a file."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLUMNS, _ROWS = 24, 11
-_DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # The bit of each dot in a Braille letter.
+_DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # Each dot of a Braille character has its bit.
 
 
 def _limits(comparison: Comparison) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""What is said about a potential: on the terminal, as JSON and on its card."""
+"""Describe a potential for the terminal, for JSON and for its model card."""
 
 import contextlib
 import dataclasses
@@ -18,25 +18,25 @@ Rows = list[tuple[str, str]]
 
 @dataclass(frozen=True)
 class Report:
-    """The compressed model in float32 against its source, untabulated, in float64. Units are eV and Å."""
+    """A comparison of the compressed float32 model with its untabulated float64 source, in eV and Å."""
 
     source: str
-    energy_error_max: float  # For each atom.
+    energy_error_max: float  # In eV/atom.
     force_error_max: float
     force_error_rms: float
     largest_force: float
-    atom_steps_per_s: float  # On one thread.
+    atom_steps_per_s: float  # Measured on one thread.
     speed_up: float
 
 
 def stored_report(potential: Potential) -> Report | None:
     about, fields = potential.about or {}, dataclasses.fields(Report)
-    sound = all(isinstance(about.get(field.name), str if field.type is str else int | float) for field in fields)
-    return Report(**{field.name: about[field.name] for field in fields}) if sound else None
+    valid = all(isinstance(about.get(field.name), str if field.type is str else int | float) for field in fields)
+    return Report(**{field.name: about[field.name] for field in fields}) if valid else None
 
 
 def closest_distances(model: Model) -> dict[str, float] | None:
-    """For each pair of elements that met in training, if the model remembers."""
+    """Return the closest training distance for each pair of elements that met, if the model stores them."""
     if "closest" not in model.weights:
         return None
     symbols, closest = model.architecture.elements, model["closest"]
@@ -103,7 +103,7 @@ def report_rows(report: Report) -> Rows:
 
 
 def stored_rows(potential: Potential) -> Rows:
-    """How a folder was made, if its manifest says so in a form that this release knows."""
+    """Describe how a folder was made, if its manifest says so in a form that this release knows."""
     rows = report_rows(report) if (report := stored_report(potential)) else []
     with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
         return training_rows((potential.about or {})["training"]) + rows

@@ -1,4 +1,4 @@
-"""A potential's errors on labelled structures."""
+"""Measure a potential's errors on labelled structures."""
 
 import warnings
 from collections import Counter
@@ -29,7 +29,7 @@ UNITS = {"energy": "eV/atom", "forces": "eV/Å", "stress": "eV/Å³"}
 @dataclass(frozen=True)
 class Scored:
     numbers: np.ndarray
-    pairs: Pairs  # Labelled and predicted rows, for each kind that the frame has.
+    pairs: Pairs  # Holds labels and predictions, for each kind of label that the frame has.
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class Comparison:
 @dataclass(frozen=True)
 class Scores:
     scored: list[Scored]
-    comparisons: dict[str, Comparison]  # Only the kinds that some frame has.
-    keys: dict[str, Counter[str]] = field(default_factory=dict)  # By kind: how many frames had it under each key.
-    places: list[Place] = field(default_factory=list)  # Of each frame.
+    comparisons: dict[str, Comparison]  # Has only the kinds of label that some frame has.
+    keys: dict[str, Counter[str]] = field(default_factory=dict)  # Counts frames by kind of label and by key.
+    places: list[Place] = field(default_factory=list)  # Gives each frame's file and index.
     outliers: list[Outlier] = field(default_factory=list)
 
     @classmethod
@@ -64,16 +64,19 @@ class Scores:
     def without_outliers(self) -> "Scores":
         if not self.outliers:
             return self
-        far_off = {(outlier.frame, outlier.kind) for outlier in self.outliers}
+        outlying = {(outlier.frame, outlier.kind) for outlier in self.outliers}
         return Scores.of(
             [
-                Scored(frame.numbers, {kind: pair for kind, pair in frame.pairs.items() if (at, kind) not in far_off})
+                Scored(frame.numbers, {kind: pair for kind, pair in frame.pairs.items() if (at, kind) not in outlying})
                 for at, frame in enumerate(self.scored)
             ]
         )
 
     def shifted_energy(self) -> dict[str, float] | None:
-        """Errors after the best shift for each element, by which DFT codes differ. None with too few frames."""
+        """Return the energy errors after fitting a constant for each element, or None with too few frames.
+
+        DFT codes differ by such constants.
+        """
         frames = [index for index, frame in enumerate(self.scored) if "energy" in frame.pairs]
         if not frames:
             return None
@@ -81,11 +84,14 @@ class Scores:
         if len(frames) < 5 * shares.shape[1]:
             return None
         differences = self.comparisons["energy"].predicted - self.comparisons["energy"].labelled
-        sound = ~np.isin(frames, [outlier.frame for outlier in self.outliers if outlier.kind == "energy"])
-        return error_sizes(differences - shares @ np.linalg.lstsq(shares[sound], differences[sound])[0])
+        valid = ~np.isin(frames, [outlier.frame for outlier in self.outliers if outlier.kind == "energy"])
+        return error_sizes(differences - shares @ np.linalg.lstsq(shares[valid], differences[valid])[0])
 
     def stress_slopes(self) -> dict[str, float | None]:
-        """Predicted against labelled, without labels that are far off; None where the labels are all zero."""
+        """Return each component's slope of prediction against label, without outliers.
+
+        It is None for all-zero labels.
+        """
         if (stress := self.without_outliers().comparisons.get("stress")) is None:
             return {}
         return {
@@ -126,7 +132,7 @@ def score_frame(evaluator: Evaluator, atoms: Atoms, labels: Labels, state: State
 
 
 def paired(atoms: Atoms, labels: Labels, energy: float, forces: np.ndarray, virial: np.ndarray) -> Pairs:
-    """Set each label beside its prediction, in the `UNITS`."""
+    """Pair each label with its prediction, in the `UNITS`."""
     pairs = {}
     if labels.energy is not None:
         pairs["energy"] = np.array([labels.energy / len(atoms)]), np.array([energy / len(atoms)])
@@ -156,7 +162,7 @@ def score(
     reader, scored, places, structures = LabelReader(keys or {}), [], [], []
     for place, atoms, labels in reader.read_all(with_places(read_frames(path, kind), path, str(path))):
         places.append(place)
-        structures.append(_bare(atoms))
+        structures.append(_geometry_only(atoms))
         if not labels.kinds:
             scored.append(Scored(atoms.numbers, {}))
             continue
@@ -183,7 +189,7 @@ def score(
     return scores
 
 
-def _bare(atoms: Atoms) -> Atoms:
+def _geometry_only(atoms: Atoms) -> Atoms:
     """Return the geometry alone, since the frames of a large file are all kept until its end."""
     return Atoms(numbers=atoms.numbers, positions=atoms.positions, cell=atoms.cell, pbc=atoms.pbc, info=atoms.info)
 

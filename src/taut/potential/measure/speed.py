@@ -1,4 +1,4 @@
-"""How fast a potential runs, against what the machine can multiply."""
+"""Measure a potential's speed, and compare it with the machine's peak floating-point rate."""
 
 import statistics
 import time
@@ -23,7 +23,7 @@ class Speed:
     threads: int
     kernels: str
     atom_steps_per_s: float
-    ns_per_day: float  # With steps of 1 fs.
+    ns_per_day: float  # Assumes a time step of 1 fs.
     arithmetic_share: float
 
 
@@ -32,7 +32,7 @@ def neutral_state(model: Model) -> State:
 
 
 def forces_call(potential: Potential, device: Device, atoms: Atoms) -> Callable[[], object]:
-    """Has been called once, so its neighbour list stands."""
+    """Return a function that computes the forces. It has been called once, so its neighbour list is built."""
     evaluator = Evaluator(potential.model, potential.table, device, warns=False)
     arguments = (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, neutral_state(potential.model))
     evaluator(*arguments)
@@ -40,7 +40,7 @@ def forces_call(potential: Potential, device: Device, atoms: Atoms) -> Callable[
 
 
 def seconds_for(call: Callable[[], object], at_least: float) -> float:
-    """The median over at least three calls."""
+    """Return the median time of at least three calls."""
     times: list[float] = []
     while len(times) < 3 or sum(times) < at_least:
         start = time.perf_counter()
@@ -50,7 +50,7 @@ def seconds_for(call: Callable[[], object], at_least: float) -> float:
 
 
 def measure_speed(potential: Potential, device: Device, count: int, seconds: float) -> Speed:
-    """Energy, forces and stress of one element on copper's lattice, rattled and held still."""
+    """Time energy, forces and stress for one element on copper's lattice, rattled and held still."""
     architecture, symbols = potential.model.architecture, usual_elements(potential.model, 1)
     atoms, sample = rattled_crystal(symbols, count), rattled_crystal(symbols, 108)
     edges = len(find_edges(sample, architecture.cutoff)[0]) / len(sample)

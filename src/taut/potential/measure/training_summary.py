@@ -1,4 +1,4 @@
-"""The summary of a training run in words, for the terminal, the card and the report page."""
+"""Describe a training run for the terminal, the model card and the report page."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _ADVICE = "Measure them on more frames with `taut potential test`."
 
 
 def caution(held_out: int, scored_frames: dict[str, int]) -> str | None:
-    """Say how little the errors show, if they come from few held-out frames or from none."""
+    """Return a warning if the errors come from few held-out frames or from none."""
     if not held_out:
         return f"Errors on training frames say little about other structures, where they will be larger. {_ADVICE}"
     if held_out < _FEW_FRAMES:
@@ -25,14 +25,14 @@ def caution(held_out: int, scored_frames: dict[str, int]) -> str | None:
 
 
 def training_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
-    """The summary may be one that an earlier release stored, with fewer keys."""
+    """Format the summary as rows. One that an earlier release stored may have fewer keys."""
     rows = [("Origin" * (not index), str(line)) for index, line in enumerate(summary["origin"])]
     effort = (
         f"{summary['steps']:,} steps in {summary['seconds'] / 60:.1f} min, at {summary['atoms_per_s']:,.0f} atoms/s"
     )
     rows.append(("Trained", f"on {summary['training_frames']:,} frames, for {effort}"))
-    if guessed := summary.get("guessed_frames"):
-        rows.append(("", f"and on {guessed:,} rattled copies, labelled by a larger model of the same data"))
+    if pseudo_labelled := summary.get("guessed_frames"):
+        rows.append(("", f"and on {pseudo_labelled:,} rattled copies, labelled by a larger model of the same data"))
     count = summary["held_out_frames"]
     frames = f"{count:,} held-out frame{'s' * (count > 1)}" if count else "training frames, for lack of held-out ones"
     rows.append(("Scored on", ". ".join(filter(None, [frames, caution(count, summary.get("scored_frames", {}))]))))

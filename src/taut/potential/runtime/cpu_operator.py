@@ -1,4 +1,4 @@
-"""A model and its table as the records of the native operator, for the elements that are in use."""
+"""Build the records that describe a model and its table to the native operator, for the elements in use."""
 
 from collections.abc import Sequence
 
@@ -6,16 +6,16 @@ import numpy as np
 
 from taut.kernels.program import Record, floats
 from taut.potential.formulas.invariants import LINE, Invariants, compile_invariants
-from taut.potential.formulas.zbl import guards_of
+from taut.potential.formulas.zbl import zbl_parameters
 from taut.potential.model import Layer, Model, State
 from taut.potential.table import Table
 
-COINCIDENT, NOT_FINITE, TOO_DENSE = 1, 2, 3  # The faults in a batch's status.
+COINCIDENT, NOT_FINITE, TOO_DENSE = 1, 2, 3  # A batch's status has one of these error codes, or zero.
 _NETWORK_ROWS = 8
 
 
 class OperatorBuilder:
-    """Keeps what does not depend on the elements, since a data set may change them with every frame."""
+    """A builder that caches what does not depend on the elements, since those may change with every frame."""
 
     def __init__(self, model: Model, table: Table) -> None:
         self._model, self._table = model, table
@@ -24,12 +24,12 @@ class OperatorBuilder:
         self._codes: dict[int, tuple[Invariants, dict[str, np.ndarray]]] = {}
 
     def records(self, symbols: Sequence[str], state: State) -> list[Record]:
-        """Element i of the operator is `symbols[i]`."""
+        """Return the operator's records, in which element i is `symbols[i]`."""
         model, architecture, rows = self._model, self._model.architecture, self._model.rows_of(symbols)
         features, first = model.centre_inputs(rows, state), self._layers[0]
         count = architecture.invariants
         if len(rows) < architecture.channels and not first.skips:
-            # One input for each element is then less work than one for each channel of its embedding.
+            # With so few elements, a one-hot input is less work than the embedding.
             first = first._replace(weight=np.vstack([first.weight[:count], features @ first.weight[count:]]))
             features = np.eye(len(rows))
         invariants, code = self._code(features.shape[1])
@@ -42,7 +42,7 @@ class OperatorBuilder:
             "narrow": narrow,
             "wide": invariants.layout.wide,
             "modes": architecture.modes,
-            "slots": invariants.backward.slots,
+            "slots": invariants.backward.registers,
             "invariants": count,
             "features": features.shape[1],
             "tanh": architecture.activation == "tanh",
@@ -63,8 +63,8 @@ class OperatorBuilder:
             "readout": floats(model["output.weight"]),
             "energies": model.element_energies[rows],
         }
-        if (guards := guards_of(model, rows)) is not None:
-            arrays["guards"] = floats(guards)
+        if (zbl := zbl_parameters(model, rows)) is not None:
+            arrays["guards"] = floats(zbl)
         first_record = _layer_record(first, count)
         first_record.numbers["skips"] = self._layers[0].skips
         return [Record("potential", numbers, arrays | code), first_record, *self._upper_layers]
@@ -81,7 +81,7 @@ def _padded(values: np.ndarray, columns: int) -> np.ndarray:
 
 
 def _in_strips(matrix: np.ndarray, width: int) -> np.ndarray:
-    """[strip of columns][row][width], padded with zeros."""
+    """Split a matrix into [strip of columns][row][width], padded with zeros."""
     strips = -(-matrix.shape[1] // width)
     return floats(_padded(matrix, strips * width).reshape(len(matrix), strips, width).swapaxes(0, 1))
 

@@ -1,4 +1,4 @@
-"""Energies, forces and virials from the fused operator."""
+"""Compute energies, forces and virials with the fused operator."""
 
 import warnings
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from taut.potential.runtime.cpu_operator import COINCIDENT, TOO_DENSE, OperatorB
 from taut.potential.table import Table
 
 SKIN = 1.0  # Angstrom.
-_VIRIAL_PLACES = np.array([[1, 4, 5], [4, 2, 6], [5, 6, 3]])
+_VIRIAL_INDICES = np.array([[1, 4, 5], [4, 2, 6], [5, 6, 3]])
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Result:
     energies: np.ndarray
     forces: np.ndarray
     virial: np.ndarray  # 3 x 3: minus the volume times the stress.
-    virials: np.ndarray | None = None  # [atom][3][3]. An edge's virial goes to its far end.
+    virials: np.ndarray | None = None  # [atom][3][3]. An edge's virial is assigned to the neighbour.
 
 
 def check_elements(model: Model, symbols: list[str], describe: list[str]) -> None:
-    """`describe` says, for each symbol, who has it."""
+    """Refuse elements that the model lacks, and warn of unfitted ones. `describe` names each symbol's owner."""
     known = model.architecture.elements
     for symbol, holder in zip(symbols, describe, strict=True):
         if symbol not in known:
@@ -43,7 +43,7 @@ def check_elements(model: Model, symbols: list[str], describe: list[str]) -> Non
 
 
 def _compiler(model: Model, table: Table, device: Device) -> Callable[[list[str], State], Callable[[Record], None]]:
-    """From the elements in use and a charge state to a function that runs a batch."""
+    """Return a function that takes the elements in use and a charge state, and compiles the operator for them."""
     if device.is_gpu:
         from taut.potential.runtime.gpu_operator import GpuOperator
 
@@ -53,23 +53,23 @@ def _compiler(model: Model, table: Table, device: Device) -> Callable[[list[str]
 
 
 class Evaluator:
-    """For one caller at a time. It keeps a neighbour list, and builds it again whenever that is needed."""
+    """The operator with its neighbour list, which it rebuilds when needed. It serves one caller at a time."""
 
     def __init__(self, model: Model, table: Table, device: Device, skin: float = SKIN, *, warns: bool = True) -> None:
-        """If it `warns`, it does so once for a pair of atoms, and once for a lone atom, unlike any in training."""
+        """With `warns`, warn once of a pair closer than any in training, and once of an atom with few neighbours."""
         self._warns = warns
         self._counts_neighbours = warns and bool(model.fewest_neighbours)
         self.model, self.device, self.skin = model, device, skin
-        self.builds = 0  # Of the present operator's neighbour list.
+        self.builds = 0  # Counts the builds of the current operator's neighbour list.
         self._compile = _compiler(model, table, device)
         self._compiled_for: tuple[list[str], State] | None = None
         self._numbers, self._elements = np.zeros(0, int), np.zeros(0, np.int32)
         self._symbols: list[str] = []
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
-        """Makes the next result depend on its structure alone, down to the last bit."""
-        self._basis, self._afresh = SearchBasis(), True
+    def reset(self) -> None:
+        """Drop the neighbour list, so that the next result depends only on its structure, to the last bit."""
+        self._basis, self._rebuild = SearchBasis(), True
 
     def __call__(
         self,
@@ -96,20 +96,24 @@ class Evaluator:
                 "cell": self._basis.of(cell, periodic),
                 "periodic": periodic.astype(np.uint8),
             }
-            self._run(Record("batch", {"atoms": count, "skin": self.skin, "afresh": self._afresh}, arrays, results))
-            fault, atom, other, self.builds, *novel = status.tolist()
+            self._run(Record("batch", {"atoms": count, "skin": self.skin, "afresh": self._rebuild}, arrays, results))
+            fault, atom, other, self.builds, *extrapolated = status.tolist()
             if fault:
-                raise InputError(_explain(fault, atom, other, numbers, positions))
-            self._afresh = False
+                raise InputError(_error_message(fault, atom, other, numbers, positions))
+            self._rebuild = False
             if totals[7] and self._warns:
                 self._warns = False
-                warnings.warn(_novelty(self.model, numbers, sorted(novel), totals[7]), TautWarning, stacklevel=2)
+                warnings.warn(
+                    _extrapolation_warning(self.model, numbers, sorted(extrapolated), totals[7]),
+                    TautWarning,
+                    stacklevel=2,
+                )
             if self._counts_neighbours and results["neighbours"][0] >= 0:
                 self._check_neighbours(results["neighbours"])
-        return Result(float(totals[0]), energies, forces, totals[_VIRIAL_PLACES], results.get("virials"))
+        return Result(float(totals[0]), energies, forces, totals[_VIRIAL_INDICES], results.get("virials"))
 
     def _check_neighbours(self, counts: np.ndarray) -> None:
-        limits = np.array([self.model.sparse_below(symbol) for symbol in self._symbols])
+        limits = np.array([self.model.low_coordination_limit(symbol) for symbol in self._symbols])
         if not (sparse := np.flatnonzero(counts < limits[self._elements])).size:
             return
         self._counts_neighbours = False
@@ -139,7 +143,7 @@ def _symbol(number: int) -> str:
     return str(chemical_symbols[number]) if 0 <= number < len(atomic_numbers) else f"of atomic number {number}"
 
 
-def _novelty(model: Model, numbers: np.ndarray, pair: list[int], distance: float) -> str:
+def _extrapolation_warning(model: Model, numbers: np.ndarray, pair: list[int], distance: float) -> str:
     first, second = (_symbol(numbers[atom]) for atom in pair)
     closest = model["closest"][tuple(model.rows_of([first, second]))]
     if closest >= model.architecture.cutoff * (1 - 1e-6):
@@ -152,7 +156,7 @@ def _novelty(model: Model, numbers: np.ndarray, pair: list[int], distance: float
     )
 
 
-def _explain(fault: int, atom: int, other: int, numbers: np.ndarray, positions: np.ndarray) -> str:
+def _error_message(fault: int, atom: int, other: int, numbers: np.ndarray, positions: np.ndarray) -> str:
     name, place = f"{atom} ({_symbol(numbers[atom])})", ", ".join(f"{x:.6g}" for x in positions[atom])
     if fault == COINCIDENT:
         first, second = sorted((atom, other))

@@ -1,4 +1,7 @@
-"""The compressed operator on a GPU. It takes the native operator's batches, a tile of atoms at a time."""
+"""Run the compressed operator on a GPU.
+
+It takes the same batches as the native operator, one tile of atoms at a time.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,21 +12,21 @@ import torch
 from torch import Tensor
 
 from taut.kernels.program import Record, floats
-from taut.kernels.triton import edges, slots
+from taut.kernels.triton import edges, register_code
 from taut.kernels.triton.launcher import Launcher, download
 from taut.kernels.triton.neighbours import NeighbourList, TooDenseError
 from taut.potential.formulas.harmonics import exponents
 from taut.potential.formulas.invariants import INVERSE_NORMS, MOMENTS, compile_invariants
 from taut.potential.formulas.register_code import ONE
 from taut.potential.formulas.torch_model import TorchModel
-from taut.potential.formulas.zbl import guards_of
+from taut.potential.formulas.zbl import zbl_parameters
 from taut.potential.model import Model, State
 from taut.potential.runtime.cpu_operator import COINCIDENT, NOT_FINITE, TOO_DENSE
 from taut.potential.table import Table
 
-_TILE_NUMBERS = 1 << 27  # Of a tile's slots and activations.
-_EDGE_NUMBERS = 1024  # In a kernel's largest block.
-_COINCIDENT_DISTANCE, _MOST_COORDINATE = 0.01, 1e8  # Angstrom.
+_TILE_NUMBERS = 1 << 27  # Limits the numbers in a tile's registers and activations.
+_EDGE_NUMBERS = 1024  # Limits the numbers in a kernel's largest block.
+_COINCIDENT_DISTANCE, _MAX_COORDINATE = 0.01, 1e8  # Angstrom.
 _VIRIAL_ENTRIES = [0, 4, 8, 1, 2, 5]
 
 
@@ -34,9 +37,10 @@ class GpuOperator:
         self._code = code = compile_invariants(model, architecture.channels)
         powers = np.vstack([exponents(degree) for degree in architecture.degrees])
         monomials, angular = 1 << len(powers).bit_length(), architecture.channels_of(1)
-        places, first = np.full((monomials, angular), -1), 0
+        moment_indices, first = np.full((monomials, angular), -1), 0
         for own in code.layout.angular.values():
-            places[first : (first := first + own.shape[1]), : len(own)] = own.T
+            moment_indices[first : first + own.shape[1], : len(own)] = own.T
+            first += own.shape[1]
         with self._launcher.working():
             upload = self._launcher.upload
             self._network = TorchModel(model, torch.float32).requires_grad_(False).to(self._launcher.place).network
@@ -47,69 +51,82 @@ class GpuOperator:
             self._shared: dict[str, Any] = {
                 "table": upload(floats(table.knots)),
                 "exponents": upload(np.pad(powers, ((0, monomials - len(powers)), (0, 0))).astype(np.int32)),
-                "places": upload(np.append(places, code.layout.isotropic).astype(np.int32)),
+                "moment_indices": upload(np.append(moment_indices, code.layout.isotropic).astype(np.int32)),
             }
         self._shared |= {"cutoff": float(table.cutoff), "density": 1 / table.spacing, "intervals": table.intervals}
         self._shared |= {"modes": architecture.modes, "CHANNELS": architecture.channels, "WIDTH": table.knots.shape[1]}
         edge_count = max(2, _EDGE_NUMBERS // max(monomials * angular, 4 * architecture.channels))
         edge_count *= 1 if self._launcher.is_native else 16  # The interpreter has no registers, and slow loops.
         self._shared |= {"ANGULAR": angular, "MONOMIALS": monomials, "EDGES": edge_count}
-        each_atom = code.backward.slots + 4 * sum(architecture.hidden)
-        self.tile = max(1, _TILE_NUMBERS // each_atom // slots.ATOMS) * slots.ATOMS
+        each_atom = code.backward.registers + 4 * sum(architecture.hidden)
+        self.tile = max(1, _TILE_NUMBERS // each_atom // register_code.ATOMS) * register_code.ATOMS
 
     def for_elements(self, symbols: Sequence[str], state: State) -> Callable[[Record], None]:
         model, rows, upload = self._model, self._model.rows_of(symbols), self._launcher.upload
         with self._launcher.working():
-            guards = guards_of(model, rows)
+            zbl = zbl_parameters(model, rows)
             pairs = {"modulation": upload(floats(model.modulation(rows, state))), "element_count": len(rows)}
-            pairs["guards"] = None if guards is None else upload(floats(guards))
+            pairs["zbl"] = None if zbl is None else upload(floats(zbl))
             features = upload(floats(model.centre_inputs(rows, state)))
             constants = upload((model["fitted_energies"] + model["reference_energies"])[rows])
         return partial(self._run, NeighbourList(self._launcher, model.architecture.cutoff), pairs, features, constants)
 
     def _run(
-        self, near: NeighbourList, pairs: dict[str, Any], features: Tensor, constants: Tensor, batch: Record
+        self, neighbour_list: NeighbourList, pairs: dict[str, Any], features: Tensor, constants: Tensor, batch: Record
     ) -> None:
         launcher, given, status = self._launcher, batch.arrays, batch.results["status"]
         with launcher.working():
             positions, elements = launcher.upload(given["positions"]), launcher.upload(given["elements"])
-            if (atom := _first(~(positions.abs() < _MOST_COORDINATE).all(1))) is not None:
+            if (atom := _first(~(positions.abs() < _MAX_COORDINATE).all(1))) is not None:
                 status[:2] = NOT_FINITE, atom
                 return
-            earlier_builds = near.builds
+            earlier_builds = neighbour_list.builds
             try:
-                skin, afresh = batch.numbers["skin"], bool(batch.numbers["afresh"])
-                sites = near.update(positions, given["cell"], given["periodic"].astype(bool), skin, afresh)
+                skin, rebuild = batch.numbers["skin"], bool(batch.numbers["afresh"])
+                sites = neighbour_list.update(positions, given["cell"], given["periodic"].astype(bool), skin, rebuild)
             except TooDenseError as problem:
                 status[:2] = TOO_DENSE, problem.args[0]
                 return
-            listing = {"sites": sites, "owners": near.owners, "starts": near.starts, "listed": near.listed}
+            listing = {
+                "sites": sites,
+                "owners": neighbour_list.owners,
+                "starts": neighbour_list.starts,
+                "listed": neighbour_list.listed,
+            }
             common, count = self._shared | pairs | listing | {"elements": elements}, len(positions)
             shortest = launcher.empty(count, 2, dtype=torch.int64)
             found: dict[str, Any] = {
                 "energies": launcher.empty(count, dtype=torch.float64),
                 "forces": launcher.empty(count, 3, dtype=torch.float64).zero_(),
                 "centre_virials": launcher.empty(count, 9),
-                "far_virials": launcher.empty(count, 9, dtype=torch.float64).zero_()
+                "neighbour_virials": launcher.empty(count, 9, dtype=torch.float64).zero_()
                 if "virials" in batch.results
                 else None,
             }
             for first in range(0, count, self.tile):
                 self._run_tile(common | {"first_atom": first}, features[elements[first:][: self.tile]], shortest, found)
             found["energies"] += constants[elements]
-            status[3] = near.builds
-            if "neighbours" in batch.results and near.builds != earlier_builds:
-                download(near.starts.diff().int(), batch.results["neighbours"])  # Those in the skin count too.
+            status[3] = neighbour_list.builds
+            if "neighbours" in batch.results and neighbour_list.builds != earlier_builds:
+                download(neighbour_list.starts.diff().int(), batch.results["neighbours"])  # This includes the skin.
             _report(batch, found, shortest)
 
     def _run_tile(self, common: dict[str, Any], features: Tensor, shortest: Tensor, found: dict[str, Any]) -> None:
         launcher, code, atoms, count = self._launcher, self._code, len(features), self._model.architecture.invariants
-        values = launcher.empty(code.backward.slots, stride := -(-atoms // slots.ATOMS) * slots.ATOMS)
+        stride = -(-atoms // register_code.ATOMS) * register_code.ATOMS
+        values = launcher.empty(code.backward.registers, stride)
         values[ONE], values[MOMENTS:][: code.layout.size] = 1, 0
 
         def run_code(program: dict[str, Tensor]) -> None:
-            sizes = {"stride": stride, "count": len(program["sums"]), "TERMS": slots.TERMS, "ATOMS": slots.ATOMS}
-            launcher.launch(slots.slots_kernel, (stride // slots.ATOMS,), values=values, **program, **sizes)
+            sizes = {
+                "stride": stride,
+                "count": len(program["sums"]),
+                "TERMS": register_code.TERMS,
+                "ATOMS": register_code.ATOMS,
+            }
+            launcher.launch(
+                register_code.register_code_kernel, (stride // register_code.ATOMS,), values=values, **program, **sizes
+            )
 
         launcher.launch(
             edges.moments_kernel, (atoms,), **common, moments=values[MOMENTS:], stride=stride, shortest=shortest
@@ -118,11 +135,12 @@ class GpuOperator:
         run_code(self._programs[0])
         with torch.enable_grad():
             inputs = torch.cat([values[code.inputs :][:count, :atoms].T, features], dim=1).requires_grad_()
-            (slopes,) = torch.autograd.grad((learned := self._network(inputs)).sum(), inputs)
+            learned = self._network(inputs)
+            (slopes,) = torch.autograd.grad(learned.sum(), inputs)
         values[code.input_gradients :][:count, :atoms] = slopes.T[:count]
         run_code(self._programs[1])
-        pulls = values[MOMENTS + code.layout.size :]
-        launcher.launch(edges.forces_kernel, (atoms,), **common, pulls=pulls, stride=stride, **found)
+        grads = values[MOMENTS + code.layout.size :]
+        launcher.launch(edges.forces_kernel, (atoms,), **common, grads=grads, stride=stride, **found)
         found["energies"][common["first_atom"] :][:atoms] += learned
 
 
@@ -133,15 +151,15 @@ def _first(flags: Tensor) -> int | None:
 def _report(batch: Record, found: dict[str, Any], shortest: Tensor) -> None:
     results, (packed, centres) = batch.results, shortest.min(0)
     others, distances = packed.cpu().numpy().view(np.int32).reshape(2, 2).T
-    (nearest, novel), atoms = distances.view(np.float32).tolist(), centres.tolist()
+    (nearest, extrapolated), atoms = distances.view(np.float32).tolist(), centres.tolist()
     if nearest < _COINCIDENT_DISTANCE:
         results["status"][:3] = COINCIDENT, atoms[0], others[0]
     elif (atom := _first(~(found["energies"] + found["forces"].sum(1)).isfinite())) is not None:
         results["status"][:2] = NOT_FINITE, atom
-    elif np.isfinite(novel):
-        results["status"][4:], results["totals"][7] = (atoms[1], others[1]), novel
+    elif np.isfinite(extrapolated):
+        results["status"][4:], results["totals"][7] = (atoms[1], others[1]), extrapolated
     virial = found["centre_virials"].sum(0, dtype=torch.float64)
     download(torch.cat([found["energies"].sum()[None], virial[_VIRIAL_ENTRIES]]), results["totals"][:7])
-    for name, own in {"energies": "energies", "forces": "forces", "virials": "far_virials"}.items():
+    for name, own in {"energies": "energies", "forces": "forces", "virials": "neighbour_virials"}.items():
         if name in results:
             download(found[own], results[name])

@@ -1,4 +1,4 @@
-"""The model without its table, in NumPy and float64: what compression is measured against."""
+"""Evaluate the model without its table, in NumPy and float64. Compression is measured against this."""
 
 import numpy as np
 from ase import Atoms
@@ -8,16 +8,16 @@ from taut.potential.data.cell import SearchBasis
 from taut.potential.formulas.harmonics import exponents, monomials
 from taut.potential.formulas.invariants import INVERSE_NORMS, MOMENTS, compile_invariants
 from taut.potential.formulas.register_code import ONE
-from taut.potential.formulas.zbl import guards_of, repulsion
+from taut.potential.formulas.zbl import repulsion, zbl_parameters
 from taut.potential.model import Model, State, sigmoid
 from taut.potential.model import envelope as envelope_of
 from taut.potential.runtime.evaluator import Result
 
-Edges = tuple[np.ndarray, np.ndarray, np.ndarray]  # Centres in rising order, neighbours, and the offsets to them.
+Edges = tuple[np.ndarray, np.ndarray, np.ndarray]  # Holds the sorted centres, their neighbours and the offsets.
 
 
 def find_edges(atoms: Atoms, cutoff: float) -> Edges:
-    """With ASE's search, which shares nothing with ours."""
+    """Find the edges with ASE's neighbour search, which is independent of taut's."""
     basis = SearchBasis().of(atoms.cell.array, atoms.pbc)
     centres, neighbours, offsets = primitive_neighbor_list("ijD", atoms.pbc, basis, atoms.positions, cutoff)
     return centres, neighbours, offsets
@@ -39,37 +39,39 @@ class Reference:
             distances, model.modulation(rows, state)[elements[centres], elements[neighbours]]
         )
 
-        shares = np.zeros((len(centres), layout.size))
-        shares[:, 0], shares[:, 1] = envelope**2, envelope**4
-        shares[:, layout.isotropic] = envelope[:, None] * values
-        for degree, places in layout.angular.items():
-            shares[:, places] = (envelope[:, None] ** 2 * values[:, : len(places)])[..., None] * monomials(
+        contributions = np.zeros((len(centres), layout.size))
+        contributions[:, 0], contributions[:, 1] = envelope**2, envelope**4
+        contributions[:, layout.isotropic] = envelope[:, None] * values
+        for degree, indices in layout.angular.items():
+            contributions[:, indices] = (envelope[:, None] ** 2 * values[:, : len(indices)])[..., None] * monomials(
                 units, degree
             )[:, None]
-        energies, pulls = self._from_moments(
-            _sum_by(centres, shares, count), model.centre_inputs(rows, state)[elements]
+        energies, grads = self._from_moments(
+            _sum_by(centres, contributions, count), model.centre_inputs(rows, state)[elements]
         )
         energies += model.element_energies[rows][elements]
 
-        pulls = pulls[centres]
-        by_envelope = 2 * envelope * pulls[:, 0] + 4 * envelope**3 * pulls[:, 1]
-        by_envelope += (pulls[:, layout.isotropic] * values).sum(axis=1)
-        along = envelope * (pulls[:, layout.isotropic] * slopes).sum(axis=1)
-        if (guards := guards_of(model, rows)) is not None:
-            core, core_slope = repulsion(guards[elements[centres], elements[neighbours]], distances)
-            energies += np.bincount(centres, core / 2, count)
-            along += core_slope / 2
-        turn = np.zeros_like(units)
-        for degree, places in layout.angular.items():
+        grads = grads[centres]
+        by_envelope = 2 * envelope * grads[:, 0] + 4 * envelope**3 * grads[:, 1]
+        by_envelope += (grads[:, layout.isotropic] * values).sum(axis=1)
+        radial_grad = envelope * (grads[:, layout.isotropic] * slopes).sum(axis=1)
+        if (zbl := zbl_parameters(model, rows)) is not None:
+            pair_energies, pair_slopes = repulsion(zbl[elements[centres], elements[neighbours]], distances)
+            energies += np.bincount(centres, pair_energies / 2, count)
+            radial_grad += pair_slopes / 2
+        transverse = np.zeros_like(units)
+        for degree, indices in layout.angular.items():
             weights, weight_slopes = (
-                np.einsum("ecm,ec->em", pulls[:, places], x[:, : len(places)]) for x in (values, slopes)
+                np.einsum("ecm,ec->em", grads[:, indices], x[:, : len(indices)]) for x in (values, slopes)
             )
             shape, lower = monomials(units, degree), monomials(units, degree - 1)
             by_envelope += 2 * envelope * (weights * shape).sum(axis=1)
-            along += envelope**2 * (weight_slopes * shape).sum(axis=1)
+            radial_grad += envelope**2 * (weight_slopes * shape).sum(axis=1)
             for axis, powers in enumerate(exponents(degree).T):
-                turn[:, axis] += envelope**2 * ((weights * powers)[:, powers > 0] * lower).sum(axis=1) / distances
-        gradients = (along + by_envelope * envelope_slope - (turn * units).sum(axis=1))[:, None] * units + turn
+                transverse[:, axis] += envelope**2 * ((weights * powers)[:, powers > 0] * lower).sum(axis=1) / distances
+        gradients = (radial_grad + by_envelope * envelope_slope - (transverse * units).sum(axis=1))[
+            :, None
+        ] * units + transverse
 
         forces = _sum_by(centres, gradients, count) - _sum_by(neighbours, gradients, count)
         virials = -_sum_by(neighbours, (offsets[:, :, None] * gradients[:, None]).reshape(-1, 9), count).reshape(
@@ -86,14 +88,14 @@ class Reference:
         return values + modulation[:, -1], slopes
 
     def _from_moments(self, moments: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The network's energies, and their gradients in the moments."""
+        """Return the network's energies, and their gradients with respect to the moments."""
         code, size, count = self._invariants, moments.shape[1], self._model.architecture.invariants
-        slots = np.zeros((code.backward.slots, len(moments)))
-        slots[ONE], slots[MOMENTS:][:size] = 1, moments.T
-        slots[list(INVERSE_NORMS)] = 1 / np.sqrt(moments.T[:2] + 0.25)
-        code.forward.run(slots)
+        registers = np.zeros((code.backward.registers, len(moments)))
+        registers[ONE], registers[MOMENTS:][:size] = 1, moments.T
+        registers[list(INVERSE_NORMS)] = 1 / np.sqrt(moments.T[:2] + 0.25)
+        code.forward.run(registers)
 
-        x, layers, slopes = np.hstack([slots[code.inputs :][:count].T, features]), self._model.layers, []
+        x, layers, slopes = np.hstack([registers[code.inputs :][:count].T, features]), self._model.layers, []
         for layer in layers:
             z = x @ layer.weight + layer.bias
             if self._model.architecture.activation == "tanh":
@@ -103,14 +105,14 @@ class Reference:
                 y, slope = z * gate, gate * (1 + z * (1 - gate))
             x = y * layer.gain + (np.tile(x, z.shape[1] // x.shape[1]) if layer.skips else 0)
             slopes.append(slope * layer.gain)
-        pull = np.broadcast_to(self._model["output.weight"], x.shape)
+        grad = np.broadcast_to(self._model["output.weight"], x.shape)
         for layer, slope in zip(layers[::-1], slopes[::-1], strict=True):
-            skipped = pull.reshape(len(x), -1, len(layer.weight)).sum(axis=1) if layer.skips else 0
-            pull = (pull * slope) @ layer.weight.T + skipped
+            skipped = grad.reshape(len(x), -1, len(layer.weight)).sum(axis=1) if layer.skips else 0
+            grad = (grad * slope) @ layer.weight.T + skipped
 
-        slots[code.input_gradients :][:count] = pull.T[:count]
-        code.backward.run(slots)
-        return x @ self._model["output.weight"], slots[MOMENTS + size :][:size].T
+        registers[code.input_gradients :][:count] = grad.T[:count]
+        code.backward.run(registers)
+        return x @ self._model["output.weight"], registers[MOMENTS + size :][:size].T
 
 
 def _sum_by(groups: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Velocity Verlet, with a thermostat and a barostat that give the right ensembles and keep no state of their own.
+"""Integrate with velocity Verlet, and a thermostat and a barostat that sample the right ensembles and keep no state.
 
 The thermostat is stochastic velocity rescaling (Bussi, Donadio and Parrinello, 2007). The barostat is isotropic
 stochastic cell rescaling with its Euler integrator (Bernetti and Bussi, 2020).
@@ -16,7 +16,7 @@ from taut.potential.model import State
 from taut.potential.runtime.evaluator import Evaluator, Result
 
 ENSEMBLES = ("nve", "nvt", "npt")
-STRETCH = 100  # Steps. A run that starts again from a multiple of it repeats itself to the last bit.
+RESUME_INTERVAL = 100  # A run that resumes from a multiple of this many steps repeats itself to the last bit.
 _COMPRESSIBILITY = 1 / (100 * units.GPa)  # It only scales the barostat's time.
 
 
@@ -45,9 +45,11 @@ class Settings:
 
 def _free_coordinates(atoms: Atoms) -> np.ndarray:
     free = np.ones((len(atoms), 3), bool)
-    upright = not np.any(atoms.cell.array - np.diag(atoms.cell.array.diagonal()))
+    orthorhombic = not np.any(atoms.cell.array - np.diag(atoms.cell.array.diagonal()))
     for constraint in atoms.constraints:
-        if not (isinstance(constraint, FixAtoms | FixCartesian) or (upright and isinstance(constraint, FixScaled))):
+        if not (
+            isinstance(constraint, FixAtoms | FixCartesian) or (orthorhombic and isinstance(constraint, FixScaled))
+        ):
             raise InputError(
                 f"The structure has a {type(constraint).__name__} constraint, and md keeps only fixed atoms and fixed "
                 "Cartesian coordinates. Remove it, or run ASE's dynamics with taut's calculator."
@@ -59,7 +61,7 @@ def _free_coordinates(atoms: Atoms) -> np.ndarray:
 
 
 class Integrator:
-    """Positions are never wrapped, so displacements can be read from them."""
+    """A system in motion. Positions are never wrapped, so displacements can be read from them."""
 
     result: Result
 
@@ -73,7 +75,7 @@ class Integrator:
                 "npt needs a structure that is periodic in three directions, with no fixed atoms. Use nvt."
             )
         self._drift_removed = self.free.all() and len(atoms) > 1
-        self._freedoms = int(self.free.sum()) - 3 * int(self._drift_removed)
+        self._degrees_of_freedom = int(self.free.sum()) - 3 * int(self._drift_removed)
         self._dt = settings.timestep * units.fs
         self._half_kick = self.free * (self._dt / 2 / self._masses)
         self._thermal_energy = units.kB * settings.temperature
@@ -86,7 +88,7 @@ class Integrator:
             )
 
     def draw_velocities(self) -> None:
-        """At exactly the temperature, and without a drift."""
+        """Draw Maxwell-Boltzmann velocities at exactly the temperature, with no centre-of-mass drift."""
         random = np.random.default_rng(self.settings.seed)
         self.velocities = random.normal(size=self.free.shape) * self.free / np.sqrt(self._masses)
         if self._drift_removed:
@@ -99,11 +101,11 @@ class Integrator:
 
     @property
     def temperature(self) -> float:
-        return float(2 * self.kinetic_energy / self._freedoms / units.kB)
+        return float(2 * self.kinetic_energy / self._degrees_of_freedom / units.kB)
 
     @property
     def volume(self) -> float:
-        """NaN where nothing is periodic or the cell is not full."""
+        """Return the volume, or NaN if nothing is periodic or the cell lacks a vector."""
         return (abs(float(np.linalg.det(self.cell))) if self._atoms.pbc.any() else 0) or math.nan
 
     @property
@@ -112,13 +114,13 @@ class Integrator:
 
     @property
     def stress(self) -> np.ndarray:
-        """3 x 3, with the atoms' motion, and tension positive."""
+        """Return the 3 x 3 stress, including the kinetic term, with tension positive."""
         kinetic = self.velocities.T @ (self._masses * self.velocities)
         return np.asarray((kinetic + self.result.virial) / -self.volume)
 
     def start(self) -> None:
         self._random = np.random.default_rng([self.settings.seed, 1, self.step])
-        self._evaluator.forget()
+        self._evaluator.reset()
         self._evaluate()
 
     def advance(self) -> None:
@@ -130,8 +132,11 @@ class Integrator:
             self.cell *= scale
             self.velocities /= scale
         self.step += 1
-        thermostat = self._random  # start() begins the next stretch's stream, which a resumed run must find unused.
-        self.start() if self.step % STRETCH == 0 else self._evaluate()
+        thermostat = self._random  # start() seeds a new random stream, which a resumed run must find unused.
+        if self.step % RESUME_INTERVAL == 0:
+            self.start()
+        else:
+            self._evaluate()
         self.velocities += self.result.forces * self._half_kick
         if self.settings.ensemble != "nve":
             self.velocities *= self._velocity_scale(thermostat)
@@ -148,7 +153,7 @@ class Integrator:
         kept = math.exp(-self.settings.timestep / self.settings.thermostat_time)
         fresh = (1 - kept) * self._thermal_energy / (2 * kinetic)
         along = math.sqrt(kept) + math.sqrt(fresh) * random.normal()
-        return math.copysign(math.sqrt(along**2 + fresh * 2 * random.gamma((self._freedoms - 1) / 2)), along)
+        return math.copysign(math.sqrt(along**2 + fresh * 2 * random.gamma((self._degrees_of_freedom - 1) / 2)), along)
 
     def _cell_scale(self) -> float:
         rate = _COMPRESSIBILITY * self.settings.timestep / self.settings.barostat_time
@@ -157,7 +162,6 @@ class Integrator:
         if not abs(strain) < 0.5:
             raise InputError(
                 f"At step {self.step}: the pressure is {self.pressure / units.GPa:.3g} GPa, too far from the "
-                "target for "
-                "the barostat. Relax the structure first, or lengthen --barostat-time."
+                "target for the barostat. Relax the structure first, or lengthen --barostat-time."
             )
         return math.exp(strain / 3)

@@ -1,6 +1,7 @@
-"""What a run leaves on disk: a trajectory, a log, and the state from which it resumes.
+"""Write an MD run's files: a trajectory, a log, and the state from which it resumes.
 
-The state is replaced in one step, and says how much of the other two belongs to it. Resuming cuts them back to that.
+The state is replaced atomically, and says how much of the other two files belongs to it. Resuming truncates them to
+that length.
 """
 
 import contextlib
@@ -24,26 +25,26 @@ from taut.store.staging import START_OVER, check_file_destination, claim, explai
 from taut.system.files import flush_to_disk
 
 STATE_VERSION = 1
-_ENDING_BYTES = 128  # Less than any frame.
+_ENDING_BYTES = 128  # Every frame is longer than this.
 _ARRAYS = ("positions", "velocities", "cell")
 
 
 @dataclass(frozen=True)
-class Saved:
-    run: dict[str, Any]  # What must be the same for the run to go on.
-    step: int  # A multiple of the stretch, so that going on from it repeats the run exactly.
+class SavedState:
+    run: dict[str, Any]  # The run resumes only if these settings are the same.
+    step: int  # It is a multiple of RESUME_INTERVAL, so that resuming repeats the run exactly.
     reached: int
     interval: int
     frames: int
     log_bytes: int
-    text_bytes: int  # Of an extended XYZ trajectory.
+    text_bytes: int  # Gives the length of an extended XYZ trajectory.
     ending: str  # A checksum of the end of the trajectory.
     positions: np.ndarray
     velocities: np.ndarray
     cell: np.ndarray
 
 
-class Records:
+class MdFiles:
     def __init__(self, trajectory: Path) -> None:
         if trajectory.suffix.lower() not in (".extxyz", ".xyz", ".traj"):
             raise OutputError(f"Cannot write a trajectory as {trajectory}. End its name in .extxyz, .xyz or .traj.")
@@ -53,8 +54,8 @@ class Records:
         self.frames, self._ending = 0, ""
         self._binary = trajectory.suffix.lower() == ".traj"
 
-    def find_saved(self, *, force: bool) -> Saved | None:
-        """None if the run starts from the beginning, which it then may."""
+    def find_saved(self, *, force: bool) -> SavedState | None:
+        """Return the state to resume from. If there is none, check that the files may be written, and return None."""
         resumes = not force and self.state.is_file() and self.trajectory.is_file()
         check_file_destination(self.trajectory, force=force or resumes)
         for path in (self.log, self.state):
@@ -66,7 +67,7 @@ class Records:
                 facts = json.loads(file["facts"].item())
                 if facts.pop("version") != STATE_VERSION:
                     raise OutputError(f"{self.state} was written by a later taut. Upgrade taut to resume it.")
-                saved = Saved(**facts, **{name: file[name].astype(np.float64) for name in _ARRAYS})
+                saved = SavedState(**facts, **{name: file[name].astype(np.float64) for name in _ARRAYS})
             counts = (saved.step, saved.reached, saved.interval - 1, saved.frames, saved.log_bytes, saved.text_bytes)
             if isinstance(saved.run, dict) and all(type(count) is int and count >= 0 for count in counts):
                 return saved
@@ -77,10 +78,10 @@ class Records:
         raise OutputError(f"Cannot resume: {self.state} is damaged. {START_OVER}")
 
     @contextlib.contextmanager
-    def opened(self, saved: Saved, *, resumes: bool) -> Iterator[None]:
+    def opened(self, saved: SavedState, *, resumes: bool) -> Iterator[None]:
         with explaining(self.trajectory):
             if not resumes and not self.state.exists():
-                self._write_state(saved)  # Marks the other two as ours, should the run be killed at once.
+                self._write_state(saved)  # Claims the other two files, in case the run is killed at once.
             with self.log.open("ab", buffering=0) as self._log:
                 claim(self._log.fileno(), self.trajectory)
                 if not resumes:
@@ -88,10 +89,10 @@ class Records:
                 with self.trajectory.open("ab", buffering=0) as self._frames:
                     if resumes and not saved.frames and self._frames.tell() and not self._starts_at(saved):
                         raise self._changed(self.trajectory)
-                    self._cut_back(saved)
+                    self._truncate(saved)
                     yield
 
-    def _cut_back(self, saved: Saved) -> None:
+    def _truncate(self, saved: SavedState) -> None:
         for path, size in ((self.trajectory, saved.text_bytes), (self.log, saved.log_bytes)):
             if path.stat().st_size < size:
                 raise OutputError(f"Cannot resume: {path} is shorter than it was at step {saved.step}. {START_OVER}")
@@ -109,13 +110,13 @@ class Records:
     def _changed(self, path: Path) -> OutputError:
         return OutputError(f"Cannot resume: {path} is no longer what the run wrote. {START_OVER}")
 
-    def _log_has_its_lines(self, saved: Saved) -> bool:
-        """The saved length must end just after the header and a line for each frame."""
+    def _log_has_its_lines(self, saved: SavedState) -> bool:
+        """Return whether the saved length ends just after the header and one line for each frame."""
         with self.log.open("rb") as log:
             return sum(map(len, itertools.islice(log, saved.frames + 1))) == saved.log_bytes
 
-    def _starts_at(self, saved: Saved) -> bool:
-        """Whether the trajectory is this run's, when the run was killed before it saved a checksum."""
+    def _starts_at(self, saved: SavedState) -> bool:
+        """Return whether the trajectory is this run's, for a run that was killed before it saved a checksum."""
         try:
             first = next(read_frames(self.trajectory, "traj" if self._binary else "extxyz"))
         except InputError:
@@ -123,7 +124,7 @@ class Records:
         same_size = first.positions.shape == saved.positions.shape
         return first.info.get("step") == 0 and same_size and np.allclose(first.positions, saved.positions, atol=1e-6)
 
-    def _find_ending(self, saved: Saved) -> str | None:
+    def _find_ending(self, saved: SavedState) -> str | None:
         if not self._binary:
             with self.trajectory.open("rb") as file:
                 file.seek(max(0, saved.text_bytes - _ENDING_BYTES))
@@ -134,7 +135,7 @@ class Records:
         except Exception:  # Whatever the damage, the advice is the same.
             return None
 
-    def _keep_binary_frames(self, saved: Saved) -> None:
+    def _keep_binary_frames(self, saved: SavedState) -> None:
         with staged_file(self.trajectory) as staging, ase.io.Trajectory(staging, "w") as kept:
             try:
                 with ase.io.Trajectory(self.trajectory) as written:
@@ -160,18 +161,20 @@ class Records:
         _append(self._log, line)
         self.frames += 1
 
-    def mark(self, run: dict[str, Any], step: int, interval: int, *arrays: np.ndarray) -> Saved:
-        """Where the files stand now."""
+    def mark(self, run: dict[str, Any], step: int, interval: int, *arrays: np.ndarray) -> SavedState:
+        """Return a state that matches the files as they are now."""
         sizes = self.log.stat().st_size, 0 if self._binary else self.trajectory.stat().st_size
-        return Saved(run, step, step, interval, self.frames, *sizes, self._ending, *(array.copy() for array in arrays))
+        return SavedState(
+            run, step, step, interval, self.frames, *sizes, self._ending, *(array.copy() for array in arrays)
+        )
 
-    def save(self, saved: Saved) -> None:
+    def save(self, saved: SavedState) -> None:
         with self.trajectory.open("rb") as frames:
             flush_to_disk(frames.fileno())
         flush_to_disk(self._log.fileno())
         self._write_state(saved)
 
-    def _write_state(self, saved: Saved) -> None:
+    def _write_state(self, saved: SavedState) -> None:
         facts = {"version": STATE_VERSION} | {name: value for name, value in vars(saved).items() if name not in _ARRAYS}
         with staged_file(self.state) as staging, staging.open("wb") as file:
             np.savez(file, facts=json.dumps(facts), **{name: getattr(saved, name) for name in _ARRAYS})
@@ -182,7 +185,7 @@ def _checksum(data: bytes) -> str:
 
 
 def _append(file: io.FileIO, text: str) -> None:
-    """All of it or none, even when the disk fills."""
+    """Append all of the text or none of it, even when the disk fills."""
     before, data = os.fstat(file.fileno()).st_size, memoryview(text.encode())
     try:
         while data:

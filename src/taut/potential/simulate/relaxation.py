@@ -1,4 +1,4 @@
-"""Moving a structure to the nearest minimum of its energy."""
+"""Relax a structure to the nearest minimum of its energy (geometry optimization)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ class Relaxed:
     first_energy: float
     energy: float
     largest_force: float  # With a free cell, the stress counts too, as a force on each atom.
-    failure: str | None = None  # Why it stopped early; the atoms are then those of the last good step.
+    failure: str | None = None  # Says why it stopped early. The atoms are then those of the last good step.
 
 
 def relax(atoms: Atoms, *, cell: bool, fmax: float, steps: int, watch: Callable[[int, float, float], None]) -> Relaxed:
-    """In place, with the atoms' calculator. `watch` gets each step's number, energy and largest force."""
+    """Relax the atoms in place with their calculator. `watch` gets each step's number, energy and largest force."""
     import scipy.linalg  # noqa: F401 (its BLAS must be loaded before it can be limited)
 
     # The optimizer's matrices are tiny, and BLAS's waiting threads would only take cores from the potential.
@@ -41,7 +41,7 @@ def _relax(atoms: Atoms, cell: bool, fmax: float, steps: int, watch: Callable[[i
         first_energy = atoms.get_potential_energy()
     except InputError as problem:
         raise InputError(f"At step 0: {problem}") from None
-    # Strains that involve an open direction would only rescale the vacuum.
+    # Strains that involve a non-periodic direction would only rescale the vacuum.
     target = FrechetCellFilter(atoms, mask=_free_strains(atoms)) if cell else atoms
     # L-BFGS can circle for ever without a line search, and float32 energies are too coarse for one.
     optimizer = FIRE(target, logfile=None)
@@ -59,7 +59,7 @@ def _relax(atoms: Atoms, cell: bool, fmax: float, steps: int, watch: Callable[[i
 
 
 def _free_strains(atoms: Atoms) -> np.ndarray:
-    """The Cartesian axes that lie within the periodic directions."""
+    """Return the mask of the strains whose Cartesian axes lie within the periodic directions."""
     spanned = np.linalg.qr(atoms.cell.array[atoms.pbc].T)[0]
     inside = np.linalg.norm(spanned, axis=1) > 1 - 1e-6
     if inside.sum() != atoms.pbc.sum():

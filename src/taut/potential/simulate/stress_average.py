@@ -1,4 +1,4 @@
-"""The mean stress of an npt run. The barostat keeps the cell's shape, so it can leave the components unequal."""
+"""Average the stress of an npt run. The barostat keeps the cell's shape, so the stress can stay anisotropic."""
 
 import numpy as np
 from ase import units
@@ -12,7 +12,7 @@ _STANDARD_ERRORS = 4
 
 
 class StressAverage:
-    """Averages over the steps after `first_step`. The scatter between blocks of them gives the thermal noise."""
+    """A block average over the steps after `first_step`. The scatter between blocks estimates the thermal noise."""
 
     def __init__(self, first_step: int, last_step: int) -> None:
         self.first_step, self._steps = first_step, max(1, last_step - first_step)
@@ -32,19 +32,19 @@ class StressAverage:
             return None
         return dict(zip(_COMPONENTS, (self._sums.sum(axis=0) / self._counts.sum()).tolist(), strict=True))
 
-    def describe_leftover(self, atoms: int, volume: float, temperature: float) -> str | None:
-        """Return a warning if the stress differs from a plain pressure by more than its noise."""
+    def describe_anisotropy(self, atoms: int, volume: float, temperature: float) -> str | None:
+        """Return a warning if the stress differs from a hydrostatic pressure by more than its noise."""
         if not self._counts.all():
             return None
         blocks = self._sums / self._counts[:, None]
         blocks[:, :3] -= blocks[:, :3].mean(axis=1, keepdims=True)
-        leftover, noise = blocks.mean(axis=0), blocks.std(axis=0, ddof=1) / np.sqrt(_BLOCKS)
+        deviatoric, noise = blocks.mean(axis=0), blocks.std(axis=0, ddof=1) / np.sqrt(_BLOCKS)
         # A small crystal shares its heat among its vibrations too slowly for the blocks to show all of the noise.
         noise = np.maximum(noise, units.kB * temperature * np.sqrt(atoms) / volume / units.GPa)
-        significant = np.flatnonzero(np.abs(leftover) > np.maximum(_NEGLIGIBLE, _STANDARD_ERRORS * noise))
+        significant = np.flatnonzero(np.abs(deviatoric) > np.maximum(_NEGLIGIBLE, _STANDARD_ERRORS * noise))
         if not significant.size:
             return None
-        components = ", ".join(f"{_COMPONENTS[k]} {leftover[k]:+.2f}" for k in significant)
+        components = ", ".join(f"{_COMPONENTS[k]} {deviatoric[k]:+.2f}" for k in significant)
         return (
             f"npt scales the cell equally in all directions, which leaves an anisotropic stress of {components} GPa. "
             "Give the cell its right shape first with `taut potential relax --cell`, or use a barostat that changes "

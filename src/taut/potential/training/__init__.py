@@ -1,1 +1,1 @@
-"""Training, fine-tuning and distilling potentials. Unlike running one, this needs torch."""
+"""Train, fine-tune and distil potentials. Unlike running one, this needs torch."""

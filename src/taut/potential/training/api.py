@@ -1,4 +1,4 @@
-"""taut.potential.train and distill. Torch is imported only when one of them is called."""
+"""Provide taut.potential.train and distill. Torch is imported only when one of them is called."""
 
 import importlib
 import importlib.util
@@ -16,7 +16,7 @@ from taut.potential.calculator import Calculator
 from taut.potential.data.frame_names import Place, with_places
 from taut.potential.data.structures import choose_structure, read_frames
 from taut.potential.source import open_potential
-from taut.potential.training.options import Options, Watcher
+from taut.potential.training.options import Callbacks, Options
 from taut.store.hub import as_path
 from taut.store.staging import check_destination
 
@@ -31,7 +31,7 @@ def _prepare(output: Name, force: bool) -> Path:
     return folder
 
 
-def _of_this_rank(device: str) -> str:
+def _device_of_this_rank(device: str) -> str:
     return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device
 
 
@@ -55,23 +55,26 @@ def train(
     note: Callable[[str], None] | None = None,
     progress: Callable[[str, float], None] | None = None,
 ) -> dict[str, Any] | None:
-    """Trains on labelled files, and writes a compressed model. Returns its summary, or None on ranks after the first.
+    """Train a potential on labelled files, and write it compressed. With `start_from`, fine-tune that model.
 
-    `keys` names the labels' keys by kind: energy, forces, stress or virial. `note` gets lines for the user, and
-    `progress` a short status and the share that is done.
+    Return the training summary, or None on every rank but the first. `keys` maps energy, forces, stress or virial to
+    that label's key in the files. `note` gets messages for the user, and `progress` gets a short status and the
+    fraction that is done.
     """
     options = Options(variant=variant, minutes=minutes, steps=steps, batch=batch, rate=rate, seed=seed)
     if unknown := sorted((keys or {}).keys() - {"energy", "forces", "stress", "virial"}):
         raise InputError(f"keys has {unknown[0]!r}; expected energy, forces, stress or virial.")
-    folder, chosen = _prepare(output, force), choose_device(_of_this_rank(device), threads)
+    folder, chosen = _prepare(output, force), choose_device(_device_of_this_rank(device), threads)
     parent = None if start_from is None else open_potential(start_from)
-    from taut.potential.training.file_supply import FileSupply
+    from taut.potential.training.file_frames import FileFrames
 
     paths = [as_path("The data", name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
-    supply = FileSupply(paths, format, keys or {}, validation, seed)
+    provider = FileFrames(paths, format, keys or {}, validation, seed)
     from taut.potential.training.job import run_job
 
-    return run_job(supply, folder, options, parent, force=force, device=chosen, watcher=Watcher.of(note, progress))
+    return run_job(
+        provider, folder, options, parent, force=force, device=chosen, callbacks=Callbacks.of(note, progress)
+    )
 
 
 def distill(
@@ -93,12 +96,13 @@ def distill(
     note: Callable[[str], None] | None = None,
     progress: Callable[[str, float], None] | None = None,
 ) -> dict[str, Any] | None:
-    """Trains on what a teacher says of frames near the structures, at up to `temperature`; otherwise like `train`.
+    """Train a student on a teacher's labels for frames near the structures, sampled at up to `temperature` kelvin.
 
     `teacher` is an ASE calculator, a potential that taut opens, or "MODULE:NAME" of something that makes a calculator.
+    The other arguments and the result are those of `train`.
     """
     options = Options(variant=variant, minutes=minutes, steps=steps, batch=batch, rate=rate, seed=seed)
-    folder, chosen = _prepare(output, force), choose_device(_of_this_rank(device), threads)
+    folder, chosen = _prepare(output, force), choose_device(_device_of_this_rank(device), threads)
     frames: list[tuple[Place, Atoms]] = []
     for index, given in enumerate([structures] if isinstance(structures, str | os.PathLike | Atoms) else structures):
         if isinstance(given, Atoms):
@@ -108,16 +112,16 @@ def distill(
         else:
             frames.append((Place(os.fspath(given), 0), choose_structure(os.fspath(given))))
     from taut.potential.training.job import run_job
-    from taut.potential.training.teacher_supply import TeacherSupply
+    from taut.potential.training.teacher_frames import TeacherFrames
 
-    supply = TeacherSupply(
-        *_open_teacher(teacher, threads, _of_this_rank(device)), frames, temperature, options, chosen
+    provider = TeacherFrames(
+        *_open_teacher(teacher, threads, _device_of_this_rank(device)), frames, temperature, options, chosen
     )
-    return run_job(supply, folder, options, None, force=force, device=chosen, watcher=Watcher.of(note, progress))
+    return run_job(provider, folder, options, None, force=force, device=chosen, callbacks=Callbacks.of(note, progress))
 
 
 def _open_teacher(teacher: Any, threads: int | None, device: str) -> tuple[Any, str, str]:
-    """The calculator, its name, and a key that tells it from others."""
+    """Return the teacher's calculator, its name, and a key that identifies it when a run is resumed."""
     if not isinstance(teacher, str | os.PathLike):
         name = type(teacher).__name__
     elif (path := as_path("The teacher", teacher)).exists() or ":" not in os.fspath(teacher):

@@ -1,6 +1,6 @@
-"""More frames for a run that is long for its data, and would otherwise spend its time memorising them.
+"""Augment a small data set that a long run would otherwise overfit.
 
-A model with a richer descriptor is trained briefly, and labels rattled copies of the training frames.
+A model with a richer descriptor is trained briefly, and gives pseudo-labels to rattled copies of the training frames.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from taut.kernels.device import Device
 from taut.potential.architecture import Architecture
 from taut.potential.data.edges import search_edges
 from taut.potential.data.labels import Labels
-from taut.potential.training import starting_model as start
+from taut.potential.training import starting_model
 from taut.potential.training.dataset import Dataset
 from taut.potential.training.frames import Frame
 from taut.potential.training.learner import new_learner
@@ -24,28 +24,28 @@ from taut.potential.training.trainer import Trainer
 
 LONG_RUN_EPOCHS = 500
 _TEACHER_EPOCHS, _TEACHER_RATE = 100, 1e-2
-_LEAST_ATOMS, _MOST_COPIES, _MOST_ATOMS = 3000, 20, 400_000
+_MIN_ATOMS, _MAX_COPIES, _MAX_ATOMS = 3000, 20, 400_000
 
 
 def is_long(data: Dataset, architecture: Architecture, atoms_to_draw: float) -> bool:
     atoms = len(data.training) * data.mean_size
-    helps = architecture.variant == "nano" and not architecture.charge_state and atoms >= _LEAST_ATOMS
-    return helps and LONG_RUN_EPOCHS * atoms <= atoms_to_draw and 2 * atoms <= _MOST_ATOMS
+    helps = architecture.variant == "nano" and not architecture.charge_state and atoms >= _MIN_ATOMS
+    return helps and LONG_RUN_EPOCHS * atoms <= atoms_to_draw and 2 * atoms <= _MAX_ATOMS
 
 
-def guessed_frames(given: Dataset, student: Architecture, seed: int, device: Device) -> list[Frame]:
+def pseudo_labelled_frames(given: Dataset, student: Architecture, seed: int, device: Device) -> list[Frame]:
     data = Dataset(student.elements, student.cutoff)
     data.add([dataclasses.replace(frame) for frame in given.frames])  # The teacher judges the stresses for itself.
     atoms = len(data.training) * data.mean_size
     architecture = dataclasses.replace(student, channels=32, degree=4, hidden=(64, 64))
     options = Options(steps=round(_TEACHER_EPOCHS * atoms / Options.batch), seed=seed)
-    first = start.fresh_model(architecture, data, device, seed)
+    first = starting_model.fresh_model(architecture, data, device, seed)
     trainer = Trainer(first, data, options, _TEACHER_RATE, device, Ranks(), decays=True)
     trainer.run(lambda: None, lambda: None)
-    teacher = new_learner(start.refit_energies(trainer.best_model(), data, device), device)
+    teacher = new_learner(starting_model.refit_energies(trainer.best_model(), data, device), device)
 
-    random, copies = np.random.default_rng([seed, 5]), min(_MOST_COPIES, int(_MOST_ATOMS / atoms))
-    frames = [copy for frame in data.evidence * copies if (copy := _rattled(frame, data, random))]
+    random, copies = np.random.default_rng([seed, 5]), min(_MAX_COPIES, int(_MAX_ATOMS / atoms))
+    frames = [copy for frame in data.trusted * copies if (copy := _rattled(frame, data, random))]
     has_energies = any(frame.labels.energy is not None for frame in data.training)
     for batch in data.batches(frames):
         found = teacher.predict(batch)[0]
@@ -58,7 +58,7 @@ def guessed_frames(given: Dataset, student: Architecture, seed: int, device: Dev
 
 
 def _rattled(frame: Frame, data: Dataset, random: np.random.Generator) -> Frame | None:
-    """None if two atoms come much closer than the teacher has seen."""
+    """Return a rattled copy, or None if two atoms come much closer than the teacher has seen."""
     given = frame.atoms
     size = random.uniform(0.02, 0.12) * (0.4 if (given.numbers == 1).any() else 1)
     positions = given.positions + random.normal(0, size, (len(given), 3))
@@ -70,6 +70,6 @@ def _rattled(frame: Frame, data: Dataset, random: np.random.Generator) -> Frame 
     pairs, lengths = data.pairs_and_lengths(atoms, edges)
     if (lengths < 0.95 * np.minimum(data.closest.ravel()[pairs], 2.5)).any():
         return None
-    copy = Frame(atoms, frame.labels, "", "", volume=frame.volume, guessed=True)
+    copy = Frame(atoms, frame.labels, "", "", volume=frame.volume, pseudo_labelled=True)
     copy.keep(edges)
     return copy

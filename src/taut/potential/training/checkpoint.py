@@ -1,4 +1,4 @@
-"""The file beside the output from which a killed run goes on. It is replaced in one step, and holds no pickles."""
+"""Save and load the checkpoint from which a stopped run resumes. It is replaced atomically, and holds no pickles."""
 
 import contextlib
 import dataclasses
@@ -32,20 +32,20 @@ class Snapshot:
     start: Model
     facts: dict[str, Any]
     arrays: dict[str, np.ndarray]
-    frames: list[Frame]  # Those that the run made itself.
+    frames: list[Frame]  # Holds only the frames that the run generated itself.
 
 
 @dataclass(frozen=True)
 class EarlierReading:
-    """How a run that saved a checkpoint of version 1 read the same data."""
+    """A description of how the same data was read by the release that saved version 1 checkpoints."""
 
     identity: dict[str, Any]
-    changes: list[str]  # A clause for each way in which it is used differently now.
+    changes: list[str]  # Has a clause for each way in which the data is used differently now.
 
 
 class Checkpoint:
     def __init__(self, output: Path, identity: dict[str, Any], as_version_1: Callable[[], EarlierReading]) -> None:
-        """`identity` is what must be the same for a run to go on."""
+        """Place the checkpoint beside `output`. A run resumes from it only if `identity` is the same."""
         self._as_version_1 = as_version_1
         self.path, self._identity = output.with_name(output.name + ".checkpoint"), json.loads(json.dumps(identity))
 
@@ -63,7 +63,7 @@ class Checkpoint:
                 lock.unlink(missing_ok=True)
 
     def load(self, *, force: bool) -> Snapshot | None:
-        """With `force`, one that does not fit is passed over; one that does is still used."""
+        """Return the saved snapshot, if any. With `force`, ignore one that is damaged or from another run."""
         if not os.path.lexists(self.path):
             return None
         try:
@@ -78,11 +78,10 @@ class Checkpoint:
             changed = self._differences(facts["version"], facts["identity"], reading)
             if not changed:
                 start = Model(Architecture.from_json(facts["architecture"]), _section(arrays, "start."))
-                position = facts["run"] | (
-                    {"best_loss": math.inf} if reading.changes else {}
-                )  # It was on other labels.
+                # If the labels are now used differently, the best loss so far is not comparable.
+                progress = facts["run"] | ({"best_loss": math.inf} if reading.changes else {})
                 self._warn_of(reading.changes)
-                return Snapshot(start, position, _section(arrays, "run."), _unpack(facts["frames"], arrays))
+                return Snapshot(start, progress, _section(arrays, "run."), _unpack(facts["frames"], arrays))
             problem = f"is from an unfinished run that differs in its {changed[0]}"
         except TautWarning:  # The caller has made warnings errors.
             raise
@@ -110,7 +109,7 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
-        """Explains the failure to use a snapshot that was read whole, but does not hold what this run needs."""
+        """Report a snapshot as damaged if it was read but does not hold what this run needs."""
         try:
             yield
         except (ValueError, TypeError, KeyError):
@@ -142,13 +141,13 @@ def _describe(frame: Frame) -> list[Any]:
     atoms, labels = frame.atoms, frame.given_labels
     shape = [len(atoms), atoms.cell.array.tolist(), atoms.pbc.tolist()]
     stress = None if labels.stress is None else labels.stress.tolist()
-    roles = [frame.source, frame.group, frame.held_out, frame.guessed]
+    roles = [frame.source, frame.group, frame.held_out, frame.pseudo_labelled]
     return [*shape, labels.energy, stress, *roles, labels.weights, frame.place]
 
 
 def _unpack(descriptions: list[list[Any]], arrays: dict[str, np.ndarray]) -> list[Frame]:
     frames, start = list[Frame](), 0
-    for count, cell, periodic, energy, stress, source, group, held_out, guessed, *added in descriptions:
+    for count, cell, periodic, energy, stress, source, group, held_out, pseudo_labelled, *added in descriptions:
         weights, place = added or ((1.0, 1.0, 1.0), (source, len(frames)))
         numbers, positions, forces = np.split(arrays["atoms"][start : start + count], [1, 4], axis=1)
         atoms = Atoms(numbers=numbers[:, 0].astype(int), positions=positions, cell=cell, pbc=periodic)
@@ -159,7 +158,7 @@ def _unpack(descriptions: list[list[Any]], arrays: dict[str, np.ndarray]) -> lis
                 source,
                 group,
                 held_out=held_out,
-                guessed=guessed,
+                pseudo_labelled=pseudo_labelled,
                 place=Place(*place),
             )
         )

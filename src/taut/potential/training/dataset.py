@@ -1,4 +1,4 @@
-"""The frames of a run: which are held out, what they cover, and the order in which they are drawn."""
+"""Manage a run's frames: the validation split, the distances that they cover, and the order of batches."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,20 +14,23 @@ from taut.potential.data.frame_names import name_frames
 from taut.potential.measure.outliers import Outlier
 from taut.potential.training.frames import Batch, Frame
 
-_CACHE_BYTES = 3 << 30  # Beyond it, edges are found again whenever their frame is drawn.
-_MOST_HELD_OUT = 1000
+_CACHE_BYTES = 3 << 30  # Edges that do not fit in this cache are found again whenever their frame is drawn.
+_MAX_HELD_OUT = 1000
 
 
 def hold_out(frames: list[Frame], share: float, seed: int, *, keeps_energies: bool = True) -> None:
-    """Evenly over sources and configuration types, and never the last frame, or last energy, of some element."""
+    """Choose validation frames evenly over files and config types.
+
+    Never take an element's last frame or last energy.
+    """
     random, groups = np.random.default_rng([seed, 2]), defaultdict(list)
     for frame in frames:
         groups[frame.source, frame.group].append(frame)
     ordered = [group[index] for group in groups.values() for index in random.permutation(len(group))]
-    count = min(max(round(share * len(frames)), int(share > 0)), _MOST_HELD_OUT)
+    count = min(max(round(share * len(frames)), int(share > 0)), _MAX_HELD_OUT)
     left = Counter(need for frame in frames for need in _needs_met(frame, keeps_energies))
-    for place in range(count):
-        frame = ordered[int((place + 0.5) * len(ordered) / count)]
+    for index in range(count):
+        frame = ordered[int((index + 0.5) * len(ordered) / count)]
         needs = _needs_met(frame, keeps_energies)
         if all(left[need] > 1 for need in needs):
             frame.held_out = True
@@ -51,8 +54,8 @@ class Dataset:
         self.cutoff = cutoff
         self.frames: list[Frame] = []
         self.training: list[Frame] = []
-        self.evidence: list[Frame] = []  # The training frames that are not guessed, and have a label in use.
-        self.closest = np.full((len(elements),) * 2, cutoff)  # The cutoff, for a pair that never meets.
+        self.trusted: list[Frame] = []  # Lists the training frames that have a real label in use, not a pseudo-label.
+        self.closest = np.full((len(elements),) * 2, cutoff)  # A pair that never meets keeps the cutoff.
         self._rows = np.zeros(len(chemical_symbols), np.intp)
         self._rows[[atomic_numbers[symbol] for symbol in elements]] = range(len(elements))
         self._room = _CACHE_BYTES
@@ -71,55 +74,55 @@ class Dataset:
             self.frames.append(frame)
             if not frame.held_out:
                 self.training.append(frame)
-            if _is_evidence(frame):
-                self._add_evidence(frame, edges)
+            if _is_trusted(frame):
+                self._add_trusted(frame, edges)
         self.mean_size = float(np.mean([len(frame.atoms) for frame in self.training]))
-        given = (frame.given_labels for frame in self.training if not frame.guessed)
+        given = (frame.given_labels for frame in self.training if not frame.pseudo_labelled)
         self.mean_weight = float(np.mean([weight for labels in given for weight in labels.weights if weight]))
 
-    def _add_evidence(self, frame: Frame, edges: Edges) -> None:
-        self.evidence.append(frame)
+    def _add_trusted(self, frame: Frame, edges: Edges) -> None:
+        self.trusted.append(frame)
         np.minimum.at(self.closest.ravel(), *self.pairs_and_lengths(frame.atoms, edges))
         self.closest = np.minimum(self.closest, self.closest.T, order="C")
 
-    def set_aside(self, outliers: Iterable[Outlier]) -> None:
+    def exclude_labels(self, outliers: Iterable[Outlier]) -> None:
         """Stop using the labels of these outliers, and use all others again."""
         kinds = defaultdict(list)
         for outlier in outliers:
             kinds[outlier.frame].append(outlier.kind)
         for index, frame in enumerate(self.frames):
-            frame.set_aside(kinds.get(index, ()))
-        evidence = list(filter(_is_evidence, self.frames))
-        if not any(frame.is_informative for frame in evidence):
-            places = name_frames(frame.place for frame in self.training if not frame.guessed)
+            frame.exclude_labels(kinds.get(index, ()))
+        trusted = list(filter(_is_trusted, self.frames))
+        if not any(frame.is_informative for frame in trusted):
+            places = name_frames(frame.place for frame in self.training if not frame.pseudo_labelled)
             raise InputError(
-                f"No sound energy or forces are left to train on, in {places}. Add data, or lower --validation."
+                f"No valid energy or forces are left to train on, in {places}. Add data, or lower --validation."
             )
-        if list(map(id, evidence)) != list(map(id, self.evidence)):
-            self.evidence, self.closest = [], np.full_like(self.closest, self.cutoff)
-            for frame in evidence:
-                self._add_evidence(frame, frame.edges(self.cutoff))
+        if list(map(id, trusted)) != list(map(id, self.trusted)):
+            self.trusted, self.closest = [], np.full_like(self.closest, self.cutoff)
+            for frame in trusted:
+                self._add_trusted(frame, frame.edges(self.cutoff))
 
     def pairs_and_lengths(self, atoms: Atoms, edges: Edges) -> tuple[np.ndarray, np.ndarray]:
-        """Of each edge; a pair is a place in the flattened `closest`."""
+        """Return each edge's element pair, as an index into the flattened `closest`, and its length."""
         rows = self._rows[atoms.numbers]
         pairs = rows[edges.centres] * len(self.closest) + rows[edges.neighbours]
         return pairs, np.linalg.norm(edges.offsets, axis=1).astype(float)
 
     @property
     def validation(self) -> list[Frame]:
-        """Training frames stand in when no frame that is held out has an energy or forces in use."""
+        """Return the held-out frames. If none has an energy or forces in use, return a sample of training frames."""
         held_out = [frame for frame in self.frames if frame.held_out and frame.labels.kinds]
-        return held_out if any(frame.is_informative for frame in held_out) else spread(self.evidence, 5000)
+        return held_out if any(frame.is_informative for frame in held_out) else subsample(self.trusted, 5000)
 
     def fewest_neighbours(self) -> dict[str, int]:
         """Return, for each element, the fewest neighbours within the cutoff that one of its atoms has in training."""
-        numbers = np.concatenate([frame.atoms.numbers for frame in self.evidence])
-        counts = np.concatenate([frame.edges(self.cutoff).counts for frame in self.evidence])
+        numbers = np.concatenate([frame.atoms.numbers for frame in self.trusted])
+        counts = np.concatenate([frame.edges(self.cutoff).counts for frame in self.trusted])
         return {chemical_symbols[number]: int(counts[numbers == number].min()) for number in np.unique(numbers)}
 
     def compositions(self, frames: list[Frame]) -> np.ndarray:
-        """[frame][element]: shares of the atoms."""
+        """Return the atomic fractions as [frame][element]."""
         counts = np.array(
             [np.bincount(self._rows[frame.atoms.numbers], minlength=len(self.closest)) for frame in frames]
         )
@@ -137,23 +140,23 @@ class Dataset:
                 start, count = end, 0
 
     def draw(self, seed: int, drawn: int, atoms: int) -> list[Frame]:
-        """The frames that follow the first `drawn`, in shuffled epochs, up to about this many atoms."""
+        """Return the next frames after the first `drawn`, from shuffled epochs, up to about this many atoms."""
         frames: list[Frame] = []
         while len(frames) < len(self.training) and (not frames or atoms > self.mean_size / 2):
-            epoch, place = divmod(drawn + len(frames), len(self.training))
+            epoch, index = divmod(drawn + len(frames), len(self.training))
             if self._order[0] != (key := [seed, 3, epoch, len(self.training)]):
                 self._order = key, np.random.default_rng(key).permutation(len(self.training))
-            frames.append(self.training[self._order[1][place]])
+            frames.append(self.training[self._order[1][index]])
             atoms -= len(frames[-1].atoms)
         return frames
 
 
-def _is_evidence(frame: Frame) -> bool:
-    """A frame whose energy and forces are set aside says nothing reliable, whatever its stress."""
+def _is_trusted(frame: Frame) -> bool:
+    """Return whether a frame trains on real labels. A stress does not count once energy and forces are excluded."""
     usable = frame.is_informative or frame.labels.kinds == frame.given_labels.kinds
-    return usable and not (frame.held_out or frame.guessed)
+    return usable and not (frame.held_out or frame.pseudo_labelled)
 
 
-def spread(frames: list[Frame], atoms: int) -> list[Frame]:
-    """A sample from all along the list, with about this many atoms."""
+def subsample(frames: list[Frame], atoms: int) -> list[Frame]:
+    """Return evenly spaced frames with about this many atoms in all."""
     return frames[:: max(1, round(sum(len(frame.atoms) for frame in frames) / atoms))]

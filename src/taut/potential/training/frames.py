@@ -1,4 +1,4 @@
-"""Labelled structures with their edges, and batches of them."""
+"""Hold labelled structures with their edges, and join them into batches."""
 
 import dataclasses
 from collections.abc import Collection
@@ -16,13 +16,13 @@ from taut.potential.model import State
 @dataclass
 class Frame:
     atoms: Atoms
-    labels: Labels  # Those that are in use.
+    labels: Labels  # Holds only the labels that are in use.
     source: str
-    group: str  # The configuration type.
+    group: str  # This is the frame's config_type.
     state: State = None
     held_out: bool = False
-    guessed: bool = False  # Labelled by a model of this run's own, and so no evidence of anything.
-    stress_use: str = "all"  # Or "shear", which leaves out the pressure, or "none".
+    pseudo_labelled: bool = False  # A model of this run made its labels, so no check or score uses them.
+    stress_use: str = "all"  # Training uses "all" of the stress, only its "shear" part, or "none".
     volume: float = 0.0
     place: Place = Place("the data", 0)  # noqa: RUF009 (it is immutable)
     _edges: Edges | None = field(default=None, repr=False)
@@ -30,14 +30,14 @@ class Frame:
 
     @property
     def given_labels(self) -> Labels:
-        """All labels, including those that are set aside."""
+        """Return all labels, including the excluded ones."""
         return self._given or self.labels
 
     @property
     def is_informative(self) -> bool:
         return self.labels.energy is not None or self.labels.forces is not None
 
-    def set_aside(self, kinds: Collection[str]) -> None:
+    def exclude_labels(self, kinds: Collection[str]) -> None:
         """Stop using these kinds of label, and use all others again."""
         given = self.given_labels
         self._given = given if kinds else None
@@ -51,7 +51,7 @@ class Frame:
 
 
 class Batch:
-    """Frames laid end to end. A `kind` is an element in one charge state."""
+    """A concatenation of frames. A `kind` is an element in one charge state."""
 
     def __init__(self, frames: list[Frame], cutoff: float, rows_by_number: np.ndarray) -> None:
         self.frames = frames

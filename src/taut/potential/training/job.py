@@ -1,4 +1,4 @@
-"""A whole run, from frames to a finished folder. Training and distilling differ only in where the frames come from."""
+"""Run a whole training job, from frames to a finished folder. Distillation differs only in its source of frames."""
 
 import contextlib
 import dataclasses
@@ -19,61 +19,64 @@ from taut.potential.measure.outliers import Outlier
 from taut.potential.model import Model, State
 from taut.potential.runtime.evaluator import check_elements
 from taut.potential.source import Potential
-from taut.potential.training import augmentation
-from taut.potential.training import starting_model as start
+from taut.potential.training import augmentation, starting_model
 from taut.potential.training.checkpoint import Checkpoint, EarlierReading, Snapshot
 from taut.potential.training.dataset import Dataset, elements_of
 from taut.potential.training.frames import Frame
 from taut.potential.training.label_check import LabelCheck
 from taut.potential.training.learner import new_learner
-from taut.potential.training.options import Options, Watcher
-from taut.potential.training.ranks import Ranks, joined_ranks
+from taut.potential.training.options import Callbacks, Options
+from taut.potential.training.ranks import Ranks, process_group
 from taut.potential.training.results import describe_findings, write_results
 from taut.potential.training.trainer import Trainer
 from taut.store.staging import check_destination
 
-_FRESH_RATE, _TUNING_RATE = 5e-3, 3e-4
+_FROM_SCRATCH_RATE, _FINE_TUNING_RATE = 5e-3, 3e-4
 _SAVE_SECONDS = 10.0
 
 
-class Supply(Protocol):
-    made_here: bool  # Such frames go into the checkpoint.
+class FrameProvider(Protocol):
+    """A source of training frames: the user's files, or a teacher."""
+
+    generates_frames: bool  # Generated frames are saved in the checkpoint.
 
     def identity(self) -> dict[str, Any]: ...
     def as_version_1(self) -> EarlierReading: ...
     def first_frames(self) -> list[Frame]: ...
     def more_frames(self, student: Model, data: Dataset, stage: int) -> list[Frame]: ...
     def origin(self) -> list[str]:
-        """Lines that say what the model learned from."""
+        """Return lines that say what the model learned from."""
 
 
 def run_job(
-    supply: Supply,
+    provider: FrameProvider,
     output: Path,
     options: Options,
     parent: Potential | None,
     *,
     force: bool,
     device: Device,
-    watcher: Watcher,
+    callbacks: Callbacks,
 ) -> dict[str, Any] | None:
-    """Returns the summary that the folder keeps, or None on all ranks but the first."""
+    """Train and write the model. Return the summary that its folder stores, or None on every rank but the first."""
     if parent and options.variant not in (None, parent.model.architecture.variant):
         raise InputError(f"--variant is {options.variant}, but the model to start from has other sizes. Leave it out.")
-    with joined_ranks() as ranks, contextlib.ExitStack() as stack:
-        watcher = Watcher() if ranks.own else watcher
-        target = ranks.from_first(lambda: check_destination(output, force=force))
-        identity = dataclasses.asdict(options) | supply.identity() | {"starting model": parent and parent.fingerprint()}
-        checkpoint = Checkpoint(target, identity, supply.as_version_1)
-        if not ranks.own:
+    with process_group() as ranks, contextlib.ExitStack() as stack:
+        callbacks = Callbacks() if ranks.rank else callbacks
+        target = ranks.broadcast(lambda: check_destination(output, force=force))
+        identity = (
+            dataclasses.asdict(options) | provider.identity() | {"starting model": parent and parent.fingerprint()}
+        )
+        checkpoint = Checkpoint(target, identity, provider.as_version_1)
+        if not ranks.rank:
             stack.enter_context(checkpoint.claimed())
-        saved = ranks.from_first(lambda: checkpoint.load(force=force))
-        if supply.made_here:
-            frames = saved.frames if saved else ranks.from_first(supply.first_frames)
+        saved = ranks.broadcast(lambda: checkpoint.load(force=force))
+        if provider.generates_frames:
+            frames = saved.frames if saved else ranks.broadcast(provider.first_frames)
         else:
-            frames = supply.first_frames() + (saved.frames if saved else [])
-        for line in supply.origin():
-            watcher.note(line)
+            frames = provider.first_frames() + (saved.frames if saved else [])
+        for line in provider.origin():
+            callbacks.note(line)
         architecture = _architecture(frames, options, parent, saved)
         stack.enter_context(_torch_threads(architecture, options, device, ranks))
         data = Dataset(architecture.elements, architecture.cutoff)
@@ -85,7 +88,7 @@ def run_job(
             model,
             data,
             options,
-            options.rate or (_TUNING_RATE if parent else _FRESH_RATE),
+            options.rate or (_FINE_TUNING_RATE if parent else _FROM_SCRATCH_RATE),
             device,
             ranks,
             decays=not parent,
@@ -93,28 +96,32 @@ def run_job(
         if saved:
             with checkpoint.restoring():
                 trainer.restore(saved)
-            watcher.note(f"Resuming at step {trainer.position.step:,}.")
+            callbacks.note(f"Resuming at step {trainer.progress.step:,}.")
         else:
-            trainer.set_aside(suspects)
+            trainer.exclude_labels(suspects)
 
         def more_frames() -> list[Frame]:
-            if supply.made_here:
-                student = start.guarded(trainer.current_model(), data)
-                return supply.more_frames(student, data, trainer.position.stage)
-            first_stage = len(trainer.position.curve) == 1
-            atoms_to_draw = trainer.position.atoms / trainer.share_done
+            if provider.generates_frames:
+                student = starting_model.with_closest_distances(trainer.current_model(), data)
+                return provider.more_frames(student, data, trainer.progress.stage)
+            first_stage = len(trainer.progress.curve) == 1
+            atoms_to_draw = trainer.progress.atoms / trainer.share_done
             if parent or not first_stage or not augmentation.is_long(data, architecture, atoms_to_draw):
                 return []
-            watcher.note("The run is long for this data, so a larger model is trained first, to label rattled copies.")
-            return augmentation.guessed_frames(data, architecture, options.seed, device)
+            callbacks.note(
+                "The run is long for this data, so a larger model is trained first, to label rattled copies."
+            )
+            return augmentation.pseudo_labelled_frames(data, architecture, options.seed, device)
 
-        _train(trainer, supply, data, more_frames, checkpoint, ranks, watcher)
-        if ranks.own:
+        _train(trainer, provider, data, more_frames, checkpoint, ranks, callbacks)
+        if ranks.rank:
             return None
         if parent:
-            parent = dataclasses.replace(parent, model=start.with_energies_of(parent.model, model))
-        model = start.guarded(start.refit_energies(trainer.best_model(), data, device), data)
-        origin = supply.origin() + ([f"Fine-tuned from {parent.path.name}, whose licence applies."] if parent else [])
+            parent = dataclasses.replace(parent, model=starting_model.with_energies_of(parent.model, model))
+        model = starting_model.with_closest_distances(
+            starting_model.refit_energies(trainer.best_model(), data, device), data
+        )
+        origin = provider.origin() + ([f"Fine-tuned from {parent.path.name}, whose licence applies."] if parent else [])
         summary = write_results(output, model, data, trainer, origin, device, parent, force=force)
         checkpoint.path.unlink(missing_ok=True)
         return summary
@@ -123,30 +130,30 @@ def run_job(
 def _first_model(
     architecture: Architecture, parent: Potential | None, data: Dataset, options: Options, device: Device, ranks: Ranks
 ) -> tuple[Model, list[Outlier]]:
-    """Return the model to start from, and the labels that are so far off that it was made without them."""
+    """Return the model to start from, and the gross outliers that were excluded in making it."""
 
     def make() -> Model:
         if parent:
-            return start.adapted_model(parent.model, architecture.elements, data, device)
-        return start.fresh_model(architecture, data, device, options.seed)
+            return starting_model.adapted_model(parent.model, architecture.elements, data, device)
+        return starting_model.fresh_model(architecture, data, device, options.seed)
 
     model = make()
-    outliers = ranks.from_first(lambda: LabelCheck(data, new_learner(model, device)).outliers(trained=False))
-    data.set_aside(outliers)
+    outliers = ranks.broadcast(lambda: LabelCheck(data, new_learner(model, device)).outliers(trained=False))
+    data.exclude_labels(outliers)
     return (make() if outliers else model), outliers
 
 
 def _architecture(
     frames: list[Frame], options: Options, parent: Potential | None, saved: Snapshot | None
 ) -> Architecture:
-    """Also gives each frame its charge state."""
+    """Choose the architecture, and give each frame its charge state."""
     elements = elements_of(frames)
     if parent:
         check_elements(parent.model, list(elements), ["An element of the data"] * len(elements))
         architecture = dataclasses.replace(parent.model.architecture, elements=elements)
     else:
         architecture = Architecture.of_variant(options.variant or "nano", elements)
-    differ = len({state for frame in frames if (state := _whole_state(frame))}) > 1
+    differ = len({state for frame in frames if (state := _state_if_valid(frame))}) > 1
     if differ and not parent:
         architecture = dataclasses.replace(architecture, charge_state=True, default_state=(0, 1))
     elif differ and not architecture.charge_state:
@@ -161,8 +168,8 @@ def _architecture(
     return architecture
 
 
-def _whole_state(frame: Frame) -> State:
-    """None for keys that cannot be a charge state, such as a magnetic moment named spin."""
+def _state_if_valid(frame: Frame) -> State:
+    """Return the frame's charge state, or None if its keys mean something else, as a magnetic `spin` does."""
     try:
         return state_or_neutral(frame.atoms)
     except InputError:
@@ -171,11 +178,11 @@ def _whole_state(frame: Frame) -> State:
 
 @contextlib.contextmanager
 def _torch_threads(architecture: Architecture, options: Options, device: Device, ranks: Ranks) -> Iterator[None]:
-    """Nano's products on a small batch are too short to share."""
+    """Set torch's thread count. Nano's matrix products on a small batch are too small for more than one thread."""
     small = architecture.operations(0) * options.batch < 5e7
     before = torch.get_num_threads()
     with threadpool_limits(1):
-        torch.set_num_threads(before if ranks.count > 1 and not small else 1 if small else device.threads)
+        torch.set_num_threads(before if ranks.world_size > 1 and not small else 1 if small else device.threads)
         torch.set_flush_denormal(True)
         try:
             yield
@@ -186,41 +193,43 @@ def _torch_threads(architecture: Architecture, options: Options, device: Device,
 
 def _train(
     trainer: Trainer,
-    supply: Supply,
+    provider: FrameProvider,
     data: Dataset,
     more_frames: Callable[[], list[Frame]],
     checkpoint: Checkpoint,
     ranks: Ranks,
-    watcher: Watcher,
+    callbacks: Callbacks,
 ) -> None:
-    position, told = trainer.position, set[object]()
+    progress, reported = trainer.progress, set[object]()
     last_save = last_progress = time.monotonic()
 
     def after_stage() -> None:
-        if trainer.has_checked_labels and not ranks.own:
-            findings = [finding for finding in trainer.findings if str(finding) not in told]
-            outliers = [outlier for outlier in trainer.outliers if (outlier.frame, outlier.kind) not in told]
-            told.update(map(str, findings), ((outlier.frame, outlier.kind) for outlier in outliers))
+        if trainer.has_checked_labels and not ranks.rank:
+            findings = [finding for finding in trainer.findings if str(finding) not in reported]
+            outliers = [outlier for outlier in trainer.outliers if (outlier.frame, outlier.kind) not in reported]
+            reported.update(map(str, findings), ((outlier.frame, outlier.kind) for outlier in outliers))
             for message in describe_findings(findings, outliers, data):
                 warnings.warn(message, TautWarning, stacklevel=1)
-        if frames := ranks.from_first(more_frames):
+        if frames := ranks.broadcast(more_frames):
             trainer.grow(frames)
 
     def after_step() -> None:
         nonlocal last_save, last_progress
         now = time.monotonic()
-        if now - last_save >= _SAVE_SECONDS and not ranks.own:
-            checkpoint.save(trainer.snapshot([frame for frame in data.frames if supply.made_here or frame.guessed]))
-            last_save = time.monotonic() + 30 * (time.monotonic() - now)  # Large ones are saved less often.
+        if now - last_save >= _SAVE_SECONDS and not ranks.rank:
+            checkpoint.save(
+                trainer.snapshot([frame for frame in data.frames if provider.generates_frames or frame.pseudo_labelled])
+            )
+            last_save = time.monotonic() + 30 * (time.monotonic() - now)  # Large checkpoints are saved less often.
         if now - last_progress >= 0.5 or trainer.share_done == 1:
-            errors = position.curve[-1]["validation"] if position.curve else {}
+            errors = progress.curve[-1]["validation"] if progress.curve else {}
             shown = [
                 f"{errors[kind] * 1e3:.3g} {unit}"
                 for kind, unit in (("energy", "meV/atom"), ("forces", "meV/Å"))
                 if errors.get(kind)
             ]
-            watcher.progress(", ".join([f"step {position.step:,}", *shown]), trainer.share_done)
+            callbacks.progress(", ".join([f"step {progress.step:,}", *shown]), trainer.share_done)
             last_progress = now
 
-    watcher.progress("", trainer.share_done)
+    callbacks.progress("", trainer.share_done)
     trainer.run(after_step, after_stage)

@@ -1,4 +1,4 @@
-"""Comparing every label of a run with a model's predictions, to find those that should not be learned."""
+"""Compare every label of a run with a model's predictions, to find those that should not be learned."""
 
 from collections import Counter
 
@@ -16,10 +16,10 @@ _UNTRAINED_LENIENCY = 10.0
 
 class LabelCheck:
     def __init__(self, data: Dataset, learner: Learner) -> None:
-        """Predicts all frames once. The guessed ones come last in the data, and need no check."""
-        self._cutoff, self._frames = data.cutoff, [frame for frame in data.frames if not frame.guessed]
+        """Predict all frames once. The pseudo-labelled ones come last in the data, and need no check."""
+        self._cutoff, self._frames = data.cutoff, [frame for frame in data.frames if not frame.pseudo_labelled]
         self._errors: list[list[float]] = []
-        self._stresses: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # Labelled and predicted, by frame.
+        self._stresses: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # Maps a frame to its label and prediction.
         for batch in data.batches(self._frames):
             with np.errstate(all="ignore"):
                 found = learner.predict(batch)[0]
@@ -31,7 +31,10 @@ class LabelCheck:
                 self._errors.append(frame_errors(pairs))
 
     def outliers(self, *, trained: bool = True) -> list[Outlier]:
-        """Before training, only gross errors are found. Stresses count as far as training uses them."""
+        """Find the outliers, or only gross ones before training.
+
+        Only the part of a stress that training uses counts.
+        """
         errors = np.array(self._errors)
         for index, pair in self._stresses.items():
             if (use := self._frames[index].stress_use) != "all":
@@ -44,12 +47,12 @@ class LabelCheck:
         )
 
     def stress_findings(self) -> list[Finding]:
-        """Judge each file and type as a whole. A few wrong stresses in one would hide what is true of the rest."""
-        far_off = {outlier.frame for outlier in self.outliers() if outlier.kind == "stress"}
+        """Diagnose the stresses of each file and config type as a whole, leaving out a minority of outliers."""
+        outlying = {outlier.frame for outlier in self.outliers() if outlier.kind == "stress"}
         frames = {index: self._frames[index] for index in self._stresses}
-        sizes, wrong = (Counter(_part(frames[index]) for index in indices) for indices in (frames, far_off))
+        sizes, wrong = (Counter(_part(frames[index]) for index in indices) for indices in (frames, outlying))
         judged = [
-            at for at, frame in frames.items() if at not in far_off or 2 * wrong[_part(frame)] >= sizes[_part(frame)]
+            at for at, frame in frames.items() if at not in outlying or 2 * wrong[_part(frame)] >= sizes[_part(frame)]
         ]
         if not judged:
             return []

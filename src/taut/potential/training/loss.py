@@ -1,4 +1,4 @@
-"""What training minimises: the lengths of the errors, rounded off near zero, with missing labels left out."""
+"""Define the training loss: the L2 norms of the errors, smoothed near zero, with missing labels masked."""
 
 from dataclasses import dataclass
 
@@ -7,21 +7,24 @@ from ase.stress import voigt_6_to_full_3x3_stress
 
 from taut.potential.training.frames import Batch
 
-ENERGY_WEIGHT, VIRIAL_WEIGHT = 3.0, 0.25  # For each atom, against 1 for a force in eV/Å.
-_ROUNDING = {"energy": 2e-3, "force": 2e-2, "virial": 1e-2}
+ENERGY_WEIGHT, VIRIAL_WEIGHT = 3.0, 0.25  # These weigh per-atom errors. A force error in eV/Å has the weight 1.
+_SMOOTHING = {"energy": 2e-3, "force": 2e-2, "virial": 1e-2}
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a model predicts for a batch, or the gradient of a loss with respect to that."""
+    """A model's prediction for a batch, or the gradient of a loss with respect to it."""
 
-    energies: np.ndarray  # By frame.
+    energies: np.ndarray  # Has one energy for each frame.
     forces: np.ndarray
     virials: np.ndarray  # [frame][3][3]
 
 
 def errors_of(batch: Batch, found: Prediction) -> Prediction:
-    """Energies and virials for each atom. Zero where there is no label, or none that is in use."""
+    """Return the errors, with energies and virials divided by the atom count.
+
+    A missing or excluded label gives zero.
+    """
     errors = Prediction(np.zeros_like(found.energies), np.zeros_like(found.forces), np.zeros_like(found.virials))
     for index, (frame, start, size) in enumerate(zip(batch.frames, batch.starts, batch.sizes, strict=True)):
         labels = frame.labels
@@ -44,15 +47,17 @@ def loss_of(
     is multiplied by its own weight, in units of `unit_weight`.
     """
     errors, loss, gradients = errors_of(batch, found), 0.0, []
-    of_energies, of_forces, of_virials = np.array([frame.labels.weights for frame in batch.frames]).T / unit_weight
-    weights = (
-        ENERGY_WEIGHT * frame_weight * of_energies,
-        np.repeat(of_forces, batch.sizes).astype(found.forces.dtype),
-        VIRIAL_WEIGHT * frame_weight * with_stress * of_virials,
+    energy_weights, force_weights, virial_weights = (
+        np.array([frame.labels.weights for frame in batch.frames]).T / unit_weight
     )
-    for error, weight, rounding in zip(vars(errors).values(), weights, _ROUNDING.values(), strict=True):
+    weights = (
+        ENERGY_WEIGHT * frame_weight * energy_weights,
+        np.repeat(force_weights, batch.sizes).astype(found.forces.dtype),
+        VIRIAL_WEIGHT * frame_weight * with_stress * virial_weights,
+    )
+    for error, weight, smoothing in zip(vars(errors).values(), weights, _SMOOTHING.values(), strict=True):
         rows = error.reshape(len(error), -1)
-        lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows) + rounding**2)
-        loss += float((weight * (lengths - rounding)).sum())
+        lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows) + smoothing**2)
+        loss += float((weight * (lengths - smoothing)).sum())
         gradients.append((rows * (weight / lengths)[:, None]).reshape(error.shape))
     return loss, Prediction(gradients[0] / batch.sizes, gradients[1], gradients[2] / batch.sizes[:, None, None])

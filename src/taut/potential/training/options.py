@@ -1,4 +1,4 @@
-"""What a user may choose about a training run."""
+"""Define and check the options of a training run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from taut.errors import InputError, check_integer, check_number
 from taut.potential.architecture import VARIANTS
 
 DEFAULT_MINUTES = 10.0
-STAGES = 40  # Equal parts of a run.
+STAGES = 40  # A run has this many equal stages, and is validated after each.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,7 @@ class Options:
     variant: str | None = None
     minutes: float | None = None
     steps: int | None = None
-    batch: int = 200  # Atoms in a step, over all ranks.
+    batch: int = 200  # Counts the atoms in a batch, summed over all ranks.
     rate: float | None = None
     seed: int = 0
 
@@ -35,15 +35,15 @@ class Options:
 
     @property
     def seconds(self) -> float | None:
-        """None for a run of so many steps."""
+        """Return the time limit, or None for a run with a fixed number of steps."""
         return None if self.steps else 60 * (self.minutes or DEFAULT_MINUTES)
 
 
 @dataclass(frozen=True)
-class Watcher:
+class Callbacks:
     note: Callable[[str], None] = lambda text: None
     progress: Callable[[str, float], None] = lambda status, share: None
 
     @classmethod
-    def of(cls, note: Callable[[str], None] | None, progress: Callable[[str, float], None] | None) -> "Watcher":
+    def of(cls, note: Callable[[str], None] | None, progress: Callable[[str, float], None] | None) -> "Callbacks":
         return cls(note or cls.note, progress or cls.progress)

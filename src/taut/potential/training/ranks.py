@@ -1,4 +1,4 @@
-"""The processes that torchrun starts, or just this one."""
+"""Communicate among the ranks that torchrun starts. Without torchrun, there is one rank."""
 
 import contextlib
 import os
@@ -13,23 +13,23 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class Ranks:
-    own: int = 0
-    count: int = 1
+    rank: int = 0
+    world_size: int = 1
 
-    def add_up(self, values: Tensor) -> None:
-        if self.count > 1:
+    def all_reduce(self, values: Tensor) -> None:
+        if self.world_size > 1:
             distributed.all_reduce(values)
 
-    def from_first(self, make: Callable[[], _Value]) -> _Value:
-        """Only the first rank calls `make`."""
-        box: list[Any] = [None if self.own else make()]
-        if self.count > 1:
+    def broadcast(self, make: Callable[[], _Value]) -> _Value:
+        """Call `make` on the first rank only, and return its result on every rank."""
+        box: list[Any] = [None if self.rank else make()]
+        if self.world_size > 1:
             distributed.broadcast_object_list(box)
         return cast(_Value, box[0])
 
 
 @contextlib.contextmanager
-def joined_ranks() -> Iterator[Ranks]:
+def process_group() -> Iterator[Ranks]:
     starts = "TORCHELASTIC_RUN_ID" in os.environ and not distributed.is_initialized()
     if starts:
         distributed.init_process_group("gloo")

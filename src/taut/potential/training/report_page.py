@@ -1,4 +1,4 @@
-"""What a trained model's folder says of the run: its card, and one HTML page that needs no other file."""
+"""Write a trained model's card and its HTML report, which is one self-contained page."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def trained_card(potential: Potential, summary: dict[str, Any]) -> str:
     remarks = f"""\
 The errors are of this folder's weights, on frames like those that it was trained on; expect larger ones on other
 structures. `{REPORT_PAGE}` has the learning curves, parity plots and errors by element and type. Closer than the
-pairs above, a repulsive core acts and taut warns."""
+pairs above, a ZBL repulsion acts and taut warns."""
     return card("A DPA4C potential trained with taut", model_rows(potential) + training_rows(summary), remarks)
 
 

@@ -1,4 +1,4 @@
-"""Writing a trained model, and scoring it from the written folder on the frames that were held out."""
+"""Write a trained model, and score it from the written folder on the held-out frames."""
 
 import dataclasses
 from collections import defaultdict
@@ -37,8 +37,8 @@ def write_results(
     *,
     force: bool,
 ) -> dict[str, Any]:
-    """The `parent` of a fine-tuned model is scored on the same frames."""
-    table, position, frames = tabulate(model), trainer.position, data.validation
+    """Write the folder, and return its summary. A fine-tuned model's `parent` is scored on the same frames."""
+    table, progress, frames = tabulate(model), trainer.progress, data.validation
     places = [frame.place for frame in data.frames]
     with staged_folder(output, force=force, needed_bytes=8 * model.parameters + 1_000_000) as folder:
         write_potential(folder, model, table, {})
@@ -50,20 +50,20 @@ def write_results(
             "origin": origin,
             "findings": describe_findings(trainer.findings, trainer.outliers, data),
             "outliers": [outlier.data(places) for outlier in trainer.outliers],
-            "training_frames": len(data.evidence),
-            "guessed_frames": sum(frame.guessed for frame in data.training),
+            "training_frames": len(data.trusted),
+            "guessed_frames": sum(frame.pseudo_labelled for frame in data.training),
             "held_out_frames": held_out,
             "scored_frames": counts,
             "caution": caution(held_out, counts),
-            "steps": position.step,
-            "best_step": position.best_step,
-            "seconds": position.seconds,
-            "atoms_per_s": position.atoms / max(position.seconds, 1e-9),
+            "steps": progress.step,
+            "best_step": progress.best_step,
+            "seconds": progress.seconds,
+            "atoms_per_s": progress.atoms / max(progress.seconds, 1e-9),
             "errors": _errors(scores),
             "parent_errors": parent and _errors(Scores.of(_score_all(parent, frames, device))),
             "by_element": _by_element(scored),
             "by_type": _by_type(frames, scored),
-            "curve": position.curve,
+            "curve": progress.curve,
             "fewest_neighbours": data.fewest_neighbours(),
         }
         (folder / REPORT_PAGE).write_text(report_page(written, summary, scores), encoding="utf-8")
@@ -73,9 +73,9 @@ def write_results(
 
 
 def describe_findings(findings: list[Finding], outliers: list[Outlier], data: Dataset) -> list[str]:
-    far_off = describe_outliers(outliers, [frame.place for frame in data.frames] if outliers else [])
+    outlying = describe_outliers(outliers, [frame.place for frame in data.frames] if outliers else [])
     advice = "Such labels are left out of training and of the reported errors. Check how they were calculated."
-    return [*map(str, findings), *(f"{sentence}. {advice}" for sentence in far_off)]
+    return [*map(str, findings), *(f"{sentence}. {advice}" for sentence in outlying)]
 
 
 def _score_all(potential: Potential, frames: list[Frame], device: Device) -> list[Scored]:
@@ -84,7 +84,7 @@ def _score_all(potential: Potential, frames: list[Frame], device: Device) -> lis
 
 
 def _score(evaluator: Evaluator, frame: Frame) -> Scored:
-    """Only what training took from a stress is scored."""
+    """Score a frame, using only the part of its stress that training used."""
     labels = dataclasses.replace(frame.labels, stress=None) if frame.stress_use == "none" else frame.labels
     scored = score_frame(evaluator, frame.atoms, labels, frame.state)
     return Scored(scored.numbers, without_pressure(scored.pairs)) if frame.stress_use == "shear" else scored

@@ -1,4 +1,4 @@
-"""The model that a run starts from, and the one that it ends with."""
+"""Prepare the model that a run starts from, and fit its reference energies before and after training."""
 
 import dataclasses
 
@@ -9,11 +9,11 @@ from taut.potential.architecture import Architecture
 from taut.potential.data.reference_energies import fit_constants
 from taut.potential.formulas.initial_weights import initial_model
 from taut.potential.model import Model
-from taut.potential.training.dataset import Dataset, spread
+from taut.potential.training.dataset import Dataset, subsample
 from taut.potential.training.learner import new_learner
 
-_FLOOR = 0.8  # Of the shortest distance in the data.
-# In eV/atom. Smaller errors of an untrained model are real differences between structures, and all count in full.
+_FLOOR = 0.8  # The model's floor is this fraction of the shortest distance in the data.
+# Below this many eV/atom, an untrained model's errors are real differences between structures, and count in full.
 _UNTRAINED_ERROR = 2.0
 
 
@@ -26,10 +26,10 @@ def _with(model: Model, **weights: np.ndarray) -> Model:
 
 
 def fresh_model(architecture: Architecture, data: Dataset, device: Device, seed: int) -> Model:
-    """Calibrated on the data, so that each input of the network is about as large as the embedding."""
+    """Initialize a model, and normalize its descriptor on the data so that each entry is as large as the embedding."""
     model = initial_model(dataclasses.replace(architecture, floor=_floor(data)), seed)
     learner = new_learner(model, device)
-    entries = np.concatenate([learner.entries(batch) for batch in data.batches(spread(data.evidence, 5000))])
+    entries = np.concatenate([learner.entries(batch) for batch in data.batches(subsample(data.trusted, 5000))])
     mean, deviation = np.zeros_like(model["mean"]), np.ones_like(model["stddev"])
     norms = slice(architecture.invariants - 2, architecture.invariants)
     mean[norms] = entries[:, norms].mean(axis=0)
@@ -37,13 +37,13 @@ def fresh_model(architecture: Architecture, data: Dataset, device: Device, seed:
     sizes[norms] = np.maximum(sizes[norms], 0.1)
     # Symmetry makes some entries vanish in a perfect crystal, and dividing by that would blow up any other structure.
     deviation[: architecture.invariants] = np.maximum(sizes, 1e-3) / np.sqrt(np.mean(model["embedding"] ** 2))
-    calibration = {"mean": mean.astype(np.float32), "stddev": deviation.astype(np.float32)}
-    model = _with(model, **calibration, **{"output.weight": model.weights["output.weight"] / 10})
+    statistics = {"mean": mean.astype(np.float32), "stddev": deviation.astype(np.float32)}
+    model = _with(model, **statistics, **{"output.weight": model.weights["output.weight"] / 10})
     return refit_energies(model, data, device, _UNTRAINED_ERROR)
 
 
 def adapted_model(parent: Model, elements: tuple[str, ...], data: Dataset, device: Device) -> Model:
-    """Keeps only the data's elements: the others' energies would be on another scale."""
+    """Prepare a parent for fine-tuning. Only the data's elements stay, since others' energies have another scale."""
     rows, weights = parent.rows_of(elements), dict(parent.weights)
     for name in ("embedding", "fitted_energies", "reference_energies"):
         weights[name] = weights[name][rows]
@@ -55,8 +55,8 @@ def adapted_model(parent: Model, elements: tuple[str, ...], data: Dataset, devic
 
 
 def refit_energies(model: Model, data: Dataset, device: Device, least_width: float = 0.0) -> Model:
-    """Adds to each element's reference energy what best removes the training frames' errors."""
-    frames = spread([frame for frame in data.evidence if frame.labels.energy is not None], 300_000)
+    """Shift each element's reference energy to best remove the training frames' energy errors."""
+    frames = subsample([frame for frame in data.trusted if frame.labels.energy is not None], 300_000)
     if not frames:
         return model
     learner = new_learner(model, device)
@@ -74,6 +74,6 @@ def with_energies_of(parent: Model, adapted: Model) -> Model:
     return _with(parent, reference_energies=energies)
 
 
-def guarded(model: Model, data: Dataset) -> Model:
-    """With the distances that it was trained on, which also place its repulsive core."""
+def with_closest_distances(model: Model, data: Dataset) -> Model:
+    """Store the closest training distance of each element pair, which sets where the ZBL repulsion starts."""
     return _with(model, closest=data.closest.astype(np.float32))

@@ -1,4 +1,4 @@
-"""Finding stress labels with a wrong sign, unit or order, by a model that has seen only energies and forces."""
+"""Find stress labels with a wrong sign, unit or order, using a model that has seen only energies and forces."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -12,18 +12,18 @@ from ase.stress import voigt_6_to_full_3x3_stress
 from taut.potential.measure.scoring import COMPONENTS
 from taut.potential.training.frames import Frame
 
-_LEAST_FRAMES = 3
-# Smaller predicted stresses decide nothing. A model that has learned little predicts such ones, and a change of unit
-# that shrinks the labels may then fit them by chance.
-_LEAST_FOR_UNITS, _LEAST_FOR_ORDER = 0.05 * units.GPa, 0.01 * units.GPa
+_MIN_FRAMES = 3
+# Smaller predicted stresses are no evidence. A model that has learned little predicts small stresses, and a change of
+# unit that shrinks the labels could then fit them by chance.
+_MIN_FOR_UNITS, _MIN_FOR_ORDER = 0.05 * units.GPa, 0.01 * units.GPa
 _UNITS = {"eV/Å³": 1.0, "GPa": units.GPa, "kbar": units.GPa / 10, "bar": units.bar}
 
 
 @dataclass(frozen=True)
 class Finding:
     sources: Sequence[str]
-    group: str | None  # None for the whole source.
-    use: str  # What is left of the labels: "shear" or "none".
+    group: str | None  # Names a config_type, or is None for the whole file.
+    use: str  # Says what training still uses of the labels: "shear" or "none".
     problem: str
 
     def covers(self, frame: Frame) -> bool:
@@ -41,12 +41,15 @@ class Finding:
 
 
 def check_stresses(frames: list[Frame], labelled: np.ndarray, predicted: np.ndarray) -> list[Finding]:
-    """`frames` all have a stress. Labels are never corrected, since the diagnosis is a guess."""
+    """Diagnose the stresses of `frames`, which all have one.
+
+    Labels are never corrected, as a diagnosis is uncertain.
+    """
     places: dict[tuple[str, ...], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     sizes = Counter(frame.source for frame in frames)
-    small_sources = [source for source, size in sizes.items() if size < _LEAST_FRAMES]
+    small_sources = [source for source, size in sizes.items() if size < _MIN_FRAMES]
     for index, frame in enumerate(frames):
-        small = sizes[frame.source] < _LEAST_FRAMES  # Such files are judged together.
+        small = sizes[frame.source] < _MIN_FRAMES  # Such files are judged together.
         places[tuple(small_sources) if small else (frame.source,)][frame.group].append(index)
     volumes = np.array([frame.volume for frame in frames])
     findings = []
@@ -58,15 +61,15 @@ def check_stresses(frames: list[Frame], labelled: np.ndarray, predicted: np.ndar
         if whole and ("order" not in whole or set(problems.values()) == {whole} or not any(problems.values())):
             findings.append(Finding(source, None, "none", whole))
             continue
-        sound = [frames[index] for group, at in groups.items() if not problems[group] for index in at]
-        if offset := _offset(sound):
+        valid = [frames[index] for group, at in groups.items() if not problems[group] for index in at]
+        if offset := _offset(valid):
             findings.append(Finding(source, None, "shear", offset))
         findings += [Finding(source, group, "none", problem) for group, problem in problems.items() if problem]
     return findings
 
 
-def _varying(stresses: np.ndarray) -> np.ndarray:
-    """Without the mean pressure, which forces do not determine."""
+def _without_mean_pressure(stresses: np.ndarray) -> np.ndarray:
+    """Subtract the mean pressure, which forces do not determine."""
     return np.asarray(stresses - stresses[:, :3].mean() * np.array([1, 1, 1, 0, 0, 0]))
 
 
@@ -80,27 +83,30 @@ def _better_reading(
 
 
 def _misreading(labelled: np.ndarray, predicted: np.ndarray, volumes: np.ndarray) -> str | None:
-    if len(labelled) < _LEAST_FRAMES:
+    if len(labelled) < _MIN_FRAMES:
         return None
     readings = {"have the wrong sign": -labelled, "seem to be virials, in eV": -labelled / volumes[:, None]}
     readings["seem to be multiplied by the volume"] = labelled / volumes[:, None]
     for (name, factor), sign in itertools.product(list(_UNITS.items())[1:], (1, -1)):
         readings[f"seem to be in {name}" + " with the wrong sign" * (sign < 0)] = labelled * factor * sign
     readings["seem to have been converted from GPa twice"] = labelled / units.GPa
-    varying = {name: _varying(values) for name, values in readings.items()}
-    if problem := _better_reading(_varying(labelled), varying, _varying(predicted), _LEAST_FOR_UNITS):
+    varying = {name: _without_mean_pressure(values) for name, values in readings.items()}
+    if problem := _better_reading(
+        _without_mean_pressure(labelled), varying, _without_mean_pressure(predicted), _MIN_FOR_UNITS
+    ):
         return problem
     orders = {
         f"seem to have the shear order {' '.join(COMPONENTS[k] for k in order)}": labelled[:, 3 + np.argsort(order)]
         for order in itertools.permutations((3, 4, 5))
     }
-    return _better_reading(labelled[:, 3:], orders, predicted[:, 3:], _LEAST_FOR_ORDER)
+    return _better_reading(labelled[:, 3:], orders, predicted[:, 3:], _MIN_FOR_ORDER)
 
 
 def _excess_tensions(frames: list[Frame]) -> np.ndarray:
-    """Between cells that differ only by a small strain, the stress's work must be the change in energy.
+    """Return the tension that the energies do not explain, in GPa, for each pair of strained copies of a cell.
 
-    This gives the tension that is left over for each such pair. It needs no model, whose own pressure could be off.
+    Between two such cells, the work of the stress must equal the change in energy. This test needs no model, whose own
+    pressure could be off.
     """
     families = defaultdict(list)
     for frame in frames:

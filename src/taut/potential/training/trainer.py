@@ -1,4 +1,4 @@
-"""The training loop. A run has equal stages, in steps or in time, and is measured on held-out frames after each."""
+"""Run the training loop. A run has equal stages, in steps or in time, and is validated after each."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ from taut.kernels.device import Device
 from taut.potential.measure.outliers import Outlier
 from taut.potential.model import Model
 from taut.potential.training.checkpoint import Snapshot
-from taut.potential.training.dataset import Dataset, spread
+from taut.potential.training.dataset import Dataset, subsample
 from taut.potential.training.frames import Batch, Frame
 from taut.potential.training.label_check import LabelCheck
 from taut.potential.training.learner import new_learner
@@ -25,21 +25,21 @@ from taut.potential.training.options import STAGES, Options
 from taut.potential.training.ranks import Ranks
 from taut.potential.training.stress_check import Finding
 
-_STAGES_WITHOUT_STRESS = 6  # Stress labels are checked against what these have learned.
-# All labels are checked after those stages and at the end. A run of enough passes through its data checks them after
-# these stages too, since a better model sees smaller faults.
+_STAGES_WITHOUT_STRESS = 6  # The stress labels are then checked against a model that has not seen them.
+# All labels are checked after those stages and at the end. A run of enough epochs checks them after these stages
+# too, since a better model sees smaller faults.
 _LATER_CHECKS, _EPOCHS_FOR_LATER_CHECKS = (16, 32), 5
 _WARM_UP_STEPS, _CLIP = 100, 5.0
-# Weights decay over this many passes through the data, so small data sets, which overfit, are held back more.
+# Weights decay over this many epochs, so small data sets, which overfit, are regularized more.
 _DECAY_EPOCHS = 25
 
 
 @dataclass
-class Position:
+class TrainingProgress:
     step: int = 0
     seconds: float = 0.0
     stage: int = 0
-    drawn: int = 0  # Frames, since the data last grew.
+    drawn: int = 0  # Counts the frames drawn since the data set last grew.
     atoms: int = 0
     best_loss: float = math.inf
     best_step: int = 0
@@ -52,7 +52,7 @@ class Trainer:
     def __init__(
         self, start: Model, data: Dataset, options: Options, rate: float, device: Device, ranks: Ranks, *, decays: bool
     ) -> None:
-        """Decay would make a fine-tuned model forget."""
+        """Prepare to train. `decays` turns on weight decay, which would make a fine-tuned model forget."""
         self._decays, self._started = decays, 0.0
         self._start, self._data, self._options, self._rate, self._ranks = start, data, options, rate, ranks
         self._learner, self._averaged = new_learner(start, device), new_learner(start, device)
@@ -63,32 +63,32 @@ class Trainer:
             "average": self._averaged.values,
             "best": self._best,
         }
-        self.position = Position()
+        self.progress = TrainingProgress()
 
     @property
     def share_done(self) -> float:
         seconds, steps = self._options.seconds, self._options.steps
-        return min(1.0, self.position.seconds / seconds if seconds else self.position.step / (steps or 1))
+        return min(1.0, self.progress.seconds / seconds if seconds else self.progress.step / (steps or 1))
 
     @property
     def findings(self) -> list[Finding]:
-        return [Finding(**finding) for finding in self.position.findings]
+        return [Finding(**finding) for finding in self.progress.findings]
 
     @property
     def outliers(self) -> list[Outlier]:
-        return [Outlier(**outlier) for outlier in self.position.outliers]
+        return [Outlier(**outlier) for outlier in self.progress.outliers]
 
     @property
     def has_checked_labels(self) -> bool:
-        """Until then, the outliers are only the suspicions of the starting model."""
-        return self.position.stage >= _STAGES_WITHOUT_STRESS
+        """Return whether a trained model has checked the labels. Until then, outliers come from the starting model."""
+        return self.progress.stage >= _STAGES_WITHOUT_STRESS
 
-    def set_aside(self, outliers: list[Outlier]) -> None:
+    def exclude_labels(self, outliers: list[Outlier]) -> None:
         before = [(id(frame), frame.labels.kinds) for frame in self._data.validation]
-        self.position.outliers = [dataclasses.asdict(outlier) for outlier in outliers]
-        self._data.set_aside(outliers)
+        self.progress.outliers = [dataclasses.asdict(outlier) for outlier in outliers]
+        self._data.exclude_labels(outliers)
         if before != [(id(frame), frame.labels.kinds) for frame in self._data.validation]:
-            self.position.best_loss = math.inf  # Losses on different labels do not compare.
+            self.progress.best_loss = math.inf  # Losses on different labels are not comparable.
 
     def current_model(self) -> Model:
         return self._averaged.export()
@@ -99,90 +99,90 @@ class Trainer:
 
     def snapshot(self, frames: list[Frame]) -> Snapshot:
         arrays = {name: tensor.numpy() for name, tensor in self._state.items()}
-        return Snapshot(self._start, dataclasses.asdict(self.position), arrays, frames)
+        return Snapshot(self._start, dataclasses.asdict(self.progress), arrays, frames)
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Raises ValueError if the snapshot is not one of a run like this."""
+        """Resume from a snapshot. Raise ValueError if its arrays do not match this run."""
         shapes = {name: tuple(tensor.shape) for name, tensor in self._state.items()}
         if shapes != {name: array.shape for name, array in snapshot.arrays.items()}:
             raise ValueError("The arrays have other names or shapes.")
-        self.position = Position(**snapshot.facts)
+        self.progress = TrainingProgress(**snapshot.facts)
         for name, tensor in self._state.items():
             tensor.copy_(torch.from_numpy(snapshot.arrays[name]))
         self._apply(self.findings, self._data.frames)
-        self._data.set_aside(self.outliers)
+        self._data.exclude_labels(self.outliers)
 
     def grow(self, frames: list[Frame]) -> None:
         self._data.add(frames)
         self._apply(self.findings, frames)
-        self.position.drawn = 0
+        self.progress.drawn = 0
         if any(frame.held_out for frame in frames):
-            self.position.best_loss = math.inf  # Losses on different frames do not compare.
+            self.progress.best_loss = math.inf  # Losses on different frames are not comparable.
 
     def run(self, after_step: Callable[[], None], after_stage: Callable[[], None]) -> None:
-        position, self._started = self.position, time.monotonic() - self.position.seconds
-        while position.stage < STAGES:
+        progress, self._started = self.progress, time.monotonic() - self.progress.seconds
+        while progress.stage < STAGES:
             self._step()
-            if (stage := int(self.share_done * STAGES + 1e-9)) > position.stage:
+            if (stage := int(self.share_done * STAGES + 1e-9)) > progress.stage:
                 self._end_stage(stage)
                 after_stage()
             after_step()
 
     def _step(self) -> None:
-        position, options, learner, ranks = self.position, self._options, self._learner, self._ranks
-        frames = self._data.draw(options.seed, position.drawn, options.batch)
+        progress, options, learner, ranks = self.progress, self._options, self._learner, self._ranks
+        frames = self._data.draw(options.seed, progress.drawn, options.batch)
         learner.gradients.zero_()
-        if own := frames[ranks.own :: ranks.count]:
+        if own := frames[ranks.rank :: ranks.world_size]:
             batch = self._data.batch(own)
             with np.errstate(all="ignore"):
-                found, learn = learner.predict(batch)
-                learn(self._loss(batch, found, with_stress=self.has_checked_labels)[1])
+                found, backward = learner.predict(batch)
+                backward(self._loss(batch, found, with_stress=self.has_checked_labels)[1])
         seconds = time.monotonic() - self._started
-        if ranks.count > 1:  # The first rank's clock rides along, so that all stop together.
-            message = torch.cat([learner.gradients, torch.tensor([0.0 if ranks.own else seconds])])
-            ranks.add_up(message)
+        if ranks.world_size > 1:  # The first rank's clock is sent with the gradients, so all stop together.
+            message = torch.cat([learner.gradients, torch.tensor([0.0 if ranks.rank else seconds])])
+            ranks.all_reduce(message)
             learner.gradients.copy_(message[:-1])
             seconds = float(message[-1])
-        position.step, position.seconds, position.drawn = position.step + 1, seconds, position.drawn + len(frames)
-        position.atoms += sum(len(frame.atoms) for frame in frames)
+        progress.step, progress.seconds, progress.drawn = progress.step + 1, seconds, progress.drawn + len(frames)
+        progress.atoms += sum(len(frame.atoms) for frame in frames)
 
-        size = float(torch.linalg.vector_norm(learner.gradients)) / options.batch
-        if not math.isfinite(size):
+        gradient_norm = float(torch.linalg.vector_norm(learner.gradients)) / options.batch
+        if not math.isfinite(gradient_norm):
             raise InputError(
-                f"Training diverged at step {position.step}. Lower --rate, and check the data for wild frames."
+                f"Training diverged at step {progress.step}. Lower --rate, and check the data for extreme labels."
             )
-        learner.gradients.mul_(min(1, _CLIP / max(size, 1e-30)) / options.batch)
-        rate = self._rate * min(1, position.step / _WARM_UP_STEPS) * max(1 - self.share_done, 1e-3)
+        learner.gradients.mul_(min(1, _CLIP / max(gradient_norm, 1e-30)) / options.batch)
+        rate = self._rate * min(1, progress.step / _WARM_UP_STEPS) * max(1 - self.share_done, 1e-3)
         epoch = max(len(self._data.training) * self._data.mean_size / options.batch, 30)
-        self._optimizer.step(position.step, rate, self._decays * rate / self._rate / (_DECAY_EPOCHS * epoch))
-        self._averaged.values.lerp_(learner.values, max(0.002, min(1, 10 / position.step)))
+        self._optimizer.step(progress.step, rate, self._decays * rate / self._rate / (_DECAY_EPOCHS * epoch))
+        self._averaged.values.lerp_(learner.values, max(0.002, min(1, 10 / progress.step)))
 
     def _loss(self, batch: Batch, found: Prediction, *, with_stress: bool) -> tuple[float, Prediction]:
         return loss_of(batch, found, self._data.mean_size, with_stress, self._data.mean_weight)
 
     def _end_stage(self, stage: int) -> None:
-        position = self.position
-        if self._ranks.count > 1:  # Unlike machines round differently, and would drift apart.
-            for name, values in self._ranks.from_first(lambda: self._state).items():
+        progress = self.progress
+        if self._ranks.world_size > 1:  # Different machines round differently, and would drift apart.
+            for name, values in self._ranks.broadcast(lambda: self._state).items():
                 self._state[name].copy_(values)
-        is_long = position.atoms >= _EPOCHS_FOR_LATER_CHECKS * len(self._data.training) * self._data.mean_size
-        if any(position.stage < due <= stage for due in (_STAGES_WITHOUT_STRESS, *_LATER_CHECKS * is_long, STAGES)):
+        is_long = progress.atoms >= _EPOCHS_FOR_LATER_CHECKS * len(self._data.training) * self._data.mean_size
+        if any(progress.stage < due <= stage for due in (_STAGES_WITHOUT_STRESS, *_LATER_CHECKS * is_long, STAGES)):
             before = time.monotonic()
-            findings, outliers = self._ranks.from_first(self._check_labels)
-            position.findings = [dataclasses.asdict(finding) for finding in findings]
+            findings, outliers = self._ranks.broadcast(self._check_labels)
+            progress.findings = [dataclasses.asdict(finding) for finding in findings]
             self._apply(findings, self._data.frames)
-            self.set_aside(outliers)
+            self.exclude_labels(outliers)
             self._started += time.monotonic() - before  # On much data, the checks would eat into a timed run.
-        position.stage = stage
+        progress.stage = stage
         loss, validation = self._measure(self._data.validation)
-        training = self._measure(spread(self._data.evidence, 3000))[1]
-        position.curve.append({"step": position.step, "training": training, "validation": validation})
-        if loss < position.best_loss:
-            position.best_loss, position.best_step = loss, position.step
+        training = self._measure(subsample(self._data.trusted, 3000))[1]
+        progress.curve.append({"step": progress.step, "training": training, "validation": validation})
+        if loss < progress.best_loss:
+            progress.best_loss, progress.best_step = loss, progress.step
             self._best.copy_(self._averaged.values)
 
     def _measure(self, frames: list[Frame]) -> tuple[float, dict[str, float | None]]:
-        """The loss, and RMS errors in eV/atom and eV/Å."""
+        """Return the loss, and the RMS errors in eV/atom and eV/Å."""
         loss = energy_squares = force_squares = 0.0
         for batch in self._data.batches(frames):
             found = self._averaged.predict(batch)[0]

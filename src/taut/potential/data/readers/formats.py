@@ -1,4 +1,4 @@
-"""Which reader a format has, and the checks on those that are left to ASE."""
+"""Choose the reader for a format, and check the results of the formats that ASE reads directly."""
 
 import functools
 import re
@@ -28,7 +28,7 @@ _READERS: dict[str, Callable[[Path], Iterator[Atoms]]] = {
     "dlp4": functools.partial(named_atoms.read_dl_poly, kind="dlp4"),
     "dlp-history": functools.partial(named_atoms.read_dl_poly, kind="dlp-history"),
 }
-# A line that each frame has once. ASE's readers of these formats stop early without an error.
+# Each frame has this line once. ASE's readers of these formats stop early without an error.
 _FRAME_MARKS = {
     "vasp-out": r"-+ Iteration +\d+\( *1\)",
     "vasp-xml": r"<calculation>",
@@ -56,7 +56,7 @@ _HOW_TO_NAME = {
 
 
 def find_format(path: Path) -> str:
-    """ASE knows a dump only by a first line that is spelled exactly, and a data file only by one ending."""
+    """Detect the format. ASE alone would miss a LAMMPS dump with another first line, or data with another suffix."""
     kind = formats.filetype(str(path.absolute()))
     if kind == "runnerdata" and not _count_lines(path, _FRAME_MARKS[kind]):  # Both programs use the ending .data.
         return "lammps-data"

@@ -1,4 +1,4 @@
-"""LAMMPS data files and text dumps, which have atom types where other formats have elements."""
+"""Read and write LAMMPS data files, and read text dumps. Both have atom types where other formats have elements."""
 
 import functools
 import io
@@ -22,7 +22,7 @@ _NAME_COLUMNS = ("element", "typelabel", "type")
 
 
 def read_data(path: Path) -> Iterator[Atoms]:
-    """Elements come from type labels, from the comments in the Masses section, and from the masses."""
+    """Read a data file. Elements come from type labels, from comments in the Masses section, and from the masses."""
     with open_lines(path) as file:
         title, *lines = file
     types: dict[str, int] = {}
@@ -42,7 +42,7 @@ def read_data(path: Path) -> Iterator[Atoms]:
         elif words and section == "Atoms":  # ASE sorts the atoms by ID, but not their labels.
             line = " ".join(str(types.get(word, word)) for word in words) + "\n"
         kept.append(line)
-    stated = re.search(r"units = (\w+)", title)  # As write_data states them.
+    stated = re.search(r"units = (\w+)", title)  # LAMMPS's write_data puts the units in the title.
     units = _physical_units(path, stated[1] if stated else "metal")
     atoms = parse("".join(kept), "lammps-data", units=units, Z_of_type=_AllHydrogen({0: 1}))
     labels, used = {number: label for label, number in types.items()}, atoms.arrays["type"].tolist()
@@ -58,7 +58,7 @@ def read_data(path: Path) -> Iterator[Atoms]:
 
 
 def _physical_units(path: Path, units: str) -> str:
-    """A script that only builds a structure often leaves LAMMPS's default, lj, in place."""
+    """Replace the units lj by metal. A script that only builds a structure often leaves that default in place."""
     if units != "lj":
         return units
     message = f"{path} states the units lj, which have no scale. It is read in the units metal, with lengths in Å."
@@ -67,7 +67,7 @@ def _physical_units(path: Path, units: str) -> str:
 
 
 def write_data(path: Path, atoms: Atoms) -> None:
-    """Each isotope gets a type of its own. ASE would give all types of an element the mass of the first."""
+    """Write a data file with a type for each isotope. ASE would give all types of an element the first one's mass."""
     types = atoms.arrays.get("type", np.zeros(len(atoms), int))
     kinds = list(zip(types.tolist(), atoms.get_chemical_symbols(), atoms.get_masses().tolist(), strict=True))
     numbers = {kind: number for number, kind in enumerate(sorted(set(kinds)), 1)}
@@ -80,14 +80,14 @@ def write_data(path: Path, atoms: Atoms) -> None:
 
 
 class _AllHydrogen(dict[int, int]):
-    """Stands in for the elements until the types in use are known."""
+    """A map from every type to hydrogen. It stands in for the elements until the types in use are known."""
 
     def __missing__(self, number: int) -> int:
         return 1
 
 
 def read_dump(path: Path) -> Iterator[Atoms]:
-    """Elements come from a column of elements or type labels, and from one of masses."""
+    """Read a text dump. Elements come from the element, type label and mass columns."""
 
     @functools.cache
     def element_of(names: tuple[str, ...], mass: str | None) -> str:
@@ -152,6 +152,6 @@ def _parse_dump_frame(
     atoms = parse(f"{''.join(head)}ITEM: ATOMS element {' '.join(numeric)}\n{body}", "lammps-dump-text", units=units)
     set_elements(atoms, symbols, [float(mass) for mass in masses] if masses else None)
     if atoms.calc:
-        atoms.calc.results.pop("energy", None)  # A dump has none, and ASE makes up a zero.
+        atoms.calc.results.pop("energy", None)  # A dump has no energy, and ASE makes up a zero.
         atoms.calc.atoms = atoms.copy()
     return atoms

@@ -1,4 +1,4 @@
-"""Formats whose atoms may have only names, such as CA or OW1, from which ASE would take the first letters."""
+"""Read formats whose atoms may have only names, such as CA or OW1, from which ASE would take the first letters."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _CIF_SYMBOLS, _CIF_LABELS = "_atom_site_type_symbol", "_atom_site_label"
 
 
 def _elements_in_residues(path: Path, names: list[str], residues: list[str]) -> list[str]:
-    """A residue that has the name of its one atom, such as CA in CA, is an ion."""
+    """Return each atom's element. An atom named like its residue, such as CA in CA, is an ion."""
     names = [
         name.capitalize() if name.rstrip("+-") == residue.rstrip("+-") and plain_symbol(name.capitalize()) else name
         for name, residue in zip(names, residues, strict=True)
@@ -30,7 +30,7 @@ def _elements_in_residues(path: Path, names: list[str], residues: list[str]) -> 
 
 
 def read_pdb(path: Path) -> Iterator[Atoms]:
-    """A cell holds for all the models after it, and the last model needs no END."""
+    """Read every model of a PDB file. A cell applies to all the models after it, and the last model needs no END."""
     frame: list[str] = []
     settings: dict[str, str] = {}
     with open_lines(path) as lines:
@@ -68,7 +68,9 @@ def read_gro(path: Path) -> Iterator[Atoms]:
     start = 0
     while start < len(lines):
         count = int(lines[start + 1])
-        if len(frame := lines[start : (start := start + count + 3)]) < count + 3:
+        frame = lines[start : start + count + 3]
+        start += count + 3
+        if len(frame) < count + 3:
             raise ValueError(f"the file ends before its {count} atoms and its cell")
         atoms = parse("\n".join(frame), "gromacs")
         names, residues = [row[10:15].strip() for row in frame[2:-1]], [row[5:10].strip() for row in frame[2:-1]]
@@ -98,7 +100,7 @@ def read_dl_poly(path: Path, kind: str) -> Iterator[Atoms]:
 
 
 def read_cif(path: Path) -> Iterator[Atoms]:
-    """ASE would read SI1 as sulphur, and FE3+ as fluorine."""
+    """Read a CIF file. ASE alone would read SI1 as sulphur, and FE3+ as fluorine."""
     with formats.open_with_compression(str(path.absolute()), "rb") as file:
         blocks = list(parse_cif(file))
     for block in blocks:
@@ -114,7 +116,7 @@ def read_cif(path: Path) -> Iterator[Atoms]:
 
 
 def read_old_gpumd(path: Path) -> Iterator[Atoms]:
-    """GPUMD's former xyz.in has only types and masses."""
+    """Read GPUMD's former xyz.in, which has only types and masses."""
     with open_lines(path) as file:
         lines = list(file)
     atoms = parse("".join(lines), "gpumd")

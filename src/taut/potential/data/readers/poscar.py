@@ -1,4 +1,4 @@
-"""VASP's POSCAR and CONTCAR, also in the old form that has no line of element names."""
+"""Read VASP's POSCAR and CONTCAR, including the old form that has no line of element names."""
 
 import re
 import warnings
@@ -14,7 +14,7 @@ from taut.errors import TautWarning
 from taut.potential.data.elements import UnknownElementError
 from taut.potential.data.readers.text import as_flag, open_lines, parse
 
-_NAMES = 5  # The line after the title, the scale and the cell.
+_NAMES = 5  # The names are on the line after the title, the scale and the cell.
 _COUNTS_AND_MODE = re.compile(r"(?im)^[ \t]*\d+[ \t\d]*\n[ \t]*(sel|dir|car)")
 
 
@@ -38,7 +38,7 @@ def _counts(line: str) -> list[int]:
 
 
 def _find_names(path: Path, title: str, count: int) -> list[str]:
-    """VASP itself takes them from the POTCAR. By custom, the title has them too."""
+    """Take the element names from the POTCAR, as VASP does, or else from the title, where people put them."""
     try:
         return list(atomtypes_outpot(path.absolute(), count))
     except ParseError:

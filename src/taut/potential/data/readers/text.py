@@ -1,4 +1,4 @@
-"""What the readers of text formats share."""
+"""Provide the helpers that the readers of text formats share."""
 
 import contextlib
 import io
@@ -32,7 +32,7 @@ def without_isotopes(symbols: Sequence[str]) -> list[str]:
 
 
 def set_elements(atoms: Atoms, symbols: Sequence[str], masses: Sequence[float] | None = None) -> None:
-    """D and T become hydrogen with their own masses. Velocities are kept."""
+    """Set the elements, and keep the velocities. D and T become hydrogen with those isotopes' masses."""
     velocities, earlier_masses = atoms.get_velocities(), atoms.get_masses()
     atoms.symbols = without_isotopes(symbols)
     if masses is not None:

@@ -1,4 +1,4 @@
-"""Extended XYZ, with GPUMD's freedom of letter case."""
+"""Read extended XYZ, with keys in any letter case, as GPUMD allows."""
 
 import itertools
 import re
@@ -64,14 +64,14 @@ def _parse_frame(path: Path, comment: str, rows: list[str], vectors: list[str]) 
 
 
 def _respelled(comment: str) -> str:
-    """ASE knows its keys and columns in one letter case only, and would take a crystal for a cluster."""
+    """Normalize the letter case of keys and columns. ASE knows only one, and would take a crystal for a cluster."""
 
     def column(match: re.Match[str]) -> str:
         return f"{match[1].lower() if match[1].lower() in _COLUMNS else match[1]}:{match[2].upper()}:"
 
     comment = _KEY.sub(lambda key: _KEYS[key[1].lower()], comment)
     comment = re.sub(r"Properties\s*=\s*\S+", lambda own: re.sub(r"(?i)(\w+):([rils]):", column, own[0]), comment)
-    return re.sub(r"(?<!\S)(stress|virial)(?=\s*=)", _HIDDEN + r"\1", comment)  # Under these it refuses six numbers.
+    return re.sub(r"(?<!\S)(stress|virial)(?=\s*=)", _HIDDEN + r"\1", comment)  # ASE refuses six numbers there.
 
 
 def _parse_comment(comment: str) -> dict[str, Any]:

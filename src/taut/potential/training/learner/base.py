@@ -14,7 +14,7 @@ from taut.potential.training.loss import Prediction
 
 
 class Learner(ABC):
-    """All trained weights are views of `values`, and their gradients are views of `gradients`."""
+    """A model under training. Its weights are views of `values`, and their gradients are views of `gradients`."""
 
     def __init__(self, start: Model) -> None:
         self._start, self._architecture = start, start.architecture

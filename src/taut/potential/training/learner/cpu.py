@@ -1,7 +1,7 @@
-"""A model's predictions for a batch, and the gradient of a loss in its weights.
+"""Compute predictions and weight gradients on the CPU.
 
-Torch differentiates the radial and pair networks. What is done for each edge, and the invariants, is native.
-As in the compressed model, the radial network is evaluated on a grid and interpolated.
+Torch differentiates the radial and pair networks. The work on edges and the invariants run in native code. As in the
+compressed model, the radial network is evaluated on a grid and interpolated.
 """
 
 from collections.abc import Callable
@@ -73,26 +73,26 @@ class CpuLearner(Learner):
         network = NetworkPass(
             self._architecture, self._weights, np.hstack([entries, shared[-1].detach().numpy()[batch.kinds]])
         )
-        entry_pulls = network.slopes[:, :count] * self._scale
-        pulls = invariants.pull_back(inputs, entry_pulls)[:, :width]
-        forces, virials = edges.forces(pulls)
+        entry_grads = network.slopes[:, :count] * self._scale
+        grads = invariants.backward(inputs, entry_grads)[:, :width]
+        forces, virials = edges.forces(grads)
         energies = batch.by_frame(network.energies + self._energies[batch.rows])
 
-        def learn(loss: Prediction) -> None:
-            force_pulls = np.zeros((len(forces), 4), np.float32)
-            force_pulls[:, :3] = loss.forces
-            motion = {"force_pulls": force_pulls, "virial_pulls": np.repeat(loss.virials, batch.sizes, axis=0)}
-            input_pulls, entry_rates = invariants.pull_back_twice(inputs, entry_pulls, edges.rates(motion))
-            slope_pulls = np.zeros_like(network.slopes)
-            slope_pulls[:, :count] = entry_rates * self._scale
-            energy_pulls = np.repeat(loss.energies, batch.sizes).astype(np.float32)
-            x_pulls = network.learn(energy_pulls, slope_pulls, self._weight_gradients)
-            input_pulls = input_pulls + invariants.pull_back(inputs, x_pulls[:, :count] * self._scale)
+        def backward(loss: Prediction) -> None:
+            force_grads = np.zeros((len(forces), 4), np.float32)
+            force_grads[:, :3] = loss.forces
+            output_grads = {"force_pulls": force_grads, "virial_pulls": np.repeat(loss.virials, batch.sizes, axis=0)}
+            input_grads, entry_rates = invariants.double_backward(inputs, entry_grads, edges.rates(output_grads))
+            slope_grads = np.zeros_like(network.slopes)
+            slope_grads[:, :count] = entry_rates * self._scale
+            energy_grads = np.repeat(loss.energies, batch.sizes).astype(np.float32)
+            x_grads = network.backward(energy_grads, slope_grads, self._weight_gradients)
+            input_grads = input_grads + invariants.backward(inputs, x_grads[:, :count] * self._scale)
             gradients = [
-                *edges.table_gradients(motion, pulls, input_pulls[:, :width]),
-                input_pulls[:, width:].sum(axis=0),
+                *edges.table_gradients(output_grads, grads, input_grads[:, :width]),
+                input_grads[:, width:].sum(axis=0),
             ]
-            by_kind = (np.arange(len(batch.kind_rows))[:, None] == batch.kinds).astype(np.float32) @ x_pulls[:, count:]
+            by_kind = (np.arange(len(batch.kind_rows))[:, None] == batch.kinds).astype(np.float32) @ x_grads[:, count:]
             torch.autograd.backward(shared, [*map(torch.from_numpy, [*gradients, by_kind])])
 
-        return Prediction(energies, forces, batch.by_frame(virials)[:, _SYMMETRIC]), learn
+        return Prediction(energies, forces, batch.by_frame(virials)[:, _SYMMETRIC]), backward

@@ -1,4 +1,4 @@
-"""The learner on a GPU: torch differentiates the model's formulas there. The optimizer stays on the CPU."""
+"""Compute predictions and weight gradients on a GPU, with torch's autograd. The optimizer stays on the CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,7 @@ class GpuLearner(Learner):
         self._trained = [self._twin[name] for name in self.shapes]
 
     def _arguments(self, batch: Batch) -> list[Any]:
-        """Also brings the weights up to date."""
+        """Upload the current weights and the batch, and return the arguments of the torch model."""
         for weight, value in zip(self._trained, self.views(self.values.to(self._launcher.place)), strict=True):
             weight.copy_(value)
         edges, upload = batch.edges, self._launcher.upload
@@ -33,8 +33,8 @@ class GpuLearner(Learner):
 
     def entries(self, batch: Batch) -> np.ndarray:
         with self._launcher.working():
-            calibrated = self._twin.descriptor(*self._arguments(batch))
-            return _array(calibrated * self._twin["stddev"] + self._twin["mean"])[:, : self._architecture.invariants]
+            normalized = self._twin.descriptor(*self._arguments(batch))
+            return _array(normalized * self._twin["stddev"] + self._twin["mean"])[:, : self._architecture.invariants]
 
     def predict(self, batch: Batch) -> tuple[Prediction, Callable[[Prediction], None]]:
         with self._launcher.working():
@@ -42,15 +42,15 @@ class GpuLearner(Learner):
             with torch.enable_grad():
                 found = self._twin.energies_forces_virials(*arguments)
 
-        def learn(loss: Prediction) -> None:
+        def backward(loss: Prediction) -> None:
             by_atom = np.repeat(loss.energies, batch.sizes), loss.forces, np.repeat(loss.virials, batch.sizes, axis=0)
             with self._launcher.working():
-                pulls = [self._launcher.upload(pull).to(part.dtype) for pull, part in zip(by_atom, found, strict=True)]
-                gradients = torch.autograd.grad(found, self._trained, pulls, materialize_grads=True)
+                grads = [self._launcher.upload(grad).to(part.dtype) for grad, part in zip(by_atom, found, strict=True)]
+                gradients = torch.autograd.grad(found, self._trained, grads, materialize_grads=True)
                 self.gradients += torch.cat([gradient.ravel() for gradient in gradients]).cpu()
 
         energies, forces, virials = map(_array, found)
-        return Prediction(batch.by_frame(energies), forces, batch.by_frame(virials)), learn
+        return Prediction(batch.by_frame(energies), forces, batch.by_frame(virials)), backward
 
 
 def _array(tensor: Tensor) -> np.ndarray:

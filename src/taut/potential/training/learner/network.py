@@ -1,4 +1,4 @@
-"""The fitting network with its first and second derivatives written out, which is three times as fast as autograd."""
+"""Run the fitting network with hand-written first and second derivatives, which is three times as fast as autograd."""
 
 import numpy as np
 
@@ -7,11 +7,11 @@ from taut.potential.architecture import Architecture
 Arrays = dict[str, np.ndarray]
 
 
-def _fold(pull: np.ndarray, inputs: int) -> np.ndarray | float:
-    """What a layer's skip connection sends back."""
-    if pull.shape[1] == inputs:
-        return pull
-    return pull[:, :inputs] + pull[:, inputs:] if pull.shape[1] == 2 * inputs else 0.0
+def _skip_backward(grad: np.ndarray, inputs: int) -> np.ndarray | float:
+    """Return the gradient that flows back through a layer's skip connection."""
+    if grad.shape[1] == inputs:
+        return grad
+    return grad[:, :inputs] + grad[:, inputs:] if grad.shape[1] == 2 * inputs else 0.0
 
 
 def _skip(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -21,7 +21,10 @@ def _skip(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 class NetworkPass:
-    """Finds each atom's `energies` and their `slopes` in the inputs, and keeps what `learn` needs."""
+    """One pass through the network.
+
+    It finds the per-atom `energies` and their input gradients, `slopes`, and keeps what `backward` needs.
+    """
 
     def __init__(self, architecture: Architecture, weights: Arrays, x: np.ndarray) -> None:
         self._weights, self._tanh = weights, architecture.activation == "tanh"
@@ -37,14 +40,14 @@ class NetworkPass:
         self._last = x
         self.energies = x @ weights["output.weight"] + weights["output.bias"]
 
-        pull, self._pulls = np.broadcast_to(weights["output.weight"], x.shape), list[tuple[np.ndarray, np.ndarray]]()
+        grad, self._grads = np.broadcast_to(weights["output.weight"], x.shape), list[tuple[np.ndarray, np.ndarray]]()
         for at, inputs, (_, slope, _) in zip(self._names[::-1], self._inputs[::-1], self._curves[::-1], strict=True):
-            inner = self._gained(at, pull) * slope
-            self._pulls.insert(0, (pull, inner))
+            inner = self._gained(at, grad) * slope
+            self._grads.insert(0, (grad, inner))
             below = inner @ weights[at + "weight"].T
-            below += _fold(pull, inputs.shape[1])
-            pull = below
-        self.slopes = pull
+            below += _skip_backward(grad, inputs.shape[1])
+            grad = below
+        self.slopes = grad
 
     def _gained(self, at: str, values: np.ndarray) -> np.ndarray:
         return values * self._weights[at + "gain"] if at + "gain" in self._weights else values
@@ -64,30 +67,31 @@ class NetworkPass:
             return np.asarray(-2 * value * slope)
         return np.asarray(0.5 + tanh * (0.5 - slope))
 
-    def learn(self, energy_pulls: np.ndarray, slope_pulls: np.ndarray, gradients: Arrays) -> np.ndarray:
-        """From a loss's gradients in the energies and slopes: adds those in the weights, and returns that in x.
+    def backward(self, energy_grads: np.ndarray, slope_grads: np.ndarray, gradients: Arrays) -> np.ndarray:
+        """Add the loss's weight gradients to `gradients`, and return its gradient with respect to the inputs.
 
-        The loss's pull on the slopes acts as a motion of the inputs, and the loss as the energy's rate of change.
+        The first two arguments are the loss's gradients with respect to the energies and the slopes. The second is
+        pushed forward through the network as a tangent of the inputs, and the energy's tangent is then differentiated.
         """
-        weights, motion, rates = self._weights, slope_pulls, []
-        for at, (_, slope, _), (_, inner) in zip(self._names, self._curves, self._pulls, strict=True):
-            rates.append(motion @ weights[at + "weight"])
-            gradients[at + "weight"] += motion.T @ inner
-            motion = _skip(motion, self._gained(at, rates[-1] * slope))
-        gradients["output.weight"] += motion.sum(axis=0) + energy_pulls @ self._last
-        gradients["output.bias"] += energy_pulls.sum()
+        weights, tangent, rates = self._weights, slope_grads, []
+        for at, (_, slope, _), (_, inner) in zip(self._names, self._curves, self._grads, strict=True):
+            rates.append(tangent @ weights[at + "weight"])
+            gradients[at + "weight"] += tangent.T @ inner
+            tangent = _skip(tangent, self._gained(at, rates[-1] * slope))
+        gradients["output.weight"] += tangent.sum(axis=0) + energy_grads @ self._last
+        gradients["output.bias"] += energy_grads.sum()
 
-        pull = np.outer(energy_pulls, weights["output.weight"])
-        for at, inputs, curve, (first_pull, _), rate in reversed(
-            list(zip(self._names, self._inputs, self._curves, self._pulls, rates, strict=True))
+        grad = np.outer(energy_grads, weights["output.weight"])
+        for at, inputs, curve, (first_grad, _), rate in reversed(
+            list(zip(self._names, self._inputs, self._curves, self._grads, rates, strict=True))
         ):
-            rate *= first_pull
+            rate *= first_grad
             if at + "gain" in weights:
-                gradients[at + "gain"] += (pull * curve[0] + rate * curve[1]).sum(axis=0)
-            inner = self._gained(at, pull * curve[1] + rate * self._curvature(*curve))
+                gradients[at + "gain"] += (grad * curve[0] + rate * curve[1]).sum(axis=0)
+            inner = self._gained(at, grad * curve[1] + rate * self._curvature(*curve))
             gradients[at + "weight"] += inputs.T @ inner
             gradients[at + "bias"] += inner.sum(axis=0)
             below = inner @ weights[at + "weight"].T
-            below += _fold(pull, inputs.shape[1])
-            pull = below
-        return pull
+            below += _skip_backward(grad, inputs.shape[1])
+            grad = below
+        return grad

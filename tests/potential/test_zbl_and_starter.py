@@ -1,4 +1,4 @@
-"""The repulsive core and the warnings of a model that taut trained, and the built-in one."""
+"""Test the ZBL repulsion, the extrapolation warnings and the built-in starter model."""
 
 import dataclasses
 import warnings
@@ -16,7 +16,7 @@ from taut.kernels.cpu import choose_cpu
 from taut.potential import Calculator
 from taut.potential.compression import compress
 from taut.potential.data.sample_structures import rattled_crystal
-from taut.potential.formulas.zbl import guards_of, repulsion
+from taut.potential.formulas.zbl import repulsion, zbl_parameters
 from taut.potential.runtime.reference import Reference, find_edges
 from taut.potential.source import STARTER, open_potential
 from taut.store.folder import folder_bytes
@@ -30,16 +30,16 @@ def pair(symbols, distance):
     return Atoms(symbols, [(0, 0, 0), (distance, 0, 0)])
 
 
-def test_the_core_matches_its_twin(cpu):
+def test_the_repulsion_matches_its_twin(cpu):
     atoms = rattled_crystal(ELEMENTS, 32, 3.0, 0.3)
     found = fused(GUARDED, cpu, warns=False)(atoms)
     assert found.energy > Reference(BARE)(atoms).energy + 50
     assert_same(found, Reference(GUARDED)(atoms), 5e-5)
 
 
-def test_the_core_is_zbl_inside_smooth_throughout_and_absent_from_the_training_range():
+def test_the_repulsion_is_zbl_inside_smooth_throughout_and_absent_from_the_training_range():
     distances = np.linspace(0.3, 2.2, 4000)
-    energy, slope = repulsion(np.tile(guards_of(GUARDED, np.arange(3))[0, 0], (4000, 1)), distances)
+    energy, slope = repulsion(np.tile(zbl_parameters(GUARDED, np.arange(3))[0, 0], (4000, 1)), distances)
     assert np.abs(np.gradient(energy, distances) - slope)[1:-1].max() < 1e-4 * np.abs(slope).max()
     assert (slope <= 0).all()
     assert not energy[distances >= 2.0].any()

@@ -1,4 +1,4 @@
-"""Training frames from the user's files."""
+"""Provide training frames from the user's files."""
 
 import dataclasses
 import warnings
@@ -21,8 +21,8 @@ from taut.potential.training.dataset import Dataset, hold_out
 from taut.potential.training.frames import Frame
 
 
-class FileSupply:
-    made_here = False
+class FileFrames:
+    generates_frames = False
 
     def __init__(
         self, paths: Sequence[Path], kind: str | None, keys: dict[str, str], validation: float, seed: int
@@ -71,9 +71,9 @@ class FileSupply:
         return self._settings | checksums
 
     def as_version_1(self) -> EarlierReading:
-        """A run with a checkpoint of version 1 used every label with the same weight, and drew from all frames."""
+        """Read the data as runs with a version 1 checkpoint did: with equal weights, and drawing from all frames."""
         reader = LabelReader(self._keys, weighs=False)
-        with warnings.catch_warnings(action="ignore", category=TautWarning):  # The first reading gave them.
+        with warnings.catch_warnings(action="ignore", category=TautWarning):  # The first reading has warned already.
             labels = [reader.read(atoms) for path in self._paths for atoms in read_frames(path, self._kind)]
         pairs = [
             (frame, dataclasses.replace(frame, labels=own, held_out=False))

@@ -1,4 +1,4 @@
-"""DeePMD's files, taut's folders and the hub."""
+"""Test opening DeePMD's files, taut's folders and models on the Hub."""
 
 import dataclasses
 import fnmatch

@@ -1,4 +1,4 @@
-"""Frames for distillation: structures are rattled, strained and moved by the student, and the teacher labels them."""
+"""Generate frames for distillation by rattling, straining and the student's own MD. The teacher labels them."""
 
 import itertools
 import time
@@ -26,18 +26,18 @@ from taut.potential.training.dataset import Dataset
 from taut.potential.training.frames import Frame
 from taut.potential.training.options import STAGES, Options
 
-_LAST_STAGE = STAGES * 3 // 4  # What is left settles on the frames that there are.
-_TIME_SHARE, _EPOCHS, _MOST_ATOMS = 0.25, 25, 1_500_000
-_FRAMES_A_WALK, _STEPS_A_FRAME, _WALKS_A_VALIDATION = 5, 30, 20
-_LEAST_ATOMS, _WILD_FORCE = 32, 50.0
+_LAST_STAGE = STAGES * 3 // 4  # Later stages add no frames, so that training can converge.
+_TIME_SHARE, _EPOCHS, _MAX_ATOMS = 0.25, 25, 1_500_000
+_FRAMES_PER_TRAJECTORY, _STEPS_PER_FRAME, _HOLD_OUT_EVERY = 5, 30, 20
+_MIN_ATOMS, _MAX_FORCE = 32, 50.0
 _NOT_METALS = [
     atomic_numbers[symbol]
     for symbol in "H He B C N O F Ne Si P S Cl Ar Ge As Se Br Kr Sb Te I Xe At Rn".split()  # noqa: SIM905
 ]
 
 
-class TeacherSupply:
-    made_here = True
+class TeacherFrames:
+    generates_frames = True
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class TeacherSupply:
         options: Options,
         device: Device,
     ) -> None:
-        """`key` tells this teacher from another, when a run is resumed."""
+        """Check and enlarge the structures. `key` identifies the teacher when a run is resumed."""
         check_number("--temperature", temperature, 1, 1e5, "K")
         if not given:
             raise InputError("Distilling needs at least one structure.")
@@ -72,7 +72,7 @@ class TeacherSupply:
             for array in (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc)
         )
         structures = xxhash.xxh3_64_hexdigest(b"".join(part.tobytes() for part in parts))
-        first = self._label(self._structures[0], "given", held_out=False)  # Two of one class may differ.
+        first = self._label(self._structures[0], "given", held_out=False)  # Two teachers of one class may differ.
         return {
             "teacher": [self._key, first and f"{first.labels.energy:.5g}"],
             "structures": structures,
@@ -94,13 +94,13 @@ class TeacherSupply:
         for place, atoms in zip(self._places, self._structures, strict=True):
             if not (frame := self._label(atoms, "given", held_out=False)):
                 raise InputError(
-                    f"{place}: The teacher's labels are not finite, or its forces pass {_WILD_FORCE:g} eV/Å. Relax the "
+                    f"{place}: The teacher's labels are not finite, or its forces pass {_MAX_FORCE:g} eV/Å. Relax the "
                     "structure first, or remove it."
                 )
             frame.place = place
             frames.append(frame)
         for index in self._budget(least=8, atoms_each=len(atoms), atoms_so_far=0):
-            rattled = self._disturbed(random, rattle=0.15)
+            rattled = self._perturbed(random, rattle=0.15)
             frames += filter(None, [self._label(rattled, "rattled", held_out=index % 20 == 1)])
         self._number(frames[len(self._structures) :], len(self._structures))
         return frames
@@ -111,10 +111,10 @@ class TeacherSupply:
         random, frames = np.random.default_rng([self._options.seed, 4, stage]), list[Frame]()
         evaluator = Evaluator(student, tabulate(student), self._device, warns=False)
         so_far = sum(len(frame.atoms) for frame in data.frames)
-        for index in self._budget(least=1, atoms_each=data.mean_size * _FRAMES_A_WALK, atoms_so_far=so_far):
-            # Whole walks are held out, since their frames resemble each other.
-            held_out = (index + stage) % _WALKS_A_VALIDATION == 0
-            frames += self._walk(evaluator, data, random, held_out)
+        for index in self._budget(least=1, atoms_each=data.mean_size * _FRAMES_PER_TRAJECTORY, atoms_so_far=so_far):
+            # Whole trajectories are held out, since their frames resemble each other.
+            held_out = (index + stage) % _HOLD_OUT_EVERY == 0
+            frames += self._short_trajectory(evaluator, data, random, held_out)
         self._number(frames, len(data.frames))
         return frames
 
@@ -123,16 +123,19 @@ class TeacherSupply:
             frame.place = Place(f"the explored structures that {self._name} labelled", number)
 
     def _budget(self, least: int, atoms_each: float, atoms_so_far: int) -> Iterator[int]:
-        """Counts pieces of work for one stage: by the clock, or so that each frame is learned from often enough."""
+        """Yield an index for each piece of sampling in one stage.
+
+        Stop when the stage's time is used up, or when more frames would each be trained on too rarely.
+        """
         seconds, steps, started = self._options.seconds, self._options.steps, time.monotonic()
-        atoms = min(_MOST_ATOMS, steps * self._options.batch / _EPOCHS if steps else _MOST_ATOMS) / (_LAST_STAGE + 1)
+        atoms = min(_MAX_ATOMS, steps * self._options.batch / _EPOCHS if steps else _MAX_ATOMS) / (_LAST_STAGE + 1)
         for index in itertools.count():
             late = seconds is not None and time.monotonic() - started > seconds * _TIME_SHARE / STAGES
-            if index >= least and (late or index * atoms_each >= atoms or atoms_so_far > _MOST_ATOMS):
+            if index >= least and (late or index * atoms_each >= atoms or atoms_so_far > _MAX_ATOMS):
                 return
             yield index
 
-    def _disturbed(self, random: np.random.Generator, rattle: float) -> Atoms:
+    def _perturbed(self, random: np.random.Generator, rattle: float) -> Atoms:
         atoms = self._structures[random.integers(len(self._structures))].copy()
         if not np.isin(atoms.numbers, _NOT_METALS).any() and random.random() < 0.75:
             atoms.numbers = random.permutation(atoms.numbers)
@@ -146,41 +149,46 @@ class TeacherSupply:
         )
         return atoms
 
-    def _walk(
+    def _short_trajectory(
         self, evaluator: Evaluator, data: Dataset, random: np.random.Generator, held_out: bool
     ) -> Iterator[Frame]:
-        """Half go on from an earlier frame, which is how melts and defects are reached."""
-        goes_on = not held_out and random.random() < 0.5
+        """Yield labelled frames of a short MD run.
+
+        Half of the runs continue an earlier frame, to reach melts and defects.
+        """
+        continues = not held_out and random.random() < 0.5
         atoms = (
             data.training[random.integers(len(data.training))].atoms
-            if goes_on
-            else self._disturbed(random, rattle=0.05)
+            if continues
+            else self._perturbed(random, rattle=0.05)
         )
         temperature = self._temperature * random.uniform(0.05, 1)
         timestep = float(np.clip(0.6 * np.sqrt(atoms.get_masses().min()), 0.5, 4))
         settings = Settings(
             "nvt", temperature, timestep=timestep, thermostat_time=10 * timestep, seed=int(random.integers(2**31))
         )
-        motion = Integrator(evaluator, atoms, None, settings)
-        motion.draw_velocities()
-        for _ in range(_FRAMES_A_WALK):
+        integrator = Integrator(evaluator, atoms, None, settings)
+        integrator.draw_velocities()
+        for _ in range(_FRAMES_PER_TRAJECTORY):
             try:
-                if not motion.step:
-                    motion.start()
-                for _ in range(_STEPS_A_FRAME):
-                    motion.advance()
+                if not integrator.step:
+                    integrator.start()
+                for _ in range(_STEPS_PER_FRAME):
+                    integrator.advance()
             except InputError:
-                return  # The student has lost its way.
+                return  # The student's dynamics blew up.
             moved = atoms.copy()
-            moved.positions = motion.positions
+            moved.positions = integrator.positions
             third = min(2, int(3 * temperature / self._temperature))
             group = f"dynamics, {third * self._temperature / 3:.0f} to {(third + 1) * self._temperature / 3:.0f} K"
-            if motion.temperature > 4 * self._temperature + 1000 or not (frame := self._label(moved, group, held_out)):
+            if integrator.temperature > 4 * self._temperature + 1000 or not (
+                frame := self._label(moved, group, held_out)
+            ):
                 return
             yield frame
 
     def _label(self, atoms: Atoms, group: str, held_out: bool) -> Frame | None:
-        """None for a structure that is too wild to learn from."""
+        """Label a structure with the teacher. Return None if its labels are not finite or its forces are too large."""
         asked = atoms.copy()
         asked.info = self._structures[0].info.copy()
         asked.calc = self._teacher
@@ -197,11 +205,10 @@ class TeacherSupply:
         except Exception as problem:  # The teacher is anyone's code.
             raise InputError(
                 f"The teacher {self._name} failed on {atoms.get_chemical_formula()}: {type(problem).__name__}: "
-                f"{problem}. "
-                "Check that it runs on these structures by itself."
+                f"{problem}. Check that it runs on these structures by itself."
             ) from problem
         if not (
-            np.isfinite(energy) and np.abs(forces).max() < _WILD_FORCE and (stress is None or np.isfinite(stress).all())
+            np.isfinite(energy) and np.abs(forces).max() < _MAX_FORCE and (stress is None or np.isfinite(stress).all())
         ):
             return None
         plain = Atoms(numbers=atoms.numbers, positions=atoms.positions, cell=atoms.cell, pbc=atoms.pbc)
@@ -209,9 +216,9 @@ class TeacherSupply:
 
 
 def _enlarged(given: Atoms) -> Atoms:
-    """A small cell would show the student too few kinds of disorder."""
+    """Repeat a small cell, which would show the student too few kinds of disorder."""
     atoms = given.copy()
     atoms.constraints, counts = [], np.ones(3, int)
-    while atoms.pbc.any() and len(atoms) * counts.prod() < _LEAST_ATOMS:
+    while atoms.pbc.any() and len(atoms) * counts.prod() < _MIN_ATOMS:
         counts[np.where(atoms.pbc, counts * atoms.cell.lengths(), np.inf).argmin()] += 1
     return atoms.repeat(counts) if counts.prod() > 1 else atoms
