@@ -53,6 +53,12 @@ def test_a_module_opens_whole():
     assert np.linalg.norm(found - np.load(GOLDEN / "module-v3.npy")) < 0.03 * np.linalg.norm(found)
 
 
+def test_a_pickled_module_still_finds_its_classes():
+    """torch.save of a whole module names the classes of its layers and formats, so those stay where they are."""
+    found = torch.load(GOLDEN / "module-v3.pickled.pt", weights_only=False)(torch.arange(20.0).cos()).detach().numpy()
+    assert np.linalg.norm(found - np.load(GOLDEN / "module-v3.npy")) < 0.03 * np.linalg.norm(found)
+
+
 def test_a_lossless_folder_still_exports_its_source(tmp_path):
     export_model(GOLDEN / "folder-v2-lossless", tmp_path, lambda _: None)
     assert xxhash.xxh3_64_hexdigest((tmp_path / "model.safetensors").read_bytes()) == "8a69cf76543acc4c"

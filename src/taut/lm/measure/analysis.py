@@ -1,4 +1,4 @@
-"""taut analyze: how compressible each layer's keys and values are, after KV-CoRE."""
+"""Measure for `taut analyze` how compressible each layer's keys and values are, after KV-CoRE."""
 
 import html
 from collections.abc import Callable
@@ -27,7 +27,7 @@ ENERGY = 0.99
 
 
 def effective_rank(singular_values: np.ndarray) -> float:
-    """As a share of the width: 1 if all directions are used equally."""
+    """Return the effective rank as a share of the width. It is 1 if all directions are used equally."""
     return float(np.exp(entropy(singular_values))) / len(singular_values) if singular_values.any() else 0.0
 
 
@@ -41,7 +41,7 @@ class Analysis:
     model: str
     text: str
     tokens: int
-    spectra: np.ndarray  # Singular values, as [layer][keys, values][direction].
+    spectra: np.ndarray  # These are the singular values, as [layer][keys, values][direction].
 
     @property
     def layers(self) -> list[dict[str, dict[str, float]]]:

@@ -1,4 +1,4 @@
-"""The facts that `taut info` shows."""
+"""Gather the facts that `taut info` shows."""
 
 from collections import Counter
 from typing import Any

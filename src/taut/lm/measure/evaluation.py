@@ -1,4 +1,4 @@
-"""How far one model's predictions are from another's, by the protocol of llama.cpp's llama-perplexity."""
+"""Measure how far one model's predictions are from another's, by the protocol of llama.cpp's llama-perplexity."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,9 +25,9 @@ _LEAST_LOG_PROBABILITY = -16  # llama.cpp leaves out the terms below this.
 
 @dataclass(frozen=True)
 class Quality:
-    kl: float  # Mean KL divergence from the reference, in nats.
+    kl: float  # This is the mean KL divergence from the reference, in nats.
     kl_standard_error: float
-    top1_agreement: float  # The share of positions at which both models rank the same token first.
+    top1_agreement: float  # At this share of the positions, both models rank the same token first.
     perplexity: float
     reference_perplexity: float
     scored_tokens: int
@@ -35,7 +35,7 @@ class Quality:
 
 @dataclass(frozen=True)
 class Subject:
-    """An engine, and a codec through which every prompt passes, as if it had been idle."""
+    """The subject of a measurement is an engine. With a codec, every prompt is offloaded and restored first."""
 
     engine: Engine
     codec: "Codec | None" = None
@@ -56,13 +56,13 @@ class Subject:
 
 
 def scored_count(chunk: list[int]) -> int:
-    """The second half of a chunk, or as much of a longer one."""
+    """Return how many tokens are scored: the second half of a usual chunk, and no more of a longer one."""
     size = min(len(chunk), CHUNK_TOKENS)
     return size - size // 2 - 1
 
 
 def log_probabilities(engine: Engine, chunk: list[int], codec: "Codec | None" = None) -> np.ndarray:
-    """For the chunk's last tokens, with what comes before them as the prompt."""
+    """Return the log-probabilities at the chunk's scored tokens. What comes before them is the prompt."""
     wanted = scored_count(chunk)
     prompt = chunk[: -wanted - 1]
     read = Subject(engine, codec).read(prompt, len(prompt))
@@ -70,7 +70,7 @@ def log_probabilities(engine: Engine, chunk: list[int], codec: "Codec | None" = 
 
 
 def kl_divergences(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """For each row of log-probabilities."""
+    """Return the KL divergence for each row of log-probabilities."""
 
     def of_row(q: np.ndarray, p: np.ndarray) -> np.float64:
         counted = p > _LEAST_LOG_PROBABILITY
@@ -90,7 +90,7 @@ def score(
     advance: Callable[[float], None],
     codec: "Codec | None" = None,
 ) -> Quality:
-    """`expected` gives the reference's `log_probabilities` of a chunk."""
+    """Score a model on the chunks. `expected` gives the reference's `log_probabilities` of a chunk."""
     scores: list[tuple[float, ...]] = []
     advance(0.0)
     for number, chunk in enumerate(chunks, 1):
@@ -106,7 +106,7 @@ def score(
 
 
 def log_softmax(logits: np.ndarray, engine: Engine) -> np.ndarray:
-    """In place."""
+    """Turn logits into log-probabilities, in place."""
     if not np.isfinite(logits).all():
         raise ModelError(f"{engine.weights.checkpoint.entry} gives logits that are not finite. Check its weights.")
     for row in logits:
@@ -118,7 +118,7 @@ def log_softmax(logits: np.ndarray, engine: Engine) -> np.ndarray:
 def read_chunks(
     model: Source, reference: Source, text: Path, chunks: int | None, context: int | None = None
 ) -> list[list[int]]:
-    """`chunks` defaults to 16, or to 4 of a longer `context`, or to as many as the text has."""
+    """Cut a text into chunks to score on. By default there are up to 16, or up to 4 of a longer `context`."""
     from taut.lm.documents.reading import read_first_documents
     from taut.lm.documents.tokens import encode_documents, template_for
 

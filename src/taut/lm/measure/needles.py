@@ -1,4 +1,4 @@
-"""Retrieval from a long context: codes are hidden in a text, and the model is asked for each one."""
+"""Test retrieval from a long context, as a needle in a haystack: hide codes in a text, and ask for each one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Haystack:
 
 
 def hide_needles(prompts: Prompts, filler: list[int], count: int) -> Haystack:
-    """No longer than the filler, with a question and its answer. The depths are even, and the codes always the same."""
+    """Hide the same codes every time, at even depths. With a question and its answer, the text fits in the filler."""
     check_integer("needles", count, 1, MOST_NEEDLES)
 
     def encode(text: str) -> list[int]:
@@ -75,7 +75,7 @@ def hide_needles(prompts: Prompts, filler: list[int], count: int) -> Haystack:
 
 
 def needles_found(subject: Subject, haystack: Haystack, advance: Callable[[float], None]) -> int:
-    """A needle is found if greedy decoding would give its whole code. Retention sees each question on its own."""
+    """Count the needles whose whole code greedy decoding would give. Eviction sees each question on its own."""
     advance(0.0)
     read, found = subject.read(haystack.tokens, len(haystack.tokens) + min(len(q) for q, _ in haystack.questions)), 0
     for number, (question, answer) in enumerate(haystack.questions, 1):

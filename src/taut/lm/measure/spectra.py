@@ -1,4 +1,4 @@
-"""The keys and values that text gives, before rotation, and their second moments."""
+"""Collect the keys and values that a text gives, before RoPE, and their second moments."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,7 +12,7 @@ from taut.kernels.device import Device
 from taut.lm.generate.engine import Feed, StepRunner
 from taut.lm.models.source import Source
 
-Sides = tuple[np.ndarray, np.ndarray]  # Keys and values, as [token][head and dimension].
+Sides = tuple[np.ndarray, np.ndarray]  # These are the keys and the values, as [token][head and dimension].
 
 
 def attention_steps(plan: Plan) -> list[Attend]:
@@ -20,7 +20,7 @@ def attention_steps(plan: Plan) -> list[Attend]:
 
 
 def head_columns(step: Attend, side: int) -> np.ndarray:
-    """Where the keys (0) or the values (1) lie in their buffer."""
+    """Return the columns of their buffer in which the keys (0) or the values (1) lie."""
     places = np.arange(step.heads.kv)[:, None] * step.head_stride + np.arange(step.heads.size)
     return np.asarray(step.inputs[1 + side].offset + places.ravel())
 
@@ -28,7 +28,7 @@ def head_columns(step: Attend, side: int) -> np.ndarray:
 def keys_and_values(
     source: Source, texts: Sequence[list[int]], device: Device, advance: Callable[[float], None]
 ) -> Iterator[list[Sides]]:
-    """For each text, those of every layer."""
+    """Yield the keys and values of every layer, for one text at a time."""
     plan, layers = source.plan, attention_steps(source.plan)
     buffers = list(dict.fromkeys(plan.buffers[value.buffer] for step in layers for value in step.inputs[1:3]))
     runner = StepRunner(plan.steps[: plan.steps.index(layers[-1]) + 1], source.weights, device, [], buffers)
@@ -47,7 +47,7 @@ def keys_and_values(
 
 
 class Moment:
-    """Of rows that arrive in batches."""
+    """A moment sums the outer products of rows that arrive in batches."""
 
     def __init__(self, width: int, dtype: type = np.float64) -> None:
         self.count, self.sum = 0, np.zeros(width)
@@ -61,5 +61,5 @@ class Moment:
 
     @interruptible
     def singular_values(self) -> np.ndarray:
-        """Of all the rows, largest first."""
+        """Return the singular values of all the rows, the largest first."""
         return np.sqrt(np.maximum(np.linalg.eigvalsh(self.gram)[::-1], 0))

@@ -1,4 +1,4 @@
-"""Speed as llama-bench defines it, and as a share of what the machine can do."""
+"""Measure speed as llama-bench defines it, and as a share of what the machine can do."""
 
 import statistics
 import time
@@ -25,7 +25,7 @@ from taut.lm.state.sequence import Sequence
 if TYPE_CHECKING:
     from taut.lm.state.kvtc import Codec
 
-_PROBE_BYTES = 160_000_000  # Larger than most caches, yet within the memory that running a model may add.
+_PROBE_BYTES = 160_000_000  # This exceeds most CPU caches, and stays within the memory that a run may add.
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Speed:
     decode_tokens_per_s: float | None
     prefill_samples: list[float]
     decode_samples: list[float]
-    cache_bytes: int  # Held at that depth.
-    cache_bytes_read: int  # By the next token.
+    cache_bytes: int  # The KV cache has this size at that depth.
+    cache_bytes_read: int  # The next token reads this much of it.
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,17 @@ class OffloadSpeed:
 @dataclass(frozen=True)
 class Limits:
     bandwidth_bytes_per_s: float
-    bandwidth_share: float | None  # Of decode: the weights and the cache that a token reads.
+    bandwidth_share: float | None  # Decode reaches this share, counting the weights and the cache that it reads.
     arithmetic: str
     arithmetic_peak_macs_per_s: float
-    arithmetic_share: float | None  # Of prefill: the multiply-adds of its matrix products.
+    arithmetic_share: float | None  # Prefill reaches this share, counting its matrix products.
 
 
 def measure_speed(engine: Engine, prompt: int, generate: int, depth: int = 0, repetitions: int = 3) -> Speed:
-    """Prefill reads `prompt` random tokens and gives the last one's logits; decode reads `generate` of them one at a
-    time, with logits and without sampling. Both start after `depth` tokens, and both are warmed up."""
+    """Time a prefill of `prompt` random tokens, and a decode of `generate` tokens with logits but no sampling.
+
+    Both start after `depth` tokens, and both are warmed up.
+    """
     for name, value in {"prompt": prompt, "generate": generate, "depth": depth}.items():
         check_integer(name, value, 0)
     check_integer("repetitions", repetitions, 1)
@@ -81,7 +83,7 @@ def measure_speed(engine: Engine, prompt: int, generate: int, depth: int = 0, re
     base.prompt_length = depth or None
     engine.forward(Feed(base, tokens[:depth], 0))
     if depth and base.is_shareable:
-        base.reserve(1)  # Frees the open copies of pages that were just packed.
+        base.reserve(1)  # This frees the open copies of pages that were just packed.
 
     def prefill(sequence: Sequence, count: int) -> None:
         engine.forward(Feed(sequence, tokens[depth : depth + count]))
@@ -116,18 +118,17 @@ def measure_speed(engine: Engine, prompt: int, generate: int, depth: int = 0, re
 
 
 def measure_offloading(engine: Engine, codec: "Codec", count: int) -> OffloadSpeed:
-    """On random tokens."""
+    """Time offloading and restoring on random tokens."""
     tokens = np.random.default_rng(0).integers(engine.plan.vocabulary, size=count).tolist()
     return time_offloading(engine, codec, tokens)[0]
 
 
 def time_offloading(engine: Engine, codec: "Codec", tokens: list[int]) -> tuple[OffloadSpeed, Sequence, Sequence]:
-    """With the sequence as it was read, and as it was restored."""
+    """Return the times, the sequence as it was prefilled, and the sequence as it was restored."""
+    # The warm-up also packs the bases.
     live, restored, warm_up = (engine.new_sequence() for _ in range(3))
     engine.forward(Feed(warm_up, tokens[:BATCH_ROWS], 0))
-    run_through(
-        codec.restore(run_through(codec.offload(warm_up)), engine.new_sequence(), len(tokens))
-    )  # Packs the bases.
+    run_through(codec.restore(run_through(codec.offload(warm_up)), engine.new_sequence(), len(tokens)))
     times = [time.perf_counter()]
     engine.forward(Feed(live, tokens, 0))
     times.append(time.perf_counter())
@@ -139,7 +140,7 @@ def time_offloading(engine: Engine, codec: "Codec", tokens: list[int]) -> tuple[
 
 
 def _products(step: Step) -> list[tuple[Linear, float]]:
-    """Each matrix, with the share of tokens that read it."""
+    """Return each matrix that the step multiplies by, with the share of tokens that read it."""
     if isinstance(step, Experts):
         share = step.chosen / len(step.experts)
         return [(step.router, 1.0), *((w, share) for expert in step.experts for w in expert.linears().values())]
@@ -147,7 +148,7 @@ def _products(step: Step) -> list[tuple[Linear, float]]:
 
 
 def measure_limits(engine: Engine, speed: Speed) -> Limits:
-    rows, token_bytes, work = speed.prompt, 0.0, [0.0, 0.0]  # Multiply-adds in fp32, and in int8.
+    rows, token_bytes, work = speed.prompt, 0.0, [0.0, 0.0]  # It counts multiply-adds in fp32 and in int8.
     for step in with_selection(engine.plan.steps):
         if isinstance(step, Select):
             rows = 1
