@@ -1,4 +1,4 @@
-"""What taut raises. A message names the thing, what was found, what was expected and the next step."""
+"""Define taut's errors. A message names the thing, what was found, what was expected and the next step."""
 
 import numbers
 

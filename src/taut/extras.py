@@ -1,4 +1,4 @@
-"""The optional dependencies, each named with the command that installs it."""
+"""Check that an optional dependency is installed, and name the command that installs it."""
 
 import importlib.util
 
@@ -6,7 +6,7 @@ from taut.errors import TautError
 
 
 class MissingExtraError(TautError, ImportError):
-    """Also an ImportError, since importing a module such as taut.nn may raise it."""
+    """An optional dependency is missing. It is an ImportError too, since importing taut.nn may raise it."""
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:

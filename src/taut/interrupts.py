@@ -1,4 +1,4 @@
-"""Lets Ctrl-C through while NumPy or LAPACK is in one long call.
+"""Let Ctrl-C through while NumPy or LAPACK is in one long call.
 
 Python runs signal handlers only in the main thread, and only between two calls into a library. One product or
 factorization of a large layer takes minutes, so such work runs in another thread while the main one waits.
@@ -15,13 +15,13 @@ from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
 
 _WAKE_SECONDS = 0.05  # A signal that is delivered to another thread does not wake the main one.
-_UNWINDING_SECONDS = 0.3  # Enough for Python code and taut's own kernels to stop.
+_UNWINDING_SECONDS = 0.3  # This is enough for Python code and taut's own kernels to stop.
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
 def interruptible(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Makes signal handlers run on time during `function`, provided that its long calls release the GIL.
+    """Make signal handlers run on time during `function`, provided that its long calls release the GIL.
 
     When a handler raises, the caller gets the exception at once. The function is stopped as soon as its current
     library call returns, which may be later, so it must change nothing that the caller will use again.
@@ -79,9 +79,10 @@ class _Worker(threading.Thread, Generic[_Result]):
 
 @atexit.register
 def _wait_for_abandoned_calls() -> None:
-    """OpenBLAS frees its buffers when the process exits, and a call that is still using them would crash or hang.
+    """Wait at exit for interrupted library calls to return.
 
-    A script that dies of KeyboardInterrupt need not wait: Python ends it by the signal, which skips that clean-up.
+    OpenBLAS frees its buffers at exit, and a call that is still using them would crash or hang. A script that dies of
+    KeyboardInterrupt need not wait: Python ends it by the signal, which skips that clean-up.
     """
     if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and not hasattr(sys, "ps1"):
         return

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 import time
@@ -10,31 +9,8 @@ import pytest
 from tiny import TOKENS
 
 import taut
-from taut.system.machine import usable_cores
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler interfaces")
-SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, 8),
-        ({"sys/fs/cgroup/cpu.max": "max 100000"}, 8),
-        ({"sys/fs/cgroup/cpu.max": "150000 100000"}, 1),
-        ({"sys/fs/cgroup/cpu.max": "20000 100000"}, 1),
-        ({"proc/self/cgroup": "0::/jobs/mine", "sys/fs/cgroup/jobs/cpu.max": "300000 100000"}, 3),
-        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 2),
-        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 8),
-        ({SIBLINGS.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}, 4),
-    ],
-)
-def test_default_is_the_least_of_affinity_cores_and_quota(tmp_path, monkeypatch, files, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path) == expected
 
 
 def run_script(script, *arguments):

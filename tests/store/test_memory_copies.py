@@ -14,7 +14,6 @@ from taut.kernels.choice import choose_cpu
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.models.source import open_source
 from taut.store import memory_copies
-from taut.system.machine import available_memory
 
 
 @pytest.fixture(params=["packed", "sharded", "pickled", "with an adapter"])
@@ -69,18 +68,3 @@ def test_weights_that_do_not_fit_are_mapped_with_a_warning(original, compressed,
     for folder in (original, compressed):
         with pytest.warns(taut.TautWarning, match="read from disk as they are needed"):
             assert not isinstance(open_source(folder, private=True).weights.checkpoint.files[0].data, memoryview)
-
-
-def test_a_containers_limit_counts(tmp_path):
-    files = {
-        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable:   5000 kB\n",
-        "proc/self/cgroup": "0::/pod/app\n",
-        "sys/fs/cgroup/pod/app/memory.max": "max\n",
-        "sys/fs/cgroup/pod/memory.stat": "anon 1000000\nfile 2000000\n",
-    }
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content)
-    assert available_memory(tmp_path) == 5_120_000
-    (tmp_path / "sys/fs/cgroup/pod/memory.max").write_text("4000000\n")
-    assert available_memory(tmp_path) == 3_000_000

@@ -1,4 +1,4 @@
-"""How Ctrl-C and SIGTERM end a command: it unwinds, which removes partial output, and a watchdog bounds the wait."""
+"""End a command on Ctrl-C or SIGTERM. It unwinds, which removes partial output, and a watchdog bounds the wait."""
 
 import contextlib
 import os
@@ -10,20 +10,20 @@ from types import FrameType
 from taut.errors import TautError
 from taut.system.process import CTRL_C, STOP_SIGNALS, handle_stop_signals, signal_self
 
-_UNWINDING_MILLISECONDS = 1500  # From the signal to the end of the command's own clean-up.
-_SHUTDOWN_MILLISECONDS = 500  # For the interpreter to exit after that, which it does not while a thread is busy.
+_UNWINDING_MILLISECONDS = 1500  # The command has this long after the signal to clean up.
+_SHUTDOWN_MILLISECONDS = 500  # The interpreter then has this long to exit, which a busy thread would prevent.
 
 
 def exit_at_once_on_signals() -> None:
-    """For start-up, when there is nothing to clean up, and an exception could only spoil an import."""
+    """Exit on a signal without unwinding. At start-up there is nothing to clean up, and it would spoil an import."""
     handle_stop_signals(lambda number, _: os._exit(128 + number))
 
 
 @contextlib.contextmanager
 def unwinding_on_signals(*, watched: bool, saves_work: bool) -> Iterator[None]:
-    """Ctrl-C raises KeyboardInterrupt and SIGTERM raises SystemExit. Either ends as the status 128 + its number.
+    """Turn Ctrl-C into KeyboardInterrupt and SIGTERM into SystemExit, and exit with 128 + the signal's number.
 
-    A `watched` command that takes too long over that is ended as if it had been killed. One that `saves_work` only has
+    A `watched` command that takes too long to unwind is ended as if it had been killed. One that `saves_work` only has
     to begin unwinding in time.
     """
     end_after: Callable[[int, int], None] = lambda milliseconds, status: None  # noqa: E731
@@ -37,7 +37,7 @@ def unwinding_on_signals(*, watched: bool, saves_work: bool) -> Iterator[None]:
         raise KeyboardInterrupt if number == CTRL_C else SystemExit(128 + number)
 
     def send_again(unraisable: "sys.UnraisableHookArgs") -> None:
-        """Python prints and drops an exception that is raised in a finalizer."""
+        """Repeat the signal if its exception was raised in a finalizer, where Python would print and drop it."""
         if received and isinstance(unraisable.exc_value, KeyboardInterrupt | SystemExit):
             threading.Timer(0.05, signal_self, [received]).start()
         else:

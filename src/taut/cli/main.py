@@ -1,4 +1,4 @@
-"""The entry point, and the one place where a failure becomes a message and an exit status."""
+"""Run the command line. This is the one place where a failure becomes a message and an exit status."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: object) -
 
 def main() -> None:
     exit_at_once_on_signals()
-    from taut.cli.app import app  # Late, so that Ctrl-C is already handled while the commands load.
+    from taut.cli.app import app  # Imported late, so that Ctrl-C is already handled while the commands load.
 
     warnings.showwarning = _show_warning  # type: ignore[assignment]
     if hasattr(sys.stdout, "reconfigure"):

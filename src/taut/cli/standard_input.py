@@ -1,4 +1,4 @@
-"""A prompt's text on standard input."""
+"""Read a prompt's text from standard input."""
 
 import os
 import stat
@@ -10,7 +10,7 @@ from taut.errors import InputError
 from taut.system.streams import is_pipe, wait_until_readable
 
 _MOST_BYTES = 64_000_000
-_WAIT_SECONDS = 2  # For a pipe's first byte, counted from before the model is loaded.
+_WAIT_SECONDS = 2  # A pipe has this long to send its first byte, counted from before the model is loaded.
 
 
 def read_input() -> str:
@@ -28,7 +28,8 @@ def with_piped_input(prompt: str, started: float) -> str:
     except (AttributeError, OSError, ValueError):  # There is no standard input.
         return prompt
     if stat.S_ISREG(mode):
-        if os.lseek(descriptor, 0, os.SEEK_CUR):  # As in `while read line; do taut run ...; done < file`.
+        # The caller is reading it, as in `while read line; do taut run ...; done < file`.
+        if os.lseek(descriptor, 0, os.SEEK_CUR):
             return prompt
     elif not is_pipe(descriptor):
         return prompt

@@ -1,1 +1,1 @@
-"""Choosing the numbers. This package sees only matrices and statistics, never a model."""
+"""Quantize, prune and factor matrices. This package sees only matrices and statistics, never a model."""

@@ -1,4 +1,4 @@
-"""Spending a budget of bits where they remove the most error."""
+"""Spend a budget of bits where they remove the most error."""
 
 import heapq
 from collections.abc import Mapping
@@ -12,9 +12,9 @@ _MOST_CHOICES = 1 << 26
 def allocate_bits(
     sizes: Mapping[str, int], sensitivities: Mapping[str, float], least: int, average: float, most: int = 8
 ) -> dict[str, int]:
-    """Bits for each matrix, from `least` to `most`, with at most `average` a weight over all of them.
+    """Return a bit width for each matrix, from `least` to `most`, with at most `average` bits a weight overall.
 
-    A sensitivity is the loss that a matrix causes at `least` bits; each further bit leaves a quarter of it.
+    A sensitivity is the loss that a matrix causes at `least` bits. Each further bit divides it by four.
     """
     bits = dict.fromkeys(sizes, least)
     budget = (average - least) * sum(sizes.values())
@@ -30,11 +30,14 @@ def allocate_bits(
 
 
 class Frontier:
-    """The least total loss at every total size, when each item takes one of its options: a knapsack, solved by
-    dynamic programming. Sizes are rounded up to a fine step, so a choice is never larger than it is listed."""
+    """The least total loss at every total size, when each item takes one of its options.
+
+    This is a knapsack problem, solved by dynamic programming. Sizes are rounded up to a fine step, so a choice is never
+    larger than its listed size.
+    """
 
     def __init__(self, sizes: np.ndarray, losses: np.ndarray) -> None:
-        """Both are [item][option]."""
+        """Solve for `sizes` and `losses`, which are both [item][option]."""
         self._item_losses = losses
         extra = sizes - sizes.min(axis=1, keepdims=True)
         self.least_size = int(sizes.min(axis=1).sum())
@@ -55,11 +58,11 @@ class Frontier:
             self._losses = best
 
     def within_size(self, size: int) -> list[int]:
-        """Each item's option. A size below the least gives the smallest ones."""
+        """Return each item's option, for the least loss within `size`. If nothing fits, return the smallest ones."""
         return self._trace(min(max(size - self.least_size, 0) // self._step, len(self._losses) - 1))
 
     def within_loss(self, loss: float) -> list[int]:
-        """The smallest choice that meets the loss, or else the one that comes closest."""
+        """Return the smallest choice that meets the loss, or else the one that comes closest."""
         return self._trace(int(np.argmax(self._losses <= max(loss, self._losses[-1]))))
 
     def loss_of(self, options: list[int]) -> float:

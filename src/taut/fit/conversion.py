@@ -1,4 +1,4 @@
-"""Number formats that are fitted a group at a time, from the weights alone."""
+"""Convert weights to number formats such as NF4, FP8 and MX, a group at a time and without calibration."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ from taut.formats.transform import padded
 from taut.store.slabs import slabs
 
 FLOAT_GROUPS = range(HALF_UNIT, 4097, HALF_UNIT)
-WHOLE_ROW = 0  # As a group size.
+WHOLE_ROW = 0  # As a group size, this gives each row one scale.
 
 
 def nearest_codes(levels: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """A tie goes to the even code, and of equal levels the first is used."""
+    """Return the code of each value's nearest level. A tie goes to the even code, and equal levels to the first."""
     rising, codes = np.unique(levels, return_index=True)
     middles = (rising[:-1] + rising[1:]) / 2
     middles = np.where(codes[1:] % 2 == 0, np.nextafter(middles, np.float32(-np.inf)), middles)
@@ -30,7 +30,7 @@ def nearest_codes(levels: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def divided(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Zero where the scale is, which it may become when it is rounded."""
+    """Return values / scales, with zero where a scale is zero, as rounding may leave it."""
     scales = scales.astype(np.float32)
     return np.asarray(values / np.where(scales == 0, np.float32(np.inf), scales))
 
@@ -40,7 +40,7 @@ def to_half(scales: np.ndarray) -> np.ndarray:
 
 
 def in_groups(rows: np.ndarray, group: int) -> np.ndarray:
-    """[output][group][input], padded with zeros."""
+    """Return the rows as [output][group][input], padded with zeros."""
     width = -(-padded(rows.shape[1]) // group) * group
     return np.pad(rows, ((0, 0), (0, width - rows.shape[1]))).reshape(len(rows), -1, group)
 
@@ -51,12 +51,14 @@ def _peaks(groups: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Conversion(Method):
+    """A method that rounds each group to the nearest levels of a table, which a subclass supplies with its scales."""
+
     @abstractmethod
     def grid(self, inputs: int) -> FloatGrid: ...
 
     @abstractmethod
     def convert(self, groups: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The codes, then each stored parameter as [output][group][1]."""
+        """Return the codes, and then each stored parameter as [output][group][1]."""
 
     def tensor_scale(self, peak: float, levels: np.ndarray) -> float:
         return matrix_scale(peak / float(levels.max()) / 256)
@@ -82,7 +84,7 @@ def float_grid(name: str, levels: np.ndarray, group: int, scaling: str) -> Float
 
 @dataclass(frozen=True)
 class NormalFloat(Conversion):
-    """QLoRA's NF4, without the second rounding of its scales. Groups do not run on from one row into the next."""
+    """QLoRA's NF4, without double quantization of its scales. A group never spans two rows."""
 
     group: int = 64
 
@@ -99,7 +101,7 @@ class NormalFloat(Conversion):
 
 @dataclass(frozen=True)
 class SmallFloat(Conversion):
-    """Any float of 3 to 8 bits. The largest weight of a row, or of a group, becomes the largest level."""
+    """A float format of 3 to 8 bits. The largest weight of a row, or of a group, becomes the largest level."""
 
     exponent_bits: int
     mantissa_bits: int
@@ -110,10 +112,8 @@ class SmallFloat(Conversion):
         self.require("group", FLOAT_GROUPS if self.group else [WHOLE_ROW])
 
     def grid(self, inputs: int) -> FloatGrid:
-        name, levels = (
-            f"E{self.exponent_bits}M{self.mantissa_bits}",
-            ocp_float_levels(self.exponent_bits, self.mantissa_bits),
-        )
+        name = f"E{self.exponent_bits}M{self.mantissa_bits}"
+        levels = ocp_float_levels(self.exponent_bits, self.mantissa_bits)
         return float_grid(name, levels, self.group or padded(inputs), "f16")
 
     def convert(self, groups: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -128,7 +128,7 @@ def _check_float(method: Method, exponent_bits: int) -> None:
 
 @dataclass(frozen=True)
 class Posit(Conversion):
-    """Posits are densest near 1, so each row is scaled to an RMS of a half."""
+    """The posit format. Its levels are densest near 1, so each row is scaled to an RMS of a half."""
 
     bits: int = 8
     exponent_bits: int = 0
@@ -152,7 +152,10 @@ class Posit(Conversion):
 
 @dataclass(frozen=True)
 class Microscaled(Conversion):
-    """A power of two for each 32 weights: rounded up so that nothing clips, or down as OCP's MX 1.0 has it."""
+    """OCP's MX formats, whose scale is a power of two for each 32 weights.
+
+    The scale is rounded up so that nothing clips, or down as MX 1.0 specifies.
+    """
 
     exponent_bits: int
     mantissa_bits: int
@@ -206,7 +209,7 @@ class Nvfp4(Conversion):
 
     @staticmethod
     def try_top(groups: np.ndarray, levels: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Codes, scale bytes and squared errors, with each block's largest weight at the level `top`."""
+        """Return codes, scale bytes and squared errors, with each block's largest weight at the level `top`."""
         scale_levels = ocp_float_levels(4, 3)
         stored = nearest_codes(scale_levels, _peaks(groups) / top)
         codes = nearest_codes(levels, divided(groups, scale_levels[stored]))
@@ -215,7 +218,7 @@ class Nvfp4(Conversion):
 
 @dataclass(frozen=True)
 class Absmax(Method):
-    """Symmetric integers, with each group's largest weight at the top level, and inputs rounded the same way."""
+    """Symmetric integer quantization, with each group's largest weight at the top level. Inputs are rounded alike."""
 
     bits: int
     input_bits: int = 8

@@ -1,4 +1,4 @@
-"""CubicQuant: each group's levels lie on a curve s (a t + b t^2 + (1 - a - b) t^3) of its own."""
+"""Implement CubicQuant: each group's levels lie on a curve s (a t + b t^2 + (1 - a - b) t^3) of its own."""
 
 import functools
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ def curve(a: np.ndarray, b: np.ndarray, t: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _candidates(top: int) -> tuple[np.ndarray, np.ndarray]:
-    """(a, b, clip) for each, and the matrix that turns a group's histogram into their errors, up to a constant."""
+    """Return each candidate's (a, b, clip), and a matrix from a group's histogram to their errors, up to a constant."""
     a, b = (
         axis.reshape(-1, 1).astype(np.float16).astype(float)
         for axis in np.meshgrid(np.arange(1, 16) / 10, np.arange(-6, 7) / 5)
@@ -36,7 +36,10 @@ def _candidates(top: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _best_candidates(sizes: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """`sizes` lie in 0..1. A bin's count and sum give its error at any level, so one product scores every curve."""
+    """Return each group's best candidate, given its magnitudes in 0..1.
+
+    A bin's count and sum give its error at any level, so one product scores every curve.
+    """
     bins = (np.minimum(sizes * _BINS, _BINS - 1).astype(np.intp) + _BINS * np.arange(len(sizes))[:, None]).ravel()
     moments = [np.bincount(bins, weights, _BINS * len(sizes)).reshape(-1, _BINS) for weights in (None, sizes.ravel())]
     return np.asarray((np.hstack(moments, dtype=np.float32) @ errors).argmin(axis=1))
@@ -44,7 +47,7 @@ def _best_candidates(sizes: np.ndarray, errors: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Cubic(Conversion):
-    """Curves and clips are searched together on a histogram, and only the best one's scale is refined."""
+    """CubicQuant. Curves and clips are searched together on a histogram, and only the best one's scale is refined."""
 
     bits: int = 4
     group: int = 128

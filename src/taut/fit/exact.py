@@ -1,4 +1,4 @@
-"""Methods that change no weight."""
+"""Compress a matrix without changing any weight."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from taut.store.dtypes import BF16
 
 @dataclass(frozen=True)
 class Lossless(Method):
-    """Whatever is not BF16, or does not shrink, is kept as it is."""
+    """Lossless coding of BF16 weights. A matrix of another type, or one that does not shrink, is kept as it is."""
 
     archive: bool = False
 

@@ -1,4 +1,4 @@
-"""GPTQ's error feedback on other tools' grids, so that exporting copies the codes and rounds nothing again."""
+"""Run GPTQ on other tools' quantization grids, so that exporting copies the codes and rounds nothing again."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ _LARGEST_WEIGHT = 65504
 
 @dataclass(frozen=True, kw_only=True)
 class ExportGrid(Method):
-    """These formats have no scale for the whole matrix, so their fp16 scales bound the weights."""
+    """A method for another tool's format. With no scale for the whole matrix, fp16 scales bound the weights."""
 
     scale_tries: int = 32
     calibrated: bool = True
@@ -92,7 +92,7 @@ class PlainBlocks(ExportGrid):
         return Lossless() if inputs % BLOCK else self
 
     def fit_whole_blocks(self, weights: np.ndarray, site: Site) -> Matrix:
-        # llama.cpp never writes -128, so not all of its kernels need take it.
+        # llama.cpp never writes -128, so some of its kernels may not handle it.
         grid, unused = Grid.of_integers(self.bits, BLOCK), int(self.bits == 8)
         found = self.round(
             weights, site, ScaleSearch(grid.levels[unused:], BLOCK, scale_factors(grid, self.scale_tries))
@@ -117,10 +117,8 @@ class CurvedBlocks(ExportGrid):
     def fit_whole_blocks(self, weights: np.ndarray, site: Site) -> Matrix:
         levels = np.array(IQ4_NL_LEVELS, np.float32)
         factors = np.linspace(0.8, 1.15, self.scale_tries) / np.resize(levels[[0, -1]], self.scale_tries)
-        found, grid = (
-            self.round(weights, site, ScaleSearch(levels, BLOCK, factors)),
-            float_grid(str(self), levels, BLOCK, "f16"),
-        )
+        found = self.round(weights, site, ScaleSearch(levels, BLOCK, factors))
+        grid = float_grid(str(self), levels, BLOCK, "f16")
         scales = pack_parameters(found.scales.astype(np.float16))
         return LevelMatrix(len(weights), weights.shape[1], grid, 1.0, pack_codes(found.codes, 4), scales)
 
@@ -129,7 +127,7 @@ class CurvedBlocks(ExportGrid):
 class SteppedBlocks(ExportGrid):
     """llama.cpp's Q4_K, Q5_K and Q6_K. In Q6_K, each two neighbouring blocks of 16 get the same step.
 
-    The coarse scales follow from the weights as they are, and a block's steps are chosen when its turn comes.
+    The coarse scales are computed from the original weights. A block's steps are chosen when GPTQ reaches it.
     """
 
     bits: int
@@ -174,10 +172,8 @@ class SteppedBlocks(ExportGrid):
             search = ScaleSearch(np.arange(top + 1.0), BLOCK, pairs, offset_steps=_for_blocks(offsets), most_steps=63)
         else:
             coarse = to_half(np.maximum(highs, -lows).max(axis=2) / (60 * top))
-            offsets, search = (
-                coarse,
-                ScaleSearch(grid.levels, BLOCK, scale_factors(grid, self.scale_tries), most_steps=127),
-            )
+            offsets = coarse
+            search = ScaleSearch(grid.levels, BLOCK, scale_factors(grid, self.scale_tries), most_steps=127)
         found = search_codes(
             slab, replace(search, scale_steps=_for_blocks(coarse)), self.feedback(site, BLOCK), site.device
         )

@@ -1,4 +1,4 @@
-"""Low-rank and block low-rank factors, fitted to the outputs that a matrix gives rather than to its weights."""
+"""Fit low-rank and block low-rank factors to the outputs that a matrix gives, rather than to its weights."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _RIDGE = 1e-6
 
 
 def moment_root(moment: np.ndarray) -> np.ndarray:
-    """Lower triangular L with L L^T near the moment, up to a factor. Each channel is damped by its own size."""
+    """Return a lower triangular L with L L^T near the Hessian, up to a factor. Each channel is damped by its size."""
     energy = moment.diagonal().astype(np.float64)
     sizes = np.sqrt(energy + 1e-8 * (energy.mean() or 1.0))
     alike = moment / sizes / sizes[:, None]
@@ -25,16 +25,17 @@ def moment_root(moment: np.ndarray) -> np.ndarray:
 
 
 def truncate(weights: np.ndarray, weighted: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """(V, V^T W), for the `rank` leading left singular vectors V of `weighted`, which is W times a root of the moment.
+    """Return (V, V^T W), where V holds the `rank` leading left singular vectors of `weighted`.
 
-    That is the best map of this rank for those inputs, and it needs no inverse.
+    `weighted` is W times a root of the Hessian. The result is the best map of this rank for those inputs, and it needs
+    no inverse.
     """
     matrix = weighted.astype(np.float64)
     tall = matrix.shape[0] > matrix.shape[1]
     gram = matrix.T @ matrix if tall else matrix @ matrix.T
     energies, vectors = (part[..., ::-1][..., :rank] for part in lapack.eigh(gram))
     energies = np.where(energies > 1e-14 * energies[0], energies, np.inf)
-    # As a product with the matrix, a row of zeros stays exactly that.
+    # Computing this as a product with the matrix keeps a row of zeros exactly zero.
     left = (matrix @ vectors / np.sqrt(energies) if tall else matrix @ (matrix.T @ vectors) / energies).astype(
         np.float32
     )
@@ -46,7 +47,7 @@ def store_factor(factor: np.ndarray, bits: int, site: Site) -> Matrix:
 
 
 def balanced(left: np.ndarray, right: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Splits each component's size evenly between the factors, so that neither rounds the small ones away."""
+    """Split each component's size evenly between the factors, so that neither rounds the small ones away."""
     strengths = np.linalg.norm(right * sizes, axis=1)
     shares = np.sqrt(np.maximum(strengths / (strengths.max() or 1), 1e-6))
     return left * shares, right / shares[:, None]
@@ -54,7 +55,7 @@ def balanced(left: np.ndarray, right: np.ndarray, sizes: np.ndarray) -> tuple[np
 
 @dataclass(frozen=True)
 class Factored(Method):
-    share: float = 0.75  # Of the matrix's weights, that its factors have.
+    share: float = 0.75  # The factors have this share of the matrix's number of weights.
     bits: int = 8
 
     def __post_init__(self) -> None:
@@ -66,13 +67,15 @@ class Factored(Method):
         return True
 
     def rank(self, outputs: int, inputs: int) -> int:
-        """Above 32, a multiple of it, which the kernels would pad to anyway."""
+        """Return the rank that meets `share`. Above 32 it is a multiple of 32, to which the kernels pad anyway."""
         rank = self.share * outputs * inputs / (outputs + inputs)
         return min(32 * round(rank / 32) if rank > 32 else max(1, round(rank)), outputs, inputs)
 
 
 @dataclass(frozen=True)
 class LowRank(Factored):
+    """A product of two thin matrices, from an SVD that is weighted by the inputs."""
+
     def fit(self, weights: np.ndarray, site: Site) -> Matrix:
         (rows, scale), root = normalized(weights), site.share(LowRank, lambda: moment_root(site.moment))
         left, right = balanced(*truncate(rows, rows @ root, self.rank(*rows.shape)), site.input_sizes)
@@ -88,7 +91,7 @@ class BlockFactored(Factored):
         self.require_between("blocks", 1, 64)
 
     def cut(self, shape: tuple[int, ...], site: Site) -> tuple[list[slice], list[slice], list[np.ndarray]]:
-        """The outputs and the inputs of each block, and the root of each block of inputs."""
+        """Return each block's outputs, its inputs, and the root of the Hessian of those inputs."""
         count = min(self.blocks, *shape)
         outputs, inputs = ([slice(size * i // count, size * (i + 1) // count) for i in range(count)] for size in shape)
         roots = site.share((BlockFactored, count), lambda: [moment_root(site.moment[part, part]) for part in inputs])
@@ -101,7 +104,7 @@ class BlockFactored(Factored):
 
 @dataclass(frozen=True)
 class Monarch(BlockFactored):
-    """Every block has factors of its own."""
+    """A Monarch matrix, in which every block has low-rank factors of its own."""
 
     def fit(self, weights: np.ndarray, site: Site) -> Matrix:
         (rows, scale), (outputs, inputs, roots) = normalized(weights), self.cut(weights.shape, site)
@@ -122,7 +125,7 @@ class Monarch(BlockFactored):
 
 @dataclass(frozen=True)
 class Blast(BlockFactored):
-    """Block (i, j) is U_i diag(s_ij) V_j^T. Fitted by alternating least squares, starting from plain low rank."""
+    """BLAST: block (i, j) is U_i diag(s_ij) V_j^T. Alternating least squares fits it, starting from plain low rank."""
 
     rounds: int = 6
 
@@ -142,7 +145,7 @@ class Blast(BlockFactored):
 def fit_blast(
     matrix: np.ndarray, outputs: list[slice], inputs: list[slice], rank: int, rounds: int
 ) -> tuple[list[np.ndarray], np.ndarray, list[np.ndarray]]:
-    """U_i, s as [i][j][rank], and V_j."""
+    """Return the U_i, s as [i][j][rank], and the V_j."""
     left, right = balanced(*truncate(matrix, matrix, rank), np.ones(1, np.float32))
     lefts, rights = [left[part] for part in outputs], [right[:, part].T for part in inputs]
     factors = np.ones((len(outputs), len(inputs), rank), np.float32)
@@ -173,7 +176,7 @@ def fit_blast(
 
 
 def _solve(gram: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """A Gram matrix of fewer rows than the rank is singular, hence the ridge."""
+    """Solve the normal equations. They get a ridge, since a Gram matrix of fewer rows than the rank is singular."""
     sizes = np.sqrt(gram.diagonal().astype(np.float64))[:, None]
     sizes[sizes == 0] = 1
     alike = gram / sizes / sizes.T + _RIDGE * len(gram) * np.eye(len(gram))

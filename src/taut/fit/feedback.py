@@ -1,8 +1,8 @@
-"""GPTQ's error feedback (Frantar et al., 2022), in the equivalent form that needs one Cholesky factor and no inverse.
+"""Prepare GPTQ's error feedback (Frantar et al., 2022), in a form that needs one Cholesky factor and no inverse.
 
-With H = U D U^T and U unit upper triangular, the loss e H e^T of a row's error e is the sum over columns of
-D[j] (e[j] + sum over i < j of e[i] U[i, j])^2. So each column in turn is rounded toward the value that cancels the
-errors made before it.
+Write the Hessian as H = U D U^T, with U unit upper triangular. The loss e H e^T of a row's error e is then the sum over
+columns of D[j] (e[j] + sum over i < j of e[i] U[i, j])^2. So each column in turn is rounded toward the value that
+cancels the errors made before it.
 """
 
 import warnings
@@ -16,9 +16,9 @@ from taut.fit import lapack
 
 @dataclass(frozen=True)
 class Feedback:
-    order: np.ndarray  # The column of each visit.
-    weights: np.ndarray | None  # U^T, as [visit][earlier visit].
-    importance: np.ndarray  # D, by visit.
+    order: np.ndarray  # Lists the columns in the order in which they are visited.
+    weights: np.ndarray | None  # Holds U^T, as [visit][earlier visit].
+    importance: np.ndarray  # Holds D, by visit.
 
 
 def no_feedback(columns: int) -> Feedback:
@@ -26,9 +26,9 @@ def no_feedback(columns: int) -> Feedback:
 
 
 def error_feedback(moment: np.ndarray, group: int | None, damping: float, name: str) -> Feedback:
-    """Raises the damping until the moment can be factored; plain rounding is the last resort.
+    """Factor the Hessian, and raise the damping until that succeeds. Plain rounding is the last resort.
 
-    Without a `group`, the columns are visited as they lie.
+    Without a `group`, the columns are visited in their stored order.
     """
     diagonal = moment.diagonal()
     mean = float(diagonal.mean(dtype=np.float64))
@@ -55,8 +55,10 @@ def _warn(problem: str) -> None:
 
 
 def _visiting_order(energy: np.ndarray, group: int) -> np.ndarray:
-    """Loud columns first, while many others can still absorb their error; but a group stays together, so that its
-    scale can be chosen when its turn comes."""
+    """Return GPTQ's activation order: columns with large inputs go first, while many others can absorb their error.
+
+    A group stays together, so that its scale can be chosen when GPTQ reaches it.
+    """
     groups = np.arange(len(energy)) // group
-    loudness = np.bincount(groups, energy) / np.bincount(groups)
-    return np.lexsort((-energy, groups, -loudness[groups])).astype(np.int32)
+    group_energy = np.bincount(groups, energy) / np.bincount(groups)
+    return np.lexsort((-energy, groups, -group_energy[groups])).astype(np.int32)

@@ -1,4 +1,4 @@
-"""GPTQ's pass over the columns, for methods that decide more than a code as they go: what to drop or keep exact."""
+"""Run GPTQ's pass over the columns, for methods that also decide which weights to prune or to keep exact."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ _STRIP = 16
 
 
 def inverse_factor(moment: np.ndarray, damping: float, name: str) -> np.ndarray:
-    """The upper Cholesky factor of the damped moment's inverse, padded to a multiple of 32."""
+    """Return the upper Cholesky factor of the damped Hessian's inverse, padded to a multiple of 32."""
     moment = pad_square(moment)
     feedback = error_feedback(moment, None, damping, name)
     if feedback.weights is None:
@@ -23,9 +23,10 @@ def inverse_factor(moment: np.ndarray, damping: float, name: str) -> np.ndarray:
 
 
 def gptq_pass(columns: np.ndarray, factor: np.ndarray, settle: Callable[[int], np.ndarray]) -> None:
-    """`columns` is [input][output]. settle(j) gives what column j becomes, and later columns absorb the difference.
+    """Replace each column j by `settle(j)`, and let the later columns absorb the difference.
 
-    When j is a multiple of 16, the columns up to the next multiple of 128 are current.
+    `columns` is [input][output]. Updates are batched: when j is a multiple of 16, the columns up to the next multiple
+    of 128 are up to date.
     """
     errors = np.empty((BLOCK_COLUMNS, columns.shape[1]), np.float32)
     for start in range(0, len(columns), BLOCK_COLUMNS):

@@ -1,4 +1,4 @@
-"""HIGGS: a Hadamard transform makes weights normal, so one grid that is optimal for a normal distribution fits all."""
+"""Implement HIGGS: a Hadamard transform makes weights normal, so one grid that is optimal for that fits them all."""
 
 import functools
 from dataclasses import dataclass
@@ -19,11 +19,11 @@ from taut.formats.transform import Transform
 from taut.store.slabs import slabs
 
 _TOP_LEVEL = 63
-_CELLS = 384  # Along each axis of the table that finds the nearest point; two for each level.
+_CELLS = 384  # The table that finds the nearest point has this many along each axis, two for each level.
 
 
 def _normal_points(count: int, dimensions: int) -> np.ndarray:
-    """Evenly spread in probability: quantiles on a line, a sunflower's spiral in the plane."""
+    """Return points that are evenly spread in probability: quantiles on a line, or a sunflower spiral in the plane."""
     shares = (np.arange(count) + 0.5) / count
     if dimensions == 1:
         return np.asarray(ndtri(shares)[:, None])
@@ -33,7 +33,7 @@ def _normal_points(count: int, dimensions: int) -> np.ndarray:
 
 @functools.cache
 def normal_grid(bits: int, dimensions: int) -> tuple[np.ndarray, float, np.ndarray]:
-    """Lloyd's points as integers, the levels in a standard deviation, and the nearest point to each cell."""
+    """Return Lloyd's points as integers, the integer steps in a standard deviation, and each cell's nearest point."""
     count = 1 << bits * dimensions
     # The best density of points is that of a wider normal distribution. The samples are as wide, so that the outer
     # cells have some, and are weighted to make up for it.
@@ -52,7 +52,7 @@ def normal_grid(bits: int, dimensions: int) -> tuple[np.ndarray, float, np.ndarr
 
 @dataclass(frozen=True)
 class Higgs(Method):
-    """The points are rounded to integers from -63 to 63, for the int8 kernel."""
+    """HIGGS, with its points rounded to integers from -63 to 63 for the int8 kernel."""
 
     bits: int = 4
     paired: bool = True

@@ -1,4 +1,4 @@
-"""SciPy's LAPACK routines, called without the GIL.
+"""Call SciPy's LAPACK routines without the GIL.
 
 The wrappers in scipy.linalg hold it throughout, so no signal handler could run during a factorization, even with
 taut.interrupts. These functions call the same routines in the same way, and give the same bits.
@@ -16,7 +16,7 @@ _PREFIXES = {np.dtype(np.float32): "s", np.dtype(np.float64): "d"}
 
 @functools.cache
 def _routine(name: str, arguments: int) -> Callable[..., None]:
-    """Finds it as a Cython module would. A CFUNCTYPE releases the GIL, and a PYFUNCTYPE keeps it."""
+    """Find a routine as a Cython module would. A CFUNCTYPE releases the GIL, and a PYFUNCTYPE keeps it."""
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
     address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -26,7 +26,7 @@ def _routine(name: str, arguments: int) -> Callable[..., None]:
 
 
 def _call(name: str, matrix: np.ndarray, *arguments: bytes | int | np.ndarray) -> bool:
-    """Runs the routine for the type of `matrix`, with every argument by reference. Returns whether it succeeded."""
+    """Run the routine for the type of `matrix`, with every argument by reference. Return whether it succeeded."""
     if matrix.shape != (len(matrix), len(matrix)) or not matrix.size or not matrix.flags.f_contiguous:
         raise ValueError(f"{name} needs a square matrix in Fortran order, and got the shape {matrix.shape}")
     # On a little-endian CPU, a 64-bit integer also serves a LAPACK that reads 32 bits.
@@ -47,7 +47,7 @@ def _right_sides(matrix: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def factor_in_place(matrix: np.ndarray) -> bool:
-    """Replaces a matrix in Fortran order by its lower Cholesky factor. Returns False if it is not positive definite."""
+    """Replace a matrix in Fortran order by its lower Cholesky factor. Return False if it is not positive definite."""
     succeeded = _call("potrf", matrix, b"L", len(matrix), matrix, len(matrix))
     for column in range(1, len(matrix)):
         matrix[:column, column] = 0
@@ -55,14 +55,14 @@ def factor_in_place(matrix: np.ndarray) -> bool:
 
 
 def invert_unit_upper(matrix: np.ndarray) -> np.ndarray:
-    """The inverse of an upper triangular matrix with ones on its diagonal."""
+    """Return the inverse of an upper triangular matrix with ones on its diagonal."""
     inverse = np.array(matrix, order="F")
     _call("trtri", inverse, b"U", b"U", len(inverse), inverse, len(inverse))
     return inverse
 
 
 def solve_upper(matrix: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """X with `matrix` X = `targets`, for an upper triangular matrix."""
+    """Solve `matrix` X = `targets` for an upper triangular matrix."""
     solution, size = _right_sides(matrix, targets), len(matrix)
     upper = _copy(matrix, solution.dtype)
     if not _call("trtrs", upper, b"U", b"N", b"N", size, solution.shape[1], upper, size, solution, size):
@@ -71,7 +71,7 @@ def solve_upper(matrix: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def solve_positive(matrix: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """X with `matrix` X = `targets`, for a positive definite matrix."""
+    """Solve `matrix` X = `targets` for a positive definite matrix."""
     solution, size = _right_sides(matrix, targets), len(matrix)
     factor = _copy(matrix, solution.dtype)
     if not _call("potrf", factor, b"U", size, factor, size):
@@ -81,7 +81,7 @@ def solve_positive(matrix: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rising eigenvalues of a symmetric matrix, and its eigenvectors as columns, by divide and conquer."""
+    """Return a symmetric matrix's eigenvalues, ascending, and its eigenvectors as columns, by divide and conquer."""
     vectors, values, size = _copy(matrix, matrix.dtype), np.empty(len(matrix), matrix.dtype), len(matrix)
     problem = (b"V", b"L", size, vectors, size, values)
     floats, integers = np.zeros(1, matrix.dtype), np.zeros(1, np.int64)

@@ -1,4 +1,4 @@
-"""Methods whose inputs, too, have fewer than 8 bits. A CPU multiplies them as int8, so that saves no time."""
+"""Quantize activations, too, to fewer than 8 bits. A CPU multiplies them as int8, so that saves no time."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ _INPUTS_FOR_EACH_RATIO = 24
 
 
 def group_for_ratio(ratio: float) -> int:
-    """The smallest group whose rescaling stays cheap, given integer throughput over float throughput."""
+    """Return the smallest group whose rescaling stays cheap, given integer throughput over float throughput."""
     return next((group for group in (32, 64, 128) if group >= _INPUTS_FOR_EACH_RATIO * ratio), 256)
 
 
@@ -31,7 +31,7 @@ def measured_ratio(device: Device) -> float:
 
 @dataclass(frozen=True)
 class NarrowInputs(Method):
-    """The default method, with the group size that this machine's arithmetic calls for."""
+    """The default method with low-bit activations, in the group size that suits this machine's arithmetic."""
 
     bits: int = 4
     input_bits: int = 4
@@ -51,12 +51,12 @@ class NarrowInputs(Method):
 
 @dataclass(frozen=True)
 class OutlierBlocks(Method):
-    """Loud channels are moved to the front, and only the groups that hold them get 8-bit inputs."""
+    """A method that moves outlier channels to the front. Only the groups that hold them get 8-bit activations."""
 
     bits: int = 4
     input_bits: int = 4
     group: int = 128
-    threshold: float = 2.0  # A channel is loud beyond this multiple of the median RMS.
+    threshold: float = 2.0  # A channel is an outlier beyond this multiple of the median RMS.
 
     def __post_init__(self) -> None:
         self.require("bits", range(2, 9))

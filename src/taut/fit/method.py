@@ -1,4 +1,4 @@
-"""A method turns one matrix into one stored form, knowing only what a Site tells it."""
+"""Define `Method`, which compresses one matrix, and `Site`, which is all that a method knows of the model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -20,18 +20,18 @@ _Shared = TypeVar("_Shared")
 
 @dataclass(eq=False)
 class Site:
-    """One input of a model: the matrices that read it, and a row of its values for each calibration token."""
+    """One activation of a model: the matrices that multiply it, and a row of its values for each calibration token."""
 
     name: str
     readers: Sequence[np.ndarray]
     inputs: np.ndarray | None
     device: Device
-    looked_up: bool = False  # The reader is also an embedding.
-    sections: int = 1  # The reader is this many matrices, one above the other.
+    looked_up: bool = False  # The matrix is also used as an embedding.
+    sections: int = 1  # The matrix is a stack of this many, one above the other.
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def share(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
-        """What one reader works out, the others get too."""
+        """Return `make()`, computed once for all the matrices of this site."""
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]  # type: ignore[no-any-return]
@@ -42,34 +42,39 @@ class Site:
 
     @cached_property
     def moment(self) -> np.ndarray:
-        """X^T X, up to a factor. Without calibration, every channel is taken to be alike."""
+        """Return GPTQ's Hessian, the second moment X^T X, up to a factor. Without calibration it is the identity."""
         if self.inputs is None:
             return np.eye(self.readers[0].shape[1], dtype=np.float32)
         return second_moment(self.inputs, row_factors(self.inputs, TOKEN_CAP), self.device)
 
     @cached_property
     def input_sizes(self) -> np.ndarray:
-        """Each channel's RMS, relative to the typical one, and never zero."""
+        """Return each channel's RMS, relative to the median one. It is never zero."""
         energy = self.moment.diagonal().astype(np.float64)
         return np.asarray(np.sqrt(energy / (np.median(energy) or energy.mean() or 1.0) + 1e-8), np.float32)
 
     def damping(self, least: float, columns: int) -> float:
-        """A moment's noise grows with its channels for each token, and feedback would fit that noise."""
+        """Return the damping. It grows with the channels for each token, since GPTQ would fit the Hessian's noise."""
         return least if self.inputs is None else least + min(1, _FEW_TOKENS_DAMPING * columns / len(self.inputs))
 
 
 @dataclass(frozen=True)
 class Method(ABC):
-    """Its fields are its settings, which a recipe file may change. The constructor raises ValueError on bad ones."""
+    """A way to compress a matrix.
+
+    Its fields are its settings, which a recipe file may change. The constructor raises ValueError on bad ones. The
+    names of a method and of its fields are hashed into the keys of saved work, so a run cannot resume across a
+    renaming.
+    """
 
     def __init_subclass__(cls) -> None:
-        """Fitting a large matrix takes minutes, so every method lets Ctrl-C through."""
+        """Make `fit` interruptible by Ctrl-C, since a large matrix takes minutes."""
         if "fit" in vars(cls):
             cls.fit = interruptible(cls.fit)  # type: ignore[method-assign]
 
     @abstractmethod
     def fit(self, weights: np.ndarray, site: Site) -> Matrix:
-        """`weights` are [output][input], in the type that their checkpoint holds."""
+        """Compress `weights`, which are [output][input], in the type that their checkpoint holds."""
 
     @property
     def needs_inputs(self) -> bool:
@@ -77,7 +82,7 @@ class Method(ABC):
 
     @property
     def allows_look_up(self) -> bool:
-        """Whether a single row of the result can be read, as an embedding needs."""
+        """Return whether a single row of the result can be read, as an embedding needs."""
         return False
 
     @property
@@ -86,11 +91,11 @@ class Method(ABC):
 
     @property
     def rough_bits(self) -> float:
-        """A weight's share of the result, for checking the free space beforehand."""
+        """Estimate the bits of each stored weight, for checking the free space beforehand."""
         return float(getattr(self, "bits", 11))
 
     def for_inputs(self, inputs: int) -> "Method":
-        """What stands in for it where its blocks do not fit a row of this length."""
+        """Return the method for rows of this length: this one, or a fallback if its blocks do not fit."""
         return self
 
     def require(self, setting: str, allowed: Sequence[object]) -> None:

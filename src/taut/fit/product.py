@@ -1,4 +1,4 @@
-"""The product of two matrices, through low-rank factors of both."""
+"""Approximate the product of two matrices through low-rank factors of both."""
 
 import time
 from dataclasses import dataclass
@@ -20,24 +20,24 @@ Method = Literal["exact", "randomized"]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FactoredProduct:
-    """`left @ right` stands for the product."""
+    """The result of `factored_product`. `left @ right` approximates the product."""
 
     left: np.ndarray
     right: np.ndarray
     ranks: tuple[int, int]
-    methods: tuple[Method, Method]  # The SVD that each operand got.
-    relative_error: float  # In the Frobenius norm, estimated from random vectors.
-    seconds: float  # Factoring included.
+    methods: tuple[Method, Method]  # Names the kind of SVD that each operand got.
+    relative_error: float  # It is in the Frobenius norm, and estimated from random vectors.
+    seconds: float  # This includes the factoring.
 
 
 @interruptible
 def factored_product(
     a: npt.ArrayLike, b: npt.ArrayLike, *, rank: int | None = None, energy: float = 0.99, fp8: bool = False
 ) -> FactoredProduct:
-    """Approximates `a @ b` in float32, from each operand's `rank` leading singular vectors.
+    """Approximate `a @ b` in float32, from each operand's `rank` leading singular vectors.
 
-    Without `rank`, each keeps as many as hold the share `energy` of its squared singular values. `fp8` rounds the
-    vectors to E4M3 first. It pays only when the operands are near low rank: look at `relative_error`.
+    Without `rank`, each operand keeps enough vectors to hold the share `energy` of its squared singular values. `fp8`
+    rounds the vectors to E4M3 first. This pays only when the operands are near low rank, so look at `relative_error`.
     """
     if rank is not None:
         check_integer("rank", rank, 1)
@@ -80,7 +80,7 @@ def _operand(name: str, values: npt.ArrayLike) -> tuple[np.ndarray, np.float32]:
 def _factor(
     matrix: np.ndarray, rank: int | None, energy: float, fp8: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Method]:
-    """A randomized SVD while the rank is small beside the matrix, doubling it until it holds the energy."""
+    """Return a truncated SVD, randomized while the rank is small. The rank doubles until it holds `energy`."""
     wanted, tried = energy * np.square(matrix).sum(dtype=np.float64), rank or _FIRST_RANK
     while True:
         method: Method = "randomized" if 4 * (tried + _OVERSAMPLING) <= min(matrix.shape) else "exact"

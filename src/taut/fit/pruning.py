@@ -1,4 +1,4 @@
-"""Dropping weights, by Wanda's score or in SparseGPT's pass, and rounding those that stay."""
+"""Prune weights by Wanda's score or with SparseGPT, and quantize those that stay."""
 
 import itertools
 import re
@@ -26,7 +26,7 @@ _DAMPING = 0.01
 
 @dataclass(frozen=True)
 class Pattern:
-    """`kept` of each `window` neighbouring inputs of a row, or with no window that share of them anywhere."""
+    """A sparsity pattern: keep `kept` of each `window` neighbouring inputs, or with no window that share of a row."""
 
     kept: float
     window: int | None
@@ -40,7 +40,7 @@ class Pattern:
         raise ValueError(f"pattern is {text!r}; expected N:M with an M of 2, 4, 8 or 16, or a share to drop, like 50%")
 
     def choose(self, scores: np.ndarray) -> np.ndarray:
-        """The highest of each window, or of each row."""
+        """Return a mask of the highest scores in each window, or in each row."""
         outputs, inputs = scores.shape
         if self.window:
             scores = np.pad(scores, ((0, 0), (0, -inputs % self.window)), constant_values=-1).reshape(-1, self.window)
@@ -54,7 +54,7 @@ class Pattern:
 class Sparse:
     """A pruned matrix before it is packed."""
 
-    levels: np.ndarray  # [output][input]: integers, or at 16 bits the weights.
+    levels: np.ndarray  # Holds integers as [output][input], or at 16 bits the weights themselves.
     kept: np.ndarray
     steps: np.ndarray  # [output][group]
     bits: int
@@ -83,7 +83,7 @@ class Sparse:
 
 
 def slide(sparse: Sparse, window: int) -> tuple[Gather, Sparse]:
-    """SlideSparse: at most `window` - 2 of each `window` become 2:4, over overlapping runs of four inputs."""
+    """Apply SlideSparse: rewrite (`window` - 2):`window` sparsity as 2:4, over overlapping runs of four inputs."""
     outputs, inputs = sparse.kept.shape
     within = (2 * np.arange(window // 2 - 1)[:, None] + np.arange(4)).ravel()
     sources = (np.arange(0, inputs, window)[:, None] + within).ravel()
@@ -101,7 +101,7 @@ def slide(sparse: Sparse, window: int) -> tuple[Gather, Sparse]:
 
 @dataclass(frozen=True)
 class Pruned(Method):
-    """With `update`, SparseGPT; without, Wanda. Below 16 bits, what stays is rounded in the same pass."""
+    """SparseGPT, or without `update` Wanda. Below 16 bits, the kept weights are quantized in the same pass."""
 
     pattern: str = "2:4"
     bits: int = 16
@@ -126,7 +126,7 @@ class Pruned(Method):
         return Chain.of(gather, lifted.pack())
 
     def prune(self, weights: np.ndarray, site: Site, pruned_inputs: int) -> Sparse:
-        """Inputs from `pruned_inputs` on, which is a multiple of the group or all of them, stay dense."""
+        """Prune the first `pruned_inputs` inputs, and keep the rest dense. It is a multiple of the group, or all."""
         pattern, (outputs, inputs), (rows, scale) = Pattern.parse(self.pattern), weights.shape, normalized(weights)
         kept = np.ones((outputs, inputs), bool)
         if not self.update:
@@ -158,7 +158,7 @@ class Pruned(Method):
         return Sparse(levels[:inputs].T, mask[:inputs].T, steps.T, self.bits, GROUP, scale, transform)
 
     def _prepare(self, site: Site) -> tuple[Transform | None, np.ndarray]:
-        """Channels may be scaled, which helps int8 inputs, but not mixed, which would fill the zeros."""
+        """Return the transform and GPTQ's factor. Scaling helps int8 inputs, but a rotation would fill the zeros."""
         moment, damping = site.moment, site.damping(_DAMPING, len(site.moment))
         if self.bits == 16:
             return None, inverse_factor(moment, damping, site.name)
@@ -169,9 +169,9 @@ class Pruned(Method):
 
 @dataclass(frozen=True)
 class Hybrid(Method):
-    """2:4 by SparseGPT, except for the last outputs or inputs, which stay dense and absorb error."""
+    """SparseGPT at 2:4, except that the last outputs or inputs stay dense and absorb error."""
 
-    by_inputs: bool = field(repr=False)  # Follows from the role, so it is no setting.
+    by_inputs: bool = field(repr=False)  # It follows from the matrix's role, so a recipe file cannot set it.
     dense_share: float = 0.25
     bits: int = 8
 

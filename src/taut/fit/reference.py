@@ -1,4 +1,4 @@
-"""The plain twins of the native fitting kernels."""
+"""Implement the plain twins of the native fitting kernels."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback) -
     found = Rounded(np.zeros(weights.shape, np.uint8), *np.zeros((2, outputs, -(-inputs // search.group)), np.float32))
 
     def round_group(visits: np.ndarray, choice: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Rounds the group at these scales and offsets, or not at all; returns its targets and each row's loss."""
+        """Round the group at these scales and offsets, or not at all. Return its targets and each row's loss."""
         targets, loss = [], np.zeros(outputs)
         for visit in visits:
             value = target = visited[:, visit] + errors[:, :visit] @ mixing[visit, :visit]
@@ -38,7 +38,7 @@ def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback) -
 
 
 def _choices(targets: np.ndarray, search: ScaleSearch, group: int) -> np.ndarray:
-    """[candidate][scale, offset][output]"""
+    """Return the candidates to try, as [candidate][scale, offset][output]."""
     lows, highs, most = targets.min(axis=1, initial=0), targets.max(axis=1, initial=0), search.most_steps
 
     def in_steps(values: np.ndarray, steps: np.ndarray, least: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The default method: balance the channels, mix them, and round with error feedback."""
+"""Implement the default method: scale the channels, rotate them, and quantize with GPTQ."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ GAUSSIAN_LEVELS = {
 GROUPS = range(UNIT_INPUTS, MAX_GROUP + 1, UNIT_INPUTS)
 BLOCKS = [1 << power for power in range(5, 13)]
 DAMPING = 0.03
-LOOKED_UP_DAMPING = 0.5  # A tied head is also an embedding, whose lookups want plain closeness.
+LOOKED_UP_DAMPING = 0.5  # A tied head is also an embedding, whose rows must stay close to the original weights.
 
 
 @dataclass(frozen=True)

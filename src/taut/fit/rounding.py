@@ -1,4 +1,4 @@
-"""Rounding a matrix to grouped codes, with a search for each group's scale."""
+"""Quantize a matrix to grouped codes, with a search for each group's scale."""
 
 import math
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ from taut.kernels.program import Record, floats
 from taut.store.dtypes import widen
 from taut.store.slabs import slabs
 
-# Where the outermost level may lie, as a share of a group's largest weight. Tuned on normal weights.
+# The outermost level may lie in this range, as a share of a group's largest weight. It was tuned on normal weights.
 _CLIPPING = {1: (0.15, 0.5), 2: (0.4, 0.85), 3: (0.64, 1.0), 4: (0.8, 1.05), 5: (0.9, 1.04)}
 
 
 def scale_factors(grid: Grid, candidates: int) -> np.ndarray:
-    """Scales to try, as multiples of a group's largest weight. Both signs count, since few grids are symmetric."""
+    """Return the scales to try, as multiples of a group's largest weight. Both signs count: few grids are symmetric."""
     low, high = _CLIPPING.get(grid.bits, (0.97, 1.04))
     shares = np.linspace(low, high, candidates) if candidates > 1 else np.ones(1)
     return floats(shares / np.resize(grid.levels[[0, -1]], candidates))
@@ -30,7 +30,7 @@ def scale_factors(grid: Grid, candidates: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ScaleSearch:
-    """Which scales are tried for each group of weights. `Rounding` in csrc/kernels.h says what the fields mean."""
+    """The scales to try for each group of weights. The native `Rounding` struct says what the fields mean."""
 
     levels: np.ndarray
     group: int
@@ -42,15 +42,15 @@ class ScaleSearch:
 
 
 class Rounded(NamedTuple):
-    """weight = scale x level[code] - offset"""
+    """Quantized weights, where weight = scale x level[code] - offset."""
 
     codes: np.ndarray  # [output][input]
-    scales: np.ndarray  # [output][group], as the offsets are.
+    scales: np.ndarray  # Both scales and offsets are [output][group].
     offsets: np.ndarray
 
 
 def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback, device: Device) -> Rounded:
-    """Twin: taut.fit.reference.search_codes."""
+    """Quantize with GPTQ, and search each group's scale. Twin: taut.fit.reference.search_codes."""
     outputs, inputs = weights.shape
     found = Rounded(np.empty(weights.shape, np.uint8), *np.empty((2, outputs, -(-inputs // search.group)), np.float32))
     given = {"weights": weights, "importance": feedback.importance, "feedback": feedback.weights}
@@ -66,17 +66,17 @@ def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback, d
 def round_columns(
     weights: np.ndarray, grid: Grid, feedback: Feedback, factors: np.ndarray, device: Device
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The codes, and fp16 scales of either sign."""
+    """Return the codes, and fp16 scales of either sign."""
     return search_codes(weights, ScaleSearch(grid.levels, grid.group, factors), feedback, device)[:2]
 
 
 def matrix_scale(typical_group_scale: float) -> float:
-    """A power of two that puts a typical group scale near 1, in the middle of fp16's range."""
+    """Return a power of two that puts a typical group scale near 1, in the middle of fp16's range."""
     return 2.0 ** min(max(math.frexp(typical_group_scale)[1], -100), 100)
 
 
 def normalized(weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """A float32 copy whose largest weight is a few hundred, and the power of two that it was divided by."""
+    """Return a float32 copy whose largest weight is a few hundred, and the power of two that it was divided by."""
     scale = matrix_scale(largest_size(weights) / 256)
     return widen(weights) / np.float32(scale), scale
 
@@ -84,7 +84,7 @@ def normalized(weights: np.ndarray) -> tuple[np.ndarray, float]:
 def quantize(
     weights: np.ndarray, grid: Grid, transform: Transform, feedback: Feedback, tries: int, device: Device
 ) -> GroupedMatrix:
-    """`tries` is the number of scales tried for each group."""
+    """Transform, quantize and pack a matrix. `tries` is the number of scales tried for each group."""
     outputs, inputs = weights.shape
     typical = math.sqrt((column_energy(weights) / transform.channel_scales.astype(np.float64) ** 2).mean() / outputs)
     scale = matrix_scale(typical / np.abs(grid.levels).max())

@@ -1,4 +1,4 @@
-"""SLIM: round with one scale, prune by Wanda's score, and correct both errors with a low-rank term."""
+"""Implement SLIM: quantize with one scale, prune by Wanda's score, and correct both errors with a low-rank term."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _GROUP = 128  # Every group has the same scale; only the inputs' scales differ.
 
 
 def tensor_step(rows: np.ndarray, top: int) -> float:
-    """The step with the least rounding and clipping error over a histogram of the sizes, searched coarse then fine."""
+    """Return the step with the least rounding and clipping error, from a coarse and then a fine histogram search."""
     peak = float(np.abs(rows).max()) or 1.0
     counts, edges = np.histogram(np.abs(rows), _BINS, (0, peak))
     sizes = (edges[:-1] + edges[1:]) / 2
@@ -62,5 +62,5 @@ class Slim(Method):
 
 
 def adapter(error: np.ndarray, sizes: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """The factors that leave the least error when each input counts by its size."""
+    """Return the low-rank factors that leave the least error when each input is weighted by its size."""
     return truncate(error, error * sizes, rank)

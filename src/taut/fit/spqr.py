@@ -1,4 +1,4 @@
-"""SpQR: small groups with rounded scales, and the weights whose rounding would hurt the most kept at 16 bits."""
+"""Implement SpQR: small groups with quantized scales, and outlier weights kept at 16 bits."""
 
 from dataclasses import dataclass
 
@@ -21,10 +21,11 @@ _GROUP = HALF_UNIT
 
 @dataclass(frozen=True)
 class Spqr(Method):
-    """Unlike the paper, a group's range always includes zero, and the second-level parameters are BF16."""
+    """SpQR. Unlike in the paper, a group's range always includes zero, and the second-level parameters are BF16."""
 
     bits: int = 4
-    threshold: float = 0.2  # An outlier's loss, over the loss of dropping a typical weight.
+    # A weight is an outlier if its loss passes this share of the loss of dropping a typical one.
+    threshold: float = 0.2
     damping: float = 1.0
 
     def __post_init__(self) -> None:
@@ -78,7 +79,7 @@ class Spqr(Method):
         return np.asarray(np.clip(np.rint(divided(values, step) + zero), 0, (1 << self.bits) - 1))
 
     def _gains(self, group: np.ndarray, costs: np.ndarray) -> np.ndarray:
-        """What leaving out each weight would save. Only the two extremes change the grid of the others."""
+        """Return the loss that leaving out each weight would save. Only the two extremes change the others' grid."""
 
         def losses(values: np.ndarray) -> np.ndarray:
             step, zero = self._parameters(values)
@@ -95,7 +96,7 @@ class Spqr(Method):
 
 
 def _round_parameters(parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[2][output] to 3 bits within each tile: the values that they then have, and the stored bytes."""
+    """Quantize [2][output] parameters to 3 bits within each tile. Return their new values, and the stored bytes."""
     outputs = parameters.shape[1]
     tiles = np.pad(parameters, ((0, 0), (0, -outputs % TILE_OUTPUTS)), mode="edge").reshape(2, -1, TILE_OUTPUTS)
     bases, steps = to_bf16(tiles.min(axis=2)), to_bf16(np.ptp(tiles, axis=2) / 7)

@@ -1,4 +1,4 @@
-"""What fitting needs to know of a matrix and of its inputs."""
+"""Compute the statistics of weights and activations that the methods need."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ def largest_size(weights: np.ndarray) -> float:
 
 
 def column_energy(weights: np.ndarray) -> np.ndarray:
-    """The sum of squares of each column, in float64."""
+    """Return the sum of squares of each column, in float64."""
     energy = np.zeros(weights.shape[1])
     for _, slab in slabs(weights):
         peak = max(slab.max(), -slab.min(), np.float32(1e-30))
@@ -24,7 +24,7 @@ def column_energy(weights: np.ndarray) -> np.ndarray:
 
 
 def row_factors(inputs: np.ndarray, cap: float) -> np.ndarray:
-    """One factor for all rows, except that none may count for more than `cap` times the median length.
+    """Return a factor for each row. All are equal, except that no row may exceed `cap` times the median length.
 
     A few tokens carry activations hundreds of times the usual size. At full weight they would set the damping and
     the channel scales alone. Rows that are not finite get zero.
@@ -38,7 +38,7 @@ def row_factors(inputs: np.ndarray, cap: float) -> np.ndarray:
 
 
 def second_moment(inputs: np.ndarray, factors: np.ndarray, device: Device) -> np.ndarray:
-    """X^T X of the rows times their factors, rounded to int8 first, which adds far less noise than damping does.
+    """Return X^T X of the rows times their factors. They are rounded to int8, which adds far less noise than damping.
 
     Twin: taut.fit.reference.second_moment.
     """

@@ -1,4 +1,4 @@
-"""KVTC's coding of principal components: runs of them share a format, and each token a shift and a scale in a run."""
+"""Code principal components as KVTC does. A run of them shares a format, with a shift and a scale for each token."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,10 +8,10 @@ import numpy as np
 from taut.formats.numbers import ocp_float_levels
 
 RUN_SIZES = (1, 16, 64, 256, 1024)
-WIDTHS = (0, 2, 4, 8)  # Dropped, INT2, INT4 and FP8.
+WIDTHS = (0, 2, 4, 8)  # These stand for dropped, INT2, INT4 and FP8.
 SIDE_BITS = 32
 _SINGLES = 16  # Only the leading components may have a run of their own.
-_GAUSSIAN_STEPS = {2: 0.996, 4: 0.335}  # Of the even grid that suits a unit bell curve best.
+_GAUSSIAN_STEPS = {2: 0.996, 4: 0.335}  # These are the steps of the best uniform grids for a unit normal distribution.
 _FP8 = np.unique(ocp_float_levels(4, 3)).astype(np.float32)
 _LEVELS = {bits: np.arange(1 << bits, dtype=np.float32) - ((1 << bits) - 1) / 2 for bits in (2, 4)}
 _LEVELS[8] = np.pad(_FP8, (0, 256 - len(_FP8)), "edge")
@@ -26,7 +26,7 @@ class Run(NamedTuple):
 
     @property
     def cost(self) -> int:
-        """Bits for each token."""
+        """Return the bits that each token takes."""
         return self.size * self.bits + SIDE_BITS if self.bits else 0
 
     def bytes_for(self, tokens: int) -> int:
@@ -34,7 +34,7 @@ class Run(NamedTuple):
 
 
 def _round(coefficients: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """fp16 shifts and scales as [2][token][1], and codes."""
+    """Return the fp16 shifts and scales as [2][token][1], and the codes."""
     shifts = np.clip(coefficients.mean(axis=1, keepdims=True), -6e4, 6e4).astype(np.float16)
     rest, levels = coefficients - shifts, _LEVELS[bits]
     steps = np.abs(rest).max(axis=1, keepdims=True) / levels[-1]
@@ -57,7 +57,7 @@ def run_error(coefficients: np.ndarray, bits: int) -> float:
 
 
 def measure_runs(coefficients: np.ndarray) -> dict[int, dict[Run, float]]:
-    """The squared error of every run that may start at each component. The last run may be short."""
+    """Return the squared error of every run that may start at each component. The last run may be short."""
     width, errors = coefficients.shape[1], dict[int, dict[Run, float]]()
     for size in RUN_SIZES:
         for start in range(0, min(width, _SINGLES) if size == 1 else width, min(size, max(64, size // 8))):
@@ -67,8 +67,8 @@ def measure_runs(coefficients: np.ndarray) -> dict[int, dict[Run, float]]:
 
 
 def allocate(errors: Mapping[int, Mapping[Run, float]], width: int, budget: int) -> list[Run]:
-    """The runs that cover `width` components with the least error in `budget` bits, by dynamic programming."""
-    least = {width: np.zeros(budget + 1)}  # From each start to the end, for each number of bits.
+    """Return the runs that cover `width` components with the least error in `budget` bits, by dynamic programming."""
+    least = {width: np.zeros(budget + 1)}  # Holds the least error from each start to the end, by number of bits.
     for start in sorted(errors, reverse=True):
         best = least[start] = np.full(budget + 1, np.inf)
         for run, error in errors[start].items():
@@ -84,10 +84,11 @@ def allocate(errors: Mapping[int, Mapping[Run, float]], width: int, budget: int)
 
 
 def encode(coefficients: np.ndarray, runs: Sequence[Run]) -> bytes:
-    """For each run, none of them dropped: the shifts, the scales, and each token's codes from the low bits up."""
+    """Return, run by run, the shifts, the scales, and each token's codes from the low bits up. None may be dropped."""
     parts, start = [], 0
     for size, bits in runs:
-        sides, codes = _round(coefficients[:, start : (start := start + size)], bits)
+        sides, codes = _round(coefficients[:, start : start + size], bits)
+        start += size
         each = 8 // bits
         codes = np.pad(codes, [(0, 0), (0, -size % each)])
         packed = np.bitwise_or.reduce([codes[:, place::each] << place * bits for place in range(each)])
@@ -100,7 +101,8 @@ def decode(data: np.ndarray, runs: Sequence[Run], tokens: int) -> np.ndarray:
     for run in runs:
         own, data = np.split(data, [run.bytes_for(tokens)])
         shifts, scales = np.frombuffer(own[: 4 * tokens].tobytes(), np.float16).reshape(2, -1, 1).astype(np.float32)
-        part = coefficients[:, start : (start := start + run.size)]
+        part = coefficients[:, start : start + run.size]
+        start += run.size
         levels = _BY_BYTE[run.bits].take(own[4 * tokens :], axis=0).reshape(tokens, -1)
         np.multiply(levels[:, : run.size], scales, out=part)
         part += shifts

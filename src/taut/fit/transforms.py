@@ -1,4 +1,4 @@
-"""Choosing an input transform that makes a matrix easy to round."""
+"""Choose and apply an input transform that makes a matrix easy to quantize."""
 
 import numpy as np
 
@@ -9,10 +9,10 @@ from taut.store.dtypes import to_bf16, widen
 
 
 def balancing_transform(weight_energy: np.ndarray, input_energy: np.ndarray | None, block: int) -> Transform:
-    """Scales each channel so that its weights and its inputs are equally large, then mixes channels.
+    """Return a transform that scales each channel so that its weights and inputs are equally large, then rotates.
 
-    After mixing, rounding error grows with (total weight energy) x (total input energy), and these scales make
-    that product least. Their signs are random, so that no regular pattern survives the Hadamard transform.
+    After the rotation, rounding error grows with (total weight energy) x (total input energy), and these scales
+    minimize that product. Their signs are random, so that no regular pattern survives the Hadamard transform.
     """
     if input_energy is None:
         input_energy = np.ones_like(weight_energy)
@@ -25,14 +25,14 @@ def random_signs(count: int) -> np.ndarray:
 
 
 def relative_energy(energy: np.ndarray) -> np.ndarray:
-    """A channel that calibration found silent may speak later, so none counts as much quieter than the rest."""
+    """Return each channel's energy over the median, with a floor: one that calibration left idle may be used later."""
     energy = energy.astype(np.float64)
     typical = np.median(energy) or energy.mean() or 1.0
     return np.asarray(energy / typical + 0.01)
 
 
 def transform_rows(rows: np.ndarray, transform: Transform, device: Device) -> np.ndarray:
-    """Twin: Transform.apply."""
+    """Apply the transform to each row. Twin: Transform.apply."""
     result = np.empty((len(rows), padded(rows.shape[1])), np.float32)
     numbers = {"rows": float(len(rows)), "columns": rows.shape[1], "block": transform.block}
     arrays = {"values": floats(rows), "channel_scales": floats(transform.channel_scales)}
@@ -41,10 +41,10 @@ def transform_rows(rows: np.ndarray, transform: Transform, device: Device) -> np
 
 
 def transform_moment(moment: np.ndarray, transform: Transform, device: Device) -> np.ndarray:
-    """The second moment of the transformed inputs."""
+    """Return the Hessian of the transformed inputs."""
     half = transform_rows(moment, transform, device)
-    turned = np.empty(half.shape[::-1], np.float32)
-    for start in range(0, len(half), 32):  # In strips, which is several times as fast as one transposing copy.
-        turned[:, start : start + 32] = half[start : start + 32].T
+    transposed = np.empty(half.shape[::-1], np.float32)
+    for start in range(0, len(half), 32):  # Transposing in strips is several times as fast as in one copy.
+        transposed[:, start : start + 32] = half[start : start + 32].T
     del half
-    return transform_rows(turned, transform, device)
+    return transform_rows(transposed, transform, device)

@@ -1,4 +1,4 @@
-"""A run of bytes that grows at its end, where a device keeps the pages of a cache."""
+"""Provide the memory in which a device keeps the pages of a KV cache."""
 
 from typing import Any, Protocol
 
@@ -10,19 +10,23 @@ _GROWTH_BYTES = 1 << 21
 
 
 class Arena(Protocol):
+    """A block of memory that grows at its end."""
+
     def view(self, used: int) -> Any:
-        """For a batch's record."""
+        """Return the first `used` bytes, in the form that a batch's record takes."""
 
     def grow(self, needed: int, used: int) -> None:
-        """Keeps the `used` bytes, or raises MemoryError."""
+        """Make room for `needed` bytes and keep the first `used`, or raise MemoryError."""
 
     def copy(self, sources: np.ndarray, targets: np.ndarray, sizes: np.ndarray) -> None: ...
 
     def release(self, start: int, stop: int) -> None:
-        """These bytes may be forgotten."""
+        """Let the system take back this range. Its contents may be lost."""
 
 
 class HostArena:
+    """An arena in the CPU's memory."""
+
     def __init__(self) -> None:
         self._mapping: MemoryMap | None = None
 

@@ -1,4 +1,4 @@
-"""From the name that a user gives to a device. A GPU is used only when it is asked for."""
+"""Open the device that a user names. A GPU is used only when it is asked for."""
 
 import re
 
@@ -9,7 +9,7 @@ from taut.kernels.device import Device, choose_threads
 
 
 def choose_device(name: object, threads: int | None = None) -> Device:
-    """`name` may also be a torch.device."""
+    """Return the device for "cpu", "cuda", "cuda:N" or a torch.device."""
     if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", str(name).strip().lower())):
         raise InputError(f"The device is {name!r:.40}; give cpu, cuda, or cuda:N for one of several GPUs.")
     if match[0] == "cpu":

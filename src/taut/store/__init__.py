@@ -1,1 +1,1 @@
-"""Model folders on disk: finding, reading, checking and writing them."""
+"""Find, read, check and write model folders."""

@@ -1,4 +1,4 @@
-"""The tensors of a Hugging Face checkpoint, however they are spread over files."""
+"""Read the tensors of a Hugging Face checkpoint, from one file or from shards."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +20,7 @@ class Checkpoint:
     entry: Path
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     files: list[TensorFile] = field(default_factory=list)
-    is_private: bool = False  # Its tensors are copies, which a change to its files does not reach.
+    is_private: bool = False  # The tensors are copies in memory, so a change to the files does not reach them.
 
     def release(self) -> None:
         for file in self.files:
@@ -28,7 +28,7 @@ class Checkpoint:
 
 
 def read_index(path: Path) -> dict[str, str]:
-    """Tensor name to shard name."""
+    """Return the name of the shard that holds each tensor."""
     shards = read_object(path).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise ModelError(f"{path} has no weight_map to say which file holds each tensor. {FETCH_AGAIN}")
@@ -39,18 +39,19 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def find_entry(folder: Path) -> Path | None:
+    """Return the folder's weights file or its index of shards, if it has one."""
     return next((folder / name for name in ENTRY_FILES if (folder / name).exists()), None)
 
 
 def open_checkpoint(folder: Path, *, private: bool = False) -> Checkpoint:
-    """Opens and checks every shard before it returns. `private` shards are copied into memory, if they fit."""
+    """Open and check every shard. With `private`, copy them into memory if they fit."""
     if not (entry := find_entry(folder)):
         raise ModelError(f"{folder} has no weights: expected one of {', '.join(ENTRY_FILES)}. {FETCH_AGAIN}")
     return read_checkpoint(entry, private=private)
 
 
 def read_checkpoint(entry: Path, *, private: bool = False) -> Checkpoint:
-    """`entry` is one file of weights, or an index of shards."""
+    """Read a checkpoint from `entry`, which is one file of weights or an index of shards."""
     checkpoint, index = Checkpoint(entry), read_index(entry) if entry.suffix == ".json" else None
     paths = [entry.parent / shard for shard in sorted(set(index.values()))] if index else [entry]
     checkpoint.is_private = private = private and fit_in_memory(paths)
@@ -67,7 +68,8 @@ def read_checkpoint(entry: Path, *, private: bool = False) -> Checkpoint:
         checkpoint.tensors = shards[entry]
         return checkpoint
     for name, shard in index.items():
-        if name not in shards[path := entry.parent / shard]:
+        path = entry.parent / shard
+        if name not in shards[path]:
             raise ModelError(f"{path} lacks {name}, which {entry.name} places there. {FETCH_AGAIN}")
         checkpoint.tensors[name] = shards[path][name]
     return checkpoint

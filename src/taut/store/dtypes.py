@@ -1,4 +1,4 @@
-"""The element types of weight files, as NumPy holds them.
+"""Define the element types of weight files, and convert between them.
 
 NumPy has no BF16, and importing ml_dtypes can take longer than loading a model. So such values are opaque bytes, which
 NumPy refuses to cast or compute with: they pass through `widen` or not at all.
@@ -31,14 +31,14 @@ def same_bits(left: np.ndarray, right: np.ndarray) -> bool:
 
 
 def widen(array: np.ndarray) -> np.ndarray:
-    """A contiguous float32 copy."""
+    """Return a contiguous float32 copy."""
     if array.dtype != BF16:
         return array.astype(np.float32, order="C")
     return np.asarray(np.left_shift(array.view(np.uint16), 16, dtype=np.uint32, order="C").view(np.float32))
 
 
 def to_bf16(array: np.ndarray) -> np.ndarray:
-    """Rounds finite values to nearest even."""
+    """Convert to BF16, rounding finite values to nearest even."""
     bits = array.astype(np.float32).view(np.uint32)
     return np.asarray(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(BF16))
 

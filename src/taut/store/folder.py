@@ -1,4 +1,7 @@
-"""A taut folder: one weights file, the model's own small files, and a manifest that vouches for them."""
+"""Read and write the manifest of a taut folder, and check the folder's files against it.
+
+A taut folder holds one weights file, the model's own small files, and a manifest with their checksums.
+"""
 
 import json
 from collections.abc import Sequence
@@ -16,21 +19,21 @@ from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, read_object
 
 FORMAT_VERSION = 3
-_SUBFOLDER_VERSION = 4  # Only for a folder with named templates, so that earlier releases still open the others.
+_SUBFOLDER_VERSION = 4  # Only a folder with named templates gets this, so that earlier releases still open the others.
 MANIFEST = "taut.json"
 # Not model.safetensors: a loader that does not know the format must find no weights, rather than wrong ones.
 WEIGHTS = "weights.safetensors"
 CARD = "README.md"
 POTENTIAL = "potential.json"  # Only the folder of an interatomic potential has it.
 MODULE = "module.json"  # Only the folder of a PyTorch module has it.
-NAMED_TEMPLATES = "additional_chat_templates"  # A subfolder, with a NAME.jinja for each template but the default one.
+NAMED_TEMPLATES = "additional_chat_templates"  # This subfolder has a NAME.jinja for each template but the default one.
 
 
 @dataclass(frozen=True)
 class Manifest:
-    files: dict[str, dict[str, Any]]  # Name to size and checksum; empty for a file that its owner may edit.
-    about: dict[str, Any]  # How the model was made, and what was measured.
-    version: int = 1  # The oldest that can hold this folder.
+    files: dict[str, dict[str, Any]]  # Holds each file's size and checksum, or {} if its owner may edit it.
+    about: dict[str, Any]  # Says how the model was made, and what was measured.
+    version: int = 1  # The oldest format version that can describe this folder.
 
 
 def is_taut_folder(folder: Path) -> bool:
@@ -48,8 +51,9 @@ def _fingerprint(path: Path) -> dict[str, Any]:
     return {"bytes": size, "xxh3": checksum.hexdigest()}
 
 
-def describe_files(folder: Path, sealed: list[str], editable: list[str]) -> dict[str, dict[str, Any]]:
-    return {name: _fingerprint(folder / name) for name in sealed} | {name: {} for name in editable}
+def describe_files(folder: Path, checksummed: list[str], editable: list[str]) -> dict[str, dict[str, Any]]:
+    """Return the files' entries for a manifest."""
+    return {name: _fingerprint(folder / name) for name in checksummed} | {name: {} for name in editable}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -65,7 +69,10 @@ def record_originals(folder: Path) -> None:
 
 
 def _write_with_originals(folder: Path, content: dict[str, Any]) -> None:
-    """The checksums of the files that the owner may edit. Loading ignores them; they show --force what was edited."""
+    """Write the manifest, with the original checksums of the editable files.
+
+    Loading ignores those checksums. They tell --force which files the owner has edited.
+    """
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     editable = [name for name in names if name != MANIFEST and not content["files"].get(name)]
     originals = {name: checksum_of(folder / name) for name in editable}
@@ -77,7 +84,7 @@ def checksum_of(path: Path) -> str:
 
 
 def _is_own_name(name: str) -> bool:
-    """A manifest must not lead outside its folder."""
+    """Return whether a name from a manifest stays inside its folder."""
     own = name.removeprefix(f"{NAMED_TEMPLATES}/")
     return own == Path(own).name
 
@@ -101,14 +108,17 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def open_weights(folder: Path, manifest: Manifest) -> TensorFile:
-    """Checks every file of the folder against the manifest, then returns the mapped weights."""
+    """Check every file of the folder against the manifest, and return the mapped weights."""
     return open_tensor_files(folder, manifest, [WEIGHTS])[WEIGHTS]
 
 
 def open_tensor_files(
     folder: Path, manifest: Manifest, names: Sequence[str], *, private: bool = False
 ) -> dict[str, TensorFile]:
-    """Checks every file against the manifest. The named ones are opened, and checked in the memory that holds them."""
+    """Check every file against the manifest, and open the named ones.
+
+    Those are checked in the memory that holds them, so the bytes that were checked are the ones that are used.
+    """
     private = private and fit_in_memory([folder / name for name in names])
     opened = {name: TensorFile(folder / name, private=private) for name in names}
     for name, expected in manifest.files.items():

@@ -1,4 +1,4 @@
-"""The line in a folder's config.json by which transformers knows to hand the weights to taut."""
+"""Add and remove the line of config.json that tells transformers to hand the weights to taut."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,11 @@ _MARK = f'\n  "{QUANTIZATION_KEY}": {{"quant_method": "{METHOD}"}},'.encode()
 
 
 def marked_config(path: Path, changes: Mapping[str, Any] | None = None) -> bytes:
-    """The file's own bytes around the mark, unless there are changes or that would not be JSON with one such key."""
+    """Return config.json with taut's line added.
+
+    The file's formatting is kept, unless there are `changes`, or inserting the line would give invalid JSON or a
+    repeated key.
+    """
     own, data = read_object(path), path.read_bytes()
     values = own | dict(changes or {})
     if values != own or QUANTIZATION_KEY in values or not data.lstrip().startswith(b"{") or b"\0" in data:
@@ -24,6 +28,7 @@ def marked_config(path: Path, changes: Mapping[str, Any] | None = None) -> bytes
 
 
 def unmarked_config(path: Path) -> bytes:
+    """Return config.json without taut's line."""
     values, data = read_object(path), path.read_bytes()
     if _MARK in data or QUANTIZATION_KEY not in values:
         return data.replace(_MARK, b"", 1)

@@ -1,4 +1,4 @@
-"""Turns what a user calls a model, a folder or a name on the Hugging Face Hub, into a folder."""
+"""Find the folder of a model that is given as a path, or as a name on the Hugging Face Hub."""
 
 import errno
 import logging
@@ -15,7 +15,8 @@ from taut.store.folder import CARD, MANIFEST, NAMED_TEMPLATES, WEIGHTS
 
 _REVISION = re.compile(r"(?!.*\.\.)[^\s\x00-\x1f/~^:?*\[\\][^\s\x00-\x1f~^:?*\[\\]*")  # What git allows in a reference.
 _HUB_NAME = re.compile(rf"\w[\w.-]*(/\w[\w.-]*)?(@{_REVISION.pattern})?", re.ASCII)
-_DISPENSABLE = ("LICENSE", "NOTICE", CARD, "pytorch_model.bin.index.json", NAMED_TEMPLATES)
+# A model runs without these.
+_OPTIONAL_FILES = ("LICENSE", "NOTICE", CARD, "pytorch_model.bin.index.json", NAMED_TEMPLATES)
 _Answer = TypeVar("_Answer")
 
 
@@ -26,12 +27,12 @@ def as_path(name: str, value: object) -> Path:
 
 
 def is_hub_name(name: str) -> bool:
-    """A name under a folder that exists here is a mistyped path instead."""
+    """Return whether this looks like a Hub name. One that starts with a local folder is taken for a mistyped path."""
     return bool(_HUB_NAME.fullmatch(name)) and not ("/" in name and os.path.isdir(name.split("/")[0]))  # noqa: PTH112
 
 
 def with_revision(model: str | os.PathLike[str], revision: str | None) -> str | os.PathLike[str]:
-    """The model's name as NAME@REVISION, which every function that takes a Hub name understands."""
+    """Return the model's name as NAME@REVISION, which every function that takes a Hub name understands."""
     if revision is None:
         return model
     if not isinstance(revision, str) or not _REVISION.fullmatch(revision):
@@ -46,17 +47,18 @@ def with_revision(model: str | os.PathLike[str], revision: str | None) -> str | 
     return f"{model.partition('@')[0]}@{revision}"
 
 
-def locate(model: str | os.PathLike[str], small_files: Sequence[str], vet: Callable[[Path], object]) -> Path:
-    """`vet` sees a hub model's small files, and may refuse it before any weights are downloaded."""
-    return complete(model, locate_small_files(model, small_files), vet)
+def locate(model: str | os.PathLike[str], small_files: Sequence[str], check_config: Callable[[Path], object]) -> Path:
+    """Return the model's folder. `check_config` may refuse a Hub model before its weights are downloaded."""
+    return complete(model, locate_small_files(model, small_files), check_config)
 
 
 def is_local(model: str | os.PathLike[str], folder: Path) -> bool:
-    """Whether `folder`, which `model` led to, is the user's own and not a download."""
+    """Return whether `folder`, which `model` led to, is the user's own and not a download."""
     return as_path("The model", model) == folder
 
 
 def locate_small_files(model: str | os.PathLike[str], small_files: Sequence[str]) -> Path:
+    """Return the model's folder. For a Hub model, download everything but the weights."""
     path = as_path("The model", model)
     if os.path.isdir(path):  # noqa: PTH112 (Path's version raises for an overlong name)
         return path
@@ -67,11 +69,11 @@ def locate_small_files(model: str | os.PathLike[str], small_files: Sequence[str]
     return download(model, [*small_files, MANIFEST, *(name for name in ENTRY_FILES if name.endswith(".json"))])
 
 
-def complete(name: str | os.PathLike[str], folder: Path, vet: Callable[[Path], object]) -> Path:
-    """Fetches the weights of a Hub model whose small files are in `folder`, from the same commit."""
+def complete(name: str | os.PathLike[str], folder: Path, check_config: Callable[[Path], object]) -> Path:
+    """Download the weights of a Hub model whose small files are in `folder`, from the same commit."""
     if is_local(name, folder):
         return folder
-    vet(folder)
+    check_config(folder)
     model = os.fspath(name)
     if (folder / MANIFEST).exists():
         return download(model, [WEIGHTS, CARD], folder.name)
@@ -86,7 +88,10 @@ def complete(name: str | os.PathLike[str], folder: Path, vet: Callable[[Path], o
 
 
 def download(name: str, files: list[str], revision: str | None = None, cache: Path | None = None) -> Path:
-    """`revision` overrides one in the name. Pass the first download's commit, so that all files come from it."""
+    """Download files from the Hub, and return their folder.
+
+    `revision` overrides one in the name. Pass the first download's commit, so that all files come from it.
+    """
     from huggingface_hub import errors, snapshot_download
 
     repository, _, named = name.partition("@")
@@ -98,15 +103,15 @@ def download(name: str, files: list[str], revision: str | None = None, cache: Pa
     def request() -> Path:
         try:
             return fetch(files)
-        except getattr(errors, "IncompleteSnapshotError", ()):  # Offline, with what another library has cached.
-            return fetch([file for file in files if not file.startswith(_DISPENSABLE)])
+        except getattr(errors, "IncompleteSnapshotError", ()):  # We are offline, and another library filled the cache.
+            return fetch([file for file in files if not file.startswith(_OPTIONAL_FILES)])
 
-    logging.getLogger("huggingface_hub._snapshot_download").addFilter(_is_news)
+    logging.getLogger("huggingface_hub._snapshot_download").addFilter(_is_worth_logging)
     return _ask_hub(name, request)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """We ask for files that a model may well not have."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Filter out the warning about missing files, since taut asks for files that a model need not have."""
     return not str(record.msg).startswith("No files matched")
 
 

@@ -1,4 +1,4 @@
-"""Copies of files that no other process can change. A mapped file changes when someone overwrites it."""
+"""Copy files into memory, where no other process can change them. A mapped file changes when it is overwritten."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ def _versions(paths: Sequence[Path]) -> dict[Path, tuple[int, int, int]]:
 
 @contextlib.contextmanager
 def unchanged(paths: Sequence[Path]) -> Iterator[None]:
-    """Raises if any of the files was written or replaced during the block."""
+    """Raise if any of the files is written or replaced during the block."""
     before = _versions(paths)
     yield
     after = _versions(paths)
@@ -33,7 +33,7 @@ def unchanged(paths: Sequence[Path]) -> Iterator[None]:
 
 
 def read_into_memory(path: Path) -> memoryview:
-    """A read-only copy of the file, on huge pages where the system has them."""
+    """Return a read-only copy of the file, on huge pages where the system has them."""
     with unchanged([path]), path.open("rb", buffering=0) as file:
         memory = allocate(max(1, os.fstat(file.fileno()).st_size))
         view, filled = memoryview(memory), 0
@@ -43,7 +43,7 @@ def read_into_memory(path: Path) -> memoryview:
 
 
 def fit_in_memory(paths: Sequence[Path]) -> bool:
-    """Whether copies of these files would fit. Warns of the consequence if they would not."""
+    """Return whether copies of these files would fit in memory. If not, warn that they will be mapped."""
     needed, available = sum(size for _, size, _ in _versions(paths).values()), available_memory()
     if needed > available:
         warnings.warn(

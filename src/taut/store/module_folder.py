@@ -1,4 +1,4 @@
-"""The folder of a PyTorch module: its packed matrices, its other tensors, and which layer has what."""
+"""Describe the folder of a PyTorch module: which files it carries, and which layer has which matrix."""
 
 import json
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _NEVER_CARRIED = (MODULE, "taut.json", "adapter_config.json")
 
 
 def carried_files(folder: Path) -> tuple[str, ...]:
-    """What a tokenizer or a processor may need, and the terms. Never code."""
+    """Return the files to copy from the original: the licence, and what a tokenizer or processor needs. Never code."""
     paths = {path for pattern in CARRIED_PATTERNS for path in folder.glob(pattern) if path.is_file()}
     names = sorted(path.relative_to(folder).as_posix() for path in paths)
     return tuple(name for name in names if name not in _NEVER_CARRIED and not name.endswith(".index.json"))
@@ -28,9 +28,11 @@ def carried_files(folder: Path) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Contents:
-    layers: dict[str, str]  # Each packed layer's matrix.
-    transposed: list[str]  # Layers whose checkpoint holds inputs by outputs.
-    tensors: dict[str, str]  # Each other entry of the state dict, and the tensor that holds it.
+    """The contents of module.json."""
+
+    layers: dict[str, str]  # Names each packed layer's matrix.
+    transposed: list[str]  # Lists the layers whose checkpoint stores [input][output].
+    tensors: dict[str, str]  # Names the stored tensor of each other entry of the state dict.
 
     def write(self, folder: Path) -> None:
         (folder / MODULE).write_text(json.dumps(vars(self), indent=1) + "\n", encoding="utf-8")
@@ -38,9 +40,7 @@ class Contents:
     @classmethod
     def read(cls, folder: Path, matrices: set[str], tensors: set[str]) -> "Contents":
         match read_object(folder / MODULE):
-            case {"layers": dict(layers), "transposed": list(transposed), "tensors": dict(kept), **others} if (
-                not others
-            ):
+            case {"layers": dict(layers), "transposed": list(transposed), "tensors": dict(kept), **rest} if not rest:
                 listed = [(layers.values(), matrices), (kept.values(), tensors), (transposed, layers)]
                 if all(isinstance(name, str) and name in known for names, known in listed for name in names):
                     return cls(layers, transposed, kept)

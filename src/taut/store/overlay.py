@@ -1,4 +1,4 @@
-"""A temporary folder of links, which shows the files of several folders as those of one."""
+"""Show the files of several folders as one, through a temporary folder of links."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ _PREFIX = "taut-overlay-"
 
 
 class Overlay:
-    """The folder lasts as long as this object. One that a killed process left is removed by the next."""
+    """A folder of links that lasts as long as this object. The next process removes one that a killed one left."""
 
     def __init__(self, name: str, files: Mapping[str, Path]) -> None:
         try:
@@ -37,7 +37,7 @@ class Overlay:
 
 
 def _remove(root: Path, descriptor: int, owner: int) -> None:
-    if os.getpid() == owner:  # Not a forked child.
+    if os.getpid() == owner:  # A forked child must leave it.
         shutil.rmtree(root, ignore_errors=True)
     os.close(descriptor)
 

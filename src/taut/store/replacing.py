@@ -1,8 +1,8 @@
-"""Putting a new model in place of an old one, while the other files in its folder stay the very same files.
+"""Replace the model in a folder, and keep the folder's other files as the very same files.
 
-Those files are first hard-linked into the new folder, so they are in place at every moment. Then the folders trade
-names, and whatever the old one alone still holds is moved over. Until it is empty it is NAME.replaced-XXXXXXXX. It is
-only ever emptied file by file, so the next run can finish what a killed one began.
+Those files are first hard-linked into the new folder, so they are in place at every moment. Then the folders swap
+names, and whatever only the old one holds is moved over. The old folder is named NAME.replaced-XXXXXXXX until it is
+empty. It is emptied file by file, so the next run can finish what a killed one began.
 """
 
 import contextlib
@@ -28,10 +28,10 @@ _MOST_NAME_BYTES = 230  # Leaves room for the ending in a name of 255 bytes.
 
 
 def replace_model(new: Path, target: Path) -> None:
-    """`new` is a complete folder beside `target`, and the caller holds its lock."""
+    """Put `new` in the place of `target`. It must be a complete folder beside `target`, locked by the caller."""
     aside = target.with_name(_aside_prefix(target) + secrets.token_hex(4))
     with opened(target) as descriptor:
-        try_lock(descriptor)  # Keeps other runs from taking the old folder for abandoned.
+        try_lock(descriptor)  # Keeps other runs from cleaning up the old folder as abandoned.
         _link_other_files(target, new)
         try:
             new.rename(aside)
@@ -45,7 +45,7 @@ def replace_model(new: Path, target: Path) -> None:
 
 
 def finish_abandoned(target: Path) -> None:
-    """Finishes or undoes a replacement of `target` that was killed."""
+    """Finish or undo a replacement of `target` that was killed."""
     for aside in sorted(target.parent.glob(glob.escape(_aside_prefix(target)) + "[0-9a-f]" * 8)):
         with contextlib.suppress(OSError), opened(aside) as descriptor:
             if not try_lock(descriptor):
@@ -70,7 +70,7 @@ def _is_vacant(path: Path) -> bool:
 
 
 def _link_other_files(old: Path, new: Path) -> None:
-    """What cannot be linked, as on FAT, is left to be moved afterwards."""
+    """Hard-link the user's files into the new folder. What cannot be linked, as on FAT, is moved later."""
     written = WrittenFiles(old)
 
     def link(folder: Path) -> None:
@@ -116,12 +116,12 @@ def _finish(aside: Path, target: Path) -> None:
 
 
 class _Emptying:
-    """Removes the old model's files, and moves every other file to `target`."""
+    """The job of emptying the old folder: it removes the old model's files, and moves all others to `target`."""
 
     def __init__(self, aside: Path, target: Path) -> None:
         self._aside, self._target = aside, target
         self._old, self._new = WrittenFiles(aside), WrittenFiles(target)
-        self.kept: dict[str, str] = {}  # Each edited file, and the name that it has now.
+        self.kept: dict[str, str] = {}  # Holds the new name of each edited file.
 
     def run(self) -> None:
         read_only = {
@@ -129,10 +129,10 @@ class _Emptying:
             for path in self._aside.rglob("*")
             if _is_folder(path) and not path.stat().st_mode & stat.S_IWUSR
         }
-        for relative, mode in read_only.items():  # Nothing can be moved out of those, nor they themselves.
+        for relative, mode in read_only.items():  # A read-only folder can be neither moved nor emptied.
             (self._aside / relative).chmod(mode | stat.S_IWUSR)
         self._return_subfolders()
-        # Edits are judged against the sealed files and the manifest, so everything is judged before those go.
+        # Detecting an edit needs the checksummed files and the manifest, so decide every move before removing any.
         names = sorted(self._files_in(self._aside), key=lambda name: (name == MANIFEST, name == WEIGHTS, name))
         moves = [(name, self._place_for(name)) for name in names]
         folders = [path for path in self._aside.rglob("*") if _is_folder(path)]
@@ -150,17 +150,17 @@ class _Emptying:
             (self._target / relative).chmod(mode)
 
     def _return_subfolders(self) -> None:
-        """The user's own folders go back whole, so that a program that works inside one can go on."""
+        """Move the user's own folders back whole, so that a program that works inside one can go on."""
         listed = {name.partition("/")[0] for name in self._old.names | self._new.names}
         for folder in [*filter(_is_folder, self._aside.iterdir())]:
-            twin = self._target / folder.name
+            place = self._target / folder.name
             with contextlib.suppress(OSError):
                 if folder.name in listed:
                     continue
-                if not os.path.lexists(twin):
-                    folder.rename(twin)
-                elif _is_folder(twin) and all(self._is_linked(name) for name in self._files_in(twin)):
-                    try_swap(folder, twin)
+                if not os.path.lexists(place):
+                    folder.rename(place)
+                elif _is_folder(place) and all(self._is_linked(name) for name in self._files_in(place)):
+                    try_swap(folder, place)
 
     def _files_in(self, folder: Path) -> Iterator[str]:
         root = self._aside if folder.is_relative_to(self._aside) else self._target
@@ -173,7 +173,7 @@ class _Emptying:
             return False
 
     def _place_for(self, name: str) -> Path | None:
-        """Where an old file goes, or None if it is to be removed."""
+        """Return where an old file goes, or None if it is to be removed."""
         path, place = self._aside / name, self._target / name
         if name in (MANIFEST, WEIGHTS) or self._is_linked(name):
             return None

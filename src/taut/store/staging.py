@@ -1,4 +1,4 @@
-"""Writing a folder or a file so that it appears whole or not at all, and never at the cost of something else."""
+"""Write a folder or a file atomically: it appears whole or not at all, and destroys nothing else."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ START_OVER = "Add --force to start over, or choose another output."
 
 @contextlib.contextmanager
 def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[Path]:
-    """Yields a hidden folder beside the destination, and renames it into place on success."""
+    """Yield a hidden folder beside the destination, and rename it into place on success."""
     with explaining(output):
         target = check_destination(output, force=force)
         check_free_space(output, needed_bytes)
@@ -35,7 +35,7 @@ def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[P
 
 @contextlib.contextmanager
 def staged_file(output: Path) -> Iterator[Path]:
-    """Yields a path of the same name in a hidden folder, and renames that file over the destination on success."""
+    """Yield a path of the same name in a hidden folder, and rename that file over the destination on success."""
     target = Path(os.path.realpath(output))
     with explaining(output):
         remove_abandoned(target.parent, output.name)
@@ -48,7 +48,7 @@ def staged_file(output: Path) -> Iterator[Path]:
 
 
 def check_file_destination(output: Path, *, force: bool, inputs: Iterable[Path | None] = ()) -> None:
-    """Even `force` does not replace one of the run's `inputs`."""
+    """Raise unless a file may be written there. Even `force` does not replace one of the run's `inputs`."""
     with explaining(output):
         target = Path(os.path.realpath(output))
         _check_parent(output, target)
@@ -64,7 +64,7 @@ def check_file_destination(output: Path, *, force: bool, inputs: Iterable[Path |
 
 
 def claim(descriptor: int, output: Path) -> None:
-    """Locks an open file for as long as it stays open, to keep a second run from writing `output`."""
+    """Lock an open file for as long as it stays open, to keep a second run from writing `output`."""
     if try_lock(descriptor) is False:
         raise another_run_error(output)
 
@@ -74,7 +74,7 @@ def another_run_error(output: Path) -> OutputError:
 
 
 def check_destination(output: Path, *, force: bool) -> Path:
-    """Returns the real path, if a model may be written there. What killed runs left there is tidied up first."""
+    """Return the real path, if a model may be written there. First clean up what killed runs left there."""
     with explaining(output):
         target = Path(os.path.realpath(output))
         _check_parent(output, target)
@@ -88,7 +88,7 @@ def check_destination(output: Path, *, force: bool) -> Path:
 
 
 def check_free_space(output: Path, needed_bytes: int, *, already_in: Path | None = None) -> None:
-    """What an earlier run left in the folder `already_in` counts toward the need."""
+    """Raise if the disk lacks room. What an earlier run left in the folder `already_in` counts as written."""
     needed_bytes -= sum(path.stat().st_size for path in already_in.rglob("*")) if already_in else 0
     if (free := shutil.disk_usage(Path(os.path.realpath(output)).parent).free) < needed_bytes:
         raise OutputError(
@@ -98,7 +98,7 @@ def check_free_space(output: Path, needed_bytes: int, *, already_in: Path | None
 
 
 def check_empty_destination(output: Path) -> None:
-    """For a folder that is no taut model, and so is never replaced."""
+    """Raise unless the folder is new or empty. This is for outputs other than taut models, which are never replaced."""
     with explaining(output):
         remove_abandoned(output)
         if output.is_dir() and any(output.iterdir()):
@@ -108,6 +108,7 @@ def check_empty_destination(output: Path) -> None:
 
 @contextlib.contextmanager
 def explaining(output: Path) -> Iterator[None]:
+    """Turn an OSError in the block into an OutputError that names `output`."""
     try:
         yield
     except OSError as problem:
@@ -141,7 +142,7 @@ def _check_target(output: Path, target: Path, force: bool) -> None:
 
 
 def _remove_superseded_work(target: Path) -> None:
-    """Saved work that is older than the model in `target` was left by a killed run, and will never be resumed."""
+    """Remove saved work that is older than the model in `target`. A killed run left it, and none will resume it."""
     with contextlib.suppress(OSError):
         published, work = status_changed_ns(target / MANIFEST), resume_folder(target)
         if all(path.stat().st_mtime_ns <= published for path in work.rglob("*") if path.is_file()):

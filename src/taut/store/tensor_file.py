@@ -1,4 +1,4 @@
-"""safetensors files, mapped without a copy and written as a stream. The official NumPy reader does neither."""
+"""Map safetensors files without a copy, and write them as a stream. The official NumPy reader does neither."""
 
 import json
 import math
@@ -25,7 +25,7 @@ MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 class TensorFile:
     def __init__(self, path: Path, data: memoryview | MemoryMap | None = None, *, private: bool = False) -> None:
-        """Given `data`, the path only names it. A `private` file is copied into memory instead of being mapped."""
+        """Map the file, or with `private` copy it into memory. Given `data`, read that, and use `path` in messages."""
         self.path = path
         try:
             self.data: Any = self._open(private) if data is None else data
@@ -80,14 +80,14 @@ class TensorFile:
         return ModelError(f"{self.path} is incomplete or damaged: {reason}. {FETCH_AGAIN}")
 
     def release(self) -> None:
-        """Gives the pages read so far back to the system; they return when they are next touched."""
+        """Give the pages read so far back to the system. They return when they are next touched."""
         if isinstance(self.data, MemoryMap):  # A private copy has no file to read them from.
             page_out(self.data)
 
 
 @dataclass(frozen=True)
 class Deferred:
-    """A tensor that is made only when its turn comes."""
+    """A tensor that is computed only when it is written."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -102,7 +102,7 @@ Tensors = Mapping[str, np.ndarray | Deferred]
 
 
 def _lay_out(tensors: Tensors, metadata: Mapping[str, str], aligned: bool) -> tuple[bytes, list[np.ndarray | Deferred]]:
-    """The header, and what follows it."""
+    """Return the header, and the tensors that follow it in the file."""
     header: dict[str, Any] = {"__metadata__": metadata}
     order: list[np.ndarray | Deferred] = []
     size = 0
@@ -111,7 +111,8 @@ def _lay_out(tensors: Tensors, metadata: Mapping[str, str], aligned: bool) -> tu
         gap = {f"padding.{len(order)}": np.zeros(-size % ALIGNMENT, np.uint8)} if aligned and size % ALIGNMENT else {}
         for key, item in [*gap.items(), (name, tensor)]:
             code = next(code for code, dtype in DTYPES.items() if dtype == item.dtype)
-            header[key] = {"dtype": code, "shape": item.shape, "data_offsets": [size, size := size + item.nbytes]}
+            header[key] = {"dtype": code, "shape": item.shape, "data_offsets": [size, size + item.nbytes]}
+            size += item.nbytes
             order.append(item)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % (ALIGNMENT if aligned else 8))
@@ -119,7 +120,7 @@ def _lay_out(tensors: Tensors, metadata: Mapping[str, str], aligned: bool) -> tu
 
 
 def file_bytes(tensors: Tensors, metadata: Mapping[str, str]) -> int:
-    """What `write_tensors` would write."""
+    """Return the size of the file that `write_tensors` would write."""
     header, order = _lay_out(tensors, metadata, aligned=True)
     return len(header) + sum(tensor.nbytes for tensor in order)
 
@@ -134,7 +135,7 @@ def _bytes_of(tensor: np.ndarray | Deferred) -> np.ndarray:
 
 
 def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str], *, aligned: bool = True) -> None:
-    """One tensor at a time, each at a multiple of 64 bytes if `aligned`."""
+    """Write a safetensors file one tensor at a time. With `aligned`, each starts at a multiple of 64 bytes."""
     with path.open("wb") as file:
         _write(file, *_lay_out(tensors, metadata, aligned))
 
@@ -149,7 +150,7 @@ def _write(
 
 
 def temporary_tensor_file(tensors: Tensors, what: str, after_each: Callable[[], None]) -> TensorFile:
-    """Maps the tensors from a file without a name: nothing else can change it, and it ends with the process."""
+    """Write the tensors to a file without a name, and map it. Nothing can change it, and it ends with the process."""
     folder, needed = large_temporary_folder(), file_bytes(tensors, {})
     try:
         if (free := shutil.disk_usage(folder).free) < needed:

@@ -1,4 +1,4 @@
-"""Text and JSON files, as people's editors save them."""
+"""Read text and JSON files, with the encodings and line ends that people's editors use."""
 
 import codecs
 import html
@@ -13,7 +13,7 @@ from taut.errors import InputError, ModelError, TautError
 
 FETCH_AGAIN = "Download or copy the model again."
 _MOST_MODEL_TEXT_BYTES = 250_000_000  # The largest tokenizers have 35 MB.
-_PEEKED_CHARACTERS = 4_000_000  # Enough for the first record of a data set.
+_PEEKED_CHARACTERS = 4_000_000  # This is enough for the first record of a data set.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -28,7 +28,7 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
 
 
 def read_text(path: Path, error: type[TautError] = InputError) -> str:
-    """Follows a byte-order mark, and turns every line end into a newline."""
+    """Read a text file in the encoding that its byte-order mark names, or UTF-8. Every line end becomes a newline."""
     advice = FETCH_AGAIN if error is ModelError else "Give a text file saved as UTF-8."
     try:
         if error is ModelError and (size := path.stat().st_size) > _MOST_MODEL_TEXT_BYTES:
@@ -51,12 +51,13 @@ def _encoding_of(start: bytes) -> str:
 
 
 class TextStream:
-    """Decodes as `read_text` does, for a file that may be too large to hold, or a pipe. Errors name the line."""
+    """A text file that is too large to hold, or a pipe. It decodes as `read_text` does, and errors name the line."""
 
     def __init__(self, file: io.BufferedReader, path: Path, advice: str) -> None:
         self.path, self._advice = path, advice
         self.lines_read = 0
-        refuse_lfs_pointer(path, start := file.peek(64))
+        start = file.peek(64)
+        refuse_lfs_pointer(path, start)
         self._file = io.TextIOWrapper(file, _encoding_of(start), errors="surrogateescape")
         self._start = self._decoded(self._file.read, _PEEKED_CHARACTERS)
         self._unread = io.StringIO(self._start, newline="\n")
@@ -65,7 +66,7 @@ class TextStream:
         self._file.close()
 
     def peek(self) -> str:
-        """The start of the text, however much has been read."""
+        """Return the start of the text, however much has been read."""
         return self._start
 
     def read(self, characters: int) -> str:
@@ -109,13 +110,13 @@ def parse_object(text: str | bytes, what: object) -> dict[str, Any]:
 
 
 def read_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    """A model's JSON file; an optional one that does not exist reads as empty."""
+    """Read one of a model's JSON files. An optional one that does not exist reads as empty."""
     if optional and not path.exists() and not path.is_symlink():
         return {}
     return parse_object(read_text(path, ModelError), path)
 
 
 def as_markdown_text(text: str) -> str:
-    """A name from the user must not become Markdown or HTML."""
+    """Escape a name from the user, so that it cannot become Markdown or HTML."""
     printable = "".join(character if character.isprintable() else " " for character in text)
     return re.sub(r"([\\`*_\[\]|!])", r"\\\1", html.escape(printable, quote=False))

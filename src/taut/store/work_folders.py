@@ -1,4 +1,7 @@
-"""Hidden folders for unfinished work. A live run holds a lock on its own, so those of killed runs can be told apart."""
+"""Create and clean up the hidden folders that hold unfinished work.
+
+A live run holds a lock on its folder, so a folder that is not locked was left by a killed run.
+"""
 
 import contextlib
 import os
@@ -18,13 +21,13 @@ _IDLE_SECONDS = 3600
 
 
 def resume_folder(target: Path) -> Path:
-    """Where the finished steps of the work on `target` are kept."""
+    """Return the folder that keeps the finished steps of the work on `target`."""
     return target.with_name(_RESUME + xxhash.xxh3_64_hexdigest(ascii((target.name,)).encode()))
 
 
 @contextlib.contextmanager
 def locked_folder(path: Path) -> Iterator[bool]:
-    """Creates the folder if need be, and locks it. Yields False if another run holds it or has just removed it."""
+    """Create the folder if need be, and lock it. Yield False if another run holds it or has just removed it."""
     path.mkdir(exist_ok=True)
     with contextlib.ExitStack() as stack:
         try:
@@ -37,8 +40,8 @@ def locked_folder(path: Path) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def partial_folder(target: Path) -> Iterator[Path]:
-    """Yields a new, locked folder beside `target`, and removes it afterwards unless it was renamed."""
-    while True:  # Another run may take it for abandoned in the instant before it is locked.
+    """Yield a new, locked folder beside `target`, and remove it afterwards unless it was renamed."""
+    while True:  # Another run may remove it as abandoned in the instant before it is locked.
         folder = target.with_name(_PARTIAL + secrets.token_hex(8))
         with locked_folder(folder) as is_ours:
             if is_ours:
@@ -50,7 +53,7 @@ def partial_folder(target: Path) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    """Removes a file or a whole folder, as far as it can. Links are not followed."""
+    """Remove a file or a whole folder, as far as possible. Links are not followed."""
     with contextlib.suppress(OSError):
         path.unlink()
     shutil.rmtree(path, ignore_errors=True)
@@ -63,7 +66,7 @@ def remove_if_abandoned(path: Path) -> None:
 
 
 def remove_abandoned(folder: Path, output_name: str | None = None) -> None:
-    """Removes what killed runs were writing in `folder`."""
+    """Remove what killed runs were writing in `folder`."""
     for path in folder.glob(_PARTIAL + "?" * 16):
         if path.is_dir():
             remove_if_abandoned(path)

@@ -1,4 +1,4 @@
-"""A hidden folder beside an output, in which long work keeps what it has finished, so that it can resume."""
+"""Keep the finished steps of a long job in a hidden folder beside its output, so that the job can resume."""
 
 import contextlib
 import json
@@ -19,26 +19,26 @@ _Json = TypeVar("_Json")
 
 
 def key_of(*facts: object) -> str:
-    """A folder name that changes with any of the facts."""
+    """Return a hash of the facts, for use as a file or folder name."""
     return xxhash.xxh3_64_hexdigest(ascii(facts).encode())
 
 
 def mark_finished(path: Path) -> None:
-    """Records the checksum of a file or a folder in a workspace. A later run keeps only what still matches one."""
+    """Record the checksum of a file or a folder in a workspace. A later run keeps only what still matches one."""
     with explaining(path):
         path.with_name(path.name + _CHECKSUM).write_bytes(_checksum_of(path))
 
 
 @contextlib.contextmanager
 def finished_file(path: Path) -> Iterator[Path]:
-    """Like `staged_file`, for a result that a later run may resume from."""
+    """Write a file as `staged_file` does, and mark it finished so that a later run may resume from it."""
     with staged_file(path) as staging:
         yield staging
     mark_finished(path)
 
 
 def remembered(path: Path, work_out: Callable[[], _Json]) -> _Json:
-    """What `path` in a workspace holds, if it is there; otherwise the result is worked out and kept there."""
+    """Return the JSON value saved at `path` in a workspace. If there is none, compute it and save it there."""
     with contextlib.suppress(FileNotFoundError, ValueError):
         return cast("_Json", json.loads(path.read_bytes()))
     result = work_out()
@@ -49,7 +49,7 @@ def remembered(path: Path, work_out: Callable[[], _Json]) -> _Json:
 
 @contextlib.contextmanager
 def workspace(output: Path, key: str) -> Iterator[Path]:
-    """Yields a folder that holds only intact, finished work under this key. It is removed on success, or if empty."""
+    """Yield a folder that holds only intact, finished work under this key. It is removed on success, or if empty."""
     root = resume_folder(Path(os.path.realpath(output)))
     with explaining(output), locked_folder(root) as is_ours:
         if not is_ours:
@@ -77,7 +77,7 @@ def _checksum_of(path: Path) -> bytes:
 
 
 def _remove_unverified(path: Path) -> None:
-    """Removes all that does not match a recorded checksum, and the folders that this leaves empty."""
+    """Remove everything that does not match a recorded checksum, and the folders that this leaves empty."""
     record = path.with_name(path.name + _CHECKSUM)
     with contextlib.suppress(OSError):
         if record.read_bytes() == _checksum_of(path):

@@ -1,4 +1,4 @@
-"""Which files of a folder taut wrote, and which of those their owner has edited since."""
+"""Tell which files of a folder taut wrote, and which of those their owner has edited since."""
 
 import contextlib
 import re
@@ -11,11 +11,11 @@ from taut.store.folder import CARD, MANIFEST, MODULE, POTENTIAL, WEIGHTS, checks
 from taut.store.text import read_object
 
 _MANIFEST_START = re.compile(rb'\{\s*"format":\s*"taut"')
-_WRITING_NS = 2_000_000_000  # Ample time to write or copy a folder's small files.
+_WRITING_NS = 2_000_000_000  # This is ample time to write or copy a folder's small files.
 
 
 class WrittenFiles:
-    """Reads a manifest of any version, and takes from it only what it says of the files."""
+    """The files that a manifest lists. It may be of any version, since nothing else in it is read."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -35,7 +35,7 @@ class WrittenFiles:
                     self.entries = {name: {} for name in (WEIGHTS, MODULE, POTENTIAL)}
 
     def is_model(self) -> bool:
-        """True for a damaged model too, but not for a manifest that was copied among other files."""
+        """Return whether the folder holds a model, even a damaged one. A manifest copied among other files is none."""
         if not self.entries:
             return False
         is_alone = [path.name for path in self._folder.iterdir()] == [MANIFEST]
@@ -43,19 +43,19 @@ class WrittenFiles:
 
     @property
     def names(self) -> set[str]:
-        """The files that taut is known to have written. Some, such as a licence, are not needed for loading."""
+        """Return the files that taut is known to have written. Some, such as a licence, are not needed for loading."""
         return {*self.entries, *(self._originals if isinstance(self._originals, dict) else ())}
 
     def lists(self, name: str) -> bool:
         return name == MANIFEST or name in self.entries
 
     def is_outdated(self, name: str) -> bool:
-        """Whether the file belongs to this model, and so must not stay beside another."""
+        """Return whether the file belongs to this model, and so must go when the model is replaced."""
         was_written = name in self.names or (name == CARD and self.has_card)
         return self.lists(name) or (was_written and not self.is_edited(name))
 
     def is_edited(self, name: str) -> bool:
-        """Judged by the checksum if the manifest has one, and otherwise by the modification time."""
+        """Return whether the owner has edited the file, by its checksum or else by its modification time."""
         if name in (MANIFEST, WEIGHTS):
             return False
         if self.entries.get(name):
@@ -63,24 +63,24 @@ class WrittenFiles:
         if isinstance(self._originals, dict):
             path = self._folder / name
             return not path.is_file() or checksum_of(path) != self._originals.get(name)
-        # Release 0.1.0 kept no such checksums. It wrote the listed files along with the sealed ones, and the card
-        # along with the manifest.
+        # Release 0.1.0 kept no checksums of editable files. It wrote the listed ones along with the checksummed ones,
+        # and the card along with the manifest.
         modified = self._modified(name)
-        sealed = [self._modified(other) for other in {WEIGHTS, *self._intact} if (self._folder / other).exists()]
+        checksummed = [self._modified(other) for other in {WEIGHTS, *self._intact} if (self._folder / other).exists()]
         if name not in self.entries and abs(modified - self._modified(MANIFEST)) <= _WRITING_NS:
             return False
-        return modified > max(sealed or [self._modified(MANIFEST)]) + _WRITING_NS
+        return modified > max(checksummed or [self._modified(MANIFEST)]) + _WRITING_NS
 
     def _modified(self, name: str) -> int:
         return (self._folder / name).lstat().st_mtime_ns
 
     @cached_property
     def _intact(self) -> set[str]:
-        """The files that match their checksums, other than the weights."""
+        """Return the files that match their checksums, other than the weights."""
         intact = set()
         for name, entry in self.entries.items():
             with contextlib.suppress(OSError, ValueError):
-                is_sealed = entry and name != WEIGHTS and (self._folder / name).is_file()
-                if is_sealed and describe_files(self._folder, [name], [])[name] == entry:
+                has_checksum = entry and name != WEIGHTS and (self._folder / name).is_file()
+                if has_checksum and describe_files(self._folder, [name], [])[name] == entry:
                     intact.add(name)
         return intact

@@ -1,1 +1,1 @@
-"""Tool calls in the form that a chat template teaches: learning that form, reading it, and enforcing it."""
+"""Handle tool calls: infer a model's form of them from its chat template, parse that form, and enforce it."""

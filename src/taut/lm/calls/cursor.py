@@ -1,4 +1,4 @@
-"""Reading markers and values from a text that may not be complete yet."""
+"""Read markers and values from a text that may not be complete yet."""
 
 import json
 import math
@@ -65,7 +65,7 @@ class Cursor:
         return word
 
     def until(self, marker: str) -> str:
-        """Return the text before the next marker, and stop in front of that."""
+        """Return the text before the next marker, and stop in front of the marker."""
         if (end := self.text.find(marker, self.at)) < 0:
             raise self._ran_out()
         start, self.at = self.at, end
@@ -85,7 +85,8 @@ class Cursor:
         if self.take("{"):
             members: dict[str, Any] = {}
             while self._has_more("}", members):
-                key = self.word() if (key := self._string(quote)) is None else key
+                quoted = self._string(quote)
+                key = self.word() if quoted is None else quoted
                 self.expect(":")
                 members[key] = self.value(quote, depth + 1)
             return members

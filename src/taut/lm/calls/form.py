@@ -1,4 +1,4 @@
-"""How a model writes its tool calls."""
+"""Describe the form in which a model writes its tool calls."""
 
 import enum
 import json
@@ -11,23 +11,25 @@ from typing import Any
 
 from taut.lm.text.reasoning import TAG
 
-Call = tuple[str, dict[str, Any]]  # A function's name and its arguments.
+Call = tuple[str, dict[str, Any]]  # Holds a function's name and its arguments.
 
 
 class Field(enum.Enum):
+    """A part of a call that varies, between the literal texts of its form."""
+
     NAME = enum.auto()
     ID = enum.auto()
     ARGUMENTS = enum.auto()
 
 
 def split_atoms(text: str) -> list[str]:
-    """Split into tags, words and single characters. Forms are compared atom by atom, so that no tag is cut."""
+    """Split into atoms: tags, words and single characters. Forms are compared atom by atom, so no tag is cut."""
     return re.findall(rf"{TAG}|\w+|[\s\S]", text)
 
 
 @cache
 def atoms(literal: str) -> tuple[str, ...]:
-    """The atoms that a reply must have to match a literal of its form. White space between them is free."""
+    """Return the atoms that a reply must have to match a literal of its form. White space between them is ignored."""
     return tuple(atom for atom in split_atoms(literal) if not atom.isspace())
 
 
@@ -45,12 +47,12 @@ def common_end(*texts: str) -> str:
 
 @dataclass(frozen=True)
 class Pairs:
-    """Arguments that are written one by one: `first` KEY opening VALUE closing `between` KEY ... `last`."""
+    """A form of arguments as key-value pairs: `first` KEY opening VALUE closing `between` KEY ... `last`."""
 
     first: str
     between: str
     last: str
-    empty: str  # In place of all that, when there are no arguments.
+    empty: str  # Replaces all of that when there are no arguments.
     string_opening: str
     string_closing: str
     other_opening: str
@@ -58,35 +60,36 @@ class Pairs:
 
     @property
     def quote(self) -> str:
-        """What encloses a string, if values are literals as in a program. Between tags a string has no quotes."""
+        """Return what encloses a string, if values are literals as in a program. Between tags, nothing does."""
         return self.string_closing if self.string_opening == self.other_opening + self.string_closing else ""
 
 
 @dataclass(frozen=True)
 class CallForm:
-    """A turn's calls are `opening` BODY `separator` BODY ... `closing`."""
+    """A form of tool calls. A turn's calls are `opening` BODY `separator` BODY ... `closing`."""
 
     opening: str
     body: tuple[str | Field, ...]
-    separator: str | None  # None if a turn has only one call.
+    separator: str | None  # It is None if a turn can have only one call.
     closing: str
-    keys: tuple[str, str] | None = None  # Of the name and the arguments, if the body is one JSON object.
-    pairs: Pairs | None = None  # None if the arguments are a JSON object.
+    # If the body is one JSON object, these are its keys for the name and the arguments.
+    keys: tuple[str, str] | None = None
+    pairs: Pairs | None = None  # It is None if the arguments are a JSON object.
 
     @cached_property
     def suffix(self) -> str:
-        """What follows every call."""
+        """Return the text that follows every call."""
         return self.closing if self.separator is None else common_start(self.separator, self.closing)
 
     @cached_property
     def prefix(self) -> str:
-        """What precedes every call."""
+        """Return the text that precedes every call."""
         after = self.separator
         return self.opening if after is None else common_end(after.removeprefix(self.suffix), self.opening)
 
     @property
     def trigger(self) -> str:
-        """The start of a turn's calls, which ordinary text is not expected to hold."""
+        """Return the marker that starts a turn's calls, which ordinary text is not expected to hold."""
         first = self.body[0] if isinstance(self.body[0], str) else ""
         word = (self.opening + first).split()[0]
         return found[0] if (found := re.match(TAG, word)) else word
@@ -104,7 +107,7 @@ class CallForm:
         return self.opening + (self.separator or self.closing + self.opening).join(bodies) + self.closing
 
     def _written(self, arguments: Mapping[str, Any]) -> str:
-        """Only for the forms of `FORMS_BY_MARKER`: the others are written by their templates."""
+        """Write arguments in one of `FORMS_BY_MARKER`. Every other form is written by its template."""
         if not (pairs := self.pairs):
             return json.dumps(arguments, ensure_ascii=False)
         written = [key + pairs.other_opening + json.dumps(item, ensure_ascii=False) for key, item in arguments.items()]
@@ -119,7 +122,7 @@ def _json_form(opening: str, separator: str, closing: str) -> CallForm:
 _TAGGED = _json_form("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
 _PYTHON = Pairs("(", ", ", "", "(", '="', '"', "=", "")
 BARE = _json_form("", "; ", "")
-# For a template that shows tools but no earlier calls: the form, by a marker that the prompt or the tokenizer has.
+# Some templates show tools but no earlier calls. Their form is chosen by a marker in the prompt or the tokenizer.
 FORMS_BY_MARKER = {
     "<|tool_call_start|>": CallForm(
         "<|tool_call_start|>[", (Field.NAME, Field.ARGUMENTS), "), ", ")]<|tool_call_end|>", pairs=_PYTHON
@@ -128,7 +131,7 @@ FORMS_BY_MARKER = {
     "<|tool_call|>": _json_form("<|tool_call|>[", ", ", "]"),
     "<tool_call>": _TAGGED,
 }
-# Models stray from their own form into these. Each takes an object or a list of them.
+# Models often use these in place of their own form. Each takes an object or a list of them.
 COMMON = (
     _TAGGED,
     _json_form("<|tool_call|>", ", ", "<|/tool_call|>"),

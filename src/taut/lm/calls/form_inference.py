@@ -1,4 +1,4 @@
-"""Learning a model's form of calls, by having its chat template write some sample calls."""
+"""Infer a model's form of tool calls, by having its chat template write some sample calls."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ Writer = Callable[[Sequence[Call]], str | None]
 
 
 def infer_form(write: Writer, *, in_pairs: bool) -> CallForm | None:
-    """Return the form, if it reads back other calls that the template writes."""
+    """Return the template's form, provided that it also parses other calls that the template writes."""
     one, two = write([(NAMES[0], PLAIN)]) or "", write([(name, PLAIN) for name in NAMES]) or ""
     try:
         form = _with_pairs(one, write) if in_pairs else _with_json(one)
@@ -33,7 +33,7 @@ def infer_form(write: Writer, *, in_pairs: bool) -> CallForm | None:
         return None
     if NAMES[0] in two and NAMES[1] in two:
         form = _with_separator(form, one, two)
-    is_marked = form.opening.strip() or form.keys  # Or nothing would tell a call from a mention of the function.
+    is_marked = form.opening.strip() or form.keys  # Otherwise a mention of the function would look like a call.
     return form if is_marked and reads_back(form, write) else None
 
 
@@ -54,10 +54,10 @@ def _objects(text: str) -> list[tuple[int, int, dict[str, object]]]:
 
 
 def _parts(text: str) -> list[str | Field]:
-    """A call's number in its turn counts as an id."""
+    """Split a sample into literal texts and fields. A call's number in its turn counts as an id."""
     pieces = re.split(rf"({NAMES[0]}|{IDS[0]}|\b[01]\b)", text)
-    slots = [(Field.NAME if piece == NAMES[0] else Field.ID) if at % 2 else piece for at, piece in enumerate(pieces)]
-    return [part for part in slots if part != ""]
+    parts = [(Field.NAME if piece == NAMES[0] else Field.ID) if at % 2 else piece for at, piece in enumerate(pieces)]
+    return [part for part in parts if part != ""]
 
 
 def _first_field(text: str) -> int:
@@ -106,7 +106,7 @@ def _with_pairs(text: str, write: Writer) -> CallForm:
 
 
 def _with_separator(form: CallForm, one: str, two: str) -> CallForm:
-    """The two calls are equally long, but for their names."""
+    """Find the separator from a sample with two calls, which are equally long except for their names."""
     length = len(one) - len(form.opening) - len(form.closing)
     second = length + (len(NAMES[1]) - len(NAMES[0])) * form.body.count(Field.NAME)
     if not two.startswith(one[: len(form.opening) + length]) or not two.endswith(form.closing):

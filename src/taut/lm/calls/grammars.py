@@ -1,4 +1,4 @@
-"""The grammar that holds a reply to a JSON schema, or to calls in the model's own form."""
+"""Write the grammar that constrains a reply to a JSON schema, or to tool calls in the model's own form."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,15 +27,15 @@ _WHOLE_OBJECT = ("enum", "const", "minProperties", "maxProperties", "patternProp
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What a reply may be."""
+    """The kinds of reply that a grammar allows."""
 
-    content: Schema | None = None  # JSON that follows this schema.
-    free_text: bool = False  # Any text, with or without calls after it.
+    content: Schema | None = None  # Allows JSON that follows this schema.
+    free_text: bool = False  # Allows any text, with or without calls after it.
     form: CallForm | None = None
     functions: Mapping[str, Schema] = field(default_factory=dict)
     several_calls: bool = False
-    reasoning: Reasoning | None = None  # It may come first.
-    is_reasoning: bool = False  # The prompt has opened it.
+    reasoning: Reasoning | None = None  # Allows reasoning between these markers first.
+    is_reasoning: bool = False  # The prompt has already opened the reasoning.
 
 
 def write_grammar(lark: Lark, reply_format: ReplyFormat) -> str:
@@ -68,7 +68,7 @@ def _between_tokens(lark: Lark, marker: str, text: str, barred: str = "") -> str
 
 
 def _free_reply(lark: Lark, form: CallForm, reply_format: ReplyFormat) -> str:
-    """Reasoning is free of the grammar, and may be the whole reply."""
+    """Match any text with optional calls. Reasoning is not constrained, and may be the whole reply."""
     if not (markers := reply_format.reasoning):
         return _text_and_calls(lark, form, reply_format, [])
     closed = f"{lark.until(markers.closing)} {_text_and_calls(lark, form, reply_format, [])}"
@@ -79,7 +79,7 @@ def _free_reply(lark: Lark, form: CallForm, reply_format: ReplyFormat) -> str:
 
 
 def _text_and_calls(lark: Lark, form: CallForm, reply_format: ReplyFormat, barred: list[str]) -> str:
-    """The text may not start with any of the `barred` markers."""
+    """Match text and then optional calls. The text may not start with any of the `barred` markers."""
     if form.opening.strip():
         text, trigger = lark.not_starting(barred), form.trigger
         calls = f"{lark.until(trigger, text)} {_calls(lark, form, reply_format, trigger)}"
@@ -102,7 +102,7 @@ def _text_and_calls(lark: Lark, form: CallForm, reply_format: ReplyFormat, barre
 
 
 def _calls(lark: Lark, form: CallForm, reply_format: ReplyFormat, written: str) -> str:
-    """Match a turn's calls, of which the start may be `written` already."""
+    """Match a turn's calls, less the start that is `written` already."""
     lead, *body = form.body if isinstance(form.body[0], str) else ("", *form.body)
     options = [
         " ".join(_part(lark, form, part, name, schema) for part in body)
@@ -141,7 +141,7 @@ def _refuse_any(keywords: tuple[str, ...], schema: Schema) -> None:
 
 
 class _PairRules:
-    """Arguments that are written one by one, in the order of the schema."""
+    """The grammar rules for arguments that are written as key-value pairs, in the order of the schema."""
 
     def __init__(self, lark: Lark, pairs: Pairs, parameters: Schema) -> None:
         self._lark, self._pairs, self._root = lark, pairs, parameters

@@ -1,4 +1,4 @@
-"""Writing grammars in llguidance's dialect of Lark."""
+"""Write grammars in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -27,10 +27,10 @@ def exactly(text: str) -> str:
 
 
 class Lark:
-    """Its methods return expressions, and keep the rules that those refer to."""
+    """A grammar that is being built. Its methods return expressions, and keep the rules that those refer to."""
 
     def __init__(self, tokens: Mapping[str, int], end_tokens: frozenset[int]) -> None:
-        """`tokens` are those that a grammar can match only by their ids."""
+        """Start a grammar. `tokens` are those that it can match only by their ids."""
         self._tokens, self._end_tokens = tokens, end_tokens
         self._token = re.compile(f"({any_of(tokens)})")
         self._names: dict[str, str] = {}
@@ -48,7 +48,7 @@ class Lark:
         return self.rule(f"({body})", "TERMINAL")
 
     def literal(self, text: str) -> str:
-        """Each character is a lexeme. The lexer never backtracks, so longer ones that start alike would clash."""
+        """Match a text with a lexeme for each character. The lexer never backtracks, so longer ones could clash."""
         pieces = self._token.split(text)
         return self.rule(
             " ".join(
@@ -66,7 +66,8 @@ class Lark:
     def until(self, marker: str, text: str = ANY_TEXT, *, is_counted: bool = False) -> str:
         """Match some text that is free of the marker, and then the marker.
 
-        For a text whose length `is_counted`, excluding the marker takes too many states. It ends at the first one.
+        If the text has a length limit (`is_counted`), excluding the marker takes too many states. The match then ends
+        at the first marker instead.
         """
         plain, text = self._token.split(marker)[0], text if is_counted else self.without(marker, text)
         lexeme = self.terminal(f"{text} /{exactly(plain)}/") if plain else text
@@ -84,7 +85,7 @@ class Lark:
         return self.terminal(f"{ANY_TEXT} & ~({SPACE} /({starts})(?s:.*)/)") if markers else ANY_TEXT
 
     def other_tokens(self, marker: str) -> str:
-        """Match the tokens that free text cannot, but for the end tokens and those of the marker."""
+        """Match the special tokens that free text cannot match, except the end tokens and those of the marker."""
         ids = {number for token, number in self._tokens.items() if token not in marker} - self._end_tokens
         firsts, lasts = (sorted(number for number in ids if number + step not in ids) for step in (-1, 1))
         return f"<[{','.join(f'{first}-{last}' for first, last in zip(firsts, lasts, strict=True))}]>" if ids else ""

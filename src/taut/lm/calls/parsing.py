@@ -1,4 +1,4 @@
-"""Finding tool calls in a reply, one by one, while it is being written."""
+"""Parse the tool calls out of a reply, one by one, while it is being generated."""
 
 import contextlib
 import re
@@ -13,11 +13,14 @@ from taut.lm.text.escaping import any_of
 from taut.lm.text.reasoning import TAG
 from taut.lm.text.reply import partial_match
 
-Stretch = tuple[int, str]  # Text that is no call, with its offset in all that was added.
+Stretch = tuple[int, str]  # Holds text that is not a call, after its offset in the reply.
 
 
 class CallParser:
-    """Passes text on as soon as it cannot be part of a call. How the reply is cut into pieces changes nothing."""
+    """A streaming parser, which passes text on as soon as it cannot be part of a call.
+
+    Its result does not depend on how the reply is cut into pieces.
+    """
 
     def __init__(
         self,
@@ -26,16 +29,20 @@ class CallParser:
         is_valid: Callable[[Call], bool] = lambda call: True,
         enforced: str = "",
     ) -> None:
-        """The model's own form comes first. Calls must be valid, which those that begin with `enforced` already are."""
+        """Take the forms to try, with the model's own first.
+
+        A call that fails `is_valid` stays text, unless it begins with `enforced`: a grammar has constrained those.
+        """
         self._forms, self._functions, self._is_valid, self._enforced = forms, functions, is_valid, enforced
         self._is_enforced = False
         self._starts = {start for form in forms for lead in self._leads(form) for start in atoms(lead)[:1] or "{["}
         self._start = re.compile(any_of(self._starts))
         self._held, self._offset, self._retry_at = "", 0, 0
         self._has_text = False
-        self._after: CallForm | None = None  # The form of the call that the held text follows.
+        self._after: CallForm | None = None  # Holds the form of the call just before the held text.
 
     def add(self, text: str, *, is_last: bool = False) -> Iterator[Stretch | list[Call]]:
+        """Take the next piece of the reply, and yield the text and the calls that are now certain."""
         self._held += text
         if len(self._held) < self._retry_at and not is_last:
             return
@@ -44,10 +51,10 @@ class CallParser:
                 yield self._next(is_last)
             self._retry_at = 0
         except IncompleteError:
-            self._retry_at = len(self._held) * 17 // 16  # So that a long call is not read again at every token.
+            self._retry_at = len(self._held) * 17 // 16  # Avoids parsing a long call again at every token.
 
     def _leads(self, form: CallForm) -> list[str]:
-        """A model may leave out what opens a group of calls, if each call has a marker of its own."""
+        """Return what may start a call. A model may omit the group's opening, if each call has its own marker."""
         return [form.opening, *([form.prefix] if re.search(TAG, form.prefix) else [])]
 
     def _next(self, is_last: bool) -> Stretch | list[Call]:
@@ -89,7 +96,7 @@ class CallParser:
         if self._after or self._held[0].isspace():
             return
         for form in self._forms:
-            # Amid text, JSON with no marker is a call only for a model that writes all its calls so.
+            # After other text, JSON with no marker is a call only if that is the model's own form.
             if form.opening.strip() or not self._has_text or form is self._forms[0]:
                 yield from ((form, lead) for lead in self._leads(form))
 
@@ -170,7 +177,7 @@ def _read_pairs(cursor: Cursor, form: CallForm, pairs: Pairs, typed: Callable[[s
 
 
 def _read_between_tags(cursor: Cursor, pairs: Pairs, end: str) -> str:
-    """A closing tag ends the value only if the call goes on after it, since a value may quote such a tag."""
+    """Read a value up to its closing tag. The tag counts only if the call goes on after it, as a value may quote it."""
     start, closing = cursor.at, pairs.string_closing.lstrip()
     while True:
         cursor.until(closing)
@@ -182,7 +189,7 @@ def _read_between_tags(cursor: Cursor, pairs: Pairs, end: str) -> str:
 
 
 def _typed(parameters: Schema, prefers_strings: bool, key: str, text: str) -> Any:
-    """Between tags, only the schema tells the string "12" from the number."""
+    """Convert a value that was written between tags. Only the schema tells the string "12" from the number."""
     with contextlib.suppress(MismatchError):
         value, types = _whole_value(text), types_of(key, parameters)
         is_listed = type_name(value) in types and (value is None or not prefers_strings)

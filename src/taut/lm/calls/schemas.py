@@ -1,4 +1,4 @@
-"""Looking up what a function's JSON schema says of its arguments."""
+"""Look up what a function's JSON schema says of its arguments."""
 
 import json
 import re
@@ -56,7 +56,7 @@ def _alternatives(schema: object, root: Schema, depth: int) -> Iterator[dict[str
 
 
 def types_of(key: str, parameters: Schema) -> set[str]:
-    """The types that an argument may have, with integers counted as numbers. It is empty if the schema names none."""
+    """Return the types that an argument may have, with integers as numbers. The set is empty if the schema has none."""
     properties = resolved(parameters, parameters).get("properties")
     options = alternatives(properties.get(key) if isinstance(properties, Mapping) else None, parameters)
     return {str(option["type"]).replace("integer", "number") for option in options if "type" in option}

@@ -1,4 +1,4 @@
-"""What a chat template does with tools and calls, and fitting a conversation to that."""
+"""Find out how a chat template handles tools and calls, and adapt a conversation to that."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,7 @@ _TOOLS = [
 
 
 class ToolTemplate:
-    """Found once, by rendering sample conversations."""
+    """A chat template's handling of tools, which is found once by rendering sample conversations."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
         self._template = template
@@ -36,7 +36,7 @@ class ToolTemplate:
         self.shows_tools = NAMES[0] in prompt
         samples = [self._write([(NAMES[0], PLAIN)], as_text) for as_text in (False, True)]
         self._shows_calls = any(NAMES[0] in sample for sample in samples if sample)
-        self.form: CallForm | None = None  # None if taut cannot read the model's calls.
+        self.form: CallForm | None = None  # It stays None if taut cannot parse the model's calls.
         if self._shows_calls:
             self.form = self._learn(prints_objects=str(PLAIN) in (samples[0] or ""))
         elif samples != [None, None]:
@@ -52,6 +52,8 @@ class ToolTemplate:
         return ""
 
     def _write(self, calls: Sequence[Call], as_text: bool) -> str | None:
+        """Return the text that the template writes for these calls, or None if it refuses them."""
+
         def after_question(*turns: Message) -> str:
             return self._render([*_ASKED, *turns], prompting=not turns).partition(_QUESTION)[2]
 
@@ -67,7 +69,7 @@ class ToolTemplate:
         return text.rstrip()
 
     def _learn(self, *, prints_objects: bool) -> CallForm | None:
-        """Older templates expect the arguments as JSON text, and would print an object as Python does."""
+        """Infer the form of calls. Older templates expect arguments as JSON text, and print objects as Python."""
         trials = [(False, False), (False, True), (True, False)]
         for as_text, in_pairs in trials[::-1] if prints_objects else trials:
             if form := infer_form(partial(self._write, as_text=as_text), in_pairs=in_pairs):
@@ -81,7 +83,7 @@ class ToolTemplate:
         return self._offering(adapted, tools) if tools else adapted
 
     def _offering(self, messages: Sequence[Message], tools: Tools) -> list[Message]:
-        """Phi-4-mini's template reads the tools from the system message, as JSON text."""
+        """Put the tools into the system message as JSON text, for a template that reads them there (Phi-4-mini)."""
         if not self._tools_in_system:
             return list(messages)
         first, *rest = messages if messages[0]["role"] == "system" else [{"role": "system", "content": ""}, *messages]
@@ -123,7 +125,7 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _short_id(given: str | None) -> str:
-    """Mistral's templates insist on nine letters and digits."""
+    """Return an id of nine letters and digits, which Mistral's templates require."""
     return (
         given
         if given and len(given) == 9 and given.isalnum()

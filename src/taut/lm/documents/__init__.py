@@ -1,1 +1,1 @@
-"""The text that users give to calibrate or to score on: its file formats, its records, and its tokens."""
+"""Read and tokenize the text that users give for calibration or evaluation."""

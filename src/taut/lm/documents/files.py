@@ -1,4 +1,4 @@
-"""Streams the documents of a file or a folder. No format is ever held in memory beyond one record."""
+"""Stream the documents of a file or a folder, with at most one record in memory."""
 
 import bz2
 import contextlib
@@ -39,13 +39,13 @@ class Continuation(str):
 
 class DocumentStream:
     def __init__(self, path: Path, *, other_json_is_text: bool = False) -> None:
-        """With `other_json_is_text`, a JSON file in no known layout is read as plain text instead of being refused."""
+        """Open a file or a folder. With `other_json_is_text`, JSON in no known layout is read as text, not refused."""
         self._path, self._other_json_is_text = path, other_json_is_text
         self._unused: set[str] = set()
         self.omissions = Omissions()
 
     def documents(self) -> Generator[Document, None, None]:
-        """A long text comes as a first piece and its continuations."""
+        """Yield each document. A long text comes as a first piece and its continuations."""
         for document in self._folder() if self._path.is_dir() else self._file(self._path):
             if isinstance(document, str) and len(document) > PIECE_CHARACTERS:
                 for start in range(0, len(document), PIECE_CHARACTERS):
@@ -54,7 +54,7 @@ class DocumentStream:
                 yield document
 
     def _folder(self) -> Iterator[Document]:
-        """A file that cannot be read from its start is taken for something other than data, and skipped."""
+        """Yield the documents of every file. One that fails at its start is taken not to be data, and is skipped."""
         for path in self._files_in_folder():
             documents = self._file(path)
             try:
@@ -126,7 +126,7 @@ class DocumentStream:
             if not isinstance(record, dict) or not (fields := fields_to_read(record)):
                 found = f"has the fields {[*record]!r:.100}" if isinstance(record, dict) else f"is {record!r:.60}"
                 raise InputError(f"{place}, {found}; expected an object with {EXPECTED}. Rename or correct it.")
-            if len(record) > len(fields):  # Numbers, such as ids and scores, are no text that could have been used.
+            if len(record) > len(fields):  # Numbers, such as ids and scores, are not text, so they get no warning.
                 self._name_unused(
                     fields, (name for name, v in record.items() if v and isinstance(v, str | list | dict))
                 )
@@ -210,7 +210,7 @@ def _plain_text(stream: TextStream) -> Iterator[Document]:
 
 
 def _is_other_json(start: str) -> bool:
-    """Whether the first value, or the first item of an array, is valid JSON but neither a record nor a message."""
+    """Return whether the first value, or an array's first item, is valid JSON but neither a record nor a message."""
     try:
         first, _ = json.JSONDecoder().raw_decode(start.removeprefix("[").lstrip())
     except (ValueError, RecursionError):
@@ -225,21 +225,23 @@ def _column_names(cells: Sequence[str]) -> list[str]:
 
 
 def _find_header(start: str, delimiters: str) -> tuple[int, str, list[str]] | None:
-    """The number of lines above the first that names a known column, its delimiter, and its names."""
+    """Find the first line that names a known column. Return its index, its delimiter and its column names."""
     lines = start.split("\n", _MOST_TITLE_LINES + 1)[: _MOST_TITLE_LINES + 1]
     for number, line in enumerate(lines):
         for delimiter in sorted(delimiters, key=line.count, reverse=True):
             with contextlib.suppress(csv.Error):
                 *titles, header = (next(csv.reader([each], delimiter=delimiter)) for each in lines[: number + 1])
-                # A line as full as this one would be the real header, and this a row that happens to say "text".
+                # If an earlier line has as many cells, that is the header, and this is a row that happens to say
+                # "text".
                 is_fullest = all(sum(map(bool, title)) < sum(map(bool, header)) for title in titles)
-                if is_fullest and fields_to_read(names := _column_names(header)):
+                names = _column_names(header)
+                if is_fullest and fields_to_read(names):
                     return number, delimiter, names
     return None
 
 
 def _has_bare_quotes(start: str) -> bool:
-    """Many TSV files quote no cell. That shows where text follows a closing quote, which no quoting writer allows."""
+    """Return whether a TSV file's quotes are plain text. That shows where text follows a closing quote."""
     try:
         deque(csv.reader(io.StringIO(start), delimiter="\t", strict=True), maxlen=0)
     except csv.Error as problem:

@@ -1,4 +1,4 @@
-"""The records of a JSON file, one at a time and each with its place."""
+"""Stream the records of a JSON file, each with its location for error messages."""
 
 import itertools
 import json
@@ -33,7 +33,7 @@ def json_lines(stream: TextStream) -> Iterator[tuple[str, object]]:
 
 
 def json_values(stream: TextStream) -> Iterator[tuple[str, object]]:
-    """The values in the file, however they are laid out in lines. An array at the top gives its items."""
+    """Yield the file's values, however they are laid out in lines. A top-level array yields its items."""
     window, numbers = _Window(stream), itertools.count(1)
     while window.next_character():
         if not window.take("["):
@@ -47,7 +47,7 @@ def json_values(stream: TextStream) -> Iterator[tuple[str, object]]:
 
 
 class _Window:
-    """Feeds the standard decoder, which reads an array's items exactly as it reads JSON Lines."""
+    """A sliding buffer for the standard decoder, so that an array's items are read exactly as JSON Lines are."""
 
     def __init__(self, stream: TextStream) -> None:
         self._stream, self._decoder = stream, json.JSONDecoder()
@@ -57,7 +57,7 @@ class _Window:
         return f"{self._stream.path}, line {self._line}"
 
     def next_character(self) -> str:
-        """Skips white space. The result is empty at the end of the file."""
+        """Skip white space and return the next character, or "" at the end of the file."""
         while not (found := _NOT_SPACE.search(self._text, self._position)):
             self._advance(len(self._text))
             if not self._read_more():

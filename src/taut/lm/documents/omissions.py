@@ -1,4 +1,4 @@
-"""What a reader leaves out, gathered so that each kind makes one warning."""
+"""Collect what a reader skips, so that each kind of omission gives one warning."""
 
 import warnings
 from collections import Counter, defaultdict
@@ -14,7 +14,7 @@ class Omissions:
         self._unnamed: Counter[str] = Counter()
 
     def add(self, sentence: str, name: str) -> None:
-        """`sentence` is followed by a list of the names, such as files, rows or columns."""
+        """Add a file, row or column to the list of names that follows `sentence` in its warning."""
         if name in (names := self._names[sentence]):
             return
         if len(names) < _NAMES_SHOWN:
@@ -23,10 +23,11 @@ class Omissions:
             self._unnamed[sentence] += 1
 
     def sentences(self) -> list[str]:
-        return [
-            f"{sentence}: {'; '.join(names)}{f'; and {more:,} more' if (more := self._unnamed[sentence]) else ''}."
-            for sentence, names in self._names.items()
-        ]
+        sentences = []
+        for sentence, names in self._names.items():
+            more = [f"and {self._unnamed[sentence]:,} more"] if self._unnamed[sentence] else []
+            sentences.append(f"{sentence}: {'; '.join(names + more)}.")
+        return sentences
 
     def warn(self) -> None:
         for sentence in self.sentences():

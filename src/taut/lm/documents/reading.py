@@ -1,4 +1,4 @@
-"""Reads as much of a text, a data set or a folder as is needed, in memory that does not grow with its size."""
+"""Read as much of a text, a data set or a folder as is needed, in memory that does not grow with its size."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,18 +15,18 @@ _Item = TypeVar("_Item")
 
 
 def spread(items: Sequence[_Item], count: int) -> list[_Item]:
-    """At most `count`, evenly from first to last."""
+    """Return at most `count` items, evenly spaced from first to last."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]
 
 
 def name_of(path: Path) -> str:
-    """What a report calls the text. Its whole path is its owner's business."""
+    """Return the text's name for a report, which should not reveal the user's whole path."""
     return path.name if path.name not in ("", "..") else path.resolve().name
 
 
 def read_documents(path: Path) -> list[Document]:
-    """All documents, or of a long text passages that are evenly spaced. Every record is checked either way."""
+    """Return all documents, or evenly spaced passages of a long text. Every record is checked either way."""
     stream = DocumentStream(path)
     kept: list[list[Document]] = []
     stride, characters = 1, 0
@@ -45,7 +45,7 @@ def read_documents(path: Path) -> list[Document]:
 
 
 def read_first_documents(path: Path, characters: int) -> list[Document]:
-    """The documents from the start, until they have that many characters. Any JSON file is a text to score on."""
+    """Return the first documents, up to about that many characters. Any JSON file counts as a text to score on."""
     stream, pieces = DocumentStream(path, other_json_is_text=not path.is_dir()), []
     with contextlib.closing(stream.documents()) as documents:
         for piece in documents:
@@ -56,7 +56,7 @@ def read_first_documents(path: Path, characters: int) -> list[Document]:
 
 
 def _size(pieces: list[Document]) -> int:
-    """Counts the blank line that will separate the documents."""
+    """Return the number of characters, with the blank lines that will separate the documents."""
     return sum(len(piece) + (0 if isinstance(piece, Continuation) else 2) for piece in pieces)
 
 

@@ -1,4 +1,4 @@
-"""What a record of a data set holds: a text, or a conversation in one of the usual layouts."""
+"""Read a record of a data set: a text, or a conversation in one of the usual layouts."""
 
 import contextlib
 import json
@@ -21,8 +21,8 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assist
 
 @dataclass(frozen=True)
 class Chat:
-    place: str  # Its file and line, for messages.
-    packed: str  # The messages and the tools as JSON, which takes far less memory than their objects.
+    place: str  # Names its file and line, for error messages.
+    packed: str  # Holds the messages and the tools as JSON, which takes far less memory than their objects.
 
     def __len__(self) -> int:
         return len(self.packed)
@@ -32,7 +32,7 @@ class Chat:
         return messages, tools
 
     def as_text(self) -> str:
-        """What was said, for a model that has no chat template."""
+        """Return the messages' contents as one text, for a model that has no chat template."""
         return "\n\n".join(message["content"] for message in self.unpack()[0] if message["content"])
 
 
@@ -40,7 +40,7 @@ Document = str | Chat
 
 
 def fields_to_read(names: Collection[str]) -> list[str]:
-    """Those of a record's fields that make its document, with the main one first. Empty for an unknown layout."""
+    """Return the fields that make a record's document, with the main one first, or none for an unknown layout."""
 
     def present(known: tuple[str, ...]) -> list[str]:
         return [name for name in known if name in names]
@@ -56,7 +56,7 @@ def fields_to_read(names: Collection[str]) -> list[str]:
 
 
 def read_record(record: Mapping[str, Any], fields: list[str], place: str) -> Document | None:
-    """Returns None if the record's `fields` are empty."""
+    """Return the record's document, or None if its `fields` are empty."""
     values = {name: record[name] for name in fields if record.get(name) is not None}
     if fields == ["text"]:
         return checked_text(values["text"], place) if values else None
@@ -93,7 +93,7 @@ def checked_text(value: object, place: str, name: str = "text") -> str:
 
 
 def _parsed(value: object) -> object:
-    """A table's cell holds a list or an object as JSON text. So may each item of a list in Parquet."""
+    """Parse a string that holds JSON, as a table's cell or an item of a Parquet list may. Keep anything else."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)

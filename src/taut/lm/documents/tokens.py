@@ -1,4 +1,4 @@
-"""Documents as one run of tokens: texts with a blank line between them, and conversations through the template."""
+"""Encode documents as one run of tokens. Blank lines join texts, and conversations go through the chat template."""
 
 import itertools
 import re
@@ -17,12 +17,12 @@ _END_OF_WORD = re.compile(r"(?<=\S)\s")
 
 
 def template_for(documents: list[Document], tokenizer: Tokenizer) -> ChatTemplate | None:
-    """The model's chat template, which is read only if there are conversations."""
+    """Return the model's chat template, or None if there are no conversations that need it."""
     return read_chat_template(tokenizer) if any(isinstance(document, Chat) for document in documents) else None
 
 
 def as_texts(documents: list[Document]) -> list[str]:
-    """For a model that has no chat template."""
+    """Return the documents as plain texts, for a model that has no chat template."""
     if chat := next((document for document in documents if isinstance(document, Chat)), None):
         problem = f"The model has no chat template, so conversations are read as plain text, from {chat.place} on."
         warnings.warn(problem, TautWarning, stacklevel=2)
@@ -30,7 +30,7 @@ def as_texts(documents: list[Document]) -> list[str]:
 
 
 def encode_documents(documents: list[Document], tokenizer: Tokenizer, template: ChatTemplate | None) -> list[int]:
-    """The tokens do not start with the tokenizer's BOS, which each chunk gets later."""
+    """Return the documents' tokens, without the tokenizer's BOS, which each chunk gets later."""
     if template is None:
         return _encode_texts(as_texts(documents), tokenizer)
     tokens: list[int] = []
@@ -47,11 +47,12 @@ def encode_documents(documents: list[Document], tokenizer: Tokenizer, template: 
     if not tokens and rejected.sentences():
         raise InputError(f"No conversation can be used. {rejected.sentences()[0]} Correct them, or give plain text.")
     rejected.warn()
-    return tokens[len(opening) :] if tokens[: len(opening := tokenizer.opening)] == opening else tokens
+    opening = tokenizer.opening
+    return tokens[len(opening) :] if tokens[: len(opening)] == opening else tokens
 
 
 def _encode_texts(texts: Iterable[str], tokenizer: Tokenizer) -> list[int]:
-    """Gives the tokens of the whole text, but encodes it in batches that end where a token ends."""
+    """Return the tokens of the joined texts. They are encoded in batches that end where a token ends."""
     text = "\n\n".join(texts)
 
     def encode(start: int, stop: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""config.json, read with its types checked."""
+"""Read config.json, and check the type of each value."""
 
 import math
 from pathlib import Path
@@ -10,14 +10,14 @@ MAX_EXTENT = 1 << 24
 
 
 class Config:
-    """A missing or null key takes the default given by the caller; without one it is an error."""
+    """A model's settings. A missing or null key takes the caller's default, and is an error without one."""
 
     def __init__(self, values: dict[str, Any], path: Path) -> None:
         self.values = values
         self.path = path
 
     def with_defaults(self, **defaults: Any) -> "Config":
-        """For keys that are absent. A key set to null stays so, as in transformers."""
+        """Return a copy with defaults for absent keys. A key that is set to null stays null, as in transformers."""
         return Config(defaults | self.values, self.path)
 
     def changed(self, **changes: Any) -> "Config":
@@ -30,6 +30,7 @@ class Config:
         return self.values[key] if self.has(key) else default
 
     def refuse(self, key: str, expected: str) -> ModelError:
+        """Return the error to raise for a bad value of `key`."""
         found = f"sets {key} to {self.values[key]!r:.80}" if self.has(key) else f"does not set {key}"
         return ModelError(f"{self.path} {found}; expected {expected}. Correct the file, or use another model.")
 

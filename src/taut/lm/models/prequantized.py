@@ -1,4 +1,4 @@
-"""Reads GPTQ, AWQ and compressed-tensors checkpoints. Their integers and scales are repacked, and never rounded."""
+"""Read GPTQ, AWQ and compressed-tensors checkpoints. Their integers and scales are repacked, and never rounded."""
 
 import math
 from collections.abc import Callable
@@ -23,12 +23,12 @@ from taut.store.dtypes import FLOATS, dtype_name, widen
 from taut.store.hf_config import QUANTIZATION_KEY
 
 _USE_ORIGINAL = "Use the original BF16, fp16 or fp32 weights."
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Of each output, among the eight in a word.
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Gives each output's place among the eight in an int32.
 
 
 @dataclass(frozen=True)
 class Integers:
-    """weight[o, i] = scales[o, groups[i]] x (codes[o, i] - zeros[o, groups[i]])"""
+    """A quantized matrix, where weight[o, i] = scales[o, groups[i]] x (codes[o, i] - zeros[o, groups[i]])."""
 
     bits: int
     codes: np.ndarray
@@ -39,7 +39,7 @@ class Integers:
 
 @dataclass(frozen=True)
 class _Layer:
-    """One matrix's tensors. It raises ValueError with what is wrong."""
+    """The tensors of one matrix. Its methods raise ValueError, saying what is wrong."""
 
     checkpoint: Checkpoint
     name: str
@@ -65,7 +65,7 @@ class _Layer:
         return self.get(part, (np.int32,), *shape)
 
     def groups(self, part: str, inputs: int, count: int, size: int) -> np.ndarray:
-        """A `size` of -1 is the whole row."""
+        """Return the group of each input. A `size` of -1 means the whole row."""
         groups = np.arange(inputs) // (inputs if size < 1 else size)
         if self.has(part) and (listed := self.get(part, (np.int32, np.int64), inputs)).max() >= 0:
             groups = listed
@@ -94,7 +94,8 @@ def _gptq(settings: Config) -> Reader:
         layer.words("qweight", word_count(inputs, bits), outputs)
         words = layer.words("qzeros", count, word_count(outputs, bits))
         if stored_less_one and 32 % bits == 0:
-            # One was taken from every field of the word at once, so a zero point of 0 borrowed from its neighbour.
+            # The writer subtracted 1 from all fields of an int32 at once, so a zero point of 0 borrowed from its
+            # neighbour.
             zeros = unpack_words(words.view(np.uint32) + np.uint32(0xFFFFFFFF // ((1 << bits) - 1)), bits, outputs)
         else:
             zeros = unpack_words(words, bits, outputs) + np.uint8(stored_less_one) & (1 << bits) - 1
@@ -132,7 +133,7 @@ def _awq(settings: Config) -> Reader:
 
 
 def _compressed_tensors(settings: Config) -> Reader:
-    """A matrix's width and groups follow from its tensors, so the patterns that assign the schemes are never run."""
+    """Return a reader that infers bits and groups from the tensors, and never runs the config's patterns."""
     settings.choice("format", ["pack-quantized", "int-quantized", "naive-quantized", "mixed-precision"])
     if settings.values.get("transform_config"):
         raise settings.refuse("transform_config", "none, since taut does not apply its transforms")
@@ -142,12 +143,8 @@ def _compressed_tensors(settings: Config) -> Reader:
     for name in groups.values:
         weights = groups.section(name).section("weights")
         weights.choice("type", ["int"], "int")
-        grouped = (
-            weights.choice(
-                "strategy", ["group", "channel", "tensor"], "group" if weights.has("group_size") else "channel"
-            )
-            == "group"
-        )
+        implied = "group" if weights.has("group_size") else "channel"
+        grouped = weights.choice("strategy", ["group", "channel", "tensor"], implied) == "group"
         size = weights.integer("group_size") if grouped else -1
         schemes.add((weights.integer("num_bits", least=2, most=8), size, weights.flag("symmetric", True)))
 
@@ -156,7 +153,8 @@ def _compressed_tensors(settings: Config) -> Reader:
             outputs, inputs = layer.get("weight_shape", (np.int32, np.int64), 2).tolist()
             stored = layer.words("weight_packed", outputs, None)
         else:
-            outputs, inputs = (stored := layer.get("weight", (np.int8,), None, None)).shape
+            stored = layer.get("weight", (np.int8,), None, None)
+            outputs, inputs = stored.shape
         one_scale = layer.has("weight_scale") and layer.checkpoint.tensors[f"{layer.name}.weight_scale"].shape == (1,)
         scales = layer.get("weight_scale", FLOATS, *([1] if one_scale else [outputs, None]))
         scales = np.broadcast_to(scales, (outputs, scales.shape[-1]))
@@ -194,7 +192,7 @@ _METHODS = {
 
 
 def quantized_with(config: Config) -> str | None:
-    """The method, if the model came quantized. Refuses one that taut cannot read."""
+    """Return the method with which the model is already quantized, if any. Raise if taut cannot read it."""
     if not (settings := config.section(QUANTIZATION_KEY)).values:
         return None
     method = settings.values.get("quant_method", "an unnamed method")
@@ -208,9 +206,9 @@ def quantized_with(config: Config) -> str | None:
 
 
 def read_quantized(checkpoint: Checkpoint, config: Config, method: str) -> dict[str, Matrix]:
-    make_reader, telltale = _METHODS[method]
+    make_reader, key_tensor = _METHODS[method]
     read, matrices = make_reader(config.section(QUANTIZATION_KEY)), {}
-    for name in (name.removesuffix(f".{telltale}") for name in checkpoint.tensors if name.endswith(f".{telltale}")):
+    for name in (name.removesuffix(f".{key_tensor}") for name in checkpoint.tensors if name.endswith(f".{key_tensor}")):
         try:
             matrices[name] = repack(read(_Layer(checkpoint, name)))
         except ValueError as problem:
@@ -221,14 +219,14 @@ def read_quantized(checkpoint: Checkpoint, config: Config, method: str) -> dict[
     if not matrices:
         raise ModelError(
             f"{config.path} says that the model is already quantized, with {method}, but {checkpoint.entry.name} "
-            f"has no {telltale} tensors. Use the config.json that came with these weights."
+            f"has no {key_tensor} tensors. Use the config.json that came with these weights."
         )
     return matrices
 
 
 @interruptible
 def repack(integers: Integers) -> Matrix:
-    """Inputs that were quantized out of order are sorted by their group first."""
+    """Return the same weights in one of taut's formats. Inputs in activation order are first sorted by group."""
     order, (outputs, inputs) = np.argsort(integers.groups, kind="stable"), integers.codes.shape
     in_order, groups = (order == np.arange(inputs)).all(), integers.groups[order]
     group = math.gcd(MAX_GROUP, *(1 + np.flatnonzero(np.diff(groups))).tolist())
@@ -248,7 +246,7 @@ def repack(integers: Integers) -> Matrix:
 
 
 def _exact_scale(scales: np.ndarray) -> float | None:
-    """A power of two that leaves every scale exact in fp16."""
+    """Return a power of two that makes every scale exact in fp16, if there is one."""
     for scale in (1.0, 2.0 ** min(max(math.frexp(float(np.abs(scales).max()))[1] - 15, -100), 100)):
         with np.errstate(over="ignore"):
             if np.array_equal(
@@ -278,7 +276,7 @@ def _as_grouped(
 def _as_levels(
     outputs: int, inputs: int, bits: int, group: int, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray
 ) -> LevelMatrix:
-    """For fp32 scales or groups of 16. Zero points move into the codes, which takes one more bit."""
+    """Repack a matrix with fp32 scales or groups of 16. Zero points move into the codes, which takes one more bit."""
     if (zeros != 1 << bits - 1).any():
         if bits == 8:
             raise ValueError("8-bit zero points with fp32 scales or groups of 16")

@@ -1,4 +1,4 @@
-"""Rotary position frequencies, under every spelling and scaling that checkpoints use."""
+"""Compute RoPE frequencies, from any of the config keys and scaling methods that checkpoints use."""
 
 import math
 from dataclasses import replace
@@ -10,7 +10,7 @@ from taut.lm.models.config import MAX_EXTENT, Config
 
 
 def rope_settings(config: Config) -> Config:
-    """The scaling section, old or new, completed from the keys that older files keep at the top."""
+    """Return the config's RoPE section, old or new, completed with the keys that older files keep at the top level."""
     section = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     values = {key: config.values[key] for key in ("rope_theta", "partial_rotary_factor") if config.has(key)}
     values |= {key: value for key, value in section.values.items() if value is not None}
@@ -20,7 +20,10 @@ def rope_settings(config: Config) -> Config:
 
 
 def read_rope(settings: Config, head_size: int, context: int, *, partial: bool = False) -> Rope:
-    """`context` is max_position_embeddings. As in transformers, only some architectures rotate a `partial` head."""
+    """Return the model's RoPE. `context` is max_position_embeddings.
+
+    As in transformers, only the architectures that pass `partial` obey partial_rotary_factor.
+    """
     rotary = int(head_size * settings.number("partial_rotary_factor", 1.0)) if partial else head_size
     if rotary % 2 or not 0 < rotary <= head_size:
         key = "partial_rotary_factor" if partial else "head_dim"
@@ -41,12 +44,12 @@ def _scaled(settings: Config, base: float, rotary: int, context: int) -> Rope:
             # Without the trained length, max_position_embeddings may well be the stretched one already.
             stretch, is_named = settings.number("factor"), settings.has("original_max_position_embeddings")
             return Rope(tuple(plain / stretch), context=int(stretch * trained) if is_named else context)
-        case "dynamic":  # It starts beyond the context, where it would change every cached key with each new token.
+        case "dynamic":  # Scaling starts beyond the context, where each new token would change every cached key.
             return Rope(tuple(plain), is_dynamic=True)
         case "llama3":
             low = settings.number("low_freq_factor")
-            turns = trained * plain / (2 * math.pi)
-            kept = (turns - low) / (settings.number("high_freq_factor", above=low) - low)
+            rotations = trained * plain / (2 * math.pi)
+            kept = (rotations - low) / (settings.number("high_freq_factor", above=low) - low)
             return Rope(_blend(plain, settings.number("factor"), kept))
         case "yarn":
             return _yarn(settings, plain, base, trained, settings.number("factor", context / trained))
@@ -59,19 +62,20 @@ def _scaled(settings: Config, base: float, rotary: int, context: int) -> Rope:
 
 
 def _blend(plain: np.ndarray, stretch: float, kept: np.ndarray) -> tuple[float, ...]:
-    """Fast frequencies stay, slow ones are stretched."""
+    """Keep the high frequencies, and divide the low ones by `stretch`. `kept` blends between the two."""
     kept = np.clip(kept, 0, 1)
     return tuple(plain * (kept + (1 - kept) / stretch))
 
 
 def _yarn(settings: Config, plain: np.ndarray, base: float, trained: int, stretch: float) -> Rope:
-    def pair_with(turns: float) -> float:
-        return len(plain) * math.log(trained / (2 * math.pi * turns), base)
+    def pair_with(rotations: float) -> float:
+        return len(plain) * math.log(trained / (2 * math.pi * rotations), base)
 
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(stretch, 1))
 
-    first, last = pair_with(settings.number("beta_fast", 32)), pair_with(settings.number("beta_slow", 1))
+    betas = settings.number("beta_fast", 32), settings.number("beta_slow", 1)
+    first, last = map(pair_with, betas)
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
@@ -79,11 +83,7 @@ def _yarn(settings: Config, plain: np.ndarray, base: float, trained: int, stretc
     factor = gain(1)
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
         factor = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
-    usual = (settings.number("beta_fast", 32), settings.number("beta_slow", 1), settings.flag("truncate", True)) == (
-        32,
-        1,
-        True,
-    )
+    usual = betas == (32, 1) and settings.flag("truncate", True)
     factor = settings.number("attention_factor", factor)
     yarn = (stretch, trained) if usual and stretch > 1 else None
     return Rope(_blend(plain, stretch, kept), factor, yarn=yarn, context=round(stretch * trained))

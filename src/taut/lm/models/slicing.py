@@ -1,4 +1,4 @@
-"""The plan of a sliced model: a narrower residual stream, with a change of basis on each skip connection."""
+"""Plan a SliceGPT model: a narrower residual stream, with a change of basis on each skip connection."""
 
 from dataclasses import replace
 
@@ -8,34 +8,34 @@ from taut.graph.steps import Activate, Add, Angles, Attend, Embed, Normalize, Pr
 from taut.graph.values import Linear, Value
 
 
-class Stream:
-    """The residual stream of a plan. Each point of it that a norm reads is a station, and has a basis of its own."""
+class ResidualStream:
+    """The residual stream of a plan. Each buffer of it that a norm reads has its own basis, named by that buffer."""
 
     def __init__(self, plan: Plan) -> None:
         sums = {step.outputs[0].buffer for step in plan.steps if isinstance(step, Embed | Add)}
         self.norms = [step for step in plan.steps if isinstance(step, Normalize) and step.inputs[0].buffer in sums]
-        # The first norm of each, by buffer and in order.
-        self.stations: dict[int, Normalize] = {}
+        # Holds the first norm that reads each basis, in the order of the plan.
+        self.first_norms: dict[int, Normalize] = {}
         for norm in self.norms:
-            self.stations.setdefault(norm.inputs[0].buffer, norm)
+            self.first_norms.setdefault(norm.inputs[0].buffer, norm)
         self.last = self.norms[-1].inputs[0].buffer
-        # The station in whose basis each buffer lies: a norm's output, or whatever is added on the way there.
-        self.homes = {
+        # Gives the basis of each buffer: of a norm's input and output, and of whatever is added into that input.
+        self.basis_of = {
             value.buffer: norm.inputs[0].buffer for norm in self.norms for value in norm.inputs + norm.outputs
         }
         for step in reversed(plan.steps):
             if isinstance(step, Add):
                 for value in step.inputs:
-                    self.homes.setdefault(value.buffer, self.homes[step.outputs[0].buffer])
+                    self.basis_of.setdefault(value.buffer, self.basis_of[step.outputs[0].buffer])
 
     def is_narrowed(self, value: Value) -> bool:
-        """The last norm and the head keep their full width."""
-        return self.homes.get(value.buffer, self.last) != self.last
+        """Return whether slicing narrows this value. The last norm and the head keep their full width."""
+        return self.basis_of.get(value.buffer, self.last) != self.last
 
     def skip_name(self, step: Add) -> str | None:
-        """Of the matrix that takes the sum's left side to the sum's basis, if it needs one."""
-        home = self.homes[step.outputs[0].buffer]
-        return None if self.homes[step.inputs[0].buffer] == home else f"{self.stations[home].name}.skip"
+        """Return the name of the matrix that takes the sum's left side to the sum's basis, if one is needed."""
+        basis = self.basis_of[step.outputs[0].buffer]
+        return None if self.basis_of[step.inputs[0].buffer] == basis else f"{self.first_norms[basis].name}.skip"
 
 
 def check_sliceable(plan: Plan, name: str) -> None:
@@ -46,14 +46,16 @@ def check_sliceable(plan: Plan, name: str) -> None:
     if any(value.buffer in normalized for step in plan.steps if isinstance(step, Add) for value in step.inputs):
         raise ModelError(
             f"{name} cannot be sliced: it has a norm after each sublayer, whose weights cannot be folded into a "
-            "matrix. "
-            "Choose another recipe."
+            "matrix. Choose another recipe."
         )
 
 
 def sliced_plan(plan: Plan, width: int) -> Plan:
-    """A narrowed norm is a bare RMS norm, whose bias moves to the matrices that read it. A tied head comes untied."""
-    stream, sliced = Stream(plan), Plan(plan.context)
+    """Return the plan with its residual stream narrowed to `width`.
+
+    A narrowed norm becomes a bare RMS norm, and its bias moves to the matrices that read it. A tied head is untied.
+    """
+    stream, sliced = ResidualStream(plan), Plan(plan.context)
     sliced.buffers = [replace(value, width=width) if stream.is_narrowed(value) else value for value in plan.buffers]
     tables = {step.table.name for step in plan.steps if isinstance(step, Embed)}
     shifted = {norm.outputs[0].buffer for norm in stream.norms if norm.centered and stream.is_narrowed(norm.inputs[0])}

@@ -1,4 +1,4 @@
-"""Opening a language model's folder, compressed or not, and checking all of it before any work starts."""
+"""Open a language model's folder, compressed or not, and check all of it before any work starts."""
 
 import os
 import warnings
@@ -33,36 +33,38 @@ from taut.store.hub import is_local
 from taut.store.tensor_file import TensorFile
 from taut.store.text import read_object
 
-# Carried into a compressed folder as they are, but for a mark in the config. The sealed ones get a checksum. The others
-# are settings that an owner may well edit, and being JSON they show a cut without one.
-SEALED_FILES = (CONFIG, "tokenizer.json", "chat_template.jinja")
+# These files are copied into a compressed folder unchanged, but for taut's line in the config. The editable ones get no
+# checksum: an owner may well change those settings, and JSON that is cut short fails to parse anyway.
+CHECKSUMMED_FILES = (CONFIG, "tokenizer.json", "chat_template.jinja")
 EDITABLE_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt")
-CACHE_FILES = {"palu": "palu.safetensors", "kvtc": "kvtc.safetensors"}  # Optional, and sealed too.
-# Metadata of a weights file: where each tensor of the source went, and the width of a sliced residual stream.
+CACHE_FILES = {"palu": "palu.safetensors", "kvtc": "kvtc.safetensors"}  # These are optional, and checksummed too.
+# These metadata keys of a weights file hold where each original tensor went, and a sliced residual stream's width.
 ORIGINS_KEY = "taut.origins"
 SLICED_KEY = "taut.sliced"
 _GPTQ_SETTINGS = "quantize_config.json"  # Early releases of AutoGPTQ left config.json as it was.
 _WEIGHTS_KEY = "transformers_weights"  # Makes transformers read another file than the usual one.
 _SMALL_FILES = (
-    *(*SEALED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values()),
+    *(*CHECKSUMMED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values()),
     *(f"{NAMED_TEMPLATES}/*.jinja", POTENTIAL, MODULE, _GPTQ_SETTINGS),
 )
 
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # As the user gave it.
+    """An opened and checked model: its config, its plan and its weights."""
+
+    name: str  # It is the name as the user gave it.
     folder: Path
     config: Config
     plan: Plan
     weights: Weights
     end_tokens: frozenset[int]
-    manifest: Manifest | None  # None for an uncompressed model.
+    manifest: Manifest | None  # It is None for an uncompressed model.
     sliced_width: int | None = None
-    quantized_with: str | None = None  # Another tool's method.
-    cache_files: dict[str, TensorFile] = field(default_factory=dict)  # By the method that each one prepares.
-    located: Located | None = None  # For an adapter apart from its base, this keeps `folder` in existence.
+    quantized_with: str | None = None  # Names another tool's quantization method, such as "gptq".
+    cache_files: dict[str, TensorFile] = field(default_factory=dict)  # The keys are KV cache methods.
+    located: Located | None = None  # Keeps `folder` alive when that is an overlay of an adapter and its base.
 
     @property
     def is_local(self) -> bool:
@@ -81,7 +83,7 @@ def _refuse_other_kinds(folder: Path) -> None:
 
 
 def read_config(folder: Path) -> Config:
-    """Refuses what taut cannot run."""
+    """Return the folder's config. Raise if taut's engine cannot run the model."""
     _refuse_other_kinds(folder)
     config = Config(read_object(folder / CONFIG), folder / CONFIG)
     find_architecture(config)
@@ -113,13 +115,16 @@ def _sliced_width(file: TensorFile, plan: Plan, name: str) -> int | None:
 
 
 def carried_names(folder: Path) -> tuple[str, ...]:
-    """The files that go with the weights into a compressed or exported folder, if `folder` has them."""
-    return (*LICENCE_FILES, *SEALED_FILES, *named_templates(folder), *EDITABLE_FILES)
+    """Return the files that go with the weights into a compressed or exported folder, if `folder` has them."""
+    return (*LICENCE_FILES, *CHECKSUMMED_FILES, *named_templates(folder), *EDITABLE_FILES)
 
 
 def open_source(model: str | os.PathLike[str], *, private: bool = False) -> Source:
-    """`private` copies the weights into memory, so that overwriting their files cannot change a running model."""
-    located = locate_with_adapter(model, _SMALL_FILES, vet=read_config)
+    """Open a model by its folder or Hub name.
+
+    `private` copies the weights into memory, so that overwriting their files cannot change a running model.
+    """
+    located = locate_with_adapter(model, _SMALL_FILES, read_config)
     _refuse_other_kinds(located.base)
     opener = _open_compressed if is_taut_folder(located.base) else _open_original
     source = opener(os.fspath(model), located, private)
@@ -130,7 +135,8 @@ def open_source(model: str | os.PathLike[str], *, private: bool = False) -> Sour
 
 
 def _open_compressed(name: str, located: Located, private: bool) -> Source:
-    manifest = read_manifest(folder := located.base)
+    folder = located.base
+    manifest = read_manifest(folder)
     prepared = {method: file for method, file in CACHE_FILES.items() if file in manifest.files}
     files = open_tensor_files(folder, manifest, [WEIGHTS, *prepared.values()], private=private)
     weights, config = packed_weights(files[WEIGHTS]), read_config(folder)

@@ -1,4 +1,4 @@
-"""Names the tensors of a checkpoint that its model does not read."""
+"""Warn of the tensors in a checkpoint that its model does not read."""
 
 import re
 import warnings
@@ -28,7 +28,7 @@ def warn_of_unused(weights: Weights, plan: Plan) -> None:
         if _BUFFERS.search(name) or (weights.packed and module in modules and _QUANTIZED_PARTS.fullmatch(part)):
             return True
         if not tensor.size or tensor.dtype == bool or (not tensor.ndim and tensor.dtype not in FLOATS):
-            return True  # A placeholder, a mask or a step counter.
+            return True  # It is a placeholder, a mask or a step counter.
         if part == "bias" and tensor.dtype in FLOATS:  # AutoGPTQ gives every layer a bias of zeros.
             return not widen(tensor).any()
         return any(same_bits(tensor, table) for table in tables)

@@ -1,4 +1,4 @@
-"""From messages to the tokens of a prompt, through the model's chat template."""
+"""Turn messages into the tokens of a prompt, through the model's chat template."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,14 +14,14 @@ from taut.lm.text.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
-TOOLS_TEMPLATE = "tool_use"  # The name of a second template, which some models have for requests with tools.
+TOOLS_TEMPLATE = "tool_use"  # Some models have a second template of this name, for requests with tools.
 _RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", *HELPERS)
 _OPEN_END = "tautcontinueshere "  # The space shows whether the template trims a message.
 
 
 @dataclass(frozen=True)
 class ChatOptions:
-    prompting: bool = True  # Whether the text goes on to where the assistant's reply begins.
+    prompting: bool = True  # The text goes on to where the assistant's reply begins.
     continue_final_message: bool = False
     reasoning_effort: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -40,10 +40,12 @@ class ChatOptions:
 
 @dataclass(frozen=True)
 class Rendered:
-    escaped: str  # See escaping.py.
-    is_reasoning: bool  # Whether the reply begins inside the model's reasoning.
-    may_reason: bool  # Whether the reply may open its reasoning itself.
-    unused: list[str]  # The options that the template has no use for.
+    """A conversation as the chat template wrote it."""
+
+    escaped: str  # Holds the text, with the special tokens in its messages escaped. See escaping.py.
+    is_reasoning: bool  # The reply begins inside the model's reasoning.
+    may_reason: bool  # The reply may open its reasoning itself.
+    unused: list[str]  # Names the options that the template ignores.
 
     @property
     def text(self) -> str:
@@ -59,7 +61,7 @@ class ChatTemplate:
         return infer_reasoning(self._default, self._tokenizer)
 
     @cached_property
-    def _guard(self) -> MessageEscaper:
+    def _escaper(self) -> MessageEscaper:
         return MessageEscaper(self._tokenizer, self._default, self._with_tools, self.reasoning)
 
     def mentions(self, text: str) -> bool:
@@ -67,17 +69,17 @@ class ChatTemplate:
 
     def escaped(self, value: Any) -> Any:
         """Prepare an assistant's text for a place inside `Verbatim` content."""
-        return map_strings(value, self._guard.own)
+        return map_strings(value, self._escaper.own)
 
     def render(self, messages: Messages, tools: Tools | None = None, *, prompting: bool = True) -> str:
-        """Return the prompt as text, in which the template's tokens can no longer be told from the messages' text."""
+        """Return the prompt as plain text, in which the template's tokens look like any that a message spells out."""
         return self.apply(messages, tools, ChatOptions(prompting)).text
 
     def encode(self, messages: Messages, tools: Tools | None = None, *, prompting: bool = True) -> list[int]:
         return self.tokens_of(self.apply(messages, tools, ChatOptions(prompting)))
 
     def tokens_of(self, rendered: Rendered) -> list[int]:
-        return self._guard.encoder.encode(rendered.escaped)
+        return self._escaper.encoder.encode(rendered.escaped)
 
     def apply(
         self, messages: Messages, tools: Tools | None, options: ChatOptions, *, with_level: bool = True
@@ -94,7 +96,7 @@ class ChatTemplate:
         if continues:
             plain[-1]["content"] += _OPEN_END
         try:
-            text = self._guard.run(template, plain, variables)
+            text = self._escaper.run(template, plain, variables)
         except RecursionError:
             raise InputError("The messages are nested too deeply for the chat template. Flatten them.") from None
         except InputError as problem:
@@ -112,7 +114,7 @@ class ChatTemplate:
             is_open, may_open = markers.is_open_in(final), not final.strip()
         elif markers and options.prompting:
             is_open, may_open = text.rstrip().endswith(markers.opening), not text.rstrip().endswith(markers.closing)
-            # A template with no switch gets the empty reasoning that those with one write.
+            # If the template cannot switch reasoning off, append the empty reasoning that other templates write.
             if effort == "none" and (is_open or (may_open and not obeys and self.mentions(markers.closing))):
                 text += ("" if is_open else markers.opening + "\n") + "\n" + markers.closing + "\n\n"
                 is_open, may_open, obeys = False, False, True
@@ -128,7 +130,7 @@ def _left_open(text: str) -> str:
 
 
 def _plain_message(message: object) -> dict[str, Any]:
-    """Give it one string of content, and its reasoning under the names that templates read, as transformers does."""
+    """Return the message with one string of content, and its reasoning under the names that templates read."""
     if isinstance(message, Mapping) and isinstance(message.get("role"), str):
         content = message.get("content")
         if isinstance(content, list) and all(

@@ -1,4 +1,4 @@
-"""Keeping a message's content text, though it may spell a token that the chat template uses for structure.
+"""Keep a message's content as text, even where it spells a token that the chat template uses for structure.
 
 Before the template runs, the first character of each such token in the content is replaced by a secret number. So the
 tokens that are still spelt out afterwards are the template's own, and only those are encoded as tokens.
@@ -19,7 +19,7 @@ _ESCAPED = re.compile(_ESCAPE + r"(\d{7})")
 
 
 def any_of(words: Iterable[str]) -> str:
-    """A pattern for the longest of the words. It is a prefix tree, so its speed does not depend on their number."""
+    """Return a pattern for the longest of the words. As a prefix tree, it is equally fast for any number of them."""
     words = sorted(set(words))
     if len(words) < 2:
         return re.escape(words[0]) if words else "(?!)"
@@ -46,7 +46,7 @@ def unescaped(text: str) -> str:
 
 
 class EscapedEncoder:
-    """Encodes a text in which some occurrences of `tokens` are escaped."""
+    """An encoder for text in which some occurrences of `tokens` are escaped."""
 
     def __init__(self, tokenizer: Tokenizer, tokens: Collection[str]) -> None:
         self._tokenizer, self._pattern = tokenizer, re.compile(any_of(tokens))

@@ -1,4 +1,4 @@
-"""Which tokens stay text in which parts of a conversation."""
+"""Decide which special tokens to escape in which messages, so that no message can forge a turn."""
 
 import contextlib
 import re
@@ -19,7 +19,7 @@ class Verbatim(str):
 
 
 class MessageEscaper:
-    """Runs a template on messages whose markers have been escaped."""
+    """A runner of chat templates that first escapes the special tokens in the messages."""
 
     def __init__(
         self, tokenizer: Tokenizer, default: Template, with_tools: Template, reasoning: Reasoning | None
@@ -33,16 +33,17 @@ class MessageEscaper:
         turns |= {*added} & {*tokenizer.special_tokens.values(), *tokenizer.hidden_tokens.values()}
         written = {token for token in added if token in default.text or token in with_tools.text}
         everything = turns | written | thinking
-        # People do write tags such as <think> in their prompts. What a tool or a document brings may close none.
-        self._authored, self.own, self._foreign = escaper(turns), escaper(turns - thinking), escaper(everything)
+        # `_authored` escapes a user's text, `own` the assistant's, and `_external` that of a tool or a document.
+        # People do write tags such as <think> in their prompts. Text from a tool or a document may use no such tag.
+        self._authored, self.own, self._external = escaper(turns), escaper(turns - thinking), escaper(everything)
         self._turn = re.compile(any_of(turns - thinking))
         firsts = {token[0] for token in turns if not token[0].isalnum()}
-        self._blunted, self._thorough = dict.fromkeys(map(ord, firsts), "_"), escaper(everything | firsts)
+        self._neutralized, self._thorough = dict.fromkeys(map(ord, firsts), "_"), escaper(everything | firsts)
         self.encoder = EscapedEncoder(tokenizer, everything)
 
     def run(self, template: Template, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         def escape_for(role: str) -> Callable[[str], str]:
-            return self.own if role == "assistant" else self._authored if role in _AUTHORED_ROLES else self._foreign
+            return self.own if role == "assistant" else self._authored if role in _AUTHORED_ROLES else self._external
 
         def run(escape: Callable[[str], Callable[[str], str]]) -> str:
             shown = [map_strings(message, _unless_verbatim(escape(message["role"]))) for message in messages]
@@ -51,7 +52,7 @@ class MessageEscaper:
         text = run(escape_for)
         # A template that joins or edits messages could make a token out of harmless pieces.
         with contextlib.suppress(InputError):
-            harmless = run(lambda _: lambda string: string.translate(self._blunted))
+            harmless = run(lambda _: lambda string: string.translate(self._neutralized))
             if len(self._turn.findall(text)) > len(self._turn.findall(harmless)):
                 return run(lambda _: self._thorough)
         return text

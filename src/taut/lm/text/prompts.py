@@ -1,4 +1,4 @@
-"""From what a user gives to the tokens that a reply starts from."""
+"""Turn a user's text, messages or token ids into the checked tokens of a prompt."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +10,7 @@ from taut.lm.models.source import Source
 from taut.lm.text.chat import ChatOptions, ChatTemplate, Messages, Rendered, Tools, read_chat_template
 from taut.lm.text.tokenizer import Tokenizer, has_tokenizer
 
-_MOST_CHARACTERS_A_TOKEN = 64  # On average, beyond which a text is refused without a look at it.
+_MOST_CHARACTERS_A_TOKEN = 64  # A text whose tokens would have to be longer on average is refused without encoding it.
 
 
 class Prompts:
@@ -34,7 +34,7 @@ class Prompts:
         return self.template.apply(messages, tools, options or ChatOptions())
 
     def encode(self, prompt: str | Rendered, context: int | None = None) -> list[int]:
-        """Given a context, refuse a text that is far too long for it, without the cost of encoding it all."""
+        """Return the prompt's tokens. Given a context length, refuse a far longer text without encoding all of it."""
         text = prompt if isinstance(prompt, str) else prompt.text
         if context and (
             len(text) > _MOST_CHARACTERS_A_TOKEN * context + 100_000 or self.tokenizer.is_far_longer(text, context)
@@ -49,7 +49,7 @@ class Prompts:
         return self.template.tokens_of(prompt)
 
     def with_room(self, tokens: list[int], context: int) -> list[int]:
-        """The tokens, or a BOS in place of none, if they leave room for a reply."""
+        """Return the tokens, or a BOS if there are none. Raise if they leave no room for a reply."""
         tokens = tokens or self._source.config.integers("bos_token_id")[:1]
         if not tokens or not 0 <= tokens[0] < self._source.plan.vocabulary:
             raise InputError("The prompt is empty, and the model has no token to start from. Give it some text.")

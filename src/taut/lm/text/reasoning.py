@@ -1,4 +1,4 @@
-"""The markers between which a model reasons before it answers."""
+"""Find the markers that enclose a model's reasoning."""
 
 import contextlib
 import re
@@ -9,8 +9,8 @@ from taut.lm.text.templates import Template
 from taut.lm.text.tokenizer import Tokenizer
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-SWITCHES = ("enable_thinking", "thinking")  # The variables by which templates turn reasoning on and off.
-FIELDS = ("reasoning_content", "thinking", "reasoning")  # The names under which a message may carry it.
+SWITCHES = ("enable_thinking", "thinking")  # Templates turn reasoning on and off by these variables.
+FIELDS = ("reasoning_content", "thinking", "reasoning")  # A message may carry its reasoning under these names.
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
@@ -23,7 +23,7 @@ class Reasoning:
         return text.rfind(self.opening) > text.rfind(self.closing)
 
 
-# For templates that do not show an earlier turn's reasoning, or that put more than a marker after it.
+# These serve templates that do not show an earlier turn's reasoning, or that put more than a marker after it.
 _KNOWN = (
     Reasoning("<think>", "</think>"),
     Reasoning("[THINK]", "[/THINK]"),

@@ -1,4 +1,4 @@
-"""Finding a model's chat templates, and running one as transformers does, in Jinja's sandbox."""
+"""Find a model's chat templates, and run one as transformers does, in Jinja's sandbox."""
 
 import json
 import time
@@ -22,7 +22,7 @@ _MOST_CHARACTERS = 200_000_000
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """{% generation %} marks text for training, and changes nothing here."""
+    """The {% generation %} tag, which marks text for training and changes nothing here."""
 
     tags = {"generation"}  # noqa: RUF012
 

@@ -1,4 +1,4 @@
-"""Text to token ids and back, exactly as the model's tokenizer.json says."""
+"""Turn text into token ids and back, exactly as the model's tokenizer.json says."""
 
 import copy
 import json
@@ -15,7 +15,7 @@ _PIECE_CHARACTERS = 16_384  # Encoding so many takes some milliseconds and megab
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """False for a bare set of weights; a folder with only some of a tokenizer's files is a damaged one."""
+    """Return False for a bare set of weights. A folder with only some of a tokenizer's files has a damaged one."""
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json"))
 
 
@@ -51,14 +51,14 @@ class Tokenizer:
         listed = {key: value for key, value in named.items() if key.endswith("_token")}
         for group in ("model_specific_special_tokens", "extra_special_tokens"):
             listed |= named[group] if isinstance(named.get(group), dict) else {}
-        self.special_tokens: dict[str, str] = {}  # By the names under which a chat template reads them.
+        self.special_tokens: dict[str, str] = {}  # The keys are the names that a chat template uses.
         for key, value in listed.items():
             match value:
                 case str(content) | {"content": str(content)}:
                     self.special_tokens[key] = content
 
     def _add_declared_tokens(self) -> None:
-        """Some models list their newest tokens only in tokenizer_config.json."""
+        """Add the tokens that some models list only in tokenizer_config.json."""
         declared = self.settings.get("added_tokens_decoder")
         while isinstance(declared, dict):
             match declared.get(str(self._tokenizer.get_vocab_size())):
@@ -88,7 +88,7 @@ class Tokenizer:
             raise InputError(f"The model's tokenizer cannot encode the text ({problem}). Change the text.") from None
 
     def is_far_longer(self, text: str, tokens: int) -> bool:
-        """Whether the text clearly has more than so many tokens. It is read in pieces, and only as far as needed."""
+        """Return whether the text clearly has more than this many tokens. It is encoded only as far as needed."""
         _check_unicode(text)
         if len(text) <= 8 * _PIECE_CHARACTERS:
             return False
@@ -100,12 +100,12 @@ class Tokenizer:
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:
-        """The tokens that are matched whole, before the rest of a text is split."""
+        """Return the tokens that are matched whole, before the rest of a text is split."""
         return {token.content: number for number, token in self._tokenizer.get_added_tokens_decoder().items()}
 
     @cached_property
     def hidden_tokens(self) -> dict[int, str]:
-        """The special tokens, which `decode` leaves out."""
+        """Return the special tokens, which `decode` leaves out."""
         added = self._tokenizer.get_added_tokens_decoder()
         return {number: token.content for number, token in added.items() if token.special}
 
@@ -127,7 +127,7 @@ class Tokenizer:
         return other
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens, and ids that only pad the embedding, give no text."""
+        """Return the text of these ids. Special tokens, and ids that only pad the embedding, give none."""
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
 
     @property
@@ -138,7 +138,10 @@ class Tokenizer:
         return str(self._tokenizer.to_str())
 
     def has_tokens_of(self, other: "Tokenizer") -> bool:
-        """Special tokens aside, which a base model and its chat model often name differently."""
+        """Return whether each token of `other` has the same id here.
+
+        Special tokens are ignored, since a base model and its chat model often name them differently.
+        """
         mine, theirs = (side._tokenizer.get_vocab(with_added_tokens=False) for side in (self, other))
         special = {*self._tokenizer.get_added_tokens_decoder(), *other._tokenizer.get_added_tokens_decoder()}
         return all(mine.get(token) == number for token, number in theirs.items() if number not in special)
@@ -149,6 +152,6 @@ class Tokenizer:
 
     @property
     def opening(self) -> list[int]:
-        """What the tokenizer puts before every text: its BOS, or nothing."""
+        """Return the tokens that the tokenizer puts before every text: its BOS, or none."""
         encoding = self._tokenizer.encode("")
         return [token for token in encoding.ids[:1] if token == self.token_id("bos") or self.token_id("bos") is None]

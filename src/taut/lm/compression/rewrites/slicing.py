@@ -13,7 +13,7 @@ from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
 from taut.lm.compression.rewrites.tensors import with_tensors
-from taut.lm.models.slicing import Stream, check_sliceable, sliced_plan
+from taut.lm.models.slicing import ResidualStream, check_sliceable, sliced_plan
 from taut.lm.models.source import Source
 from taut.recipes.rewrites import Slice
 from taut.report.progress import Advance
@@ -21,7 +21,7 @@ from taut.store.dtypes import to_bf16, widen
 
 
 def _width(rewrite: Slice, plan: Plan) -> int:
-    full = Stream(plan).norms[0].size
+    full = ResidualStream(plan).norms[0].size
     return min(full, max(8, int((1 - rewrite.sparsity) * full) // 8 * 8)) if rewrite.sparsity else full
 
 
@@ -39,7 +39,7 @@ def _bases(
     """
     plan, width, bases = source.plan, _width(rewrite, source.plan), {}
     activations, random = Activations(plan, texts, device), np.random.default_rng(0)
-    *narrowed, last = Stream(plan).stations.values()
+    *narrowed, last = ResidualStream(plan).first_norms.values()
     for number, norm in enumerate(narrowed):
         advance(number / len(narrowed))
         activations.advance(plan.steps.index(norm), source.weights)
@@ -49,9 +49,9 @@ def _bases(
 
 
 def slice_stream(rewrite: Slice, source: Source, texts: list[list[int]], device: Device, advance: Advance) -> Source:
-    plan, weights, stream = source.plan, source.weights, Stream(source.plan)
-    station_bases = _bases(rewrite, source, texts, device, advance)
-    bases = {buffer: station_bases[home] for buffer, home in stream.homes.items()}
+    plan, weights, stream = source.plan, source.weights, ResidualStream(source.plan)
+    norm_bases = _bases(rewrite, source, texts, device, advance)
+    bases = {buffer: norm_bases[basis] for buffer, basis in stream.basis_of.items()}
     norms = {norm.outputs[0].buffer: norm for norm in stream.norms if stream.is_narrowed(norm.inputs[0])}
     # A 16-bit model stays one, so that it need not fit in memory twice over.
     sixteen_bits = weights.dense(next(iter(plan.linears().values()))).itemsize == 2

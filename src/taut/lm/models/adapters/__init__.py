@@ -1,1 +1,1 @@
-"""PEFT adapters: finding one and its base model, reading it, and merging it into the weights."""
+"""Find a PEFT adapter and its base model, read it, and merge it into the weights."""

@@ -1,4 +1,4 @@
-"""Merges an adapter into a checkpoint that the engine runs. The result lies in a temporary file, not in memory."""
+"""Merge an adapter into a checkpoint that the engine runs. The result lies in a temporary file, not in memory."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ _HEAD_NAMES = ("lm_head", "embed_out")  # GPT-NeoX has had both.
 
 
 def merge_into(weights: Weights, config: Config, adapter: Adapter) -> tuple[Weights, Config]:
-    """The config changes too if the adapter adds tokens, or makes a tied head differ from its embedding."""
+    """Return the merged weights and their config, which changes if the adapter adds tokens or unties the head."""
     plan = build_plan(config, weights)
     plan.check(weights)
     untied = build_plan(config.changed(tie_word_embeddings=False), weights)

@@ -1,4 +1,4 @@
-"""Finds a model's files. A folder or a Hub repository that holds an adapter may lead to another, its base."""
+"""Find a model's files. A folder or a Hub repository that holds an adapter may lead to another, its base."""
 
 import os
 import warnings
@@ -26,13 +26,13 @@ _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.t
 
 @dataclass(frozen=True)
 class Located:
-    base: Path  # The folder of config.json and the weights.
-    adapter: Path | None  # The folder in which to look for an adapter.
+    base: Path  # Holds config.json and the weights.
+    adapter: Path | None  # May hold an adapter.
     overlay: Overlay | None = None
 
     @property
     def folder(self) -> Path:
-        """Has all of the model's files. Where the adapter and the base both have one, this is the adapter's."""
+        """Return a folder with all of the model's files. Where both have a file, the adapter's replaces the base's."""
         return self.overlay.folder if self.overlay else self.base
 
     def is_local(self, model: str | os.PathLike[str]) -> bool:
@@ -40,14 +40,14 @@ class Located:
 
 
 def locate_with_adapter(
-    model: str | os.PathLike[str], small_files: Sequence[str], vet: Callable[[Path], object]
+    model: str | os.PathLike[str], small_files: Sequence[str], check_config: Callable[[Path], object]
 ) -> Located:
-    """`vet` sees the base model's small files, and may refuse it before any weights are downloaded."""
+    """Find a model and any adapter. `check_config` may refuse the base before its weights are downloaded."""
     folder = hub.locate_small_files(model, [*small_files, ADAPTER_CONFIG])
     is_local, has_config = hub.is_local(model, folder), (folder / CONFIG).exists()
 
     def own_weights(adapter: Path | None) -> Located:
-        return Located(hub.complete(model, folder, vet), adapter)
+        return Located(hub.complete(model, folder, check_config), adapter)
 
     if is_taut_folder(folder):
         return own_weights(folder)
@@ -67,9 +67,10 @@ def locate_with_adapter(
     if has_config and settings.base()[0] == os.fspath(model).partition("@")[0]:
         return own_weights(folder)
     try:
-        base = _locate_base(model, settings, small_files, vet)
+        base = _locate_base(model, settings, small_files, check_config)
     except _MissingBaseError as problem:
-        if not has_config or not find_entry((located := own_weights(None)).base):
+        located = own_weights(None) if has_config else None
+        if not located or not find_entry(located.base):
             raise ModelError(str(problem)) from None
         warn_of_unmerged(f"in {model}", f"its base model, {settings.base()[0]:.200}, cannot be used")
         return located
@@ -79,7 +80,7 @@ def locate_with_adapter(
 
 
 def _refuse_folder_of_models(folder: Path) -> None:
-    """A trainer saves each checkpoint in a subfolder, and so does PEFT with an adapter that has a name."""
+    """Raise if the models are in subfolders, where a trainer saves checkpoints and PEFT saves named adapters."""
     if inner := sorted({path.parent.name for name in (CONFIG, ADAPTER_CONFIG) for path in folder.glob(f"*/{name}")}):
         raise ModelError(
             f"{folder} has no {CONFIG} or {ADAPTER_CONFIG}, but these folders in it do: {', '.join(inner):.300}. "
@@ -92,7 +93,7 @@ class _MissingBaseError(Exception):
 
 
 def _locate_base(
-    model: object, settings: AdapterSettings, small_files: Sequence[str], vet: Callable[[Path], object]
+    model: object, settings: AdapterSettings, small_files: Sequence[str], check_config: Callable[[Path], object]
 ) -> Path:
     name, revision = settings.base()
     try:
@@ -107,7 +108,7 @@ def _locate_base(
             f"{model} is an adapter for {name:.200}, which cannot be used. {problem} "
             f"To use another base model, set base_model_name_or_path in {settings.path}."
         ) from None
-    return hub.complete(base, folder, vet)
+    return hub.complete(base, folder, check_config)
 
 
 def _files_of(base: Path, adapter: Path) -> dict[str, Path]:

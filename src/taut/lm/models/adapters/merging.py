@@ -1,4 +1,4 @@
-"""The tensors that an adapter changes, each computed only when it is asked for."""
+"""Compute the tensors that an adapter changes, each only when it is asked for."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -16,12 +16,12 @@ from taut.store.tensor_file import Deferred
 
 @dataclass(frozen=True)
 class BaseModel:
-    """What merging needs to know of the model. Tied tensors are listed under each of their names."""
+    """The facts about a model that merging needs. Tied tensors are listed under each of their names."""
 
     tensors: Mapping[str, np.ndarray]
-    transposed: Collection[str]  # Weights of layers that store [input][output], as GPT-2's do.
+    transposed: Collection[str]  # Names the weights that are stored as [input][output], as GPT-2's are.
     tied: Collection[Collection[str]]
-    resizable: Collection[str] = ()  # Tensors with a row for each token, to which an adapter may add rows.
+    resizable: Collection[str] = ()  # Names the tensors with a row for each token, to which an adapter may add rows.
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class _LowRank:
 
 @dataclass(frozen=True)
 class _Change:
-    start: np.ndarray  # The base's tensor, or the adapter's replacement for it.
+    start: np.ndarray  # Holds the base's tensor, or the adapter's replacement for it.
     low_rank: _LowRank | None = None
-    tokens: tuple[list[int], np.ndarray] | None = None  # Rows to overwrite.
-    shift: np.ndarray | None = None  # To add to a bias.
+    tokens: tuple[list[int], np.ndarray] | None = None  # These rows overwrite those at the indices.
+    shift: np.ndarray | None = None  # This is added to a bias.
 
 
 class _Changes:
@@ -71,29 +71,31 @@ class _Changes:
     def _so_far(self, name: str) -> _Change:
         return self.by_name.get(name) or _Change(self._base.tensors[name])
 
-    def _misfit(self, name: str, found: object, expected: object) -> ModelError:
+    def _mismatch(self, name: str, found: object, expected: object) -> ModelError:
         return ModelError(
             f"The adapter in {self._adapter.checkpoint.entry} does not fit the model: it has {name} as {found}, where "
             f"{expected} is expected. Use the base model and the {self._settings.path.name} that it was trained with."
         )
 
     def _replace(self, stored: str, tensor: np.ndarray) -> None:
-        original = self._base.tensors[name := self._find(stored)]
+        name = self._find(stored)
+        original = self._base.tensors[name]
         fixed = slice(name in self._base.resizable, None)
         if tensor.shape[fixed] != original.shape[fixed] or tensor.ndim != original.ndim:
-            raise self._misfit(stored, tensor.shape, original.shape)
+            raise self._mismatch(stored, tensor.shape, original.shape)
         if (tensor.dtype in FLOATS) != (original.dtype in FLOATS):
-            raise self._misfit(stored, dtype_name(tensor.dtype), dtype_name(original.dtype))
+            raise self._mismatch(stored, dtype_name(tensor.dtype), dtype_name(original.dtype))
         self.by_name |= dict.fromkeys([name] if self._is_copy(stored) else self._with_tied(name), _Change(tensor))
 
     def _set_tokens(self, module: str, rows: np.ndarray) -> None:
         indices = self._settings.token_indices(module)
-        for name in self._with_tied(own := self._find(f"{module}.weight")):
+        own = self._find(f"{module}.weight")
+        for name in self._with_tied(own):
             change = self._so_far(name)
             if change.start.ndim != 2 or rows.shape != (len(indices), change.start.shape[1]):
-                raise self._misfit(f"the tokens of {module}", rows.shape, (len(indices), *change.start.shape[1:]))
+                raise self._mismatch(f"the tokens of {module}", rows.shape, (len(indices), *change.start.shape[1:]))
             if outside := [index for index in indices if not 0 <= index < len(change.start)]:
-                raise self._misfit(f"a token of {module}", outside[0], f"one below {len(change.start)}")
+                raise self._mismatch(f"a token of {module}", outside[0], f"one below {len(change.start)}")
             if name == own or not change.tokens:
                 self.by_name[name] = replace(change, tokens=(indices, rows))
 
@@ -105,7 +107,8 @@ class _Changes:
             raise self._adapter.refuse(f"it lacks {module}.{missing[0]}")
         if extra := parts.keys() - {*needed, "lora_B.bias", "trainable_tokens_delta"}:
             raise self._adapter.refuse(f"it has {module}.{min(extra)}, which its settings do not call for")
-        change = self._so_far(name := self._find(f"{module}.weight"))
+        name = self._find(f"{module}.weight")
+        change = self._so_far(name)
         if change.start.ndim < 2 or change.start.dtype not in FLOATS:
             raise self._adapter.refuse(f"it adapts {name}, which is not a matrix of floats")
         transposed = is_embedding or name in self._base.transposed
@@ -114,10 +117,10 @@ class _Changes:
         shapes = [(rank, *inputs), (outputs, rank, *[1] * (len(inputs) - 1))]
         for part, shape in zip(needed, shapes, strict=False):
             if parts[part].shape != shape:
-                raise self._misfit(f"{module}.{part}", parts[part].shape, shape)
+                raise self._mismatch(f"{module}.{part}", parts[part].shape, shape)
         for part in {"lora_magnitude_vector", "lora_B.bias"} & parts.keys():
             if parts[part].size != outputs:
-                raise self._misfit(f"{module}.{part}", parts[part].shape, (outputs,))
+                raise self._mismatch(f"{module}.{part}", parts[part].shape, (outputs,))
         down, up = parts[needed[0]].reshape(rank, -1), parts[needed[1]].reshape(outputs, rank)
         low_rank = _LowRank(down, up, self._settings.scale(module), parts.get("lora_magnitude_vector"), transposed)
         self.by_name[name] = replace(change, low_rank=low_rank)
@@ -128,7 +131,7 @@ class _Changes:
 
 
 def merged_tensors(adapter: Adapter, base: BaseModel) -> dict[str, Deferred]:
-    """Checks all of the adapter against the model. As in PEFT, a merged tensor keeps the type of the original."""
+    """Check the whole adapter against the model, and return the changed tensors. As in PEFT, each keeps its type."""
     merged = {}
     for name, change in _Changes(adapter, base).by_name.items():
         dtype = base.tensors[name].dtype
@@ -156,7 +159,7 @@ def _apply(adapter: Adapter, name: str, change: _Change, dtype: np.dtype[np.gene
         start, target = start.T, target.T
     down = widen(low_rank.down) if low_rank else None
     with np.errstate(all="ignore"):
-        for own, slab in slabs(start):  # So that a large table is never held in fp32.
+        for own, slab in slabs(start):  # A large table is thus never held in fp32.
             if low_rank and down is not None:
                 slab = slab + np.float32(low_rank.scale) * widen(low_rank.up[own]) @ down
                 if low_rank.magnitudes is not None:

@@ -1,4 +1,4 @@
-"""An adapter's tensors, and the names that training wrappers leave in a checkpoint."""
+"""Read an adapter's tensors, and strip the names that training wrappers leave in a checkpoint."""
 
 import re
 import warnings
@@ -28,9 +28,10 @@ _SAVED_COPY = ".modules_to_save."
 @dataclass(frozen=True)
 class Adapter:
     settings: AdapterSettings
-    checkpoint: Checkpoint  # That holds its tensors.
-    parts: dict[str, dict[str, np.ndarray]]  # By module, and then by PEFT's name: "lora_A", "lora_B.bias", ...
-    replacements: dict[str, np.ndarray]  # Whole tensors: biases, modules_to_save, and resized embeddings.
+    checkpoint: Checkpoint  # Holds its tensors.
+    # The keys are the module, and then PEFT's name: "lora_A", "lora_B.bias", ...
+    parts: dict[str, dict[str, np.ndarray]]
+    replacements: dict[str, np.ndarray]  # Holds whole tensors: biases, modules_to_save, and resized embeddings.
 
     def refuse(self, problem: str) -> ModelError:
         return ModelError(f"Cannot merge the adapter in {self.checkpoint.entry}: {problem}. {MERGE_WITH_PEFT}")
@@ -41,7 +42,7 @@ def _is_adapter_tensor(name: str) -> bool:
 
 
 def unwrapped(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
-    """The tensors, under the names that they have in a model without wrappers."""
+    """Return the tensors under the names that they have in a model without wrappers."""
     names = [_WRAPPERS.sub("", name) for name in checkpoint.tensors]
     if all(name.startswith(("module.", "base_model.model.")) for name in names):
         names = [_PREFIXES.sub("", name) for name in names]
@@ -61,7 +62,7 @@ def adapter_weights_in(folder: Path) -> Path | None:
 
 
 def split_adapter(checkpoint: Checkpoint, folder: Path | None) -> tuple[dict[str, np.ndarray], Adapter | None]:
-    """Returns the model's own tensors under their plain names, and the adapter to merge into them.
+    """Return the model's own tensors under their plain names, and the adapter to merge into them.
 
     The adapter is the one in `folder`, or else one that was saved among the model's tensors.
     """

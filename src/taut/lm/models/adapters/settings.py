@@ -1,4 +1,4 @@
-"""adapter_config.json. Each of its settings is applied, is known to matter only in training, or is refused."""
+"""Read adapter_config.json. Each of its settings is applied, is known to matter only in training, or is refused."""
 
 import math
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _IMPLIED = {
 _FOR_TRAINING = {
     *("inference_mode", "lora_dropout", "peft_version", "runtime_config", "megatron_core", "qalora_group_size"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "velora_config", "init_weights"),
-    *("merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # From early PEFT, and from ms-swift.
+    *("merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # Early PEFT and ms-swift write these.
 }
 # The other initializations, such as PiSSA, also change the base weights, and PEFT repeats that when it loads them.
 _PLAIN_INITIALIZATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -52,7 +52,7 @@ class AdapterSettings:
         )
 
     def _patterns(self, key: str) -> list[tuple[Callable[[str], bool], Config]]:
-        """Each pattern's test of a module's name, and its value under `key`."""
+        """Return a test of module names for each pattern under `key`, with that pattern's value."""
         found: list[tuple[Callable[[str], bool], Config]] = []
         for pattern, value in self._config.section(key).values.items():
             # Python's own engine could take years over a bad pattern. Pydantic's runs in linear time.
@@ -66,7 +66,7 @@ class AdapterSettings:
         return found
 
     def base(self) -> tuple[str, str | None]:
-        """The name of the model that it was trained on, and that model's revision."""
+        """Return the name of the model that the adapter was trained on, and that model's revision."""
         name, revision = (self._config.values.get(key) for key in ("base_model_name_or_path", "revision"))
         if not isinstance(name, str) or not name:
             raise self._config.refuse("base_model_name_or_path", "the folder or Hub name of the adapter's base model")
@@ -83,7 +83,7 @@ class AdapterSettings:
         return alpha / (math.sqrt(rank) if self._config.flag("use_rslora", False) else rank)
 
     def saves_copy_of(self, module: str) -> bool:
-        """Whether the module was trained as a copy, which the modules that were tied to it do not follow."""
+        """Return whether the module was trained as a copy. Modules that were tied to it then keep their weights."""
         names = self._config.values.get("modules_to_save") or []
         if not isinstance(names, list):
             raise self._config.refuse("modules_to_save", "a list of names")

@@ -46,14 +46,14 @@ def find_architecture(config: Config) -> Architecture:
     classes = config.values.get("architectures")
     if isinstance(classes, list) and classes and not str(classes[0]).endswith(("CausalLM", "Model")):
         raise UnsupportedModelError(
-            f"{config.path} describes a {classes[0]}, which writes no text. Use a causal language model.",
+            f"{config.path} describes a {classes[0]}, which generates no text. Use a causal language model.",
             f"a {classes[0]!s:.80}",
         )
     return ARCHITECTURES[name]
 
 
 def unapplied_key(config: Config) -> str | None:
-    """A key that transformers obeys in any architecture, and that no plan expresses."""
+    """Return a key of the config that transformers would obey but no plan expresses, if there is one."""
     if not config.flag("is_causal", True):
         return "is_causal"
     return "per_layer_config" if config.values.get("per_layer_config") else None

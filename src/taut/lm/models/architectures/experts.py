@@ -1,4 +1,4 @@
-"""A layer's mixture of gated MLPs, under each of the names that checkpoints give it."""
+"""Plan a mixture-of-experts layer, under any of the tensor names that checkpoints give it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,10 +15,12 @@ MAX_EXPERTS = 1024
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ExpertNames:
+    """The names under which one kind of checkpoint stores a layer's experts."""
+
     block: str
     router: str
-    # Each expert's gate, up and down; or two stacks over all experts: gate above up, and down.
+    # Names each expert's gate, up and down matrix, or else two stacks over all experts: gate above up, and down.
     matrices: tuple[str, ...]
 
     def is_in(self, weights: Weights, layer: str) -> bool:
@@ -38,20 +40,20 @@ def mixture(
     config: Config,
     weights: Weights,
     layer: int,
-    spellings: Sequence[Spelling],
+    namings: Sequence[ExpertNames],
     inner: int,
     *,
     normalized: bool = True,
 ) -> Value:
     count, function = read_expert_count(config), parts.read_function(config, "hidden_act", "silu")
-    spelling = next((each for each in spellings if each.is_in(weights, f"model.layers.{layer}")), spellings[0])
-    block = f"model.layers.{layer}.{spelling.block}"
-    if not spelling.is_in(weights, f"model.layers.{layer}"):
-        count = 1  # Loading fails at this one, so a false config cannot make us plan a million.
-    build = partial(_expert, block, spelling.matrices, count, inner, function)
+    naming = next((each for each in namings if each.is_in(weights, f"model.layers.{layer}")), namings[0])
+    block = f"model.layers.{layer}.{naming.block}"
+    if not naming.is_in(weights, f"model.layers.{layer}"):
+        count = 1  # Loading will fail at the first expert, so a wrong config cannot make us plan a million.
+    build = partial(_expert, block, naming.matrices, count, inner, function)
     experts = [Plan.mapping(x.width, partial(build, number)) for number in range(count)]
     chosen = config.integer("num_experts_per_tok", most=read_expert_count(config))
-    router = Linear(f"{block}.{spelling.router}", "router", count, x.width)
+    router = Linear(f"{block}.{naming.router}", "router", count, x.width)
     return plan.mix(x, f"{block}.experts", router, experts, chosen, normalized=normalized)
 
 

@@ -1,4 +1,4 @@
-"""Gemma 3, text only: a norm on both sides of each sublayer, and windowed layers between the global ones."""
+"""Plan Gemma 3's text model: a norm on both sides of each sublayer, and sliding-window layers between global ones."""
 
 from taut.graph.plan import Plan
 from taut.graph.steps import Rope

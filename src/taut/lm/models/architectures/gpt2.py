@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, and matrices stored transposed."""
+"""Plan GPT-2, which has learned positions and stores its matrices transposed."""
 
 from taut.graph.plan import Plan
 from taut.graph.values import Linear, Role, Value
@@ -6,7 +6,7 @@ from taut.graph.weights import Weights
 from taut.lm.models.architectures import parts
 from taut.lm.models.config import Config
 
-# transformers takes the usual name of a key before GPT-2's own.
+# transformers prefers the usual name of a key to GPT-2's own.
 _ALIASES = {
     "hidden_size": "n_embd",
     "max_position_embeddings": "n_positions",

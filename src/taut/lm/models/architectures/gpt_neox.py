@@ -1,4 +1,4 @@
-"""GPT-NeoX and Pythia: attention and MLP side by side, with each head's query, key and value stored together."""
+"""Plan GPT-NeoX and Pythia: parallel attention and MLP, with each head's query, key and value stored together."""
 
 from taut.graph.plan import Plan
 from taut.graph.values import Linear
@@ -13,7 +13,7 @@ def gpt_neox(config: Config, weights: Weights) -> Plan:
     hidden, inner = config.integer("hidden_size"), config.integer("intermediate_size")
     epsilon, function = config.number("layer_norm_eps", 1e-5), parts.read_function(config, "hidden_act", "gelu")
     heads, bias = parts.read_plain_heads(config, hidden), config.flag("attention_bias", True)
-    # At the top of the file, only its own older names for these two count.
+    # At the config's top level, GPT-NeoX obeys only its own older names for these two keys.
     settings = rope_settings(config.changed(rope_theta=None, partial_rotary_factor=None)).with_defaults(
         rope_theta=config.number("rotary_emb_base", 10000), partial_rotary_factor=config.number("rotary_pct", 0.25)
     )

@@ -1,16 +1,16 @@
-"""Granite: Llama's block with four constant factors, and in GraniteMoe with experts for its MLP."""
+"""Plan Granite, which is Llama with four constant factors, and GraniteMoe, which has experts for its MLP."""
 
 from taut.graph.plan import Plan
 from taut.graph.values import Value
 from taut.graph.weights import Weights
 from taut.lm.models.architectures import parts
-from taut.lm.models.architectures.experts import Spelling, mixture
+from taut.lm.models.architectures.experts import ExpertNames, mixture
 from taut.lm.models.architectures.llama import Factors, Mlp, decoder
 from taut.lm.models.config import Config
 
-_SPELLINGS = [
-    Spelling("block_sparse_moe", "router.layer", ("input_linear.weight", "output_linear.weight")),
-    Spelling("block_sparse_moe", "router", ("experts.gate_up_proj", "experts.down_proj")),
+_EXPERT_NAMES = [
+    ExpertNames("block_sparse_moe", "router.layer", ("input_linear.weight", "output_linear.weight")),
+    ExpertNames("block_sparse_moe", "router", ("experts.gate_up_proj", "experts.down_proj")),
 ]
 
 
@@ -27,6 +27,6 @@ def granite(config: Config, weights: Weights, mlp: Mlp | None = None) -> Plan:
 
 def granite_moe(config: Config, weights: Weights) -> Plan:
     def experts(plan: Plan, x: Value, layer: int) -> Value:
-        return mixture(plan, x, config, weights, layer, _SPELLINGS, config.integer("intermediate_size"))
+        return mixture(plan, x, config, weights, layer, _EXPERT_NAMES, config.integer("intermediate_size"))
 
     return granite(config, weights, experts)

@@ -1,4 +1,4 @@
-"""Llama and its near relatives: pre-norm decoders with rotary attention and a gated MLP."""
+"""Plan Llama and its near relatives: pre-norm decoders with RoPE and a gated MLP."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from taut.graph.plan import Plan
 from taut.graph.values import Linear, Value
 from taut.graph.weights import Weights
 from taut.lm.models.architectures import parts
-from taut.lm.models.architectures.experts import Spelling, mixture, read_expert_count
+from taut.lm.models.architectures.experts import ExpertNames, mixture, read_expert_count
 from taut.lm.models.config import Config
 from taut.lm.models.rope import read_rope, rope_settings
 
-Mlp = Callable[[Plan, Value, int], Value | None]  # Given the layer's number; None leaves it a plain MLP.
-_FUSED = Spelling("mlp", "gate", ("experts.gate_up_proj", "experts.down_proj"))
-_MIXTRAL = Spelling("block_sparse_moe", "gate", ("w1", "w3", "w2"))
-_QWEN = Spelling("mlp", "gate", ("gate_proj", "up_proj", "down_proj"))
+Mlp = Callable[[Plan, Value, int], Value | None]  # Plans the MLP of a numbered layer, or returns None for a plain one.
+_FUSED = ExpertNames("mlp", "gate", ("experts.gate_up_proj", "experts.down_proj"))
+_MIXTRAL = ExpertNames("block_sparse_moe", "gate", ("w1", "w3", "w2"))
+_QWEN = ExpertNames("mlp", "gate", ("gate_proj", "up_proj", "down_proj"))
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def llama(config: Config, weights: Weights) -> Plan:
 
 
 def mistral(config: Config, weights: Weights) -> Plan:
-    """Also Ministral, which is a Mistral with layer_types."""
+    """Plan Mistral, or Ministral, which is a Mistral with layer_types."""
     config = config.with_defaults(max_position_embeddings=131072, num_key_value_heads=8, sliding_window=4096)
     sliding = parts.read_sliding_layers(config, [True for _ in parts.read_layers(config)])
     return decoder(config, weights, [parts.read_window(config) if slides else None for slides in sliding])

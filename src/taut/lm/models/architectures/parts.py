@@ -1,4 +1,4 @@
-"""Pieces that several architectures share."""
+"""Provide the pieces that several architectures share."""
 
 from taut.graph.plan import Plan
 from taut.graph.steps import Function, Heads
@@ -37,7 +37,7 @@ def read_heads(config: Config, hidden: int, key: str = "num_attention_heads") ->
 
 
 def read_plain_heads(config: Config, hidden: int, key: str = "num_attention_heads") -> Heads:
-    """For an architecture whose heads always divide the hidden size, and each have their own keys and values."""
+    """Read the heads of an architecture without grouped-query attention, whose heads divide the hidden size."""
     return read_heads(config.changed(num_key_value_heads=None, head_dim=None), hidden, key)
 
 
@@ -46,7 +46,7 @@ def read_window(config: Config) -> int | None:
 
 
 def read_sliding_layers(config: Config, default: list[bool]) -> list[bool]:
-    """Whether each layer looks only at a window of the past."""
+    """Return whether each layer uses sliding-window attention."""
     if not config.has("layer_types"):
         return default
     kinds, known = config.values["layer_types"], ("full_attention", "sliding_attention")
@@ -58,7 +58,10 @@ def read_sliding_layers(config: Config, default: list[bool]) -> list[bool]:
 def embedding_and_head(
     config: Config, weights: Weights, hidden: int, embedding: str, head: str = "lm_head", *, tied: bool = False
 ) -> tuple[Linear, Linear]:
-    """Tied weights may be stored under either name, or both. As in transformers, two that differ are not tied."""
+    """Return the embedding and the output head.
+
+    Tied weights may be stored under either name, or both. As in transformers, two that differ are not tied.
+    """
     if config.flag("tie_word_embeddings", tied):
         if not weights.has_matrix(head) or weights.same_matrix(embedding, head):
             head = embedding

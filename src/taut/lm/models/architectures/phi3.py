@@ -1,4 +1,4 @@
-"""Phi-3: Llama's block with fused projections."""
+"""Plan Phi-3, which is Llama with fused projections."""
 
 from taut.graph.plan import Plan
 from taut.graph.values import Linear
@@ -16,7 +16,7 @@ def phi3(config: Config, weights: Weights) -> Plan:
     widths = [count * heads.size for count in (heads.queries, heads.kv, heads.kv)]
     settings = rope_settings(config.with_defaults(original_max_position_embeddings=4096))
     if settings.values.get("rope_type", settings.values.get("type")) in ("su", "yarn"):
-        settings.values["rope_type"] = "longrope"  # Its names in the first releases.
+        settings.values["rope_type"] = "longrope"  # The first releases used those names for it.
     rope = read_rope(settings, heads.size, plan.context, partial=True)
     embedding, head = parts.embedding_and_head(config, weights, hidden, "model.embed_tokens")
 
