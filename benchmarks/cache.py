@@ -1,4 +1,4 @@
-"""What each option of the KV cache costs and gains, beside llama.cpp. See docs/benchmarks.md."""
+"""Measure each KV cache option's size, accuracy and speed, and compare with llama.cpp. See docs/benchmarks.md."""
 
 import argparse
 import statistics
@@ -28,7 +28,7 @@ SCORED = 255
 
 
 def settings_of(name: str) -> CacheSettings:
-    """Like q4, f16:rocketkv:1024 or f16:fastgen."""
+    """Parse ENCODING[:POLICY[:BUDGET]], such as q4, f16:rocketkv:1024 or f16:fastgen."""
     encoding, policy, budget = [*name.split(":"), None, None][:3]
     return CacheSettings(encoding or "", int(budget) if budget else None, policy)
 
@@ -49,7 +49,7 @@ def mean_kl(found: np.ndarray, expected: np.ndarray) -> str:
 
 @dataclass(frozen=True)
 class Resumed(Subject):
-    base: Sequence | None = None  # Has read the start of every prompt.
+    base: Sequence | None = None  # Holds the prefilled prefix that all prompts share.
 
     def read(self, tokens: list[int], prompt_length: int) -> Sequence:
         assert self.base
@@ -77,7 +77,10 @@ class Benchmark:
         return log_softmax(engine.forward(Feed(base.fork(), tokens, len(tokens))), engine)
 
     def _subjects(self, prompt: list[int]) -> Iterator[tuple[str, Resumed]]:
-        """Caches with the same encoding read the prompt only once, up to where retention looks."""
+        """Yield a subject for each cache. Those with one encoding share the prefill, except for its last page.
+
+        Eviction must see the queries of that page.
+        """
         firsts: dict[str, Resumed] = {}
         for name in self.options.caches:
             own, encoding = self._engine(name), settings_of(name).encoding
@@ -91,16 +94,16 @@ class Benchmark:
             yield name, replace(firsts[encoding], engine=own)
 
     def caches(self) -> None:
-        """Each cache reads the same prompt, is scored on what follows, and then they take turns at decoding."""
+        """Prefill one prompt into each cache, score the text that follows, and time decoding in alternating rounds."""
         text, count = self._text(min(self.depth + SCORED, self.source.plan.context)), self.options.needles
         haystack = hide_needles(Prompts(self.source), text[: self.depth], count) if count else None
-        prompt, rest = haystack.tokens if haystack else text[: self.depth], text[self.depth :]
+        prompt, following = haystack.tokens if haystack else text[: self.depth], text[self.depth :]
         engines, bases, scores = dict[str, Engine](), dict[str, Sequence](), dict[str, np.ndarray]()
         full = self.options.caches[0]
         for name, subject in self._subjects(prompt):
             start, engines[name] = time.perf_counter(), subject.engine
             base = bases[name] = subject.read(prompt, len(prompt))
-            seconds, scores[name] = time.perf_counter() - start, self._scored(subject.engine, base, rest)
+            seconds, scores[name] = time.perf_counter() - start, self._scored(subject.engine, base, following)
             if base.is_shareable:
                 base.reserve(1)
             facts = [
@@ -114,13 +117,13 @@ class Benchmark:
         rates: dict[str, list[float]] = {name: [] for name in engines}
         for _ in range(self.options.rounds):
             for name, engine in engines.items():
-                rates[name].append(decode_rate(engine, bases[name], rest[: 4 if name == "palu" else DECODED]))
+                rates[name].append(decode_rate(engine, bases[name], following[: 4 if name == "palu" else DECODED]))
         for name, own in rates.items():
             against = f"to {full} {ratios_of(own, rates[full])}; to depth 0 {ratios_of(own, rates['depth 0'])}"
             print(f"{name}: decode {statistics.median(own):.1f} tokens/s; {against}")
 
     def peer_speed(self) -> None:
-        """llama.cpp's packed caches are slower than its f16, so its best is f16 with or without flash attention."""
+        """Compare decode speed with llama.cpp's f16 cache, which is faster than its quantized ones."""
         file, text = (
             self.peer.quantize(open_source(self.options.original).folder, "Q4_0"),
             self._text(self.depth + DECODED),
@@ -141,7 +144,7 @@ class Benchmark:
             print(f"taut {name}: {statistics.median(rates[name]):.1f} tokens/s; {ratios_of(rates[name], rates[best])}")
 
     def peer_loss(self) -> None:
-        """Each side's 4-bit cache against its own f16 one, on the second half of one chunk."""
+        """Score each tool's 4-bit cache against its own f16 cache, on the second half of one chunk."""
         text, found = self._text(self.depth)[:-1], []
         for engine in map(self._engine, ("f16", "q4")):
             found.append(log_softmax(engine.forward(Feed(engine.new_sequence(), text, len(text) // 2)), engine))
@@ -149,27 +152,34 @@ class Benchmark:
         file = self.peer.quantize(open_source(self.options.original).folder, "Q4_0")
         print(f"llama.cpp q4_0: added KL {self.peer.cache_loss(file, self.options.text, self.depth, 'q4_0'):.4f}")
 
-    def rest(self) -> None:
+    def prompt_cache(self) -> None:
+        """Measure KVTC's compression ratio, its added KL divergence, and the time to offload and restore."""
         text, engine = self._text(self.depth + SCORED), self._engine("f16")
-        rest = open_offloading(self.source, engine, CacheSettings(store="memory"))
-        assert rest
-        speed, live, restored = time_offloading(engine, rest.codec, text[: self.depth])
+        offloading = open_offloading(self.source, engine, CacheSettings(store="memory"))
+        assert offloading
+        speed, live, restored = time_offloading(engine, offloading.codec, text[: self.depth])
         loss = mean_kl(*(self._scored(engine, sequence, text[self.depth :]) for sequence in (restored, live)))
         print(f"KVTC: {speed.live_bytes / speed.parked_bytes:.2f} x smaller, {loss}")
         print(
-            f"prefill {speed.prefill_seconds:.1f} s, park {speed.park_seconds:.1f}, restore {speed.restore_seconds:.2f}"
+            f"prefill {speed.prefill_seconds:.1f} s, offload {speed.park_seconds:.1f} s, "
+            f"restore {speed.restore_seconds:.2f} s"
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("parts", nargs="+", choices=["caches", "rest", "peer_speed", "peer_loss"])
+    parser.add_argument("parts", nargs="+", choices=["caches", "prompt_cache", "peer_speed", "peer_loss"])
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--caches", nargs="+", default=["f16", "q8", "q4", "qjl"], help="the first is the baseline")
+    parser.add_argument(
+        "--caches",
+        nargs="+",
+        default=["f16", "q8", "q4", "qjl"],
+        help="the caches to measure, as ENCODING[:POLICY[:BUDGET]]; the first is the baseline",
+    )
     add_peer_options(parser)
     for name, default in {"depth": 4096, "needles": 0, "threads": 2, "rounds": 5, "peer-rounds": 3}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     benchmark = Benchmark(options)
     for part in options.parts:

@@ -1,4 +1,4 @@
-"""taut info, taut eval, taut bench and taut analyze."""
+"""Define `taut info`, `taut eval`, `taut bench` and `taut analyze`."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -30,27 +30,30 @@ if TYPE_CHECKING:
 
 
 def _codec(source: Source, engine: Engine, settings: CacheSettings) -> "Codec | None":
-    """Measuring writes nothing into the store."""
-    rest = open_offloading(source, engine, replace(settings, store=settings.store and IN_MEMORY))
-    return rest.codec if rest else None
+    """Return the prompt cache's codec, if there is one, without opening the user's prompt cache."""
+    offloading = open_offloading(source, engine, replace(settings, store=settings.store and IN_MEMORY))
+    return offloading.codec if offloading else None
 
 
 def _language_model_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     methods = " and ".join(facts["cache_prepared_for"])
     prepared = methods and f"; prepared for {methods}"
-    experts = [("Experts", f"{facts['experts']} in a layer, of which a token takes {facts['experts_per_token']}")]
+    experts = [("Experts", f"{facts['experts']} per layer, {facts['experts_per_token']} active per token")]
     return [
         ("Architecture", f"{facts['architecture']}, {facts['layers']} layers, {facts['weights']:,} weights"),
         *(experts if facts["experts"] else []),
         ("Vocabulary", f"{facts['vocabulary']:,} tokens"),
         ("Context", f"{facts['context_length']:,} tokens"),
-        ("KV cache", f"{facts['cache_bytes_per_token']:,} bytes a token in f16{prepared}"),
+        ("KV cache", f"{facts['cache_bytes_per_token']:,} bytes per token in f16{prepared}"),
         ("Chat template", "yes" if facts["chat_template"] else "no"),
     ]
 
 
 def info(folder: Folder, as_json: Json = False) -> None:
-    """Check a model's files, and show what it is and what compressing it cost."""
+    """Verify a model's files, and describe the model.
+
+    For a compressed model, this also shows the size, accuracy and speed that were measured when it was compressed.
+    """
     try:
         facts = describe(open_source(folder))
     except UnsupportedModelError:
@@ -80,23 +83,30 @@ def info(folder: Folder, as_json: Json = False) -> None:
 def evaluate(
     folder: Folder,
     text: Annotated[
-        str, typer.Option(metavar="FILE", help="Text, a data set or a folder that the model was not calibrated on.")
+        str,
+        typer.Option(metavar="FILE", help="The text, data set or folder to score. Do not use the calibration text."),
     ],
     reference: Annotated[
         str | None,
         typer.Option(
-            metavar="MODEL", help="To compare with, usually the original.  [default: DIR with a full f16 cache]"
+            metavar="MODEL",
+            help="The model to compare with, usually the original.  [default: DIR with a full f16 KV cache]",
         ),
     ] = None,
     chunks: Annotated[
-        int | None, typer.Option(metavar="N", help="Chunks to score.  [default: up to 16, or 4 long ones]")
+        int | None,
+        typer.Option(
+            metavar="N", help="The number of chunks to score.  [default: up to 16, or 4 if --context is over 512]"
+        ),
     ] = None,
     context: Annotated[
         int | None,
-        typer.Option(metavar="TOKENS", help="In each chunk; up to 255 at its end are scored.  [default: 512]"),
+        typer.Option(
+            metavar="TOKENS", help="The length of each chunk. At most its last 255 tokens are scored.  [default: 512]"
+        ),
     ] = None,
     needles: Annotated[
-        int | None, typer.Option(metavar="N", help="Also hide this many codes in a chunk, and ask for each.")
+        int | None, typer.Option(metavar="N", help="Also run a needle-in-a-haystack test with this many needles.")
     ] = None,
     kv: options.Kv = "f16",
     kv_budget: options.KvBudget = None,
@@ -106,7 +116,11 @@ def evaluate(
     device: options.Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Measure how far a model's predictions are from a reference's, as llama-perplexity does, or what a cache costs."""
+    """Measure KL divergence and perplexity on your text.
+
+    This compares the model's next-token predictions with those of --reference, as llama-perplexity does. A KL
+    divergence of 0 means that they are identical. Without --reference, it measures the loss that the --kv options add.
+    """
     from taut.lm.measure.needles import hide_needles, needles_found
 
     chosen, path, settings = (
@@ -137,14 +151,14 @@ def evaluate(
                 evaluation.Subject(engine, codec), haystack, partial(progress, "Needles")
             )
             facts["reference_needles_found"] = needles_found(
-                evaluation.Subject(baseline), haystack, partial(progress, "The reference's needles")
+                evaluation.Subject(baseline), haystack, partial(progress, "Needles (reference)")
             )
     if as_json:
         return print_json(facts)
     rows = [
         ("KL divergence", f"{quality.kl:.5f} +/- {quality.kl_standard_error:.5f} nats"),
         ("Top-1 agreement", f"{quality.top1_agreement:.1%}"),
-        ("Perplexity", f"{quality.perplexity:.3f} (the reference's: {quality.reference_perplexity:.3f})"),
+        ("Perplexity", f"{quality.perplexity:.3f} (reference: {quality.reference_perplexity:.3f})"),
         ("Scored on", f"{quality.scored_tokens:,} tokens, at the ends of chunks of {len(scored[0]):,}"),
         ("KV cache", str(settings)),
     ]
@@ -152,7 +166,7 @@ def evaluate(
         rows.append(
             (
                 "Needles found",
-                f"{facts['needles_found']} of {needles} (the reference: {facts['reference_needles_found']})",
+                f"{facts['needles_found']} of {needles} (reference: {facts['reference_needles_found']})",
             )
         )
     print_rows(rows)
@@ -160,10 +174,14 @@ def evaluate(
 
 def bench(
     folder: Folder,
-    prompt: Annotated[int | None, typer.Option(help="Tokens to prefill; 0 skips the test.  [default: 512]")] = None,
-    generate: Annotated[int | None, typer.Option(help="Tokens to decode; 0 skips the test.  [default: 64]")] = None,
-    depth: Annotated[int, typer.Option(help="Tokens in the cache before each test.")] = 0,
-    repetitions: Annotated[int, typer.Option(help="Timed runs of each test.")] = 3,
+    prompt: Annotated[
+        int | None, typer.Option(help="The number of tokens to prefill. 0 skips that test.  [default: 512]")
+    ] = None,
+    generate: Annotated[
+        int | None, typer.Option(help="The number of tokens to decode. 0 skips that test.  [default: 64]")
+    ] = None,
+    depth: Annotated[int, typer.Option(help="The number of tokens already in the KV cache when a test starts.")] = 0,
+    repetitions: Annotated[int, typer.Option(help="The number of timed runs of each test.")] = 3,
     kv: options.Kv = "f16",
     kv_budget: options.KvBudget = None,
     kv_policy: options.KvPolicy = None,
@@ -172,7 +190,11 @@ def bench(
     device: options.Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Measure prefill and decode speed, as llama-bench does, against the machine's limits."""
+    """Measure prefill and decode speed.
+
+    The tests are those of llama-bench. Each speed is also shown as a share of the machine's measured limit, which is
+    arithmetic throughput for prefill and memory bandwidth for decode.
+    """
     chosen, settings, source = (
         choose_device(device, threads),
         read_settings(kv, kv_budget, kv_policy, kv_store),
@@ -183,10 +205,10 @@ def bench(
     prompt, generate = min(512, room) if prompt is None else prompt, min(64, room) if generate is None else generate
     speed = measure_speed(engine, prompt, generate, depth, repetitions)
     limits = measure_limits(engine, speed)
-    rest = measure_offloading(engine, codec, depth or prompt or generate or 1) if codec else None
+    offload = measure_offloading(engine, codec, depth or prompt or generate or 1) if codec else None
     if as_json:
         return print_json(
-            asdict(speed) | asdict(limits) | {"cache": str(settings)} | ({"rest": asdict(rest)} if rest else {})
+            asdict(speed) | asdict(limits) | {"cache": str(settings)} | ({"rest": asdict(offload)} if offload else {})
         )
     rows = [("Kernels", f"{speed.kernels}, {speed.threads} threads, at depth {depth}")]
     if depth:
@@ -198,28 +220,33 @@ def bench(
     if speed.decode_tokens_per_s:
         share = f"{limits.bandwidth_share:.0%} of the measured {limits.bandwidth_bytes_per_s / 1e9:,.1f} GB/s"
         rows.append((f"Decode {generate}", f"{speed.decode_tokens_per_s:,.1f} tokens/s, {share}"))
-    if rest:
-        smaller, faster = rest.live_bytes / rest.parked_bytes, rest.prefill_seconds / rest.restore_seconds
-        rows.append(
-            (f"At rest {rest.tokens}", f"{smaller:.1f} x smaller; restored {faster:.1f} x as fast as it is prefilled")
-        )
+    if offload:
+        smaller, faster = offload.live_bytes / offload.parked_bytes, offload.prefill_seconds / offload.restore_seconds
+        gains = f"{smaller:.1f} x smaller, and restored {faster:.1f} x as fast as they are prefilled"
+        rows.append(("Prompt cache", f"{offload.tokens:,} tokens are {gains}"))
     print_rows(rows)
 
 
 def analyze(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A taut folder, or an uncompressed model.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="The model to analyze, compressed or not.")],
     output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="An HTML page to write, with charts.")
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Write the charts to this HTML file.")
     ] = None,
     text: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Text, a data set or a folder.  [default: the model's own]")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="The text, data set or folder to run.  [default: text that the model generates]"
+        ),
     ] = None,
-    chunks: Annotated[int, typer.Option(metavar="N", help="The most chunks of 512 tokens to read.")] = 16,
-    force: Annotated[bool, typer.Option("--force", help="Replace FILE.")] = False,
+    chunks: Annotated[int, typer.Option(metavar="N", help="The maximum number of 512-token chunks to run.")] = 16,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the HTML file if it exists.")] = False,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Plot how compressible each layer's keys and values are."""
+    """Plot how compressible each layer's KV cache is.
+
+    This shows the effective rank of each layer's keys and values. A low rank means that Palu and KVTC lose little.
+    """
     from taut.lm.measure import analysis
 
     cpu, page = choose_cpu(threads), None if output is None else as_path("The output", output)
@@ -232,12 +259,12 @@ def analyze(
         with staged_file(page) as staging:
             staging.write_text(analysis.analysis_page(found), encoding="utf-8", errors="replace")
     if found.tokens < found.width:
-        note(f"Warning: {found.tokens:,} tokens are too few for {found.width:,} directions. Give more text.")
+        note(f"Warning: {found.tokens:,} tokens are too few for {found.width:,} dimensions. Give more text.")
     if as_json:
         return print_json({"text": found.text, "tokens": found.tokens, "width": found.width, "layers": found.layers})
-    print(f"Effective rank, as a share of {found.width:,} directions. Shorter bars compress better.\n")
+    print(f"Effective rank, as a share of {found.width:,} dimensions. Shorter bars compress better.\n")
     print(f"layer  {'keys':<37}values")
     for number, layer in enumerate(found.layers):
         shares = (layer[side]["effective_rank"] for side in SIDES)
         print(f"{number:>5}  " + "".join(f"{share:.2f} {'#' * round(30 * share):<32}" for share in shares).rstrip())
-    note(f"\nThe charts are in {output}." if page else "\nAdd -o page.html for charts of the spectra.")
+    note(f"\nThe charts are in {output}." if page else "\nAdd -o page.html for charts of the singular values.")
