@@ -1,4 +1,15 @@
+# ruff: noqa: E402
+import gc
+import os
 import shutil
+import sys
+
+# These settings save most of the suite's CPU time. Libraries read them on import, and subprocesses inherit them.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # An idle thread that spins takes the other worker's core.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile PyTorch's sources again.
+sys.dont_write_bytecode = False
+gc.set_threshold(50_000)  # The default scans the libraries' objects over and over.
 
 import hypothesis
 import potentials
