@@ -17,14 +17,15 @@ from scipy.stats import entropy
 from taut.fit.rotated import Rotated
 from taut.graph.weights import Weights
 from taut.kernels.cpu import choose_cpu
-from taut.lm.compression.budget import Budget
-from taut.lm.compression.compressor import Compressor
+from taut.lm.compression.compressor import LanguageModelCompressor
 from taut.lm.compression.fitting import fit_model
 from taut.lm.compression.packaging import write_weights
 from taut.lm.generate.engine import Engine
 from taut.lm.measure.evaluation import compare, read_chunks
 from taut.lm.measure.speed import measure_speed
 from taut.lm.models.source import open_source, packed_weights
+from taut.recipes.choice import Budget
+from taut.recipes.pipeline import check_job
 from taut.store.folder import folder_bytes
 from taut.store.staging import staged_file, staged_folder
 from taut.store.tensor_file import TensorFile
@@ -73,12 +74,12 @@ class Benchmark:
         """Compress to the size of each llama.cpp file, and score it. The sensitivities are measured only once."""
         cpu, work = choose_cpu(self.options.threads), self.work / "budgets"
         work.mkdir(exist_ok=True)
-        compressor = Compressor(open_source(self.original), self.calibration, cpu, lambda *_: None)
+        compressor = LanguageModelCompressor(open_source(self.original), self.calibration, cpu, lambda *_: None)
         for file in self.peer_files():
             size, folder = file.stat().st_size, self.work / f"size of {file.stem}"
             start = time.perf_counter()
             with staged_folder(folder, force=True, needed_bytes=size) as staging:
-                compressor.write(Budget(size), work, staging)
+                check_job(compressor, Budget(size)).write(work, staging)
             seconds = time.perf_counter() - start
             sources = open_source(folder), compressor.source
             ours, original = (Engine(source.plan, source.weights, cpu) for source in sources)

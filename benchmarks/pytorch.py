@@ -20,7 +20,7 @@ from taut.lm.generate.engine import Engine
 from taut.lm.measure.speed import measure_speed
 from taut.lm.models.source import open_source
 from taut.nn import kernel
-from taut.nn.compress_pretrained import main_output
+from taut.nn.comparison import main_output
 from taut.nn.pretrained import open_model, quietly, read_config
 from taut.nn.samples import read_samples
 from taut.store.hub import locate

@@ -1,17 +1,22 @@
-"""taut.compress: a language model goes to the engine's compressor, and any other to the one for PyTorch layers."""
+"""Implement `taut.compress`: read the arguments, choose a compressor for the model, and run the pipeline."""
 
+import contextlib
 import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from taut.errors import InputError, OutputError
 from taut.extras import require_extra
 from taut.kernels.choice import choose_device
-from taut.lm.compression.budget import read_budget
-from taut.lm.compression.compress import compress_language_model, read_cache_methods
-from taut.lm.compression.compressor import Compressor
+from taut.kernels.device import Device
+from taut.lm.compression.cache_files import read_cache_methods
+from taut.lm.compression.compressor import LanguageModelCompressor
 from taut.lm.models.architectures import UnsupportedModelError
 from taut.lm.models.source import open_source
-from taut.recipes.file import find_recipe
+from taut.recipes.choice import read_choice
+from taut.recipes.compressor import Compressor
+from taut.recipes.pipeline import run_pipeline
 from taut.report.progress import Progress
 from taut.report.reports import ModuleReport, Report
 from taut.store.hub import as_path, with_revision
@@ -34,27 +39,25 @@ def compress(
     device: str = "cpu",
     progress: Progress | None = None,
 ) -> Report | ModuleReport:
-    """Compresses `model`, a folder or a name on the Hugging Face Hub, into the folder `output`.
+    """Compress `model`, a folder or a name on the Hugging Face Hub, into the folder `output`.
 
     `revision` is a branch, a tag or a commit on the Hub, which may also be given as "NAME@REVISION". A PEFT adapter
     is merged into its base model.
 
     Give at most one of: `recipe`, a name or a TOML file; `size` for the whole folder, in bytes or like "92MB"; `bits`
-    for each weight; and `max_kl`. `calibration` is text, a data set or a folder of them; without it the model writes
-    its own. `kv` prepares the cache methods that need calibration: "palu", "kvtc", or a list of both.
+    per weight; and `max_kl`, a limit on the KL divergence from the original. `calibration` is text, a data set or a
+    folder of them. Without it, a language model generates its own. `kv` prepares the KV cache methods that need
+    calibration: "palu", "kvtc", or a list of both.
     `force` replaces a taut model in `output`. `progress` is called with a stage's name and the share of that
     stage that is done. The same call resumes one that was killed or interrupted. `device`, "cpu" or "cuda", runs
     the calibration and the fitting.
 
-    A transformers model that the engine does not run gets packed layers instead, and a ModuleReport. Its
-    `calibration` may also be a folder of images or of WAV files.
+    A transformers model that the engine does not run gets packed PyTorch layers instead, and a ModuleReport. Its
+    `calibration` may also be a folder of images or of WAV files. Its `max_kl` needs calibration data, and a model that
+    predicts classes or tokens.
     """
     model = with_revision(model, revision)
-    wishes = {"recipe": recipe, "size": size, "bits": bits, "max_kl": max_kl}
-    if len(given := [name for name, wish in wishes.items() if wish is not None]) > 1:
-        raise InputError(f"Both {given[0]} and {given[1]} are given, and each decides the formats. Give only one.")
-    budget, named = read_budget(size, bits, max_kl), None if recipe is None else find_recipe(recipe)
-    methods, progress = read_cache_methods(kv), progress or (lambda stage, share: None)
+    choice, cache_methods = read_choice(recipe, size, bits, max_kl), read_cache_methods(kv)
     chosen, destination = choose_device(device, threads), as_path("The output", output)
     if os.path.realpath(destination) == os.path.realpath(as_path("The model", model)):
         raise OutputError(f"The output {destination} is the model's own folder. Choose another one.")
@@ -62,25 +65,25 @@ def compress(
     data = None if calibration is None else as_path("The calibration file", calibration)
     if data and not data.exists():
         raise InputError(f"Cannot read {data}: there is no such file. Give a text file saved as UTF-8.")
+    with _open_compressor(model, data, cache_methods, chosen, progress or (lambda stage, share: None)) as compressor:
+        return run_pipeline(compressor, choice, destination, force=force)
+
+
+def _open_compressor(
+    model: str | os.PathLike[str], data: Path | None, cache_methods: list[str], device: Device, progress: Progress
+) -> contextlib.AbstractContextManager[Compressor[Any]]:
     try:
         source = open_source(model)
-    except UnsupportedModelError as unknown:
-        if budget or methods:
-            raise InputError(
-                f"{model} is {unknown.kind}, which taut's engine does not run, so its layers are packed for PyTorch. "
-                f"That takes a recipe, and no {given[0] if budget else 'kv'}. Leave it out."
-            ) from None
-        require_extra(
-            "transformers",
-            f"{model} is {unknown.kind}, which taut's engine does not run. Packing its layers",
-            "torch",
-            "transformers",
-        )
+    except UnsupportedModelError as unsupported:
+        _check_packable(f"{model} is {unsupported.kind}, which taut's engine does not run", cache_methods)
     else:
-        return compress_language_model(
-            Compressor(source, data, chosen, progress), budget or named, methods, destination, force
-        )
-    from taut.nn.compress_pretrained import compress_module
-    from taut.nn.swapping import DEFAULT_RECIPE
+        return contextlib.nullcontext(LanguageModelCompressor(source, data, device, progress, cache_methods))
+    from taut.nn.pretrained_compressor import open_compressor
 
-    return compress_module(model, destination, named or find_recipe(DEFAULT_RECIPE), data, force, chosen, progress)
+    return open_compressor(model, data, device, progress)
+
+
+def _check_packable(reason: str, cache_methods: list[str]) -> None:
+    if cache_methods:
+        raise InputError(f"{reason}, so its layers are packed for PyTorch. That takes no kv. Leave it out.") from None
+    require_extra("transformers", f"{reason}. Packing its layers", "torch", "transformers")

@@ -23,7 +23,7 @@ from tiny import relative_error
 
 import taut
 from taut.kernels.choice import choose_cpu
-from taut.lm.compression.compressor import Compressor
+from taut.lm.compression.compressor import LanguageModelCompressor
 from taut.lm.exchange.export import export_model
 from taut.lm.models.adapters import settings as adapter_settings
 from taut.lm.models.source import open_source
@@ -161,7 +161,9 @@ def test_a_trainers_output_folder_names_its_checkpoints(original, adapter, tmp_p
 def test_the_resume_key_follows_the_adapter(original, adapter, copy):
     tiny.edit_json((stronger := copy(adapter)) / "adapter_config.json", lora_alpha=7)
     folders = original, adapter, adapter, stronger
-    keys = [Compressor(open_source(folder), None, choose_cpu(), lambda *_: None).key() for folder in folders]
+    keys = [
+        LanguageModelCompressor(open_source(folder), None, choose_cpu(), lambda *_: None).key() for folder in folders
+    ]
     assert keys[1] == keys[2] and len({*keys}) == 3
 
 

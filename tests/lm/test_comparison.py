@@ -76,7 +76,7 @@ def test_an_interrupted_comparison_keeps_its_finished_models(original, tmp_path,
 
     with pytest.raises(KeyboardInterrupt):
         compare(original, tmp_path / "report.html", ["q4"], progress=interrupt)
-    monkeypatch.setattr(comparing.Compressor, "write", pytest.fail)
+    monkeypatch.setattr(comparing.Job, "write", pytest.fail)
     assert len(compare(original, tmp_path / "report.html", ["q4"]).points) == 2
     assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
 

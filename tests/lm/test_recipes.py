@@ -24,6 +24,7 @@ from taut.lm.compression.rewrites import apply_rewrite
 from taut.lm.exchange.export import export_model
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.models.source import open_source
+from taut.recipes.assignment import Inventory
 from taut.recipes.catalogue import RECIPES
 from taut.recipes.file import find_recipe
 from taut.recipes.rewrites import Slice, SortChannels
@@ -198,7 +199,7 @@ def test_a_recipe_file_applies_its_rules_in_order(biased, text, tmp_path):
 )
 def test_a_setting_changes_only_itself(original, tmp_path, content, name, expected):
     (tmp_path / "a.toml").write_text(content)
-    methods = find_recipe(tmp_path / "a.toml").assign(open_source(original).plan)
+    methods = find_recipe(tmp_path / "a.toml").assign(Inventory.of_plan(open_source(original).plan)).methods
     assert {method for key, method in methods.items() if key.endswith(name)} == {expected}
 
 

@@ -246,7 +246,7 @@ def test_images_and_sounds_calibrate_their_models(tmp_path):
 def test_what_cannot_be_packed_is_refused_and_no_code_runs(bert, tmp_path):
     folder = shutil.copytree(bert, tmp_path / "model")
     for options, complaint in [
-        ({"size": "1MB"}, "no size"),
+        ({"size": "1kB"}, "cannot be made as small"),
         ({"kv": "palu"}, "no kv"),
         ({"recipe": "slicegpt"}, "whole language"),
     ]:

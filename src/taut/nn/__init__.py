@@ -1,4 +1,4 @@
-"""Compressed linear layers for any PyTorch model. Importing this also lets transformers load taut's folders."""
+"""Quantize the linear layers of any PyTorch model. Importing this also lets transformers load taut's folders."""
 
 import importlib.util
 
@@ -7,8 +7,8 @@ from taut.extras import require_extra
 require_extra("torch", "taut.nn", "torch")
 
 from taut.nn.files import load, save
+from taut.nn.in_place import compress
 from taut.nn.layers import PackedLinear
-from taut.nn.swapping import compress
 
 __all__ = ["PackedLinear", "compress", "load", "save"]
 

@@ -1,18 +1,45 @@
-"""Merges a PEFT adapter into a transformers model, without PEFT."""
+"""Open a transformers model and merge its PEFT adapter into it, without importing PEFT."""
 
 from collections import defaultdict
 from typing import Any
 
 import torch
 
+from taut.errors import ModelError
+from taut.lm.models.adapters.locating import Located
 from taut.lm.models.adapters.merging import BaseModel, merged_tensors
-from taut.lm.models.adapters.reading import Adapter
+from taut.lm.models.adapters.reading import Adapter, split_adapter
+from taut.lm.models.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from taut.nn.layers import is_transposed
+from taut.nn.pretrained import open_noting_extras
 from taut.nn.tensors import as_array, as_tensor
+from taut.store.checkpoint import open_checkpoint
+
+_ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
 
 
-def merge_into_module(model: Any, adapter: Adapter) -> dict[str, Any]:
-    """Returns the keys of the model's config that this changes."""
+def open_original(located: Located, config: Any, **options: Any) -> tuple[Any, list[str], dict[str, Any]]:
+    """Return the model with its adapter merged, the tensors that it has no place for, and changes to its config."""
+    folder, adapter = located.base, None
+    has_adapter = any((place / name).exists() for place in (folder, located.folder) for name in _ADAPTER_FILES)
+    try:
+        checkpoint = open_checkpoint(folder)
+    except ModelError:  # transformers reads some files that taut does not, and has its own words for a damaged one.
+        if has_adapter:
+            raise
+    else:
+        tensors, adapter = split_adapter(checkpoint, located.adapter)
+        # Given the folder, transformers would not know the wrappers' names, and would itself attach the adapter.
+        if has_adapter or tensors.keys() != checkpoint.tensors.keys():
+            options["state_dict"] = {name: as_tensor(tensor) for name, tensor in tensors.items()}
+        checkpoint.release()
+    model, extra = open_noting_extras(folder, config, **options)
+    options.clear()
+    return model, extra, _merge(model, adapter) if adapter else {}
+
+
+def _merge(model: Any, adapter: Adapter) -> dict[str, Any]:
+    """Merge the adapter in place. Return the entries of the model's config that this changes."""
     state, sharing = model.state_dict(keep_vars=True), defaultdict(list)
     for name, tensor in state.items():
         sharing[id(tensor)].append(name)
@@ -20,7 +47,7 @@ def merge_into_module(model: Any, adapter: Adapter) -> dict[str, Any]:
     transposed = {f"{name}.weight" for name, layer in layers.items() if is_transposed(layer)}
     tied = [names for names in sharing.values() if len(names) > 1]
     merged = merged_tensors(adapter, BaseModel({name: as_array(t) for name, t in state.items()}, transposed, tied))
-    del state  # So that each tensor is freed when it is replaced.
+    del state  # Each tensor is then freed when it is replaced.
     changed_ties = [names for names in tied if merged.keys() & {*names}]
     while merged:
         name, tensor = merged.popitem()

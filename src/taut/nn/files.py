@@ -1,6 +1,9 @@
-"""Saving a module with packed layers, and loading it again."""
+"""Save a module with packed layers, and load it again."""
 
+import json
 import os
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +13,11 @@ from torch import nn
 
 from taut.errors import InputError, ModelError, OutputError
 from taut.extras import require_extra
+from taut.formats.matrix import Matrix
 from taut.formats.stored import describe_matrices
 from taut.formats.stored_module import StoredModule, open_module
 from taut.nn.kernel import Kernel
-from taut.nn.layers import Packed, can_pack, check_fit, guard_saving, is_pretrained, pack, untie
+from taut.nn.layers import Packed, can_pack, check_fit, guard_saving, is_pretrained, is_transposed, pack, untie
 from taut.nn.tensors import as_array, as_tensor
 from taut.store.carrying import carry_files
 from taut.store.dtypes import DTYPES
@@ -21,52 +25,84 @@ from taut.store.folder import FORMAT_VERSION, MODULE, WEIGHTS, Manifest, describ
 from taut.store.hf_config import CONFIG, marked_config
 from taut.store.hub import as_path
 from taut.store.module_folder import Contents, carried_files
-from taut.store.staging import staged_folder
-from taut.store.tensor_file import write_tensors
+from taut.store.staging import explaining, staged_folder
+from taut.store.tensor_file import file_bytes, write_tensors
+
+_MANIFEST_BYTES = 200  # A manifest without files or a report takes less than this.
+_ENTRY_BYTES = 80  # Each file adds less than this to it, besides its name twice.
 
 
-def plain_state(module: nn.Module) -> dict[str, Any]:
-    """The state dict without the packed weights, which it would otherwise copy."""
+def _state_without(module: nn.Module, layers: Iterable[str]) -> dict[str, Any]:
+    """Return the state dict without the weights of the named layers. No packed weights are copied for it."""
     packed = [layer for layer in module.modules() if isinstance(layer, Packed)]
     try:
         for layer in packed:
             layer.lists_weight = False
-        return dict(module.state_dict(keep_vars=True))
+        state = module.state_dict(keep_vars=True)
     finally:
         for layer in packed:
             del layer.lists_weight
+    left_out = {f"{name}.weight".removeprefix(".") for name in layers}
+    return {name: tensor for name, tensor in state.items() if name not in left_out}
 
 
-def write_module(module: nn.Module, folder: Path) -> list[str]:
-    """Returns the files that need a checksum."""
-    layers = {name: layer for name, layer in module.named_modules(remove_duplicate=False) if isinstance(layer, Packed)}
+def _contents(
+    module: nn.Module, fitted: Mapping[nn.Module, Matrix]
+) -> tuple[dict[str, np.ndarray], dict[str, str], Contents]:
+    """Return the tensors and metadata of the weights file, and the index that says which layer has what."""
+    packed = {layer: layer.kernel.matrix for layer in module.modules() if isinstance(layer, Packed)}
+    matrices: dict[Any, Matrix] = {**packed, **fitted}
+    layers = {name: layer for name, layer in module.named_modules(remove_duplicate=False) if layer in matrices}
     if not layers:
         raise InputError(f"This {type(module).__name__} has no packed layer. Give it to taut.nn.compress first.")
     if any(getattr(layer, "has_its_own_folder", False) for layer in module.modules()):
         raise OutputError(
             "This model's experts were loaded packed, and are not saved again. Copy the folder that they came from."
         )
-    names: dict[object, str] = {}
-    matrices = {name: names.setdefault(layer.kernel, name) for name, layer in layers.items()}
-    tensors, metadata = describe_matrices(
-        {name: layers[name].kernel.matrix for name in dict.fromkeys(matrices.values())}
-    )
+    first_names: dict[int, str] = {}  # Whatever is shared is stored once, under its first name.
+    stored_as = {name: first_names.setdefault(id(matrices[layer]), name) for name, layer in layers.items()}
+    tensors, metadata = describe_matrices({name: matrices[layers[name]] for name in stored_as.values()})
     holders = {}
-    for name, tensor in plain_state(module).items():
-        if (holder := names.setdefault(id(tensor), name)) == name:
+    for name, tensor in _state_without(module, layers).items():
+        holders[name] = first_names.setdefault(id(tensor), name)
+        if holders[name] == name:
             if name in tensors or (array := _storable(tensor)) is None:
                 raise OutputError(
                     f"Cannot save {name}: it is {tensor!r:.60}, and a folder holds only real tensors. Remove it."
                 )
             tensors[name] = array
-        holders[name] = holder
-    write_tensors(folder / WEIGHTS, tensors, metadata)
-    Contents(
-        matrices, [name for name, layer in layers.items() if getattr(layer, "_was_transposed", False)], holders
-    ).write(folder)
+    transposed = [name for name, layer in layers.items() if getattr(layer, "_was_transposed", is_transposed(layer))]
+    return tensors, metadata, Contents(stored_as, transposed, holders)
+
+
+def _write_index(contents: Contents, folder: Path) -> None:
+    contents.write(folder)
     if (folder / CONFIG).exists():
         (folder / CONFIG).write_bytes(marked_config(folder / CONFIG))
+
+
+def write_module(module: nn.Module, fitted: Mapping[nn.Module, Matrix], folder: Path) -> list[str]:
+    """Write the module as if the layers in `fitted` were packed too. Return the files that need a checksum."""
+    tensors, metadata, contents = _contents(module, fitted)
+    write_tensors(folder / WEIGHTS, tensors, metadata)
+    _write_index(contents, folder)
     return [name for name in (WEIGHTS, MODULE, CONFIG) if (folder / name).exists()]
+
+
+def most_folder_bytes(
+    module: nn.Module, fitted: Mapping[nn.Module, Matrix], write_others: Callable[[Path], object]
+) -> int:
+    """Bound the size of a folder from `write_others` and `write_module`, with a manifest that holds no report."""
+    tensors, metadata, contents = _contents(module, fitted)
+    with explaining(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_others(folder)
+        _write_index(contents, folder)
+        sizes = {
+            path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()
+        }
+    sizes[WEIGHTS] = file_bytes(tensors, metadata)
+    return _MANIFEST_BYTES + sum(size + _ENTRY_BYTES + 2 * len(json.dumps(name)) for name, size in sizes.items())
 
 
 def _storable(tensor: Any) -> np.ndarray | None:
@@ -78,13 +114,23 @@ def _storable(tensor: Any) -> np.ndarray | None:
 
 
 def _origin_of(module: nn.Module) -> Path | None:
-    """The folder that transformers loaded it from, which has its tokenizer."""
+    """Return the folder that transformers loaded the module from, which has its tokenizer."""
     name = str(module.name_or_path) if is_pretrained(module) else ""
     return Path(name) if name and (Path(name) / CONFIG).is_file() else None
 
 
+def write_small_files(module: nn.Module, folder: Path) -> None:
+    """Write the config of a transformers model, and copy the tokenizer from the folder that it came from."""
+    if origin := _origin_of(module):
+        carry_files(origin, folder, carried_files(origin))
+    if is_pretrained(module):
+        from taut.nn.pretrained import write_configs
+
+        write_configs(module, folder)
+
+
 def save(module: nn.Module, path: str | os.PathLike[str], *, force: bool = False) -> None:
-    """Writes a folder with the module's whole state, and transformers' config. `force` replaces a taut model."""
+    """Write a folder with the module's whole state, and transformers' config. `force` replaces a taut model."""
     if not isinstance(module, nn.Module):
         raise InputError(f"The module is a {type(module).__name__}; give a torch.nn.Module, and then the folder.")
     output, origin = as_path("The output", path), _origin_of(module)
@@ -94,21 +140,15 @@ def save(module: nn.Module, path: str | os.PathLike[str], *, force: bool = False
             "Choose another folder."
         )
     with staged_folder(output, force=force, needed_bytes=0) as folder:
-        if origin:
-            carry_files(origin, folder, carried_files(origin))
-        if is_pretrained(module):
-            from taut.nn.pretrained import write_configs
-
-            write_configs(module, folder)
-        sealed = write_module(module, folder)
-        editable = sorted({file.name for file in folder.iterdir() if file.is_file()} - {*sealed}) + named_templates(
-            folder
-        )
-        write_manifest(folder, Manifest(describe_files(folder, sealed, editable), {}, FORMAT_VERSION))
+        write_small_files(module, folder)
+        checksummed = write_module(module, {}, folder)
+        editable = sorted(file.name for file in folder.iterdir() if file.is_file() and file.name not in checksummed)
+        files = describe_files(folder, checksummed, editable + named_templates(folder))
+        write_manifest(folder, Manifest(files, {}, FORMAT_VERSION))
 
 
 def load(path: str | os.PathLike[str], module: nn.Module | None = None) -> Any:
-    """Fills `module`, built like the saved one but not compressed, and returns it. It may be on the meta device.
+    """Fill `module` from a folder, and return it. It must be built like the saved one, and may be on the meta device.
 
     Without a module, transformers builds one, from a folder of any release.
     """
@@ -128,13 +168,11 @@ def load(path: str | os.PathLike[str], module: nn.Module | None = None) -> Any:
 
 
 def _fill(module: nn.Module, stored: StoredModule) -> None:
-    """Checks everything before it changes anything."""
+    """Load the stored module. Everything is checked before anything is changed."""
     contents, layers = stored.contents, dict(module.named_modules(remove_duplicate=False))
     packable = {name for name, layer in layers.items() if can_pack(layer) or isinstance(layer, Packed)}
     kernels = {name: Kernel(matrix) for name, matrix in stored.matrices.items()}
-    wanted = plain_state(module)
-    for name in contents.layers:
-        wanted.pop(f"{name}.weight".removeprefix("."), None)
+    wanted = _state_without(module, contents.layers)
     tensors = {held: as_tensor(stored.file.tensors[held]) for held in {*contents.tensors.values()}}
     differences = (contents.layers.keys() - packable) | (wanted.keys() ^ contents.tensors.keys())
     differences |= {name for name, layer in layers.items() if isinstance(layer, Packed)} - contents.layers.keys()

@@ -10,18 +10,10 @@ from typing import Any
 import transformers
 
 from taut.errors import ModelError, TautError
-from taut.lm.models.adapters.locating import Located
-from taut.lm.models.adapters.reading import split_adapter
-from taut.lm.models.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from taut.nn.adapters import merge_into_module
-from taut.nn.tensors import as_tensor
-from taut.store.checkpoint import open_checkpoint
 from taut.store.folder import is_taut_folder
 from taut.store.hf_config import CONFIG, METHOD, QUANTIZATION_KEY
 from taut.store.hub import locate
 from taut.store.module_folder import CARRIED_PATTERNS
-
-_ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
 
 
 @contextlib.contextmanager
@@ -91,26 +83,6 @@ def open_noting_extras(folder: Path, config: Any, **options: Any) -> tuple[Any, 
             f"{folder} lacks {min(missing)}, which {type(model).__name__} calls for. Download or copy the model again."
         )
     return model, extra
-
-
-def open_original(located: Located, config: Any, **options: Any) -> tuple[Any, list[str], dict[str, Any]]:
-    """Returns the model with its adapter merged, the tensors that it has no place for, and changes to its config."""
-    folder, adapter = located.base, None
-    has_adapter = any((place / name).exists() for place in (folder, located.folder) for name in _ADAPTER_FILES)
-    try:
-        checkpoint = open_checkpoint(folder)
-    except ModelError:  # transformers reads some files that taut does not, and has its own words for a damaged one.
-        if has_adapter:
-            raise
-    else:
-        tensors, adapter = split_adapter(checkpoint, located.adapter)
-        # Given the folder, transformers would not know the wrappers' names, and would itself attach the adapter.
-        if has_adapter or tensors.keys() != checkpoint.tensors.keys():
-            options["state_dict"] = {name: as_tensor(tensor) for name, tensor in tensors.items()}
-        checkpoint.release()
-    model, extra = open_noting_extras(folder, config, **options)
-    options.clear()
-    return model, extra, merge_into_module(model, adapter) if adapter else {}
 
 
 def load_pretrained(path: str | os.PathLike[str]) -> Any:

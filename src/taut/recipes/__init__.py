@@ -1,1 +1,1 @@
-"""Recipes: what one is, the built-in ones, and those that users write."""
+"""Decide how each matrix of a model is stored, by a recipe or a budget, and run the compression pipeline."""

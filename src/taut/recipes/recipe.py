@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,16 +12,15 @@ from taut.fit.allocation import allocate_bits
 from taut.fit.export_grids import SteppedBlocks
 from taut.fit.method import Method
 from taut.fit.rotated import Rotated
-from taut.graph.plan import Plan
-from taut.graph.steps import Embed
 from taut.graph.values import Linear, Role
+from taut.recipes.assignment import Assignment, Inventory
 from taut.recipes.rewrites import Rewrite
 from taut.recipes.settings import check_settings, settings_of, with_settings
 
 TABLES: tuple[Role, ...] = ("embedding", "position", "head")
 _TABLE_METHOD = Rotated(8, calibrated=False)
 
-# The share of a model's KL that comes from each role when all have the same width, as measured on SmolLM2.
+# Each role causes this share of a model's KL when all have the same width, as measured on SmolLM2.
 _LOSS_SHARES: dict[Role, float] = {
     "query": 0.05,
     "key": 0.045,
@@ -36,7 +35,7 @@ _LOSS_SHARES: dict[Role, float] = {
 
 @dataclass(frozen=True)
 class Rule:
-    layers: str  # A shell pattern for the names of matrices.
+    layers: str  # This shell pattern selects matrices by name.
     recipe: "Recipe | None"  # Without one, the settings change the method that a matrix has so far.
     settings: Mapping[str, Any]
 
@@ -50,11 +49,11 @@ class Rule:
 class Recipe:
     name: str
     use_when: str
-    method: Method  # For the matrices of the blocks.
-    source: str = ""  # The published method, and where this departs from it.
+    method: Method  # The matrices of the transformer blocks get this method.
+    source: str = ""  # Names the published method, and says where this departs from it.
     by_role: Mapping[Role, Method] = field(default_factory=dict)  # Tables get 8 bits unless they are named here.
-    spare_bits: float = 0.0  # For each weight of the blocks, spent on the matrices where a bit buys the most.
-    rules: tuple[Rule, ...] = ()  # Applied in order.
+    spare_bits: float = 0.0  # These extra bits per weight go to the matrices where they remove the most error.
+    rules: tuple[Rule, ...] = ()  # They apply in order.
     rewrite: Rewrite | None = None
 
     def method_for(self, role: Role) -> Method:
@@ -64,16 +63,11 @@ class Recipe:
         blocks = [method for role, method in self.by_role.items() if role not in TABLES]
         return settings_of(self.method, *blocks, *filter(None, [self.rewrite]))
 
-    def assign(self, plan: Plan) -> dict[str, Method]:
-        return self.assign_families(
-            plan.families(), [step.table.name for step in plan.steps if isinstance(step, Embed)]
-        )
-
-    def assign_families(self, families: Sequence[Sequence[Linear]], looked_up: Collection[str]) -> dict[str, Method]:
-        linears = {linear.name: linear for family in families for linear in family}
+    def assign(self, inventory: Inventory) -> Assignment:
+        linears = inventory.linears()
         methods = {name: self.method_for(linear.role) for name, linear in linears.items()}
         if self.spare_bits and isinstance(self.method, Rotated | SteppedBlocks):
-            methods |= _spend_spare_bits(families, self.method, self.spare_bits)
+            methods |= _spend_spare_bits(inventory.families, self.method, self.spare_bits)
         for rule in self.rules:
             matched = [name for name in linears if fnmatchcase(name, rule.layers.removesuffix(".weight"))]
             if not matched:
@@ -90,16 +84,17 @@ class Recipe:
                         f"The rule for {rule.layers!r} in {self.name} does not suit {name}: {problem}. "
                         "Correct the rule."
                     ) from None
-        for name in looked_up:
+        for name in inventory.looked_up:
             if not methods[name].allows_look_up:
                 raise InputError(
                     f"{self.name} gives the embedding {name} a format whose rows cannot be looked up. "
                     "Add a last rule that gives it a plain number format, such as q8."
                 )
-        return methods
+        return Assignment(self.name, methods, self.rewrite)
 
 
-def warn_of_stand_ins(methods: Mapping[str, Method], linears: Mapping[str, Linear]) -> None:
+def warn_of_fallbacks(methods: Mapping[str, Method], linears: Mapping[str, Linear]) -> None:
+    """Warn if some matrices get another format because their method's blocks do not divide their rows."""
     pairs = ((method, method.for_inputs(linears[name].inputs)) for name, method in methods.items())
     if counts := Counter(f"{other} in place of {method}" for method, other in pairs if other != method):
         listed = "; ".join(f"{count} get {change}" for change, count in counts.items())
@@ -117,6 +112,6 @@ def _spend_spare_bits(
         layers = [family for family in members.values() if family[0].role == role]
         for index, (first, *others) in enumerate(layers):
             sizes[first.name] = (1 + len(others)) * first.outputs * first.inputs
-            losses[first.name] = share * (1 + index / len(layers))  # A bit buys more in late layers.
+            losses[first.name] = share * (1 + index / len(layers))  # A bit removes more error in late layers.
     widths = allocate_bits(sizes, losses, method.bits, method.bits + spare, method.widths[-1])
     return {linear.name: replace(method, bits=bits) for name, bits in widths.items() for linear in members[name]}

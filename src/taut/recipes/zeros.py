@@ -1,4 +1,4 @@
-"""Tells the owner of a pruned checkpoint when compressing it has filled in its zeros."""
+"""Warn when compressing a pruned checkpoint has filled in its zeros."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -24,12 +24,12 @@ def is_pruned(weights: np.ndarray) -> bool:
 
 
 def spread_sample(pruned: Sequence[_Item]) -> Sequence[_Item]:
-    """Decoding a few of the matrices is enough to see what a recipe does."""
+    """Pick a few of the matrices. Decoding those is enough to see what a recipe does."""
     return pruned[:: max(1, -(-len(pruned) // _SAMPLED_MATRICES))]
 
 
 def count_zeros(original: np.ndarray, packed: Matrix, rewritten: np.ndarray | None = None) -> tuple[int, int]:
-    """Returns the original's zeros, and how many of them are kept. `rewritten` is the matrix that was fitted."""
+    """Count the original's zeros, and those that are kept. `rewritten` is the matrix that was fitted."""
     zeros = widen(original) == 0
     fitted_zeros = zeros if rewritten is None else widen(rewritten) == 0
     return int(zeros.sum()), int((packed.decode()[fitted_zeros] == 0).sum())

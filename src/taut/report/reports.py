@@ -1,25 +1,25 @@
-"""What a compression cost and gave: as data, as lines for a terminal, and as a model card."""
+"""Report the size, quality and speed of a compressed model, as data and as lines for a terminal."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any
-
-from taut.store.text import as_markdown_text
+from pathlib import Path
+from typing import Any, get_args
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """Every figure comes from the written files, run on the real kernels."""
+    """The result of compressing a language model. Every figure comes from the written files, on the real kernels."""
 
     source: str
     recipe: str
     weights: int
-    source_bytes: int  # Of the weights that were compressed.
+    source_bytes: int  # The original weights take this many bytes.
     folder_bytes: int
-    bits_per_weight: float  # The whole folder's bits, over the number of weights.
+    bits_per_weight: float  # Divides the bits of the whole folder by the number of weights.
     calibration: str
     calibration_tokens: int
-    held_out: str  # The text that the quality figures were measured on; empty for a lossless recipe.
+    held_out: str  # Names the text that quality was measured on. It is empty for a lossless recipe.
     scored_tokens: int
     kl: float
     top1_agreement: float
@@ -34,7 +34,7 @@ class Report:
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleReport:
-    """Of a model that the engine does not run, and whose layers were packed for PyTorch."""
+    """The result of packing a model's layers for PyTorch, because taut's engine does not run it."""
 
     source: str
     recipe: str
@@ -45,27 +45,40 @@ class ModuleReport:
     folder_bytes: int
     bits_per_weight: float
     calibration: str
-    held_out: str  # The inputs that the next two were measured on; empty if there were none.
-    cosine: float  # The mean similarity of its outputs to the original's.
-    speedup: float  # Over the original in fp32, on one input.
+    held_out: str  # Names the inputs that quality and speed were measured on. It is empty if there were none.
+    cosine: float  # Holds the mean cosine similarity between its outputs and the original's.
+    speedup: float  # Divides its speed by that of the original in fp32, on one input.
     threads: int
     kernels: str
+    kl: float | None = None  # The KL divergence is measured only under a max_kl budget.
 
     def __str__(self) -> str:
         return "\n".join(f"{label:<17}{value}" for label, value in report_rows(self))
 
 
+def public_name(name: str, folder: Path, *, is_local: bool) -> str:
+    """Return what a report calls its model. The card may be published, so it shows no local path."""
+    return Path(os.path.abspath(folder)).name if is_local else name  # noqa: PTH100
+
+
 def report_from(about: Mapping[str, Any]) -> Report | ModuleReport | None:
-    """None if a manifest holds no whole report."""
+    """Read the report in a manifest. Return None if it is incomplete."""
     kind: Any = ModuleReport if "model_class" in about else Report
     values = {field.name: about.get(field.name) for field in fields(kind)}
-    if any(type(values[field.name]) is not field.type for field in fields(kind)) or not values["folder_bytes"]:
+    if (
+        any(type(values[field.name]) not in (get_args(field.type) or [field.type]) for field in fields(kind))
+        or not values["folder_bytes"]
+    ):
         return None
     return kind(**values)  # type: ignore[no-any-return]
 
 
 def report_data(report: Report | ModuleReport) -> dict[str, Any]:
-    return {name: round(value, 6) if isinstance(value, float) else value for name, value in asdict(report).items()}
+    return {
+        name: round(value, 6) if isinstance(value, float) else value
+        for name, value in asdict(report).items()
+        if value is not None
+    }
 
 
 def report_rows(report: Report | ModuleReport) -> list[tuple[str, str]]:
@@ -79,6 +92,10 @@ def report_rows(report: Report | ModuleReport) -> list[tuple[str, str]]:
     ]
 
 
+def _kl_row(kl: float) -> tuple[str, str]:
+    return "KL divergence", f"{kl:.4f} nats from the original"
+
+
 def _module_rows(report: ModuleReport) -> list[tuple[str, str]]:
     speed = f"{report.speedup:.2f} x PyTorch's fp32, on one input ({report.threads} threads, {report.kernels})"
     return [
@@ -89,6 +106,7 @@ def _module_rows(report: ModuleReport) -> list[tuple[str, str]]:
             "Agreement",
             f"cosine {report.cosine:.5f} of its outputs, on {report.held_out}" if report.held_out else "not measured",
         ),
+        *([] if report.kl is None else [_kl_row(report.kl)]),
         ("Speed", speed if report.held_out else "not measured"),
     ]
 
@@ -98,48 +116,9 @@ def _language_rows(report: Report) -> list[tuple[str, str]]:
     calibration = f"{report.calibration_tokens:,} tokens of {report.calibration}"
     held_out = f"{report.scored_tokens:,} held-out tokens of {report.held_out}"
     return [
-        ("KL divergence", f"{report.kl:.4f} nats from the original"),
+        _kl_row(report.kl),
         ("Top-1 agreement", f"{report.top1_agreement:.1%}"),
         ("Calibrated on", calibration if report.calibration_tokens else "nothing"),
         ("Scored on", held_out if report.scored_tokens else "no text: every tensor read back bit for bit"),
         ("Speed", f"{speed} ({report.threads} threads, {report.kernels})"),
     ]
-
-
-def _card_head(report: Report | ModuleReport, tags: str) -> str:
-    rows = "\n".join(f"| {label} | {as_markdown_text(value)} |" for label, value in report_rows(report))
-    return f"""---
-library_name: taut{tags}
----
-
-# {as_markdown_text(report.source)}, compressed with taut
-
-| | |
-|---|---|
-{rows}
-"""
-
-
-def module_card(report: ModuleReport) -> str:
-    return f"""{_card_head(report, "")}
-Agreement varies with the inputs, so measure it on yours. Speed is that of the machine that compressed the model. The
-original model's licence and limits apply to this one.
-
-In this folder:
-
-    import taut.nn
-    model = taut.nn.load(".")
-"""
-
-
-def model_card(report: Report) -> str:
-    head = _card_head(report, "\npipeline_tag: text-generation")
-    return f"""{head}
-KL divergence and top-1 agreement compare next-token predictions with the original's. They vary with the text, so
-measure them on yours with `taut eval`. Speed is that of the machine that compressed the model; `taut bench`
-measures another. The original model's licence and limits apply to this one.
-
-In this folder:
-
-    taut run . "Your prompt"
-"""

@@ -20,8 +20,7 @@ from taut.lm.calibration.chunks import CHUNK_TOKENS
 from taut.lm.comparison.page import comparison_page
 from taut.lm.comparison.results import Comparison, Point
 from taut.lm.compression.activations import run_steps
-from taut.lm.compression.budget import Budget
-from taut.lm.compression.compressor import Choice, Compressor
+from taut.lm.compression.compressor import LanguageModelCompressor
 from taut.lm.compression.packaging import carried_bytes
 from taut.lm.compression.sensitivity import output_errors
 from taut.lm.compression.texts import HELD_OUT_CHUNKS, Text
@@ -31,7 +30,9 @@ from taut.lm.measure.evaluation import log_probabilities, read_chunks, score, sc
 from taut.lm.measure.speed import measure_speed
 from taut.lm.models.source import Source, open_source
 from taut.recipes.catalogue import RECIPES
+from taut.recipes.choice import Budget, Choice
 from taut.recipes.file import find_recipe
+from taut.recipes.pipeline import Job, check_job
 from taut.report.progress import Progress
 from taut.sizes import parse_size
 from taut.store.folder import folder_bytes
@@ -43,6 +44,7 @@ DEFAULT_RECIPES = ("q3", "q4", "q5", "q8", "lossless", "higgs", "nf4", "sparsegp
 ORIGINAL = "original"
 _SPEED_ROUNDS = 3
 _ERROR_TOKENS = 128
+_is_size = re.compile(r"[\d.]+\s*[a-z]{0,3}", re.IGNORECASE).fullmatch
 
 
 def compare_recipes(
@@ -64,27 +66,28 @@ def compare_recipes(
     file = None if calibration is None else as_path("The calibration file", calibration)
     path = None if text is None else as_path("--text", text)
     check_file_destination(destination, force=force, inputs=(file, path))
-    compressor = Compressor(open_source(model), file, cpu, progress)
+    compressor = LanguageModelCompressor(open_source(model), file, cpu, progress)
     scored = _read_scored(compressor, path, chunks, file) if path else None
     compressor.check_finite()
-    needed = [compressor.check(choice) for choice in choices.values()]
+    jobs = {name: check_job(compressor, choice) for name, choice in choices.items()}
+    needed = [job.disk_bytes for job in jobs.values()]
     with workspace(destination, compressor.key()) as work, threadpool_limits(cpu.threads):
         expected_bytes = (
             2 * (scored.tokens if scored else HELD_OUT_CHUNKS * CHUNK_TOKENS) * compressor.source.plan.vocabulary
         )
         check_free_space(destination, (sum(needed) + max(needed)) // 2 + expected_bytes, already_in=work)
-        compressor.texts.complete(fitting=True, work=work, device=cpu, progress=progress)
+        compressor.calibration_chunks(work)
         trials = _Trials(compressor, scored or compressor.texts.held_out, work)
         base = ["taut", "compress", model, "-o", "DIR", *(["--calibration", calibration] if calibration else [])]
         points, folders = [trials.original()], [compressor.source.folder]
         for number, (name, choice) in enumerate(choices.items()):
             compressor.progress = partial(_report_share, progress, number, len(choices))
-            command = shlex.join([*base, "--size" if isinstance(choice, Budget) else "--recipe", name])
-            folders.append(trials.folder(choice))
+            command = shlex.join([*base, "--size" if _is_size(name) else "--recipe", name])
+            folders.append(trials.folder(choice, jobs[name]))
             points.append(replace(trials.point(choice, folders[-1]), recipe=name, command=command))
         progress("Comparing", 1.0)
         found = Comparison(
-            compressor.source_name,
+            compressor.public_name,
             compressor.texts.fitting.origin,
             trials.scored.origin,
             sum(map(scored_count, trials.scored.chunks)),
@@ -97,7 +100,7 @@ def compare_recipes(
     return found
 
 
-def _read_scored(compressor: Compressor, path: Path, chunks: int | None, calibration: Path | None) -> Text:
+def _read_scored(compressor: LanguageModelCompressor, path: Path, chunks: int | None, calibration: Path | None) -> Text:
     scored = Text(name_of(path), read_chunks(compressor.source, compressor.source, path, chunks))
     if not calibration:
         return scored
@@ -124,14 +127,13 @@ def _read_choices(lists: list[str] | None) -> dict[str, Choice]:
     if not names:
         raise InputError("--recipes is empty. Give names with commas between, like q4,nf4, or leave it out.")
     names = [each for name in names for each in (RECIPES if name.lower() == "all" else [name])]
-    is_size = re.compile(r"[\d.]+\s*[a-z]{0,3}", re.IGNORECASE).fullmatch
-    return {name: Budget(size=parse_size(name)) if is_size(name) else find_recipe(name) for name in names}
+    return {name: Budget(size=parse_size(name)) if _is_size(name) else find_recipe(name) for name in names}
 
 
 class _Trials:
     """Whatever is finished is kept in `work`."""
 
-    def __init__(self, compressor: Compressor, scored: Text, work: Path) -> None:
+    def __init__(self, compressor: LanguageModelCompressor, scored: Text, work: Path) -> None:
         self._compressor, self._source, self._device, self._work = (
             compressor,
             compressor.source,
@@ -141,14 +143,14 @@ class _Trials:
         self.scored = scored
 
     def original(self) -> Point:
-        size = self._compressor.source_bytes() + carried_bytes(self._source)
+        size = self._compressor.source_bytes + carried_bytes(self._source)
         return Point(ORIGINAL, "", size, 8 * size / self._source.plan.weight_count(), 0.0, 0.0, 1.0, [])
 
-    def folder(self, choice: Choice) -> Path:
+    def folder(self, choice: Choice, job: Job) -> Path:
         folder = self._work / f"model-{key_of(choice)}"
         if not folder.exists():
             with staged_folder(folder, force=False, needed_bytes=0) as staging:
-                self._compressor.write(choice, self._work, staging)
+                job.write(self._work, staging)
             mark_finished(folder)
         return folder
 

@@ -1,4 +1,4 @@
-"""What is checked of a model's tensors before and after it is compressed."""
+"""Check a model's tensors before and after it is compressed."""
 
 import numpy as np
 import xxhash
@@ -47,11 +47,20 @@ def check_compressible(source: Source) -> None:
         raise ModelError(f"{source.name} has a context of {source.plan.context} tokens; calibration needs at least 4.")
 
 
+def check_unquantized(source: Source) -> None:
+    if method := source.quantized_with:
+        raise ModelError(
+            f"{source.name} is already quantized, with {method}, and rounding it again would add to its error. "
+            "Give `taut compress` no recipe or budget, to repack it as it is, or give it the original."
+        )
+
+
 def check_same_codes(original: Source, weights: Weights) -> None:
-    """For the matrices that came quantized."""
+    """Check that the matrices that were already quantized read back unchanged."""
     for name, matrix in original.weights.packed.items():
         if name in weights.packed:
-            (before, facts), (after, found) = (describe_matrices({name: m}) for m in (matrix, weights.packed[name]))
+            before, facts = describe_matrices({name: matrix})
+            after, found = describe_matrices({name: weights.packed[name]})
             if facts != found or not all(same_bits(before[key], after[key]) for key in before):
                 raise _misread(name)
 
@@ -61,10 +70,11 @@ def _misread(name: str) -> ModelError:
 
 
 def check_same_bits(original: Source, weights: Weights) -> None:
-    """An exact recipe is not scored on text: every tensor of the written file is compared instead."""
+    """Compare every tensor of the written file with the original. A lossless recipe is not scored on text."""
     found = original_tensors(original.plan, weights)
     for name, tensor in original.weights.checkpoint.tensors.items():
-        if not same_bits(kept.make() if isinstance(kept := found[name], Deferred) else kept, tensor):
+        kept = found[name]
+        if not same_bits(kept.make() if isinstance(kept, Deferred) else kept, tensor):
             raise _misread(name)
         original.weights.checkpoint.release()
         weights.checkpoint.release()

@@ -1,23 +1,27 @@
-"""One model and its calibration text, from which any number of compressed folders can be made."""
+"""Take a language model that the engine runs through the steps of the compression pipeline."""
 
-import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from taut.errors import ModelError
-from taut.fit.method import Method
+from taut.formats.matrix import Matrix
 from taut.graph.weights import Weights
 from taut.kernels.device import Device
-from taut.lm.compression.budget import Allocator, Budget, search_kl
-from taut.lm.compression.checks import check_compressible, check_finite, check_same_bits, check_same_codes, checksum_of
-from taut.lm.compression.components import fit_components
+from taut.lm.compression.cache_files import write_cache_file
+from taut.lm.compression.checks import (
+    check_compressible,
+    check_finite,
+    check_same_bits,
+    check_same_codes,
+    check_unquantized,
+    checksum_of,
+)
 from taut.lm.compression.fitting import fit_model
-from taut.lm.compression.latents import fit_latents
-from taut.lm.compression.packaging import complete_folder, most_label_bytes, write_weights
+from taut.lm.compression.packaging import carried_bytes, weights_bytes, write_small_files, write_weights
 from taut.lm.compression.rewrites import apply_rewrite, plan_after
 from taut.lm.compression.sensitivity import probe_losses
 from taut.lm.compression.texts import DRAFT, Text, Texts
@@ -26,223 +30,164 @@ from taut.lm.generate.engine import Engine
 from taut.lm.measure.evaluation import Quality, compare
 from taut.lm.measure.speed import measure_speed
 from taut.lm.models.source import CACHE_FILES, Source, packed_weights
-from taut.lm.state.prepared import write_prepared
-from taut.recipes.catalogue import RECIPES
-from taut.recipes.recipe import TABLES, Recipe, warn_of_stand_ins
+from taut.recipes.assignment import Assignment, Inventory
+from taut.recipes.catalogue import DEFAULT_RECIPE, RECIPES
+from taut.recipes.choice import Budget
+from taut.recipes.compressor import Compressor, Fitted
+from taut.recipes.recipe import TABLES, Recipe
+from taut.recipes.rewrites import Rewrite
 from taut.recipes.zeros import count_zeros, is_pruned, spread_sample, warn_of_lost_zeros
-from taut.report.progress import Progress
-from taut.report.reports import Report
+from taut.report.cards import most_label_bytes
+from taut.report.progress import Advance, Progress
+from taut.report.reports import Report, public_name
 from taut.store.dtypes import BF16
 from taut.store.folder import WEIGHTS
-from taut.store.staging import staged_file
 from taut.store.tensor_file import TensorFile
-from taut.store.workspace import key_of, remembered
+from taut.store.workspace import key_of
 
-Choice = Recipe | Budget
-
-_LEAST_LOSSLESS_SHARE = 11 / 16  # Of the source.
+_LOSSLESS_BF16_SHARE = 0.72  # BF16 weights shrink to about this share of their size.
 
 
 @dataclass(frozen=True)
-class _Fit:
-    source: Source  # After any rewrite.
+class FittedModel(Fitted):
+    source: Source  # Any rewrite has been applied to it.
     weights: Weights
-    folder: Path
-    calibrated: bool
-    exact: bool
 
 
-class Compressor:
-    def __init__(self, source: Source, calibration: Path | None, device: Device, progress: Progress) -> None:
+class LanguageModelCompressor(Compressor[FittedModel]):
+    """A language model with its calibration text. It can make any number of compressed folders."""
+
+    def __init__(
+        self,
+        source: Source,
+        calibration: Path | None,
+        device: Device,
+        progress: Progress,
+        cache_methods: Sequence[str] = (),
+    ) -> None:
         documents = read_documents(calibration) if calibration else None
+        check_compressible(source)
         self.source, self.device, self.progress = source, device, progress
-        check_compressible(self.source)
-        self._known_finite = False
+        self.name, self.public_name = source.name, public_name(source.name, source.folder, is_local=source.is_local)
+        self.weight_count, self.source_bytes = source.plan.weight_count(), _source_bytes(source)
+        self.default_recipe = RECIPES["lossless" if source.quantized_with else DEFAULT_RECIPE]
+        self.texts = Texts(source, calibration, documents)
+        self._cache_methods = cache_methods
         self._cache_files: list[Path] = []
-        self.texts = Texts(self.source, calibration, documents)
-        # A local path is its owner's business, and the card may be published.
-        folder = Path(os.path.abspath(self.source.folder))  # noqa: PTH100
-        self.source_name = folder.name if self.source.is_local else self.source.name
+        self._known_finite = False
 
-    def key(self) -> str:
-        """Names everything that saved work depends on, other than the recipe."""
-        texts = self.texts.fitting.chunks, self.texts.held_out.chunks, self.texts.openings()
-        return key_of(checksum_of(self.source), self.source.config.values, texts, version("taut"), self.device.tier)
+    def check_recipe(self, recipe: Recipe) -> None:
+        if recipe is not RECIPES["lossless"]:
+            check_unquantized(self.source)
 
-    def check(self, choice: Choice) -> int:
-        """Raises now whatever would stop the work later. Returns roughly the bytes of disk that it needs."""
-        plan, original_bytes = self.source.plan, self.source_bytes()
-        if method := self.source.quantized_with:
-            if choice is not RECIPES["lossless"]:
-                raise ModelError(
-                    f"{self.source.name} is already quantized, with {method}, and rounding it again would add to its "
-                    "error. Give `taut compress` no recipe or budget, to repack it as it is, or give it the original."
-                )
-            return 2 * original_bytes
-        if isinstance(choice, Budget):
-            self._allocator.check(choice)
-            result = min(choice.limit_bytes(self.source) or plan.weight_count(), original_bytes)
-        else:
-            plan = plan_after(choice.rewrite, self.source)
-            linears, methods = plan.linears(), choice.assign(plan)
-            if not choice.rewrite and all(method.is_exact for method in methods.values()):
-                shrinks = self.source.weights.dense(next(iter(linears.values()))).dtype == BF16
-                return int(2 * original_bytes * (0.72 if shrinks else 1))
-            result = int(sum(linears[n].outputs * linears[n].inputs * m.rough_bits for n, m in methods.items()) / 8)
+    def check_budget(self, budget: Budget) -> None:
+        check_unquantized(self.source)
+
+    def inventory(self, rewrite: Rewrite | None = None) -> Inventory:
+        return Inventory.of_plan(plan_after(rewrite, self.source))
+
+    def check_weights(self, packed_bytes: int | None) -> int:
+        if packed_bytes is None:
+            first = next(iter(self.source.plan.linears().values()))
+            shrinks = not self.source.quantized_with and self.source.weights.dense(first).dtype == BF16
+            return int(2 * self.source_bytes * (_LOSSLESS_BF16_SHARE if shrinks else 1))
         self.check_finite()
-        return max(2 * result, 0 if self.texts.held_out.chunks else plan.weight_count() * DRAFT.bits // 8)
+        return max(2 * packed_bytes, 0 if self.texts.held_out.chunks else self.weight_count * DRAFT.bits // 8)
 
     def check_finite(self) -> None:
         if not self._known_finite:
             check_finite(self.source)
             self._known_finite = True
 
-    def prepare_cache(self, methods: Iterable[str], work: Path) -> None:
-        """Calibrates on the original. Every later folder gets these files, and a budget counts them."""
-        for method in methods:
-            if not (path := work / CACHE_FILES[method]).exists():
-                self.check_finite()
-                self.texts.complete(fitting=True, work=work, device=self.device, progress=self.progress)
-                fit = {"palu": fit_latents, "kvtc": fit_components}[method]
-                tensors = fit(
-                    self.source,
-                    self.texts.fitting.chunks,
-                    self.device.host,
-                    partial(self.progress, f"Preparing {method}"),
-                )
-                with staged_file(path) as staging:
-                    write_prepared(staging, tensors)
-                self.source.weights.checkpoint.release()
-            self._cache_files.append(path)
-            vars(self).pop("_allocator", None)
+    def key(self) -> str:
+        texts = self.texts.fitting.chunks, self.texts.held_out.chunks, self.texts.openings()
+        return key_of(checksum_of(self.source), self.source.config.values, texts, version("taut"), self.device.tier)
 
-    def write(self, choice: Choice, work: Path, folder: Path) -> Report:
-        """Fills the empty `folder`. What is finished on the way is kept in `work`, and found there again."""
-        (folder / WEIGHTS).touch()  # If this run is killed, the next one clears away a folder that is not empty.
-        fit = self._fit_budget(choice, work) if isinstance(choice, Budget) else self._fit_recipe(choice, work)
-        write_weights(
-            fit.source, fit.weights.packed, folder / WEIGHTS, whole=fit.exact and not self.source.quantized_with
-        )
-        fit.weights.checkpoint.release()
+    def prepare(self, work: Path) -> None:
+        self._cache_files = [work / CACHE_FILES[method] for method in self._cache_methods]
+        for method, path in zip(self._cache_methods, self._cache_files, strict=True):
+            if not path.exists():
+                self.check_finite()
+                advance = partial(self.progress, f"Preparing {method}")
+                write_cache_file(method, self.source, self.calibration_chunks(work), path, self.device, advance)
+
+    def calibration_chunks(self, work: Path) -> list[list[int]]:
+        """Return the calibration text. The model samples it first, if no file was given."""
+        self.texts.complete(fitting=True, work=work, device=self.device, progress=self.progress)
+        return self.texts.fitting.chunks
+
+    def folder_bytes(self, matrices: Mapping[str, Matrix], *, exact: bool = False) -> int:
+        names = self.public_name, self.texts.fitting.origin, *(path.name for path in self._cache_files)
+        small_files = carried_bytes(self.source) + sum(path.stat().st_size for path in self._cache_files)
+        return weights_bytes(self.source, matrices, whole=exact) + small_files + most_label_bytes(*names)
+
+    def probe_losses(self, work: Path) -> dict[str, float]:
+        return probe_losses(self.source, self.calibration_chunks(work), work / "probe", self.device.host, self.progress)
+
+    def fit(self, assignment: Assignment, work: Path, suffix: str = "") -> FittedModel:
+        source = self.source
+        if assignment.rewrite:
+            chunks, advance = self.calibration_chunks(work), partial(self.progress, "Rewriting")
+            source = apply_rewrite(assignment.rewrite, source, chunks, self.device, advance)
+        if not assignment.is_exact:
+            self.texts.complete(fitting=assignment.needs_inputs, work=work, device=self.device, progress=self.progress)
+        # A rewrite that is done again may come out otherwise, as when an eigenvector changes its sign.
+        folder = work / key_of(assignment, assignment.rewrite and checksum_of(source))
+        chunks = self.texts.fitting.chunks if assignment.needs_inputs else []
+        advance = partial(self.progress, f"Compressing{suffix}")
+        weights = fit_model(source, assignment.methods, chunks, folder, self.device, advance)
+        return FittedModel(assignment, weights.packed, folder, source, weights)
+
+    def measure_kl(self, fitted: FittedModel, stage: str) -> float:
+        engine = Engine(fitted.source.plan, fitted.weights, self.device)
+        return self._quality(engine, partial(self.progress, stage)).kl
+
+    def write(self, fitted: FittedModel, folder: Path) -> dict[str, dict[str, Any]]:
+        whole = fitted.assignment.is_exact and not self.source.quantized_with
+        write_weights(fitted.source, fitted.matrices, folder / WEIGHTS, whole=whole)
+        fitted.weights.checkpoint.release()
         for path in self._cache_files:
             shutil.copyfile(path, folder / path.name)
-        report = complete_folder(self.source, self._measure(choice.name, fit, folder), folder)
-        limit = choice.limit_bytes(self.source) if isinstance(choice, Budget) else None
-        if limit is not None and report.folder_bytes > limit:
-            raise RuntimeError(f"a folder of {report.folder_bytes} bytes was planned for {limit}")
-        shutil.rmtree(fit.folder, ignore_errors=True)
-        return report
+        return write_small_files(self.source, folder)
 
-    def source_bytes(self) -> int:
-        plan, weights = self.source.plan, self.source.weights
-        if self.source.quantized_with:
-            return sum(tensor.nbytes for tensor in weights.checkpoint.tensors.values())
-        matrices = sum(weights.dense(linear).nbytes for linear in plan.linears().values())
-        return matrices + sum(weights.tensor(name, *shape).nbytes for name, shape in plan.plain_tensors())
-
-    @cached_property
-    def _allocator(self) -> Allocator:
-        labels = most_label_bytes(
-            self.source_name, self.texts.fitting.origin, *(path.name for path in self._cache_files)
-        )
-        return Allocator(self.source, labels + sum(path.stat().st_size for path in self._cache_files))
-
-    def _fit_recipe(self, recipe: Recipe, work: Path) -> _Fit:
-        source = self.source
-        plan = plan_after(recipe.rewrite, source)
-        methods = recipe.assign(plan)
-        warn_of_stand_ins(methods, plan.linears())
-        if recipe.rewrite:
-            self.texts.complete(fitting=True, work=work, device=self.device, progress=self.progress)
-            source = apply_rewrite(
-                recipe.rewrite, source, self.texts.fitting.chunks, self.device, partial(self.progress, "Rewriting")
-            )
-        # A rewrite that is done again may come out otherwise, as when an eigenvector changes its sign.
-        key = key_of(recipe, recipe.rewrite and checksum_of(source))
-        return self._fit(source, methods, work / key, "Compressing")
-
-    def _fit(self, source: Source, methods: Mapping[str, Method], folder: Path, stage: str) -> _Fit:
-        rewritten, needs_inputs = source is not self.source, any(method.needs_inputs for method in methods.values())
-        exact = not rewritten and all(method.is_exact for method in methods.values())
-        if not exact:
-            self.texts.complete(fitting=needs_inputs, work=folder.parent, device=self.device, progress=self.progress)
-        chunks = self.texts.fitting.chunks if needs_inputs else []
-        weights = fit_model(source, methods, chunks, folder, self.device, partial(self.progress, stage))
-        return _Fit(source, weights, folder, needs_inputs or rewritten, exact)
-
-    def _fit_budget(self, budget: Budget, work: Path) -> _Fit:
-        if budget.max_kl == 0:
-            return self._fit_recipe(RECIPES["lossless"], work)
-        limit = budget.limit_bytes(self.source)
-        if limit is not None and limit > _LEAST_LOSSLESS_SHARE * self.source_bytes():
-            exact = self._fit_recipe(RECIPES["lossless"], work)
-            if self._allocator.folder_bytes(exact.weights.packed, whole=True) <= limit:
-                return exact
-            shutil.rmtree(exact.folder, ignore_errors=True)
-        self.texts.complete(fitting=True, work=work, device=self.device, progress=self.progress)
-        probe = partial(
-            probe_losses, self.source, self.texts.fitting.chunks, work / "probe", self.device.host, self.progress
-        )
-        frontier = self._allocator.frontier(remembered(work / "losses.json", probe), self.device)
-        if limit is not None:
-            methods = self._allocator.within_size(frontier, limit)
-        elif options := search_kl(frontier, most := budget.max_kl or 0.0, partial(self._try_widths, most, work)):
-            methods = self._allocator.methods(options)
-        else:
-            return self._fit_recipe(RECIPES["lossless"], work)
-        return self._fit(self.source, methods, work / key_of(methods), "Compressing")
-
-    def _try_widths(self, most: float, work: Path, attempt: int, options: list[int]) -> float:
-        """The KL that they give. Their matrices are kept only if it is within `most`."""
-        methods = self._allocator.methods(options)
-        folder = work / key_of(methods)
-
-        def measure() -> float:
-            weights = self._fit(self.source, methods, folder, f"Compressing, try {attempt}").weights
-            engine = Engine(self.source.plan, weights, self.device)
-            return self._quality(engine, partial(self.progress, f"Checking, try {attempt}")).kl
-
-        if (kl := remembered(folder.with_suffix(".json"), measure)) > most:
-            shutil.rmtree(folder, ignore_errors=True)
-        return kl
-
-    def _quality(self, engine: Engine, advance: Callable[[float], None]) -> Quality:
+    def _quality(self, engine: Engine, advance: Advance) -> Quality:
         original = Engine(self.source.plan, self.source.weights, self.device)
         quality = compare(engine, original, self.texts.held_out.chunks, advance)
         self.source.weights.checkpoint.release()
         return quality
 
-    def _check_zeros(self, recipe: str, fit: _Fit) -> None:
-        original, fitted, pruned = self.source.weights, fit.source.plan.linears(), []
+    def _check_zeros(self, fitted: FittedModel) -> None:
+        original, rewritten, pruned = self.source.weights, fitted.source.plan.linears(), []
         for linear in self.source.plan.linears().values():
             if linear.role not in TABLES and is_pruned(original.dense(linear)):
                 pruned.append(linear)
             original.checkpoint.release()
         counts = (
-            count_zeros(original.dense(w), fit.weights.packed[w.name], fit.source.weights.dense(fitted[w.name]))
+            count_zeros(original.dense(w), fitted.matrices[w.name], fitted.source.weights.dense(rewritten[w.name]))
             for w in spread_sample(pruned)
         )
-        warn_of_lost_zeros(self.source.name, recipe, counts)
-        fit.weights.checkpoint.release()
+        warn_of_lost_zeros(self.name, fitted.assignment.name, counts)
+        fitted.weights.checkpoint.release()
 
-    def _measure(self, name: str, fit: _Fit, folder: Path) -> Report:
-        plan, advance, original = fit.source.plan, partial(self.progress, "Measuring"), self.source
+    def measure(self, fitted: FittedModel, folder: Path) -> Report:
+        assignment = fitted.assignment
+        plan, advance, original = fitted.source.plan, partial(self.progress, "Measuring"), self.source
         weights = packed_weights(TensorFile(folder / WEIGHTS))
         advance(0.0)
-        if fit.exact:
+        if assignment.is_exact:
             (check_same_codes if original.quantized_with else check_same_bits)(original, weights)
         else:
-            self._check_zeros(name, fit)
+            self._check_zeros(fitted)
         engine = Engine(plan, weights, self.device)
-        quality = None if fit.exact else self._quality(engine, lambda share: advance(0.8 * share))
+        quality = None if assignment.is_exact else self._quality(engine, lambda share: advance(0.8 * share))
         speed = measure_speed(engine, min(512, plan.context), min(64, plan.context), repetitions=2)
         advance(1.0)
-        fitting = self.texts.fitting if fit.calibrated else Text("", [])
+        fitting = self.texts.fitting if assignment.needs_inputs or assignment.rewrite else Text("", [])
         return Report(
-            source=self.source_name,
-            recipe=f"{original.quantized_with}, repacked" if original.quantized_with else name,
-            weights=original.plan.weight_count(),
-            source_bytes=self.source_bytes(),
+            source=self.public_name,
+            recipe=f"{original.quantized_with}, repacked" if original.quantized_with else assignment.name,
+            weights=self.weight_count,
+            source_bytes=self.source_bytes,
             folder_bytes=0,
             bits_per_weight=0.0,
             calibration=fitting.origin,
@@ -256,3 +201,11 @@ class Compressor:
             threads=self.device.threads,
             kernels=self.device.tier,
         )
+
+
+def _source_bytes(source: Source) -> int:
+    plan, weights = source.plan, source.weights
+    if source.quantized_with:
+        return sum(tensor.nbytes for tensor in weights.checkpoint.tensors.values())
+    matrices = sum(weights.dense(linear).nbytes for linear in plan.linears().values())
+    return matrices + sum(weights.tensor(name, *shape).nbytes for name, shape in plan.plain_tensors())

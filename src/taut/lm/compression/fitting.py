@@ -1,6 +1,5 @@
 """Walks a plan from input to logits, fitting each matrix to the inputs that the compressed model will give it."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from taut.errors import ModelError, TautWarning
+from taut.errors import TautWarning
 from taut.fit.method import Method, Site
 from taut.formats.matrix import Matrix
-from taut.formats.stored import describe_matrices, read_matrices
+from taut.formats.stored import read_matrices
 from taut.graph.plan import Experts
 from taut.graph.routing import route
 from taut.graph.steps import Embed, Project, Step, UnknownStepError
@@ -20,9 +19,9 @@ from taut.graph.weights import Weights
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
 from taut.lm.models.source import Source
+from taut.recipes.saved_matrices import find_matrices, save_matrices
 from taut.store.checkpoint import Checkpoint
-from taut.store.tensor_file import TensorFile, write_tensors
-from taut.store.workspace import finished_file
+from taut.store.tensor_file import TensorFile
 
 _LEAST_TOKENS_A_CHANNEL = 2  # With fewer, error feedback fits the noise of an expert's second moment.
 
@@ -56,16 +55,15 @@ def fit_model(
             activations.advance(index, fitted)
             inputs = activations[step.inputs[0]]
         matrices = fitter.experts(step, inputs) if isinstance(step, Experts) else fitter.readers(linears, inputs)
-        with finished_file(path) as staging:
-            write_tensors(staging, *describe_matrices(matrices))
+        save_matrices(path, matrices)
 
     def keep(path: Path) -> bool:
-        with contextlib.suppress(ModelError):
-            file = TensorFile(path)
-            fitted.packed |= read_matrices(file)
-            fitted.checkpoint.files.append(file)
-            return True
-        return False
+        if not (found := find_matrices(path)):
+            return False
+        file, matrices = found
+        fitted.packed |= matrices
+        fitted.checkpoint.files.append(file)
+        return True
 
     folder.mkdir(exist_ok=True)
     paths = [folder / f"{number}.safetensors" for number in range(len(turns))]

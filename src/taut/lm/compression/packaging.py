@@ -1,10 +1,9 @@
-"""Putting fitted matrices, the model's other files and the report into a folder."""
+"""Write a language model's fitted matrices and its other files into a folder, or count their bytes."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,26 +18,17 @@ from taut.lm.models.source import (
     Source,
     carried_names,
 )
-from taut.report.reports import ModuleReport, Report, model_card, report_data
 from taut.store.carrying import carry_files
 from taut.store.dtypes import same_bits
 from taut.store.folder import (
-    CARD,
-    FORMAT_VERSION,
     WEIGHTS,
-    Manifest,
     describe_files,
-    folder_bytes,
     named_templates,
-    write_manifest,
 )
 from taut.store.hf_config import CONFIG, marked_config
 from taut.store.tensor_file import file_bytes, write_tensors
 
-_Report = TypeVar("_Report", Report, ModuleReport)
-_LABEL_BYTES = 3500  # The card and the manifest, without the names that the user gave.
-_NAME_GROWTH = 40  # Bytes for each character of such a name: escaped, and in several places.
-_ENTRY_BYTES = 80  # A file's size and checksum in the manifest.
+_ENTRY_BYTES = 80  # A file's size and checksum take this much of the manifest.
 
 
 def _contents(
@@ -63,7 +53,7 @@ def _contents(
 
 
 def write_weights(source: Source, matrices: Mapping[str, Matrix], path: Path, *, whole: bool) -> None:
-    """`whole` also keeps every tensor that the plan does not read, and the name that each had."""
+    """Write the weights file. `whole` also keeps every tensor that the plan does not read, and its original name."""
     write_tensors(path, *_contents(source, matrices, whole))
 
 
@@ -72,12 +62,12 @@ def weights_bytes(source: Source, matrices: Mapping[str, Matrix], *, whole: bool
 
 
 def _config_of(source: Source) -> bytes:
-    """Merging an adapter may have changed some values."""
+    """Return config.json, with any values that merging an adapter has changed."""
     return marked_config(source.folder / CONFIG, source.config.values)
 
 
 def carried_bytes(source: Source) -> int:
-    """Includes the manifest's entries for named templates, since a model may have any number of those."""
+    """Count the bytes of the small files. Add the manifest's entries for named templates, which have no bound."""
     carried = [source.folder / name for name in carried_names(source.folder) if name != CONFIG]
     return (
         len(_config_of(source))
@@ -86,31 +76,11 @@ def carried_bytes(source: Source) -> int:
     )
 
 
-def most_label_bytes(*names: str) -> int:
-    return _LABEL_BYTES + _NAME_GROWTH * sum(map(len, names))
-
-
-def complete_folder(source: Source, report: Report, folder: Path) -> Report:
-    """The manifest comes last, so the folder does not load until it is whole."""
+def write_small_files(source: Source, folder: Path) -> dict[str, dict[str, Any]]:
+    """Copy the config, the tokenizer and the licence. Return the manifest's entries for the whole folder."""
     carried = carry_files(source.folder, folder, carried_names(source.folder))
     editable = [name for name in carried if name in EDITABLE_FILES]
-    sealed = [name for name in carried if name not in (*EDITABLE_FILES, *LICENCE_FILES)]
+    checksummed = [name for name in carried if name not in (*EDITABLE_FILES, *LICENCE_FILES)]
     (folder / CONFIG).write_bytes(_config_of(source))
     prepared = [name for name in CACHE_FILES.values() if (folder / name).exists()]
-    return label_folder(folder, describe_files(folder, [WEIGHTS, *prepared, *sealed], editable), report, model_card)
-
-
-def label_folder(
-    folder: Path, files: dict[str, dict[str, Any]], report: _Report, card_of: Callable[[_Report], str]
-) -> _Report:
-    # The card and the manifest state the size of the folder that holds them, so they are rewritten until it fits.
-    size = folder_bytes(folder)
-    while True:
-        report = replace(report, folder_bytes=size, bits_per_weight=8 * size / report.weights)
-        (folder / CARD).write_text(card_of(report), encoding="utf-8")
-        write_manifest(folder, Manifest(files, report_data(report), FORMAT_VERSION))
-        if (written := folder_bytes(folder)) <= size:
-            with (folder / CARD).open("a") as card:
-                card.write("\n" * (size - written))
-            return report
-        size = written
+    return describe_files(folder, [WEIGHTS, *prepared, *checksummed], editable)

@@ -16,7 +16,6 @@ import numpy as np
 from scipy.special import softmax
 
 from taut.errors import ModelError
-from taut.fit.rotated import Rotated
 from taut.graph.gradients import columns_of, walk_back
 from taut.graph.plan import Experts
 from taut.graph.steps import Embed, Project
@@ -27,9 +26,9 @@ from taut.lm.compression.activations import run_steps
 from taut.lm.compression.fitting import fit_model
 from taut.lm.documents.reading import spread
 from taut.lm.models.source import Source
+from taut.recipes.allocator import PROBE
 from taut.report.progress import Progress
 
-PROBE = Rotated(4, scale_tries=2)  # The rounding at which each matrix's loss is measured.
 _PROBE_CHUNKS = 24
 _GRADIENT_TEXTS = 8
 _GRADIENT_TOKENS = 256  # Every activation of a text is held at once.
