@@ -1,13 +1,36 @@
-"""Running the command line as a user does."""
+"""Run the command line as a user does, in a process of its own.
 
+Importing libraries takes most of a short command's time, so each process is forked from fork_server.py, which has
+imported them. A test of start-up itself, or one that talks to the running process, uses `subprocess`.
+"""
+
+import atexit
+import functools
+import multiprocessing
+import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
+
+
+@functools.cache
+def _fork_server():
+    ours, theirs = multiprocessing.Pipe()
+    line = [sys.executable, "-P", Path(__file__).with_name("fork_server.py"), str(theirs.fileno())]
+    with theirs:
+        server = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[theirs.fileno()])
+    atexit.register(server.communicate)
+    atexit.register(ours.close)  # This runs first, and ends the server.
+    return ours
 
 
 def command(*arguments, given=""):
-    line = [sys.executable, "-m", "taut", *map(str, arguments)]
-    result = subprocess.run(line, input=given.encode(), capture_output=True, timeout=120)
-    return result.returncode, result.stdout.decode(), result.stderr.decode()
+    """Run `taut` with `given` on its standard input. Return its exit status, output and errors."""
+    with tempfile.NamedTemporaryFile() as printed, tempfile.NamedTemporaryFile() as errors:
+        request = [*map(str, arguments)], given.encode(), printed.name, errors.name, Path.cwd(), dict(os.environ)
+        _fork_server().send(request)
+        return _fork_server().recv(), printed.read().decode(), errors.read().decode()
 
 
 def output(*arguments, given=""):
