@@ -11,7 +11,6 @@ import numpy as np
 import packed
 from packed import random_grouped, search_for, weights_of
 from steps import Steps, attention, on_the_input_grid, product
-from taut.lm.state.reference import round_channels
 
 from taut.fit import reference
 from taut.fit.feedback import error_feedback, no_feedback
@@ -28,6 +27,7 @@ from taut.graph.torch_executor import _as_cached_keys, _as_cached_values, _rotat
 from taut.graph.values import Linear
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.state.layout import VALUE_BITS
+from taut.lm.state.reference_attention import round_channels
 from taut.store.dtypes import BF16
 
 EXACT, TF32, BF16_ROUNDING = 1e-5, 3e-3, 8e-3
