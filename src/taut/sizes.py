@@ -1,4 +1,4 @@
-"""Sizes as people write them."""
+"""Read sizes as people write them, such as 92MB."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""taut compress, taut recipes, taut compare and taut export."""
+"""Define `taut compress`, `taut recipes`, `taut compare` and `taut export`."""
 
 import shlex
 from enum import StrEnum
@@ -21,7 +21,10 @@ Original = Annotated[
 OutputFolder = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 Calibration = Annotated[
     str | None,
-    typer.Option(metavar="PATH", help="Text, a data set or a folder of them.  [default: the model's own text]"),
+    typer.Option(
+        metavar="PATH",
+        help="Calibration text: a file, a data set or a folder of them.  [default: text that the model generates]",
+    ),
 ]
 
 
@@ -38,32 +41,35 @@ def compress(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="One that `taut recipes` lists, or a .toml file.  [default: q4, or q8 outside the engine]",
+            help="How to quantize: a recipe that `taut recipes` lists, or a .toml file.  "
+            "[default: q4, or q8 for a model that the engine does not run]",
         ),
     ] = None,
     size: Annotated[
-        str | None, typer.Option("--size", metavar="SIZE", help="The most that the folder may take, like 92MB or 4GiB.")
+        str | None, typer.Option("--size", metavar="SIZE", help="The largest size for the folder, like 92MB or 4GiB.")
     ] = None,
-    bits: Annotated[float | None, typer.Option(help="The same, as bits for each weight.")] = None,
-    max_kl: Annotated[float | None, typer.Option(help="The most KL divergence, in nats, on held-out text.")] = None,
+    bits: Annotated[float | None, typer.Option(help="The largest size for the folder, in bits per weight.")] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(help="The largest KL divergence from the original, in nats, on held-out data.")
+    ] = None,
     calibration: Annotated[
         str | None,
         typer.Option(
             metavar="PATH",
-            help="Text, a data set of texts or chats, or a folder of them; for a model that reads them, a folder of "
-            "images or WAV files.  [default: a language model's own text]",
+            help="Calibration data: text, a data set of texts or chats, or a folder of them. For an image or audio "
+            "model, a folder of images or WAV files.  [default: text that a language model generates itself]",
         ),
     ] = None,
     kv: Annotated[
         list[str] | None,
-        typer.Option(metavar="METHOD", help="Also prepare the cache method palu or kvtc. May be repeated."),
+        typer.Option(metavar="METHOD", help="Also calibrate the KV cache method palu or kvtc. May be repeated."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR.")] = False,
     threads: Threads = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Compress a model, and report what that cost. The same command resumes a language model's interrupted run."""
+    """Quantize a model, and report its size, quality and speed. The same command resumes an interrupted run."""
     with progress_display() as progress:
         report = taut.compress(
             model,
@@ -114,7 +120,7 @@ def compare(
         list[str] | None,
         typer.Option(
             metavar="LIST",
-            help="Names, .toml files or sizes like 92MB, with commas between; or all.  [default: one of each kind]",
+            help="Recipes, .toml files or sizes like 92MB, separated by commas; or all.  [default: one of each kind]",
         ),
     ] = None,
     calibration: Calibration = None,
@@ -122,7 +128,7 @@ def compare(
         str | None, typer.Option(metavar="FILE", help="Other text to score on.  [default: held-out calibration text]")
     ] = None,
     chunks: Annotated[
-        int | None, typer.Option(metavar="N", help="Of that text, to score.  [default: up to 16]")
+        int | None, typer.Option(metavar="N", help="The number of chunks of --text to score.  [default: up to 16]")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE.")] = False,
     threads: Threads = None,
@@ -164,7 +170,8 @@ def export(
         ),
     ],
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="OUT", help="A new or empty folder; for gguf, a file.")
+        str,
+        typer.Option("--output", "-o", metavar="OUT", help="The new or empty folder to write, or the file for gguf."),
     ],
     force: Annotated[bool, typer.Option("--force", help="Replace the GGUF file.")] = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""A taut folder's experts, in the place of transformers' module that holds them as 3-D tensors."""
+"""Run a taut folder's packed experts in place of transformers' module, which holds them as 3-D tensors."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Layers whose weights stay packed. A layer becomes one in place, so its hooks and every reference to it stay good."""
+"""Define layers whose weights stay packed. A layer is converted in place, so hooks and references stay valid."""
 
 import functools
 from pathlib import Path
@@ -15,7 +15,7 @@ from taut.store.tensor_file import TensorFile, tensors_as_bytes
 
 
 class PackedWeight(torch.Tensor):
-    """For code that reads a layer's `weight`: its shape and type are free, and each use decodes its values."""
+    """The `weight` of a packed layer. Reading its shape or type is free, and each use of its values decodes them."""
 
     kernel: Kernel
 
@@ -61,10 +61,10 @@ def _read_only() -> TautError:
 
 
 class Packed(nn.Module):
-    """In a state dict, `weight` is the packed bytes, which an ordinary layer refuses for their shape."""
+    """The base of packed layers. In a state dict, `weight` is the packed bytes, which an ordinary layer refuses."""
 
     kernel: Kernel
-    like: torch.Tensor  # Empty; it follows the module's type and device.
+    like: torch.Tensor  # This empty tensor follows the module's type and device.
     lists_weight = True
 
     @property
@@ -128,7 +128,7 @@ class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
 
 @functools.cache
 def _embedding_class(own: type) -> type:
-    """A subclass, such as one that scales its rows, keeps its `forward` and finds ours as its `super()`."""
+    """Return the packed class for an embedding. A subclass keeps its `forward`, and finds ours as its `super()`."""
     return PackedEmbedding if own is nn.Embedding else type(f"Packed{own.__name__}", (own, PackedEmbedding), {})
 
 
@@ -141,7 +141,10 @@ def is_transposed(layer: nn.Module) -> bool:
 
 
 def can_pack(layer: nn.Module) -> bool:
-    """Subclasses of Linear are left alone: their `forward` is their own, or their parent reads their weights."""
+    """Tell whether a layer can be packed.
+
+    Subclasses of Linear cannot: their `forward` is their own, or their parent reads their weights.
+    """
     weight = layer._parameters.get("weight")
     is_table = isinstance(layer, nn.Embedding) and layer.max_norm is None
     is_known = type(layer) is nn.Linear or is_transposed(layer) or is_table
@@ -155,7 +158,7 @@ def can_pack(layer: nn.Module) -> bool:
 
 
 def shape_of(layer: nn.Module) -> tuple[int, int]:
-    """Outputs by inputs; for an embedding, rows by their width."""
+    """Return the outputs and the inputs, or an embedding's rows and their width."""
     rows, columns = layer.weight.shape  # type: ignore[misc]
     return (columns, rows) if is_transposed(layer) else (rows, columns)
 
@@ -185,7 +188,7 @@ def pack(layer: nn.Module, kernel: Kernel) -> None:
 
 
 def untie(model: nn.Module, layers: list[nn.Module]) -> None:
-    """transformers would otherwise try to tie again the weights that these layers no longer have."""
+    """Stop transformers from tying the weights that these layers no longer have."""
     gone = set(layers)
     for owner in model.modules():
         if ties := getattr(owner, "all_tied_weights_keys", None):
@@ -200,7 +203,7 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 def guard_saving(model: nn.Module) -> None:
-    """transformers would write a checkpoint that nothing can load."""
+    """Disable `save_pretrained`, which would write a checkpoint that nothing can load."""
     for owner in filter(is_pretrained, model.modules()):
         if any(isinstance(layer, Packed) for layer in owner.modules()):
             vars(owner)["save_pretrained"] = _refuse_saving

@@ -1,4 +1,4 @@
-"""Opening a transformers model by the class that its config names. No code from the model's files is run."""
+"""Open a transformers model by the class that its config names. No code from the model's files is run."""
 
 import contextlib
 import copy
@@ -18,7 +18,7 @@ from taut.store.module_folder import CARRIED_PATTERNS
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' notices and bars, which would run through our own."""
+    """Silence transformers' notices and progress bars, which would run through our own."""
     logging: Any = transformers.logging
     level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -55,7 +55,7 @@ def open_model(folder: Path, config: Any, **options: Any) -> Any:
 
 
 def open_noting_extras(folder: Path, config: Any, **options: Any) -> tuple[Any, list[str]]:
-    """Also returns the stored tensors that the model has no place for. A `state_dict` replaces the folder's weights."""
+    """Return the model, and the stored tensors that it has no place for. A `state_dict` replaces the folder's."""
     place = None if "state_dict" in options else folder
 
     def load(kind: Any) -> tuple[Any, set[str], list[str]]:
@@ -65,7 +65,8 @@ def open_noting_extras(folder: Path, config: Any, **options: Any) -> tuple[Any, 
             )
         return model, {*facts["missing_keys"]}, sorted(facts["unexpected_keys"])
 
-    named: Any = getattr(transformers, name := str((config.architectures or [""])[0]), None)
+    name = str((config.architectures or [""])[0])
+    named: Any = getattr(transformers, name, None)
     is_known = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     model, missing, extra = load(named if is_known else transformers.AutoModel)
     if not is_known and extra:
@@ -94,7 +95,8 @@ def load_pretrained(path: str | os.PathLike[str]) -> Any:
                 f"{path} has no {CONFIG} to build a model from. Give the module too: taut.nn.load(path, module)."
             )
 
-    vet(folder := locate(path, CARRIED_PATTERNS, vet))
+    folder = locate(path, CARRIED_PATTERNS, vet)
+    vet(folder)
     config = read_config(folder)
     setattr(config, QUANTIZATION_KEY, {"quant_method": METHOD})  # Folders before version 3 do not say so themselves.
     return open_model(folder, config)

@@ -70,9 +70,9 @@ class PretrainedCompressor(Compressor[Fitted]):
     ) -> None:
         self.name, self.device, self.default_recipe = os.fspath(model), device, RECIPES[DEFAULT_RECIPE]
         self._progress, self._calibration_name = progress, calibration.name if calibration else ""
-        self._located = located = locate_with_adapter(model, CARRIED_PATTERNS, _vet)
+        self._located = located = locate_with_adapter(model, CARRIED_PATTERNS, check_original)
         self._public_name = public_name(self.name, located.folder, is_local=located.is_local(model))
-        self._model, extra, self._config_changes = open_original(located, _vet(located.base))
+        self._model, extra, self._config_changes = open_original(located, check_original(located.base))
         self._kind = type(self._model).__name__
         if extra:
             problem = f"{self._kind} does not use {len(extra)} of the stored tensors, such as {extra[0]}."
@@ -174,7 +174,7 @@ class PretrainedCompressor(Compressor[Fitted]):
         if self._is_float32:
             return self._model
         with warnings.catch_warnings(action="ignore", category=TautWarning):  # They were given the first time.
-            return open_original(self._located, _vet(self._located.base), dtype=torch.float32)[0]
+            return open_original(self._located, check_original(self._located.base), dtype=torch.float32)[0]
 
     def measure(self, fitted: Fitted, folder: Path) -> ModuleReport:
         self._fitter.warn_of_lost_zeros(fitted.assignment.name, fitted.matrices)
@@ -212,9 +212,10 @@ def _load_again(folder: Path) -> Any:
         return load_pretrained(folder)
 
 
-def _vet(folder: Path) -> Any:
+def check_original(folder: Path) -> Any:
     """Return the config, unless the model is compressed already."""
-    if is_taut_folder(folder) or getattr(config := read_config(folder), QUANTIZATION_KEY, None):
+    config = None if is_taut_folder(folder) else read_config(folder)
+    if config is None or getattr(config, QUANTIZATION_KEY, None):
         raise ModelError(
             f"{folder} is already compressed, and rounding it again would add to its error. Compress the original."
         )

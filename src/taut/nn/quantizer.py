@@ -1,4 +1,4 @@
-"""transformers' `from_pretrained` on a taut folder. It loads the plain tensors, and we supply the packed ones.
+"""Let transformers' `from_pretrained` open a taut folder. It loads the plain tensors, and we supply the packed ones.
 
 Without this import it finds no weights file that it knows, and fails.
 """
@@ -35,7 +35,7 @@ class TautConfig(QuantizationConfigMixin):
 
 @register_quantizer(METHOD)
 class TautQuantizer(HfQuantizer):
-    requires_calibration = True  # So it is never asked to compress while loading.
+    requires_calibration = True  # This keeps transformers from asking it to quantize while loading.
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         import transformers
@@ -55,9 +55,9 @@ class TautQuantizer(HfQuantizer):
         return None
 
     def update_attn_implementation(self, config: Any) -> Any:
-        """The one hook that sees the config before the weights file is looked for."""
+        """Name the weights file. This is the only hook that sees the config before that file is looked for."""
         config.transformers_weights = WEIGHTS
-        config.dtype = torch.float32  # What "auto" takes. The kernels read and write it, so 16 bits would be slower.
+        config.dtype = torch.float32  # "auto" takes this. The kernels work in fp32, so 16 bits would be slower.
         return config
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
@@ -88,7 +88,7 @@ class TautQuantizer(HfQuantizer):
             block = model.get_submodule(rename(step.router.tensor).rsplit(".", 2)[0])
             block.experts = PackedExperts(step, weights, block.experts.act_fn)
         untie(model, [*self._packed])
-        for layer in self._packed:  # No longer a parameter, so that nothing is allocated or initialized for it.
+        for layer in self._packed:  # Nothing is allocated or initialized for a weight that is no parameter.
             layer.weight = layer._parameters.pop("weight").detach()
         found = {*map(rename, weights.checkpoint.tensors)}
         _check_whole(model, found, folder)
@@ -114,7 +114,7 @@ class TautQuantizer(HfQuantizer):
 
 
 def _fetch_the_rest(name: str, folder: Path) -> None:
-    """From the Hub, transformers fetches only the files that it reads itself."""
+    """Download the other files of a Hub model, since transformers fetches only those that it reads itself."""
     from taut.store.hub import download, is_hub_name
     from taut.store.module_folder import CARRIED_PATTERNS
 
@@ -123,7 +123,7 @@ def _fetch_the_rest(name: str, folder: Path) -> None:
 
 
 def _open(folder: Path) -> tuple[Weights, dict[str, str], list[Experts]]:
-    """The weights, each packed layer's matrix, and the mixtures of experts."""
+    """Return the weights, the name of each packed layer's matrix, and the mixtures of experts."""
     if module := open_module(folder):
         return packed_weights(module.file), module.contents.layers, []
     with warnings.catch_warnings():
@@ -138,7 +138,7 @@ def _open(folder: Path) -> tuple[Weights, dict[str, str], list[Experts]]:
 
 
 def _renamer(model: Any, expected: dict[str, Any]) -> Any:
-    """From a name on disk to the name in memory, by transformers' own rules."""
+    """Return a function that maps a name on disk to the name in memory, by transformers' own rules."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
@@ -152,7 +152,7 @@ def _renamer(model: Any, expected: dict[str, Any]) -> Any:
 
 
 def _check_whole(model: Any, found: set[str], folder: Path) -> None:
-    """transformers would only warn, and fill the gap at random. That is right for a new head, and for nothing else."""
+    """Refuse missing weights. transformers would fill them at random, which is right only for a new head."""
     ties = model.all_tied_weights_keys
     found = found | {a for a, b in ties.items() if b in found} | {b for a, b in ties.items() if a in found}
     base = {id(parameter) for parameter in model.base_model.parameters()}

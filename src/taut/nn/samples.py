@@ -1,4 +1,4 @@
-"""Inputs for a transformers model: from a text file, a folder of images or of WAV files, or made up."""
+"""Make inputs for a transformers model from text, from a folder of images or of WAV files, or at random."""
 
 import mimetypes
 from pathlib import Path
@@ -44,7 +44,7 @@ def read_samples(model: Any, folder: Path, path: Path, most: int = MOST_SAMPLES)
 
 
 def _files_in(folder: Path, endings: tuple[str, ...], medium: str) -> list[Path]:
-    """Names what may hold inputs too but is not read: subfolders, and files of this medium in other formats."""
+    """List the files to read. Warn of subfolders, and of files of this medium in other formats, which are skipped."""
     files, omissions = [], Omissions()
     for path in sorted(folder.iterdir() if folder.is_dir() else ()):
         if path.suffix.lower() in endings and not path.name.startswith("._"):  # macOS keeps attributes in those.
@@ -63,7 +63,7 @@ def _processor(kind: Any, folder: Path) -> Any:
 
 
 def _texts(folder: Path, path: Path, most: int) -> list[Sample]:
-    """Short lines are joined, and long ones cut, to about the length of a paragraph."""
+    """Read text in pieces about as long as a paragraph, joining short lines and cutting long ones."""
     documents, tokenizer = read_documents(path), _processor(transformers.AutoTokenizer, folder)
     length = min(_TEXT_TOKENS, tokenizer.model_max_length)
     takes_chats = tokenizer.chat_template and (folder / "tokenizer.json").exists()
@@ -128,13 +128,13 @@ def random_samples(model: Any, count: int) -> list[Sample]:
 
 
 def _complete(model: Any, sample: Sample) -> Sample:
-    """In the model's type, and for a decoder with what the model itself writes."""
+    """Cast the sample to the model's type. Give an encoder-decoder the tokens that it generates itself."""
     sample = {name: value.to(model.dtype) if value.is_floating_point() else value for name, value in sample.items()}
     if model.config.is_encoder_decoder and model.can_generate():
-        written = model.generate(
+        generated = model.generate(
             **sample, max_new_tokens=_DECODED_TOKENS, do_sample=False, num_beams=1, return_dict_in_generate=True
         )
-        sample["decoder_input_ids"] = written["sequences"]
+        sample["decoder_input_ids"] = generated["sequences"]
     elif model.config.is_encoder_decoder and model.main_input_name != "pixel_values":
         sample["decoder_input_ids"] = torch.full((1, 1), getattr(model.config, "decoder_start_token_id", None) or 0)
     return sample

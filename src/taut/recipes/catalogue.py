@@ -1,4 +1,4 @@
-"""The built-in recipes, by what they are good for."""
+"""List the built-in recipes, by what they are good for."""
 
 from taut.fit.conversion import Absmax, Microscaled, NormalFloat, Nvfp4, Posit, SmallFloat
 from taut.fit.cubic import Cubic
@@ -98,7 +98,10 @@ FAMILIES = {
         ),
         Recipe("w4a4", "4-bit weights and inputs, in groups sized for this CPU.", NarrowInputs(), "inspired by APEX4"),
         Recipe(
-            "w4a4-outliers", "The same unrotated, with 8 bits for loud channels.", OutlierBlocks(), "inspired by COMET"
+            "w4a4-outliers",
+            "The same without rotation, with 8 bits for outlier channels.",
+            OutlierBlocks(),
+            "inspired by COMET",
         ),
     ],
     "Sparsity: to see what pruning costs your model": [

@@ -1,4 +1,4 @@
-"""Finding a recipe by its name, or reading one from a TOML file. docs/recipes.md describes the file."""
+"""Find a recipe by its name, or read one from a TOML file. docs/recipes.md describes the file."""
 
 import os
 import tomllib
@@ -63,7 +63,8 @@ def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_rule(settings: dict[str, Any], base: Recipe) -> Rule:
-    if not isinstance(layers := settings.pop("layers", None), str):
+    layers = settings.pop("layers", None)
+    if not isinstance(layers, str):
         raise ValueError(f'layers is {layers!r:.60}; expected a pattern in quotes, like "*.down_proj"')
     if not settings:
         raise ValueError("nothing is said about these layers; expected a recipe or a setting")
@@ -74,7 +75,7 @@ def _read_rule(settings: dict[str, Any], base: Recipe) -> Rule:
 
 
 def _adjusted(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
-    """Settings at the top leave out an embedding or a head that has a method of its own."""
+    """Apply the settings at the top of a file. They skip an embedding or a head that has a method of its own."""
     check_settings(settings, recipe.settings())
     reached = {role: m for role, m in recipe.by_role.items() if role not in TABLES or m is recipe.method}
     return replace(

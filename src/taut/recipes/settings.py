@@ -1,4 +1,4 @@
-"""The settings of a method or a rewrite are the fields of its dataclass. These raise ValueError for bad ones."""
+"""Read and change the settings of a method or a rewrite, which are the fields of its dataclass."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -9,7 +9,7 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 
 def settings_of(*owners: Any) -> dict[str, Any]:
-    """Where several have a setting, the first one's value."""
+    """Return all of their settings. Where several have the same one, the first owner's value counts."""
     return {
         field.name: getattr(owner, field.name) for owner in reversed(owners) for field in fields(owner) if field.repr
     }
@@ -25,6 +25,6 @@ def check_settings(settings: Mapping[str, Any], known: Mapping[str, Any]) -> Non
 
 
 def with_settings(owner: _Owner, settings: Mapping[str, Any]) -> _Owner:
-    """Takes those that it has."""
+    """Return a copy with those of the settings that it has. A bad value raises ValueError."""
     known = settings_of(owner)
     return replace(owner, **{key: value for key, value in settings.items() if key in known})  # type: ignore[type-var]

@@ -1,1 +1,1 @@
-"""What a run tells its user: progress, reports, model cards and HTML pages."""
+"""Tell the user about a run, through progress, reports, model cards and HTML pages."""

@@ -1,4 +1,4 @@
-"""The parts of an HTML page that needs no other file. Text given to them stays text."""
+"""Build the parts of a self-contained HTML page. Text that is given to them is escaped."""
 
 import base64
 import html

@@ -1,1 +1,1 @@
-"""Several recipes on one model, side by side."""
+"""Compare several recipes on one model."""

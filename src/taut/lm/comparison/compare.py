@@ -1,4 +1,4 @@
-"""taut compare: compress in several ways from the same text, score each written folder, and time them in turns."""
+"""Implement `taut compare`: compress in several ways from the same text, then score and time each folder."""
 
 import math
 import re
@@ -118,7 +118,7 @@ def _read_scored(compressor: LanguageModelCompressor, path: Path, chunks: int | 
 
 
 def _report_share(progress: Progress, done: int, count: int, stage: str, share: float) -> None:
-    """One bar for all recipes, instead of several for each."""
+    """Show one progress bar for all recipes, instead of several for each."""
     progress("Comparing", (done + {"Compressing": 0.8 * share, "Measuring": 0.8 + 0.1 * share}.get(stage, 0)) / count)
 
 
@@ -131,7 +131,7 @@ def _read_choices(lists: list[str] | None) -> dict[str, Choice]:
 
 
 class _Trials:
-    """Whatever is finished is kept in `work`."""
+    """The compressed models of a comparison and their scores. Whatever is finished is saved in `work`."""
 
     def __init__(self, compressor: LanguageModelCompressor, scored: Text, work: Path) -> None:
         self._compressor, self._source, self._device, self._work = (
@@ -182,7 +182,7 @@ class _Trials:
         return run_steps(self._source.plan.steps, self._source.weights, text, {}, self._device)
 
     def _layer_errors(self, model: Source) -> list[dict[str, float]]:
-        """The median over tokens, since a few of them are far larger than the rest."""
+        """Return each matrix's relative error. It is the median over tokens, since a few are far larger than most."""
         text, values = self.scored.chunks[0][:_ERROR_TOKENS], self._original_values
         layers: list[dict[str, float]] = [{}]
         for step in self._source.plan.steps:
@@ -198,7 +198,7 @@ class _Trials:
         return layers
 
     def timed(self, points: list[Point], folders: list[Path], progress: Progress) -> list[Point]:
-        """The models take turns, so that a busy moment does not fall on one alone."""
+        """Add the speeds. The models take turns, so that a busy moment does not fall on one alone."""
         speeds: list[list[tuple[float, float]]] = [[] for _ in folders]
         turns = _SPEED_ROUNDS * len(folders)
         for turn in range(turns):

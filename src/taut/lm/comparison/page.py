@@ -1,4 +1,4 @@
-"""A comparison as one HTML page that needs no other file."""
+"""Show a comparison as a self-contained HTML page."""
 
 import html
 import itertools
@@ -18,7 +18,7 @@ from taut.lm.comparison.results import Comparison, Point
 from taut.report.page import html_image, html_page, html_table
 
 _FRONTIER, _OTHER = "#0b5cad", "#777777"
-_LEAST_ERROR = 0.003  # The palest colour; 100% is the darkest.
+_LEAST_ERROR = 0.003  # This error gets the palest colour, and 100% the darkest.
 _STYLE = f"""
 .wide {{ overflow-x: auto }} .wide :is(th, td) {{ white-space: nowrap; padding-right: .8rem }}
 .frontier td:first-child {{ color: {_FRONTIER}; font-weight: 600 }}
@@ -36,9 +36,8 @@ def comparison_page(found: Comparison) -> str:
         ("Scored on", f"{found.scored_tokens:,} held-out tokens of {found.scored_on}"),
         ("Timed on", f"{found.threads} threads, {found.kernels}: the tests of taut bench, with the models in turns"),
     ]
-    with warnings.catch_warnings(
-        action="ignore", category=UserWarning
-    ):  # A name's letters may be missing from the font.
+    # A name's letters may be missing from the font.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
         charts = [
             html_image(_chart(found, label, value), f"Size against {label}", dpi=150)
             for label, value in [
@@ -79,7 +78,7 @@ def _chart(found: Comparison, label: str, value: Callable[[Point], float]) -> Fi
         axes.plot(
             [p.folder_bytes / 1e6 for p in frontier], [p.kl for p in frontier], color=_FRONTIER, linewidth=1, alpha=0.5
         )
-        # Logarithmic, but with a place for zero.
+        # The scale is logarithmic, but has a place for zero.
         least = 10 ** math.floor(math.log10(min((kl for _, kl in places if kl > 0), default=1)))
         axes.set_yscale("symlog", linthresh=least, linscale=0.4)
         axes.set_ylim(-0.4 * least, 2.5 * max(least, *(kl for _, kl in places)))
@@ -95,7 +94,7 @@ def _chart(found: Comparison, label: str, value: Callable[[Point], float]) -> Fi
 
 
 def _name_points(figure: Figure, axes: Axes, points: list[tuple[str, tuple[float, float], str]]) -> None:
-    """Each name takes the nearest spot that hides nothing, with a line to its point if that is not close."""
+    """Put each name in the nearest spot that hides nothing, with a line to its point if that is not close."""
     figure.draw_without_rendering()
     figure.set_layout_engine("none")
     centres = [axes.transData.transform(place) for _, place, _ in points]

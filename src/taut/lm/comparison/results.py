@@ -1,4 +1,4 @@
-"""What a comparison found."""
+"""Hold the results of a comparison."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -7,13 +7,13 @@ from typing import Any
 @dataclass(frozen=True)
 class Point:
     recipe: str
-    command: str  # That makes this model.
+    command: str  # This command makes the model.
     folder_bytes: int
     bits_per_weight: float
     kl: float
     kl_standard_error: float
     top1_agreement: float
-    # For each layer, each matrix's relative output error. Empty if the recipe's matrices are not the original's.
+    # Holds each matrix's relative output error, by layer. It is empty if the recipe rewrites the model.
     layer_errors: list[dict[str, float]]
     prefill_tokens_per_s: float = 0.0
     decode_tokens_per_s: float = 0.0
@@ -30,7 +30,7 @@ class Comparison:
     points: list[Point]  # The original comes first.
 
     def frontier(self) -> list[Point]:
-        """By size, the points that no other is both as small and as close as."""
+        """Return the Pareto frontier of size against KL, smallest first."""
         found: list[Point] = []
         for point in sorted(self.points, key=lambda point: (point.folder_bytes, point.kl)):
             if not found or point.kl < found[-1].kl:

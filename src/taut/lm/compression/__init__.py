@@ -1,1 +1,1 @@
-"""From an uncompressed model to a taut folder."""
+"""Compress a language model that the engine runs."""

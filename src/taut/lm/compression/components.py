@@ -1,4 +1,4 @@
-"""Calibrates KVTC: the principal components of several layers' keys or values, and the bits that each one gets."""
+"""Calibrate KVTC: find the principal components of several layers' keys or values, and give each its bits."""
 
 from collections.abc import Callable
 
@@ -14,13 +14,13 @@ from taut.lm.models.source import Source
 from taut.lm.state.kvtc import FIRST_EXACT
 from taut.lm.state.layout import SIDES
 
-BITS = 1.5  # For each number, before DEFLATE.
+BITS = 1.5  # Each number gets this many bits on average, before DEFLATE.
 # Restoring a token costs this many multiply-adds for each coded component, and an eigenbasis costs its cube.
 _MOST_WIDTH = 4096
 _TEXTS = 34
 _HELD_OUT = 2  # Errors are measured on other tokens than the basis has seen.
-_HELD_OUT_TOKENS = 128  # Of each of those texts.
-_MOMENT_BYTES = 2_000_000_000  # With more, the text is read again for the next layers.
+_HELD_OUT_TOKENS = 128  # This many tokens are taken from each of those texts.
+_MOMENT_BYTES = 2_000_000_000  # If the moments need more, the text is run again for the remaining layers.
 
 
 def fit_components(
@@ -60,7 +60,7 @@ def fit_components(
 
 
 def _fit(moment: Moment, held_out: np.ndarray, layer_width: int, bits: float) -> dict[str, np.ndarray]:
-    """Each layer is scaled to unit variance, or the late ones, whose values are far larger, would take all the bits."""
+    """Fit one basis. Layers are scaled to unit variance, or the late and far larger ones would take all the bits."""
     means, covariance = (moment.sum / moment.count).astype(np.float32), moment.gram / np.float32(moment.count)
     covariance -= np.outer(means, means)
     variances = np.diag(covariance).reshape(-1, layer_width).mean(axis=1)

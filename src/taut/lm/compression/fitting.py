@@ -1,4 +1,4 @@
-"""Walks a plan from input to logits, fitting each matrix to the inputs that the compressed model will give it."""
+"""Walk a plan from input to logits, fitting each matrix to the inputs that the compressed model will give it."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ from taut.recipes.saved_matrices import find_matrices, save_matrices
 from taut.store.checkpoint import Checkpoint
 from taut.store.tensor_file import TensorFile
 
-_LEAST_TOKENS_A_CHANNEL = 2  # With fewer, error feedback fits the noise of an expert's second moment.
+_LEAST_TOKENS_A_CHANNEL = 2  # With fewer, error feedback fits the noise of an expert's Hessian.
 
 
 def fit_model(
@@ -34,7 +34,7 @@ def fit_model(
     device: Device,
     advance: Callable[[float], None],
 ) -> Weights:
-    """Each step's matrices go to a file in `folder` and are mapped from there. One that is there is not made again."""
+    """Fit the matrices. Each step's are saved in `folder` and mapped from there, and saved steps are skipped."""
     plan, original = source.plan, source.weights
     for step in plan.all_steps():
         if step.matrices and not isinstance(step, Embed | Project):
@@ -42,11 +42,11 @@ def fit_model(
     fitted = Weights(Checkpoint(original.checkpoint.entry, original.checkpoint.tensors, [*original.checkpoint.files]))
     fitter = _Fitter(original, fitted, methods, {s.table.name for s in plan.steps if isinstance(s, Embed)}, device)
     # A tied embedding waits for its turn as the head, and is read uncompressed until then.
-    turns: list[tuple[int, Sequence[Linear], Project | Experts | None]] = [
+    stages: list[tuple[int, Sequence[Linear], Project | Experts | None]] = [
         (0, [table], None) for table in plan.linears().values() if table.role in ("embedding", "position")
     ]
-    turns += [(at, _linears(step), step) for at, step in enumerate(plan.steps) if isinstance(step, Project | Experts)]
-    work = [_work(step or Project((), (), tuple(own)), sum(map(len, texts)) if step else 0) for _, own, step in turns]
+    stages += [(at, _linears(step), step) for at, step in enumerate(plan.steps) if isinstance(step, Project | Experts)]
+    work = [_work(step or Project((), (), tuple(own)), sum(map(len, texts)) if step else 0) for _, own, step in stages]
     activations = Activations(plan, texts, device)
 
     def fit(path: Path, index: int, linears: Sequence[Linear], step: Project | Experts | None) -> None:
@@ -54,7 +54,7 @@ def fit_model(
         if step and texts and any(methods[linear.name].needs_inputs for linear in linears):
             activations.advance(index, fitted)
             inputs = activations[step.inputs[0]]
-        matrices = fitter.experts(step, inputs) if isinstance(step, Experts) else fitter.readers(linears, inputs)
+        matrices = fitter.experts(step, inputs) if isinstance(step, Experts) else fitter.projections(linears, inputs)
         save_matrices(path, matrices)
 
     def keep(path: Path) -> bool:
@@ -66,13 +66,13 @@ def fit_model(
         return True
 
     folder.mkdir(exist_ok=True)
-    paths = [folder / f"{number}.safetensors" for number in range(len(turns))]
+    paths = [folder / f"{number}.safetensors" for number in range(len(stages))]
     done = next((number for number, path in enumerate(paths) if not keep(path)), len(paths))
     advance(sum(work[:done]) / sum(work))
-    for number in range(done, len(turns)):
-        fit(paths[number], *turns[number])
+    for number in range(done, len(stages)):
+        fit(paths[number], *stages[number])
         if not keep(paths[number]):
-            read_matrices(TensorFile(paths[number]))  # Raises, with the reason.
+            read_matrices(TensorFile(paths[number]))  # This raises an error that gives the reason.
         fitted.checkpoint.release()
         advance(sum(work[: number + 1]) / sum(work))
     if fitter.unreached:
@@ -94,15 +94,15 @@ class _Fitter:
     device: Device
     unreached: int = 0
 
-    def readers(self, linears: Sequence[Linear], inputs: np.ndarray | None) -> dict[str, Matrix]:
-        """Of one input. What came packed stays as it is."""
+    def projections(self, linears: Sequence[Linear], inputs: np.ndarray | None) -> dict[str, Matrix]:
+        """Fit the matrices that share one input. Those that are already quantized are kept."""
         matrices = {w.name: self.original.packed[w.name] for w in linears if w.name in self.original.packed}
         readers, first = {w.name: self.original.dense(w) for w in linears if w.name not in matrices}, linears[0]
         site = Site(first.name, [*readers.values()], inputs, self.device, first.name in self.looked_up, first.sections)
         return matrices | {name: self.methods[name].fit(weights, site) for name, weights in readers.items()}
 
     def experts(self, step: Experts, inputs: np.ndarray | None) -> dict[str, Matrix]:
-        """A token counts by its expert's share of the output, since that scales the error."""
+        """Fit each expert. A token is weighted by the expert's share of its output, since that scales the error."""
         routing = None if inputs is None else route(step, self.original, inputs)
         matrices: dict[str, Matrix] = {}
         for number, expert in enumerate(step.experts):
@@ -117,7 +117,9 @@ class _Fitter:
                 if isinstance(own, Project):
                     if activations:
                         activations.advance(index, Weights(self.fitted.checkpoint, matrices))
-                    matrices |= self.readers(own.linears, activations[own.inputs[0]] * shares if activations else None)
+                    matrices |= self.projections(
+                        own.linears, activations[own.inputs[0]] * shares if activations else None
+                    )
         return matrices
 
 
@@ -126,7 +128,7 @@ def _linears(step: Project | Experts) -> Sequence[Linear]:
 
 
 def _work(step: Step, tokens: float) -> float:
-    """Roughly the time that a step takes, in fp32 multiply-adds."""
+    """Estimate the time that fitting a step takes, in fp32 multiply-adds."""
     if isinstance(step, Experts):
         return sum(_work(own, tokens * step.chosen / len(step.experts)) for e in step.experts for own in e.steps)
     if not isinstance(step, Project):

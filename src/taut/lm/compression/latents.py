@@ -1,4 +1,4 @@
-"""Palu (Chang et al., 2024): a low-rank basis for each group of heads, with ranks shared out by Fisher scores.
+"""Calibrate Palu (Chang et al., 2024): find a low-rank basis for each group of heads, with ranks by Fisher score.
 
 The whitened SVD of W keeps the leading eigenvectors U of W X X^T W^T, and gives U U^T W. So the bases come from the
 keys and values themselves, and serve whatever format the projections have.
@@ -26,7 +26,7 @@ _GRADIENT_TEXTS, _GRADIENT_TOKENS = 4, 256
 
 
 def fisher_scores(source: Source, texts: Sequence[list[int]], device: Device) -> np.ndarray:
-    """[layer][keys, values]: the RMS gradient of the next-token loss in the rows that make them."""
+    """Return the RMS gradient of the next-token loss in the key and value weights, as [layer][keys, values]."""
     plan, layers = source.plan, attention_steps(source.plan)
     makers = {value.buffer: step for step in plan.steps for value in step.outputs}
     readers: dict[int, list[tuple[int, int]]] = {}
@@ -38,10 +38,10 @@ def fisher_scores(source: Source, texts: Sequence[list[int]], device: Device) ->
     squares = np.zeros((len(layers), 2))
     for text in texts:
         buffers = run_steps(plan.steps, source.weights, text, {}, device)
-        slopes = softmax(buffers[plan.steps[-1].outputs[0].buffer], axis=1)
-        slopes[np.arange(len(text) - 1), text[1:]] -= 1
-        slopes[-1] = 0
-        for step, gradients, own in walk_back(plan, source.weights, buffers, slopes, device):
+        logit_grads = softmax(buffers[plan.steps[-1].outputs[0].buffer], axis=1)
+        logit_grads[np.arange(len(text) - 1), text[1:]] -= 1
+        logit_grads[-1] = 0
+        for step, gradients, own in walk_back(plan, source.weights, buffers, logit_grads, device):
             if own is not buffers:
                 continue
             for value, gradient in zip(step.outputs, gradients, strict=True):
@@ -52,7 +52,7 @@ def fisher_scores(source: Source, texts: Sequence[list[int]], device: Device) ->
 
 
 def share_ranks(scores: np.ndarray, width: int, ratio: float) -> np.ndarray:
-    """In proportion to the scores, with what exceeds the width given to the others."""
+    """Share out ranks in proportion to the scores. Whatever exceeds the width goes to the others."""
     step = _RANK_STEP if width >= 4 * _RANK_STEP else 16
     scores = np.maximum(scores, 1e-9 * scores.max() + 1e-300)
     ranks, is_full = np.zeros(scores.shape), np.zeros(scores.shape, bool)

@@ -1,4 +1,4 @@
-"""How much KL each matrix's rounding error causes, for all matrices from the same few backward passes.
+"""Measure how much KL each matrix's quantization error causes, for all matrices from the same few backward passes.
 
 To second order, a change d of the logits costs d^T F d / 2, with F the covariance of the predicted distribution. Draw
 a vector with that covariance and pass it back, and the cost of a change e of a matrix's outputs is the expectation of
@@ -37,7 +37,7 @@ _GRADIENT_TOKENS = 256  # Every activation of a text is held at once.
 def probe_losses(
     source: Source, chunks: list[list[int]], folder: Path, device: Device, progress: Progress
 ) -> dict[str, float]:
-    """The probe's error is measured on other chunks than it is fitted to, as the final error will be."""
+    """Fit a probe, and measure its errors on other chunks than it was fitted to, as the final error will be."""
     methods, fitted = dict.fromkeys(source.plan.linears(), PROBE), spread(chunks[::2], _PROBE_CHUNKS)
     probe = fit_model(source, methods, fitted, folder, device, partial(progress, "Probing"))
     texts = [chunk[:_GRADIENT_TOKENS] for chunk in spread(chunks[1::2] or chunks, _GRADIENT_TEXTS)]
@@ -49,11 +49,11 @@ def probe_losses(
 
 
 def output_errors(
-    step: Project | Embed | Experts, rounded: Weights, text: list[int], buffers: dict[int, np.ndarray], device: Device
+    step: Project | Embed | Experts, quantized: Weights, text: list[int], buffers: dict[int, np.ndarray], device: Device
 ) -> dict[str, np.ndarray]:
-    """What each of the step's matrices, or its experts together, get wrong when given the original's inputs."""
+    """Return the output error of each of the step's matrices, or of its experts together, on the original's inputs."""
     given = {Value(value.buffer, buffers[value.buffer].shape[1]): buffers[value.buffer] for value in step.inputs}
-    found = run_steps([step], rounded, text[: len(buffers[step.outputs[0].buffer])], given, device)
+    found = run_steps([step], quantized, text[: len(buffers[step.outputs[0].buffer])], given, device)
     named = step.linears if isinstance(step, Project) else [step.table if isinstance(step, Embed) else step]
     return {
         part.name: found[value.buffer] - columns_of(buffers, value)
@@ -62,9 +62,9 @@ def output_errors(
 
 
 def measure_losses(
-    source: Source, rounded: Weights, texts: list[list[int]], device: Device, advance: Callable[[float], None]
+    source: Source, quantized: Weights, texts: list[list[int]], device: Device, advance: Callable[[float], None]
 ) -> dict[str, float]:
-    """The KL, in nats a token, that each matrix of `rounded` would cause if it alone replaced the original."""
+    """Return the KL, in nats per token, that each quantized matrix would cause if it alone replaced the original."""
     plan, random = source.plan, np.random.default_rng(0)
     losses = dict.fromkeys(plan.linears(), 0.0)
     advance(0.0)
@@ -75,10 +75,10 @@ def measure_losses(
         draw -= chances * draw.sum(axis=1, keepdims=True)
         for step, gradients, own in walk_back(plan, source.weights, buffers, draw, device):
             if isinstance(step, Project | Embed):
-                errors = output_errors(step, rounded, text, own, device)
+                errors = output_errors(step, quantized, text, own, device)
                 for (name, error), gradient in zip(errors.items(), gradients, strict=True):
                     losses[name] += float(np.square(np.einsum("to,to->o", gradient, error), dtype=np.float64).sum())
-                rounded.checkpoint.release()
+                quantized.checkpoint.release()
         del buffers, own
         advance(number / len(texts))
     return {name: loss / (2 * sum(map(len, texts))) for name, loss in losses.items()}

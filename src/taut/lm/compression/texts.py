@@ -1,4 +1,4 @@
-"""Which text a compression is fitted on, and which it is scored on."""
+"""Choose the text that a model is calibrated on, and the held-out text that it is scored on."""
 
 import shutil
 import warnings
@@ -22,9 +22,9 @@ from taut.report.progress import Progress
 from taut.store.workspace import remembered
 
 FILE_CHUNKS = 64
-WRITTEN_CHUNKS = 32
+SAMPLED_CHUNKS = 32
 HELD_OUT_CHUNKS = 4
-# The copy that writes the calibration text: quick to make, several times as fast as the original, and close to it.
+# A copy in this format samples the calibration text. It is quick to make, fast to run, and close to the original.
 DRAFT = Rotated(6, scale_tries=1)
 _DRAFT_TABLES = Rotated(7, scale_tries=1)
 
@@ -40,7 +40,7 @@ class Text:
 
 
 class Texts:
-    """A file's text is read at once. The model writes what is missing only when it is needed."""
+    """The calibration text and the held-out text. A file is read at once, and the rest is sampled only if needed."""
 
     def __init__(self, source: Source, file: Path | None, documents: list[Document] | None) -> None:
         self._source = source
@@ -59,19 +59,20 @@ class Texts:
                 self.held_out = Text(name_of(file), unseen)
 
     def complete(self, *, fitting: bool, work: Path, device: Device, progress: Progress) -> None:
+        """Sample the held-out text if it is missing, and with `fitting` also the calibration text."""
         if fitting and self.fitting.origin != OWN_TEXT:
             self._warn_if_short()
-        wanted = WRITTEN_CHUNKS if fitting and not self.fitting.chunks else 0
+        wanted = SAMPLED_CHUNKS if fitting and not self.fitting.chunks else 0
         if wanted or not self.held_out.chunks:
-            write = partial(self._write, HELD_OUT_CHUNKS + wanted, work / "draft", device, progress)
-            written = remembered(work / f"text-{wanted}.json", write)
-            self.held_out.chunks = self.held_out.chunks or written[:HELD_OUT_CHUNKS]
-            self.fitting.chunks = self.fitting.chunks or written[HELD_OUT_CHUNKS:]
+            sample = partial(self._sample, HELD_OUT_CHUNKS + wanted, work / "draft", device, progress)
+            sampled = remembered(work / f"text-{wanted}.json", sample)
+            self.held_out.chunks = self.held_out.chunks or sampled[:HELD_OUT_CHUNKS]
+            self.fitting.chunks = self.fitting.chunks or sampled[HELD_OUT_CHUNKS:]
 
     def openings(self, count: int = HELD_OUT_CHUNKS) -> list[list[int]]:
         return openings(count, self._source.plan.vocabulary, self._tokenizer, self._template)
 
-    def _write(self, count: int, folder: Path, device: Device, progress: Progress) -> list[list[int]]:
+    def _sample(self, count: int, folder: Path, device: Device, progress: Progress) -> list[list[int]]:
         plan = self._source.plan
         methods = {name: _DRAFT_TABLES if linear.role == "head" else DRAFT for name, linear in plan.linears().items()}
         draft = fit_model(self._source, methods, [], folder, device, partial(progress, "Drafting a quick copy"))

@@ -1,1 +1,1 @@
-"""Other tools' model files, in and out."""
+"""Export taut models in other tools' formats."""

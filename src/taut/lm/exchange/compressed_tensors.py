@@ -1,4 +1,4 @@
-"""A taut model as a compressed-tensors checkpoint, the format that vLLM serves, with the same codes and scales."""
+"""Export a taut model as a compressed-tensors checkpoint for vLLM, with the same codes and scales."""
 
 import json
 import math
@@ -38,12 +38,12 @@ def _as_integers(matrix: Matrix) -> GroupedMatrix | None:
 
 
 def _served_group(matrix: GroupedMatrix) -> int:
-    """vLLM takes groups of 32, 64 and 128, so a wider one repeats its scale."""
+    """Return the group size to export. vLLM takes 32, 64 and 128, so a wider group repeats its scale."""
     return math.gcd(matrix.grid.group, 128)
 
 
 def _packed_tensors(name: str, matrix: GroupedMatrix, dtype: np.dtype[Any]) -> dict[str, np.ndarray | Deferred] | None:
-    """None unless the model's own type holds the scales, since they are loaded in that type."""
+    """Return the matrix's tensors, or None if the model's type, in which scales are loaded, would round them."""
     outputs, bits = matrix.outputs, matrix.grid.bits
     groups = np.arange(0, matrix.inputs, _served_group(matrix)) // matrix.grid.group
     scales = matrix.group_scales(ALL_TILES)[:outputs, groups] * np.float32(matrix.scale)

@@ -1,4 +1,4 @@
-"""taut export: checks the model and the destination, and hands them to the format's writer."""
+"""Implement `taut export`: check the model and the destination, and hand them to the format's writer."""
 
 import os
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Packed matrices as llama.cpp's blocks. A matrix that no GGUF type holds exactly has no type here."""
+"""Encode packed matrices as llama.cpp's blocks. A matrix that no GGUF type holds exactly has no type here."""
 
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
@@ -45,7 +45,7 @@ def kind_of(matrix: Matrix) -> Kind | None:
 
 @interruptible
 def encode(matrix: Matrix, kind: Kind) -> np.ndarray:
-    """Bytes as [output][the row's blocks], for the type that `kind_of` gave."""
+    """Return bytes as [output][the row's blocks], for the type that `kind_of` gave."""
     if matrix.exact_dtype is not None:
         return raw_bytes(matrix.export(matrix.exact_dtype)).reshape(matrix.outputs, -1)
     if isinstance(matrix, LevelMatrix):
@@ -63,7 +63,7 @@ def _halves(scales: np.ndarray) -> np.ndarray:
 
 
 def _stacked(codes: np.ndarray, block: int, runs: int, bits: int, run: int | None = None) -> np.ndarray:
-    """The low `bits` of each code, as [row][block][bytes]. Neighbouring `runs` share bytes, low bits first."""
+    """Pack the low `bits` of each code, as [row][block][bytes]. Neighbouring `runs` share bytes, low bits first."""
     split = (codes & (1 << bits) - 1).reshape(len(codes), -1, runs, run or block // runs)
     joined = np.bitwise_or.reduce(split << (bits * np.arange(runs, dtype=np.uint8))[:, None], axis=2)
     return np.asarray(joined).reshape(len(codes), codes.shape[1] // block, -1)

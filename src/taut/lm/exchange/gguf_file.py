@@ -1,4 +1,4 @@
-"""A taut model as a GGUF file, with the same codes and scales."""
+"""Export a taut model as a GGUF file, with the same codes and scales."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -127,7 +127,7 @@ class _Tensors:
 
 
 def _add_sampling(writer: gguf.GGUFWriter, source: Source) -> None:
-    """llama.cpp samples with these unless its user names others."""
+    """Write the model's sampling settings, which llama.cpp uses unless its user names others."""
     adders: dict[str, Callable[[float], None]] = {
         "temperature": lambda value: writer.add_sampling_temp(float(value)),
         "top_k": lambda value: writer.add_sampling_top_k(min(int(value), source.plan.vocabulary)),

@@ -1,4 +1,4 @@
-"""A plan as llama.cpp's keys. Its architectures are fixed code, so what that code cannot do is refused here."""
+"""Write a plan as GGUF metadata. llama.cpp's architectures are fixed code, so refuse what that code cannot do."""
 
 import math
 import warnings
@@ -27,7 +27,8 @@ ARCHITECTURES = {
     "qwen3_moe": MODEL_ARCH.QWEN3MOE,
 }
 _GRANITES = (MODEL_ARCH.GRANITE, MODEL_ARCH.GRANITE_MOE)
-LLAMAS = (MODEL_ARCH.LLAMA, *_GRANITES)  # These rotate neighbouring dimensions, and take a factor for each frequency.
+# In these, RoPE pairs neighbouring dimensions, and takes a factor for each frequency.
+LLAMAS = (MODEL_ARCH.LLAMA, *_GRANITES)
 _GELU_USERS = (MODEL_ARCH.GEMMA3, MODEL_ARCH.GPT2, MODEL_ARCH.GPTNEOX)
 _GEMMA_27B_LAYERS = 62
 
@@ -51,12 +52,12 @@ class Description:
 
     @property
     def fixed_scale(self) -> float:
-        """Of attention scores, where llama.cpp takes none from the file."""
+        """Return the scale that llama.cpp gives attention scores where it takes none from the file."""
         is_27b = self.architecture == MODEL_ARCH.GEMMA3 and len(self.layers) == _GEMMA_27B_LAYERS
         return float((self._embed.table.inputs // self.heads.queries if is_27b else self.heads.size) ** -0.5)
 
     def write(self, writer: GGUFWriter) -> dict[str, np.ndarray]:
-        """Returns the tensors that belong with these keys."""
+        """Write the metadata, and return the tensors that belong with it."""
         plan, norms = self.plan, [step for step in self.plan.steps if isinstance(step, Normalize)]
         inner = next(linear.inputs for linear in plan.linears().values() if linear.role == "down")
         writer.add_block_count(len(self.layers))
@@ -95,7 +96,7 @@ class Description:
         return self._write_ropes(writer) if self._ropes else {}
 
     def _write_functions(self, writer: GGUFWriter) -> None:
-        """llama.cpp has one GELU, the tanh form, and uses it for the exact one too."""
+        """Check the activations, and write any softcap. llama.cpp uses the tanh form of GELU for the exact one too."""
         for step in self.plan.all_steps():
             if isinstance(step, Activate) and step.function == "tanh":
                 writer.add_final_logit_softcapping(step.limit)
@@ -119,32 +120,32 @@ class Description:
         by_window = {bool(step.window): self._ropes[step.inputs[3]] for step in self.layers}
         rope = by_window.get(False) or by_window[True]
         if self.architecture == MODEL_ARCH.GEMMA3 and (local := by_window.get(True)):
-            if not np.allclose(_slowing(local, local.frequencies), 1):
+            if not np.allclose(_frequency_divisors(local, local.frequencies), 1):
                 raise self.refuse("scaled rotations in its windowed layers")
             writer.add_rope_freq_base_swa(local.base)
         if self.rotary < self.heads.size and self.architecture not in (MODEL_ARCH.PHI3, MODEL_ARCH.GPTNEOX):
             raise self.refuse("heads that rotate only in part")
         writer.add_rope_dimension_count(self.rotary)
         writer.add_rope_freq_base(rope.base)
-        slowing, factor, tensors = _slowing(rope, rope.frequencies), rope.factor, {}
+        divisors, factor, tensors = _frequency_divisors(rope, rope.frequencies), rope.factor, {}
         if rope.long_frequencies and rope.long_after and self.architecture in (MODEL_ARCH.PHI3, *LLAMAS):
             writer.add_rope_scaling_type(RopeScalingType.LONGROPE)
             writer.add_rope_scaling_orig_ctx_len(rope.long_after)
             tensors = {
-                "rope_factors_long.weight": _slowing(rope, rope.long_frequencies),
-                "rope_factors_short.weight": slowing,
+                "rope_factors_long.weight": _frequency_divisors(rope, rope.long_frequencies),
+                "rope_factors_short.weight": divisors,
             }
         elif rope.yarn:
             writer.add_rope_scaling_type(RopeScalingType.YARN)
             writer.add_rope_scaling_factor(rope.yarn[0])
             writer.add_rope_scaling_orig_ctx_len(rope.yarn[1])
-            factor /= 1 + 0.1 * math.log(rope.yarn[0])  # llama.cpp brings this itself.
-        elif np.allclose(slowing, slowing[0]) and not rope.long_frequencies:
-            if not np.allclose(slowing, 1):
+            factor /= 1 + 0.1 * math.log(rope.yarn[0])  # llama.cpp applies this factor itself.
+        elif np.allclose(divisors, divisors[0]) and not rope.long_frequencies:
+            if not np.allclose(divisors, 1):
                 writer.add_rope_scaling_type(RopeScalingType.LINEAR)
-                writer.add_rope_scaling_factor(float(slowing[0]))
+                writer.add_rope_scaling_factor(float(divisors[0]))
         elif self.architecture in LLAMAS:
-            tensors = {"rope_freqs.weight": slowing}
+            tensors = {"rope_freqs.weight": divisors}
         else:
             raise self.refuse("a factor for each rotary frequency")
         if not math.isclose(factor, 1):
@@ -154,5 +155,5 @@ class Description:
         return tensors
 
 
-def _slowing(rope: Rope, frequencies: tuple[float, ...]) -> np.ndarray:
+def _frequency_divisors(rope: Rope, frequencies: tuple[float, ...]) -> np.ndarray:
     return np.asarray(rope.base ** -(np.arange(len(frequencies)) / len(frequencies)) / frequencies, np.float32)

@@ -1,4 +1,4 @@
-"""tokenizer.json as GGUF's keys. llama.cpp has its own code for each way to split text, and ours must match one."""
+"""Write tokenizer.json as GGUF metadata. llama.cpp has its own code for each pre-tokenizer, and one must match."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _WORDS = rf"{_CONTRACTIONS}|{_OPENER}\p{{L}}+|DIGITS| ?[^\s\p{{L}}\p{{N}}]+[\r\n
 _CASED = (
     rf"{_OPENER}{_UPPER}*{_LOWER}+END|{_OPENER}{_UPPER}+{_LOWER}*END|DIGITS| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 )
-# The steps of a pre-tokenizer, and whether a word that is a token skips the merges, to llama.cpp's name for both.
+# Gives llama.cpp's name for the steps of a pre-tokenizer and the setting ignore_merges.
 _SPLITTINGS: dict[tuple[tuple[str, ...], bool], str] = {
     (("words",), False): "gpt-2",
     (("digits", "words"), False): "smollm",
@@ -108,7 +108,10 @@ def add_tokenizer(writer: GGUFWriter, source: Source, model_name: str) -> None:
 
 
 def _add_name(writer: GGUFWriter, name: str, added_tokens: list[dict[str, Any]]) -> None:
-    """GGUF cannot say that a token swallows the spaces beside it. llama.cpp assumes so if the name holds "phi3"."""
+    """Write the model's name.
+
+    GGUF cannot say that a token strips the spaces beside it. llama.cpp assumes so if the name holds "phi3".
+    """
     swallowing = [added["content"] for added in added_tokens if added["lstrip"] or added["rstrip"]]
     # Under such a name it cannot load a model that lacks one of these.
     has_its_tokens = {"</s>", "<unk>", "<s>", "<|endoftext|>"} <= {added["content"] for added in added_tokens}

@@ -1,4 +1,4 @@
-"""A taut model as an ordinary Hugging Face checkpoint."""
+"""Export a taut model as an ordinary Hugging Face checkpoint."""
 
 import shlex
 import warnings
@@ -27,8 +27,8 @@ from taut.store.text import FETCH_AGAIN
 
 @dataclass(frozen=True)
 class Exported:
-    size: int  # Bytes of weights.
-    fidelity: str  # A sentence on whether anything was rounded.
+    size: int  # The weights take this many bytes.
+    fidelity: str  # This sentence says whether anything was rounded.
 
 
 def original_of(source: Source, *, quoted: bool = True) -> str:
@@ -43,13 +43,13 @@ def advice_to_refit(source: Source, recipe: str) -> str:
 
 
 def model_dtype(plan: Plan, weights: Weights) -> np.dtype[Any]:
-    """That of the norms, which is the type that the source had."""
+    """Return the type of the norms' weights, which is the type that the source had."""
     name, shape = next(plan.plain_tensors())
     return weights.tensor(name, *shape).dtype
 
 
 def decoded(linears: list[Linear], weights: Weights, usual_dtype: np.dtype[Any]) -> Deferred:
-    """The tensor that holds these matrices: one, or a stack."""
+    """Return the tensor that holds one matrix or a stack of experts. It is decoded when it is written."""
     matrices, first = [*map(weights.matrix, linears)], linears[0]
     dtypes = {usual_dtype if matrix.exact_dtype is None else matrix.exact_dtype for matrix in matrices}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
@@ -98,7 +98,7 @@ def write_checkpoint(
     release: Callable[[], None],
     carried: tuple[str, ...] | None = None,
 ) -> int:
-    """Returns the bytes of its weights."""
+    """Write the checkpoint, and return the bytes of its weights."""
     total, written = sum(tensor.nbytes for tensor in tensors.values()), 0
 
     def reporting(tensor: Deferred) -> Deferred:

@@ -33,7 +33,7 @@ _Owner = Linear | tuple[str, int]  # An owner is a matrix, or a vector's name an
 
 @dataclass(frozen=True)
 class _Origin:
-    """Channel i of an input is proportional to row `rows[i]` of each of these tensors."""
+    """The source of an input's channels. Channel i is proportional to row `rows[i]` of each of these tensors."""
 
     rows: np.ndarray
     owners: Sequence[_Owner]
@@ -106,7 +106,8 @@ def _origin(x: Value, makers: dict[int, Step]) -> _Origin | None:
             channels = channels // heads.size // (heads.queries // heads.kv) * maker.head_stride + channels % heads.size
         case _:
             return None
-    if not isinstance(product := makers[made.buffer], Project):
+    product = makers[made.buffer]
+    if not isinstance(product, Project):
         return None
     linear = product.linears[[y.buffer for y in product.outputs].index(made.buffer)]
     return _Origin(made.offset + channels, [linear, *[(f"{linear.name}.bias", linear.outputs)] * linear.bias])
