@@ -1,4 +1,4 @@
-"""A server on loopback: in a process of its own, or in this one, where a test can hold up its passes."""
+"""Start a server on loopback: in a process of its own, or in this one, where a test can hold up its steps."""
 
 import contextlib
 import json
@@ -46,7 +46,7 @@ class Client:
         )
 
     def send(self, path, body=None, **headers):
-        """The status and the text."""
+        """Return the response's status and text."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {self.key}"} | headers)
         try:
@@ -56,7 +56,7 @@ class Client:
             return refusal.code, refusal.read().decode()
 
     def open(self, **body):
-        """A connection on which a completion has been asked for."""
+        """Ask for a completion, and return the open connection."""
         data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self.port), 60)
         connection.sendall(
             b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
@@ -72,7 +72,7 @@ class Client:
 
 @contextlib.contextmanager
 def served(folder, *options, key="none"):
-    """It must then stop cleanly, having logged nothing."""
+    """Run the server in a process of its own. It must stop cleanly, having logged nothing."""
     line = [sys.executable, "-m", "taut", "serve", folder, "--port", 0, "--threads", 1, *options]
     with subprocess.Popen([*map(str, line)], stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -89,14 +89,14 @@ def served(folder, *options, key="none"):
 
 
 class Gate:
-    """Each pass of the engine takes a permit while the gate is shut, and is noted."""
+    """A gate records each step of the engine. While it is shut, a step needs a permit."""
 
     def __init__(self, engine):
-        self.passes, self.is_shut, self.permits, self.most_bytes = [], False, threading.Semaphore(0), 0
+        self.steps, self.is_shut, self.permits, self.most_bytes = [], False, threading.Semaphore(0), 0
         forward = engine.forward
 
         def gated(*feeds):
-            self.passes.append([len(feed.tokens) for feed in feeds])
+            self.steps.append([len(feed.tokens) for feed in feeds])
             while self.is_shut and not self.permits.acquire(timeout=0.005):
                 pass
             logits = forward(*feeds)
@@ -106,9 +106,9 @@ class Gate:
         engine.forward = gated
 
     def allow(self, count):
-        target = len(self.passes) + count
+        target = len(self.steps) + count
         self.permits.release(count)
-        wait_until(lambda: len(self.passes) >= target)
+        wait_until(lambda: len(self.steps) >= target)
 
 
 @contextlib.contextmanager
@@ -117,7 +117,8 @@ def running(folder, **options):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client, server = Client(listener.getsockname()[1]), _Server(service, ready.set)
-        client.scheduler, client.server, client.gate = service.scheduler, server, Gate(service.scheduler._engine)
+        client.worker, client.scheduler, client.server = service.worker, service.worker.scheduler, server
+        client.gate = Gate(client.scheduler.engine)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
@@ -125,6 +126,6 @@ def running(folder, **options):
             yield client
         finally:
             server.should_exit, client.gate.is_shut = True, False
-            service.scheduler.close()
+            service.worker.close()
             thread.join()
-    assert service.scheduler.memory.used == 0
+    assert service.worker.scheduler.memory.used == 0

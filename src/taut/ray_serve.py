@@ -43,12 +43,12 @@ class _Replica:
         return _Forward(self._app)
 
     def check_health(self) -> None:
-        if not self._service.scheduler.is_open:
+        if not self._service.worker.is_open:
             raise RuntimeError("the scheduler has stopped")
 
     async def __del__(self) -> None:
         if hasattr(self, "_service"):
-            await asyncio.to_thread(self._service.scheduler.close)
+            await asyncio.to_thread(self._service.worker.close)
 
 
 def build(args: dict[str, Any]) -> serve.Application:

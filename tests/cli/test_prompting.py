@@ -1,13 +1,17 @@
 """What `run` and `chat` make of standard input, of the model's sampling settings and of its reasoning."""
 
+import inspect
+import re
 import subprocess
 import sys
 
 import dialects
+import pytest
 import tiny
 from commands import command, output
 
 import taut
+from taut.cli import generate
 
 
 def answer(folder, text, **options):
@@ -57,3 +61,29 @@ def test_reasoning_can_be_turned_off(original, copy):
     assert output("chat", folder, "--no-think", "--max-tokens", 12, given="Hi\n") == expected
     status, _, said = command("run", folder, "Hi", "--no-think", "--raw")
     assert status == 1 and "--no-think needs the chat template" in said
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt": "Hi", "json_schema": "{'a': 1}"}, "--json-schema is not valid JSON"),
+        ({"prompt": "Hi", "json_schema": "absent"}, "Cannot read absent"),
+        ({"prompt": "Hi", "json_schema": "null"}, "null holds null"),
+        ({"prompts": "blank"}, "blank has no prompts"),
+        ({"prompts": "long"}, "long, line 3: The prompt has"),
+    ],
+)
+def test_a_bad_schema_or_file_of_prompts_is_named(original, tmp_path, monkeypatch, capsys, options, message):
+    monkeypatch.chdir(tmp_path)
+    for name, text in {"null": "null", "blank": " \n", "long": "Hi\n\n" + "a" * 200}.items():
+        (tmp_path / name).write_text(text)
+    defaults = {name: each.default for name, each in inspect.signature(generate.run).parameters.items()}
+    with pytest.raises(taut.InputError, match=message):
+        generate.run(**defaults | {"folder": str(original)} | options)
+    assert not capsys.readouterr().out
+
+
+def test_a_plain_run_imports_nothing_of_the_server_or_of_grammars(original):
+    line = [sys.executable, "-X", "importtime", "-m", "taut", "run", original, "Hi", "--max-tokens", "1"]
+    imported = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stderr
+    assert "scheduler" in imported and not re.search("llguidance|prometheus|fastapi", imported)

@@ -64,7 +64,7 @@ def test_the_commands_run_a_compressed_folder_as_the_cpu_does(gpu, compressed, t
     speed = json.loads(printed("bench", compressed, "--prompt", 1, "--generate", 0, "--repetitions", 1, "--json"))
     assert speed["kernels"] == gpu.tier
     service = Service(ServerSettings(str(compressed), device="cuda"))
-    assert service.scheduler.memory._engines[0].device.is_gpu
+    assert service.worker.scheduler.engine.device.is_gpu
 
 
 def test_a_decode_step_is_captured_once_and_never_waits_for_the_gpu(gpu, monkeypatch):

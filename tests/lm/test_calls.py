@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from taut.lm.calls.form import COMMON
 from taut.lm.calls.grammars import ReplyFormat
 from taut.lm.calls.parsing import CallParser
-from taut.lm.generate.grammar import Vocabulary
-from taut.lm.server.errors import ApiError
+from taut.lm.generate.grammar import SchemaError, Vocabulary
 
 TYPES = {"code": "string", "days": "integer", "ports": "array", "note": ["string", "null"], "map": "object"}
 FUNCTIONS = {"tide": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "tide.now": {}}
@@ -167,7 +166,7 @@ def test_a_strict_call_may_follow_text_but_must_follow_its_schema(tmp_path, form
     ],
 )
 def test_what_tags_cannot_enforce_is_refused_by_name(tmp_path, schema, named):
-    with pytest.raises(ApiError, match=f"tide use .*{named}"):
+    with pytest.raises(SchemaError, match=f"tide use .*{named}"):
         constraint(Dialect(tmp_path, "parameters"), functions={"tide": schema})
 
 
@@ -192,7 +191,7 @@ def test_a_grammar_does_not_grow_with_the_square_of_a_schema(tmp_path):
 
     dialect = Dialect(tmp_path, "parameters")
     assert size(1) < 400_000
-    with pytest.raises(ApiError, match="over 8,000,000 characters"):
+    with pytest.raises(SchemaError, match="over 8,000,000 characters"):
         size(200)
 
 

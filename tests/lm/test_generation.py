@@ -20,7 +20,7 @@ def model(compressed):
 
 @pytest.fixture
 def script(monkeypatch):
-    """Makes a model emit the given tokens, whatever its logits."""
+    """Make a model emit the given tokens, whatever its logits."""
 
     def start(tokens):
         remaining = iter(tokens)
@@ -44,7 +44,7 @@ def test_a_seed_repeats_and_streaming_changes_nothing(model):
     assert model.generate("Hi", **options | {"seed": 8}) != text
 
 
-def test_a_reused_prefix_changes_nothing_and_is_not_read_twice(model, compressed, monkeypatch):
+def test_a_reused_prefix_changes_nothing_and_is_not_prefilled_twice(model, compressed, monkeypatch):
     model.generate("a shared start, then this", max_tokens=5)
     fed, forward = [], model._engine.forward
     monkeypatch.setattr(model._engine, "forward", lambda feed: fed.append(len(feed.tokens)) or forward(feed))
@@ -202,3 +202,32 @@ def test_nan_logits_are_an_error_not_text(original, copy):
     tiny.edit_tensors(folder, lambda tensors: tensors["model.norm.weight"][3].fill_(np.nan))
     with pytest.raises(taut.ModelError, match="nan"):
         taut.load(folder).generate("a")
+
+
+@pytest.mark.parametrize("schema", [{}, True])
+def test_an_empty_schema_allows_any_json(model, monkeypatch, schema):
+    """The model would write the text to its end, but the schema lets nothing follow a whole value."""
+    wanted, forward = model.encode("a[1, null] and so on"), model._engine.forward
+
+    def prefer_wanted(feed):
+        logits = forward(feed)
+        logits[0, wanted[len(feed.sequence.tokens)]] += 50
+        return logits
+
+    monkeypatch.setattr(model._engine, "forward", prefer_wanted)
+    reply = model.stream("a", json_schema=schema)
+    assert ("".join(reply), reply.finish_reason) == ("[1, null]", "stop")
+
+
+@pytest.mark.parametrize(
+    "schema", [False, '{"type": "object"}', {"const": {1}}, {"const": np.nan}, {"const": "\ud800"}, {"type": "thing"}]
+)
+def test_a_bad_schema_is_named_before_any_streaming(model, schema):
+    with pytest.raises(taut.InputError, match="json_schema"):
+        model.stream("a", json_schema=schema)
+
+
+def test_json_that_is_cut_short_gives_a_warning(model):
+    with pytest.warns(taut.TautWarning, match="before its JSON was complete") as caught:
+        assert model.generate("a", json_schema={"const": [1, 2]}, max_tokens=2) == "[1"
+    assert caught[0].filename == __file__

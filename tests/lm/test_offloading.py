@@ -124,7 +124,7 @@ def fed_tokens(model, prompt):
     fed, forward = [], model._engine.forward
     model._engine.forward = lambda feed: fed.append(len(feed.tokens)) or forward(feed)
     model.generate(prompt, max_tokens=1)
-    return fed[0]
+    return sum(fed)
 
 
 @pytest.mark.parametrize("kv", ["f16", "q4"])

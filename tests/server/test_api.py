@@ -12,7 +12,7 @@ import openai
 import pydantic
 import pytest
 import tiny
-from commands import command
+from commands import command, output
 from scipy.special import log_softmax
 from serving import served, wait_until
 
@@ -177,6 +177,26 @@ def test_output_follows_a_schema(server):
         found = server.openai.chat.completions.parse(model="tiny", messages=HI, response_format=Answer, seed=seed)
         assert isinstance(found.choices[0].message.parsed, Answer) and found.choices[0].finish_reason == "stop"
     assert server.chat(response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
+
+
+def test_python_the_command_line_and_the_server_give_the_same_replies(server, model, prepared, tmp_path):
+    schema = {"type": "array", "items": CITY, "minItems": 4, "maxItems": 5}
+    prompts, options = ["Hi", "Where to?"], {"temperature": 1.0, "seed": 4, "max_tokens": 150}
+    response_format = {"type": "json_schema", "json_schema": {"name": "cities", "schema": schema}}
+    expected = [server.chat(p, response_format=response_format, **options).choices[0].message.content for p in prompts]
+    assert all(len(json.loads(text)) >= 4 for text in expected)
+    assert model.batch([[{"role": "user", "content": p}] for p in prompts], json_schema=schema, **options) == expected
+
+    (tmp_path / "schema").write_text(json.dumps(schema))
+    flags = ["--temperature", 1, "--seed", 4, "--max-tokens", 150, "--json-schema"]
+    lines = output(
+        "run", prepared, "--prompts", "-", "--lookup", *flags, tmp_path / "schema", given="Hi\r\n\nWhere to?"
+    )
+    assert [*map(json.loads, lines.splitlines())] == [
+        {"prompt": prompt, "reply": reply, "finish_reason": "stop"}
+        for prompt, reply in zip(prompts, expected, strict=True)
+    ]
+    assert output("chat", prepared, "--draft", prepared, *flags, json.dumps(schema), given="Hi\n") == expected[0] + "\n"
 
 
 def test_a_schema_that_would_overflow_the_stack_is_refused(server):

@@ -14,7 +14,7 @@ import tiny
 from serving import running, served, wait_until
 
 import taut
-from taut.lm.generate import grammar, scheduler
+from taut.lm.generate import admission, grammar
 from taut.lm.server import limits, replying, runner, service
 from taut.lm.server.errors import ApiError
 from taut.lm.server.requests import ChatRequest, CompletionRequest
@@ -28,7 +28,7 @@ def text(reply):
 
 
 def narrow(server):
-    """Opens a flood on a connection whose buffers are soon full."""
+    """Open a flood on a connection whose buffers are soon full."""
     server.server.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     connection = server.open(**FLOOD)
     wait_until(lambda: server.metric("generated_tokens_total") and not server.metric("running_replies"))
@@ -120,7 +120,7 @@ def test_a_request_with_many_choices_shares_the_batch(prepared):
     with running(prepared, max_streams=4, lookup=False) as server, ThreadPoolExecutor(2) as pool:
         server.gate.is_shut = True
         many = pool.submit(server.complete, "a", n=8, max_tokens=100, **ENDLESS)
-        wait_until(lambda: server.gate.passes)
+        wait_until(lambda: server.gate.steps)
         one = pool.submit(server.complete, "b", max_tokens=2, **ENDLESS)
         wait_until(lambda: server.metric("waiting_replies") == 5)
         server.gate.allow(3)
@@ -134,16 +134,16 @@ def test_a_request_with_many_choices_shares_the_batch(prepared):
 
 @pytest.mark.parametrize("limit", [{"max_streams": 1}, {"cache_memory": "400kB"}])
 def test_long_replies_take_turns_and_do_not_change(prepared, monkeypatch, limit):
-    monkeypatch.setattr(scheduler, "_TURN_TOKENS", 40)
+    monkeypatch.setattr(admission, "_TURN_TOKENS", 40)
     prompts, options = [tiny.PROSE[:600], tiny.PROSE[1:601]], {"logit_bias": {tiny.EOS: -100}}
     with running(prepared, lookup=False, **limit) as server, ThreadPoolExecutor(2) as pool:
         expected = [
             text(server.complete(prompt, max_tokens=most, **options))
             for prompt, most in zip(prompts, (200, 9), strict=True)
         ]
-        server.gate.is_shut, before = True, len(server.gate.passes)
+        server.gate.is_shut, before = True, len(server.gate.steps)
         long = pool.submit(server.complete, prompts[0], max_tokens=200, **options)
-        wait_until(lambda: len(server.gate.passes) > before)
+        wait_until(lambda: len(server.gate.steps) > before)
         short = pool.submit(server.complete, prompts[1], max_tokens=9, **options)
         wait_until(lambda: server.metric("waiting_replies") == 1)
         server.gate.allow(70)
@@ -156,24 +156,24 @@ def test_a_prompt_does_not_wait_for_all_those_of_another_request(prepared):
     with running(prepared) as server, ThreadPoolExecutor(2) as pool:
         server.gate.is_shut = True
         long = pool.submit(server.complete, [tiny.PROSE[at : at + 900] for at in range(2, 9)], max_tokens=1)
-        wait_until(lambda: server.gate.passes)
+        wait_until(lambda: server.gate.steps)
         short = pool.submit(server.complete, tiny.PROSE[1:901], max_tokens=1)
         wait_until(lambda: server.metric("waiting_replies") == 1)
         server.gate.is_shut = False
-        assert long.result() and short.result() and server.gate.passes[1] == [128, 128]
+        assert long.result() and short.result() and server.gate.steps[1] == [128, 128]
 
 
-def test_requests_with_the_same_start_still_read_it_about_once(prepared):
+def test_requests_with_the_same_start_still_prefill_it_about_once(prepared):
     with running(prepared) as server, ThreadPoolExecutor(3) as pool:
         server.gate.is_shut = True
         replies = [pool.submit(server.complete, tiny.PROSE[:900] + end, max_tokens=1) for end in "abc"]
         wait_until(lambda: server.metric("waiting_replies") + server.metric("running_replies") == 3)
         server.gate.is_shut = False
-        assert all(reply.result() for reply in replies) and sum(map(sum, server.gate.passes)) < 1100
+        assert all(reply.result() for reply in replies) and sum(map(sum, server.gate.steps)) < 1100
 
 
 def test_replies_that_outgrow_the_cache_do_not_keep_evicting_each_other(prepared, monkeypatch):
-    monkeypatch.setattr(scheduler, "_TURN_TOKENS", 40)
+    monkeypatch.setattr(admission, "_TURN_TOKENS", 40)
     with running(prepared, cache_memory="400kB", lookup=False) as server, ThreadPoolExecutor(2) as pool:
         server.gate.is_shut = True
         replies = [pool.submit(server.complete, start, max_tokens=750, **ENDLESS) for start in "ab"]

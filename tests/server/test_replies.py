@@ -23,14 +23,14 @@ def call(name="tide", days=2):
     return f"<tool_call>\n<function={name}>\n<parameter=days>\n{days}\n</parameter>\n</function>\n</tool_call>"
 
 
-def script(engine, tokens, prompt_length=lambda sequence: sequence.prompt_length):
-    """Makes the model prefer `tokens`, and then its end token."""
+def script(engine, tokens):
+    """Make the model prefer `tokens`, and then its end token."""
     forward = engine.forward
 
     def scripted(*feeds):
         logits = forward(*feeds)
         for row, feed in zip(logits, [feed for feed in feeds if feed.wanted], strict=True):
-            row[[*tokens[len(feed.sequence.tokens) - prompt_length(feed.sequence) :], tiny.EOS][0]] += 50
+            row[[*tokens[len(feed.sequence.tokens) - feed.sequence.prompt_length :], tiny.EOS][0]] += 50
         return logits
 
     engine.forward = scripted
@@ -41,10 +41,10 @@ def scripted_server(folder, text, special):
     tiny.save(tiny.build(max_position_embeddings=1024), folder)
     tokenizer, tokens = dialects.save(folder, text, special), []
     with running(folder, lookup=False) as server:
-        script(server.scheduler._engine, tokens)
+        script(server.scheduler.engine, tokens)
 
         def answer(reply, messages=HI, **options):
-            """Returns the reasoning, content, calls and finish reason, which streaming must not change."""
+            """Return the reasoning, content, calls and finish reason, which streaming must not change."""
             tokens[:] = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
             options = {"max_tokens": None} | options
             (choice,) = server.chat(messages, **options).choices
@@ -222,8 +222,20 @@ def test_python_keeps_reasoning_markers_and_stops_at_special_tokens(original, co
     dialects.save(folder := copy(original), tiny.TEMPLATE, ["[THINK]", "[/THINK]"])
     model = taut.load(folder)
     tokens = Tokenizer(folder, tiny.VOCABULARY).encode("[THINK]a[/THINK]b<s>c<end>d", add_special_tokens=False)
-    script(model._engine, tokens, lambda _: len(model.encode(HI)))
+    script(model._engine, tokens)
     assert (model.chat(HI), model.chat(HI, stop="<end>")) == ("[THINK]a[/THINK]bcd", "[THINK]a[/THINK]bc")
+
+
+@pytest.mark.parametrize("opening", ["", "[THINK]"], ids=["asked for", "opened by the template"])
+def test_python_returns_only_the_json_after_reasoning(original, copy, opening):
+    prompt = "{% if enable_thinking %}" + opening + "{% endif %}"
+    dialects.save(folder := copy(original), dialects.template(prompt=prompt), ["[THINK]", "[/THINK]"])
+    model, options = taut.load(folder), {"reasoning_effort": "low"}
+    written = '[THINK]hm[/THINK]\n{"days": 2}'.removeprefix(opening)
+    tokens = Tokenizer(folder, tiny.VOCABULARY).encode(written, add_special_tokens=False)
+    script(model._engine, tokens)
+    assert model.chat(HI, **options) == written
+    assert model.chat(HI, json_schema=DAYS, **options) == '{"days": 2}'
 
 
 def test_the_models_sampling_settings_fill_in_for_a_request(original, copy):

@@ -1,4 +1,4 @@
-"""The scheduler behind a real server in this process, so that a test can hold up its passes and watch them."""
+"""Test the scheduler behind a real server in this process, so that a test can hold up its steps and watch them."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -25,13 +25,16 @@ def test_a_client_that_leaves_frees_everything(prepared, stage, stream):
         server.gate.is_shut = True
         body = {"prompt": tiny.PROSE[:700], "max_tokens": 300, "ignore_eos": True, "stream": stream}
         connections = [server.open(**body)]
-        wait_until(lambda: server.gate.passes)
+        wait_until(lambda: server.gate.steps)
         if stage == "queued":
             connections.append(server.open(**body))
             wait_until(lambda: server.metric("waiting_replies") == 1)
         if stage == "decode":
             server.gate.allow(5)
-        streams, passes = [*server.scheduler._running, *server.scheduler._waiting], len(server.gate.passes)
+        streams, steps = (
+            [*server.scheduler.streams.running, *server.scheduler.streams.waiting],
+            len(server.gate.steps),
+        )
         for connection in connections:
             connection.close()
         wait_until(lambda: all(stream.generation.cancelled for stream in streams))
@@ -42,7 +45,7 @@ def test_a_client_that_leaves_frees_everything(prepared, stage, stream):
                 and not server.metric("cache_bytes")
             )
         )
-        assert len(server.gate.passes) == passes
+        assert len(server.gate.steps) == steps
         assert text(server.complete("a")) == taut.load(prepared).generate("a", max_tokens=16)
 
 
@@ -50,7 +53,7 @@ def test_a_full_queue_answers_429_and_harms_nobody(prepared):
     with running(prepared, max_streams=1, max_queue=1) as server, ThreadPoolExecutor(2) as pool:
         server.gate.is_shut = True
         first = pool.submit(server.complete, "a")
-        wait_until(lambda: server.gate.passes)
+        wait_until(lambda: server.gate.steps)
         second = pool.submit(server.complete, "a")
         wait_until(lambda: server.metric("waiting_replies") == 1)
         with pytest.raises(openai.RateLimitError) as refusal:
@@ -64,19 +67,19 @@ def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt(prepared):
     with running(prepared, lookup=False) as server, ThreadPoolExecutor(3) as pool:
         server.gate.is_shut = True
         replies = [pool.submit(server.complete, "a", max_tokens=40, **ENDLESS)]
-        wait_until(lambda: server.gate.passes)
+        wait_until(lambda: server.gate.steps)
         for waiting, prompt in enumerate([tiny.PROSE[:900], "short"], 1):
             replies.append(pool.submit(server.complete, prompt, max_tokens=1))
             wait_until(lambda waiting=waiting: server.metric("waiting_replies") == waiting)
         server.gate.is_shut = False
         assert all(reply.result() for reply in replies)
-        assert server.gate.passes[:4] == [[1], [1, 5, 59], [1, 64], [1, 64]] and len(server.gate.passes) == 40
+        assert server.gate.steps[:4] == [[1], [1, 5, 59], [1, 64], [1, 64]] and len(server.gate.steps) == 40
 
 
 def test_choices_share_their_prompt(prepared):
     with running(prepared) as server:
         server.complete(tiny.PROSE[:600], n=4, max_tokens=2, **ENDLESS)
-        assert sum(map(sum, server.gate.passes)) < 2 * 600
+        assert sum(map(sum, server.gate.steps)) < 2 * 600
 
 
 @pytest.mark.parametrize(
@@ -112,7 +115,7 @@ def test_speculation_changes_no_reply(prepared, original, draft, kv):
             assert replies[0].choices == replies[1].choices
         wait_until(lambda: not fast.metric("running_replies"))
         assert 0 < fast.metric("accepted_tokens_total") < fast.metric("guessed_tokens_total")
-        assert len(fast.gate.passes) == len(plain.gate.passes) - fast.metric("accepted_tokens_total")
+        assert len(fast.gate.steps) == len(plain.gate.steps) - fast.metric("accepted_tokens_total")
 
 
 def test_crossing_into_long_rope_stays_in_chunks(tmp_path):
@@ -123,7 +126,7 @@ def test_crossing_into_long_rope_stays_in_chunks(tmp_path):
         for length in (590, 640, 580):
             expected = taut.load(folder).generate(tiny.PROSE[:length], max_tokens=30)
             assert text(server.complete(tiny.PROSE[:length], max_tokens=30)) == expected
-        assert max(map(sum, server.gate.passes)) == 256 and sum(map(sum, server.gate.passes)) > 590 + 601 + 580
+        assert max(map(sum, server.gate.steps)) == 256 and sum(map(sum, server.gate.steps)) > 590 + 601 + 580
 
 
 def test_a_request_evicts_only_what_it_needs_room_for(prepared):
@@ -157,15 +160,15 @@ def test_a_shutdown_lets_replies_finish_unless_it_is_asked_for_twice(prepared, s
         server.gate.is_shut = True
         chunks = server.complete("a", max_tokens=50, stream=True, **ENDLESS)
         for _ in range(signals):
-            before = server.scheduler._deadline
+            before = server.worker.deadline
             server.server.handle_exit(15, None)
-            wait_until(lambda before=before: server.scheduler._deadline != before)
+            wait_until(lambda before=before: server.worker.deadline != before)
         server.gate.is_shut = False
         with pytest.raises(openai.APIError, match="shutting down") if signals == 2 else contextlib.nullcontext():
             assert [*chunks][-1].choices[0].finish_reason == "length"
 
 
-def test_idle_conversations_are_parked_and_restored(prepared):
+def test_idle_conversations_are_offloaded_and_restored(prepared):
     with running(prepared, kv_store="memory", idle_seconds=0) as server:
         server.complete(tiny.PROSE[:700], max_tokens=1)
         wait_until(lambda: server.metric("parked_bytes") and not server.metric("cache_bytes"))

@@ -1,7 +1,13 @@
-"""taut run and taut chat."""
+"""Define `taut run` and `taut chat`."""
 
+import functools
+import inspect
+import json
 import sys
 import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -11,12 +17,94 @@ from taut.cli import options
 from taut.cli.output import note, printable
 from taut.cli.standard_input import read_input, with_piped_input
 from taut.errors import InputError
-from taut.lm.model import DEFAULT_MAX_TOKENS
+from taut.lm.model import DEFAULT_MAX_TOKENS, Model
+from taut.lm.text.chat import Messages
 from taut.lm.text.reply import Reply
+from taut.store.hub import as_path
+from taut.store.text import read_text
 from taut.system.streams import enable_line_editing
 
+_REPLY_OPTIONS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
+_LOAD_OPTIONS = ("draft", "lookup", "kv", "kv_budget", "kv_policy", "kv_store", "threads", "device")
 
-def _show(reply: Reply) -> str:
+
+@dataclass(frozen=True)
+class _Shared:
+    """These are the options that `run` and `chat` both take."""
+
+    system: options.System = None
+    max_tokens: options.MaxTokens = DEFAULT_MAX_TOKENS
+    temperature: options.Temperature = None
+    top_k: options.TopK = None
+    top_p: options.TopP = None
+    min_p: options.MinP = None
+    repetition_penalty: options.Penalty = None
+    seed: options.Seed = None
+    stop: options.Stop = None
+    think: options.Think = None
+    json_schema: options.JsonSchema = None
+    draft: options.Draft = None
+    lookup: options.Lookup = False
+    kv: options.Kv = "f16"
+    kv_budget: options.KvBudget = None
+    kv_policy: options.KvPolicy = None
+    kv_store: options.KvStore = None
+    threads: options.Threads = None
+    device: options.Device = "cpu"
+
+    def load(self, folder: str) -> Model:
+        return taut.load(folder, **{name: getattr(self, name) for name in _LOAD_OPTIONS})
+
+    def reply_options(self) -> dict[str, Any]:
+        """Return the options for `Model.stream` that were given."""
+        values = {name: getattr(self, name) for name in _REPLY_OPTIONS}
+        if self.think is not None:
+            values["reasoning_effort"] = "medium" if self.think else "none"
+        if self.json_schema is not None:
+            values["json_schema"] = _read_schema(self.json_schema)
+        return {name: value for name, value in values.items() if value is not None}
+
+    def opening(self) -> list[dict[str, str]]:
+        return [] if self.system is None else [{"role": "system", "content": self.system}]
+
+
+def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of `_Shared` in place of the command's first parameter, since it has no option groups."""
+    _, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(_Shared).parameters
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        command(_Shared(**{name: values.pop(name) for name in shared}), **values)
+
+    expanded.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    return expanded
+
+
+def _read_schema(given: str) -> object:
+    is_inline = given.lstrip().startswith("{") or given == "true"
+    text = given if is_inline else read_text(as_path("--json-schema", given))
+    name = "--json-schema" if is_inline else given
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as problem:
+        raise InputError(f"{name} is not valid JSON ({problem}). Correct it.") from None
+    if schema is None:
+        raise InputError(f"{name} holds null; give a JSON schema as an object, or {{}} for any JSON.")
+    return schema
+
+
+def _read_prompts(path: str) -> dict[str, str]:
+    """Return each line that is not blank, under the name by which an error refers to it."""
+    name, text = ("Standard input", read_input()) if path == "-" else (path, read_text(as_path("--prompts", path)))
+    lines = enumerate(text.replace("\r\n", "\n").split("\n"), 1)
+    prompts = {f"{name}, line {number}": line for number, line in lines if line.strip()}
+    if not prompts:
+        raise InputError(f"{name} has no prompts. Give one on each line.")
+    return prompts
+
+
+def _show(reply: Reply, shared: _Shared) -> str:
     pieces = []
     try:
         for piece in reply:
@@ -24,126 +112,81 @@ def _show(reply: Reply) -> str:
             print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     finally:
         print(flush=True)
-    if reply.finish_reason == "length" and sys.stderr.isatty():
+    if reply.finish_reason == "length" and (sys.stderr.isatty() or shared.json_schema is not None):
         note("[Cut short by --max-tokens or by the model's context.]")
     return "".join(pieces)
 
 
-def _opening(system: str | None) -> list[dict[str, str]]:
-    return [] if system is None else [{"role": "system", "content": system}]
-
-
-def _given(think: bool | None, **values: object) -> dict[str, Any]:
-    values["reasoning_effort"] = None if think is None else "medium" if think else "none"
-    return {name: value for name, value in values.items() if value is not None}
-
-
+@_with_shared_options
 def run(
+    shared: _Shared,
     folder: options.Folder,
     prompt: Annotated[
-        str,
+        str | None,
         typer.Argument(
             metavar="PROMPT", help="The prompt. Piped text is put before it. Give - to use only the piped text."
         ),
-    ],
+    ] = None,
+    prompts: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Answer each line of this file (- is standard input) as a prompt, in batches, and print JSON Lines.",
+        ),
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, even if the model can chat.")] = False,
     recommended_sampling: Annotated[
         bool,
         typer.Option("--recommended-sampling", help="Sample as generation_config.json says, instead of greedily."),
     ] = False,
-    system: options.System = None,
-    max_tokens: options.MaxTokens = DEFAULT_MAX_TOKENS,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    min_p: options.MinP = None,
-    repetition_penalty: options.Penalty = None,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    think: options.Think = None,
-    kv: options.Kv = "f16",
-    kv_budget: options.KvBudget = None,
-    kv_policy: options.KvPolicy = None,
-    kv_store: options.KvStore = None,
-    threads: options.Threads = None,
-    device: options.Device = "cpu",
 ) -> None:
-    """Answer one prompt, or continue it if the model has no chat template."""
-    if raw and (system is not None or think is not None):
-        flag = "--system" if system is not None else "--think" if think else "--no-think"
+    """Answer a prompt, or continue it if the model has no chat template."""
+    if (prompt is None) == (prompts is None):
+        raise typer.BadParameter("Give either a PROMPT or --prompts FILE.")
+    if raw and (shared.system is not None or shared.think is not None):
+        flag = "--system" if shared.system is not None else "--think" if shared.think else "--no-think"
         raise InputError(f"{flag} needs the chat template, and --raw turns that off. Give only one of them.")
     started = time.monotonic()
-    model = taut.load(
-        folder, threads=threads, device=device, kv=kv, kv_budget=kv_budget, kv_policy=kv_policy, kv_store=kv_store
-    )
-    prompt = read_input() if prompt == "-" else with_piped_input(prompt, started)
-    plain = raw or (system is None and not think and not model.has_chat_template)
-    request = prompt if plain else [*_opening(system), {"role": "user", "content": prompt}]
-    chosen = _given(
-        None if plain else think,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        stop=stop,
-    )
-    _show(model.stream(request, recommended_sampling=recommended_sampling, **chosen))
+    chosen = shared.reply_options() | {"recommended_sampling": recommended_sampling}
+    lines = {} if prompts is None else _read_prompts(prompts)
+    model = shared.load(folder)
+    plain = raw or (shared.system is None and not shared.think and not model.has_chat_template)
+    if plain:
+        chosen.pop("reasoning_effort", None)
+
+    def request(text: str) -> str | Messages:
+        return text if plain else [*shared.opening(), {"role": "user", "content": text}]
+
+    if prompt is not None:
+        text = read_input() if prompt == "-" else with_piped_input(prompt, started)
+        _show(model.stream(request(text), **chosen), shared)
+        return
+    with closing(model._complete_all({name: request(line) for name, line in lines.items()}, chosen)) as replies:
+        for line, whole in zip(lines.values(), replies, strict=True):
+            print(json.dumps({"prompt": line, "reply": whole.parts.content, "finish_reason": whole.finish}), flush=True)
 
 
-def chat(
-    folder: options.Folder,
-    system: options.System = None,
-    max_tokens: options.MaxTokens = DEFAULT_MAX_TOKENS,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    min_p: options.MinP = None,
-    repetition_penalty: options.Penalty = None,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    think: options.Think = None,
-    kv: options.Kv = "f16",
-    kv_budget: options.KvBudget = None,
-    kv_policy: options.KvPolicy = None,
-    kv_store: options.KvStore = None,
-    threads: options.Threads = None,
-    device: options.Device = "cpu",
-) -> None:
-    """Talk with a model. /clear forgets the conversation; /exit or Ctrl-D leaves; Ctrl-C stops a reply.
+@_with_shared_options
+def chat(shared: _Shared, folder: options.Folder) -> None:
+    """Chat with a model. /clear forgets the conversation; /exit or Ctrl-D leaves; Ctrl-C stops a reply.
 
     Sampling settings that are not given come from the model's generation_config.json.
     """
-    model = taut.load(
-        folder, threads=threads, device=device, kv=kv, kv_budget=kv_budget, kv_policy=kv_policy, kv_store=kv_store
-    )
-    sampling = _given(
-        think,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        stop=stop,
-        recommended_sampling=True,
-    )
-    messages = _opening(system)
-    model.stream([*messages, {"role": "user", "content": ""}], **sampling).close()  # Refuses a bad set-up now.
+    chosen = shared.reply_options() | {"recommended_sampling": True}
+    model, messages = shared.load(folder), shared.opening()
+    model.stream([*messages, {"role": "user", "content": ""}], **chosen).close()  # This refuses bad options now.
     if interactive := sys.stdin.isatty():
         enable_line_editing()
         note("/clear forgets the conversation; /exit or Ctrl-D leaves.")
 
     while (line := _read_line("> " if interactive else "")) not in (None, "/exit", "/quit"):
         if line == "/clear":
-            messages = _opening(system)
+            messages = shared.opening()
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _show(model.stream(asked, **sampling))}]
+                answer = _show(model.stream(asked, **chosen), shared)
+                messages = [*asked, {"role": "assistant", "content": answer}]
             except (InputError, KeyboardInterrupt) as problem:
                 if not interactive:
                     raise

@@ -28,6 +28,17 @@ Think = Annotated[
 ]
 Seed = Annotated[int | None, typer.Option(help="The random seed, which makes sampling reproducible.")]
 Stop = Annotated[list[str] | None, typer.Option(help="Stop generating at this text. You may give several.")]
+JsonSchema = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE|JSON", help="Constrain the reply to JSON that follows this schema. Give {} for any JSON."
+    ),
+]
+Draft = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="A small model with the same vocabulary, as a draft for speculative decoding."),
+]
+Lookup = Annotated[bool, typer.Option(help="Speculative decoding by prompt lookup, which speeds up edits and quotes.")]
 System = Annotated[str | None, typer.Option(help="The system prompt.")]
 Kv = Annotated[
     str, typer.Option(metavar="ENCODING", help="The KV cache type: f16, or the smaller q8, q4, qjl or palu.")

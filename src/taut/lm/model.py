@@ -1,24 +1,34 @@
-"""A language model, ready to use."""
+"""Load a language model, and generate text with it from Python."""
 
 import os
 import warnings
-from collections.abc import Generator, Mapping, Sequence
-from functools import cached_property
-from typing import Any, TypedDict, Unpack
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
 from taut.errors import InputError, TautWarning, check_integer
 from taut.kernels.choice import choose_device
 from taut.lm.generate.cache_settings import open_engine, open_offloading, read_settings
+from taut.lm.generate.drafts import Speculation, open_draft
 from taut.lm.generate.engine import Engine, Feed
-from taut.lm.generate.prefix_cache import Offloading, PrefixCache, run_through
-from taut.lm.generate.sampling import Sampler, Sampling, read_declared_sampling
+from taut.lm.generate.generation import Client, Event, Generation
+from taut.lm.generate.memory import Memory
+from taut.lm.generate.prefix_cache import Offloading, PrefixCache
+from taut.lm.generate.reply_parser import ReplyParser
+from taut.lm.generate.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling
+from taut.lm.generate.scheduler import Scheduler
+from taut.lm.generate.shared_scheduler import NewGeneration, SharedScheduler
 from taut.lm.models.source import Source, open_source
 from taut.lm.text.chat import ChatOptions, Messages, Rendered
 from taut.lm.text.prompts import Prompts
-from taut.lm.text.reply import Reply, ReplyText, StopStrings, text_pieces
-from taut.store.hub import with_revision
+from taut.lm.text.reply import Reply, ReplyText, StopStrings
+from taut.store.hub import as_path, with_revision
+
+if TYPE_CHECKING:
+    from taut.lm.generate.grammar import Constraint, Grammar, Vocabulary
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -39,6 +49,7 @@ class Options(TemplateOptions, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     recommended_sampling: bool
+    json_schema: Mapping[str, Any] | bool | None
 
 
 def _check_names(options: Mapping[str, object], known: type) -> None:
@@ -46,18 +57,39 @@ def _check_names(options: Mapping[str, object], known: type) -> None:
         raise InputError(f"There is no option {min(unknown)}; the options are {', '.join(known.__annotations__)}.")
 
 
-class Model:
-    """Made by `taut.load`. Several threads may use one model at once."""
+def _chat_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options for the chat template that are set."""
+    given = {key: options.get(key) for key in TemplateOptions.__annotations__}
+    return {key: value for key, value in given.items() if value not in (None, False, {})}
 
-    def __init__(self, source: Source, engine: Engine, offloading: Offloading | None = None) -> None:
+
+def _text_of(whole: Event, options: Mapping[str, Any]) -> str:
+    """Return a whole reply's text. Its caller gets no finish reason, so warn of JSON that was cut short."""
+    if whole.finish == "length" and options.get("json_schema") is not None:
+        message = "The reply reached max_tokens or the model's context before its JSON was complete."
+        warnings.warn(message, TautWarning, stacklevel=3)
+    return whole.parts.content
+
+
+class Model:
+    """A language model that `taut.load` has opened. Several threads may use it, and their calls are batched."""
+
+    def __init__(
+        self,
+        source: Source,
+        engine: Engine,
+        offloading: Offloading | None = None,
+        speculation: Speculation | None = None,
+    ) -> None:
         self._source = source
         self._engine = engine
         self._prompts = Prompts(source)
-        self._prefixes = PrefixCache(engine, offloading)
+        memory = Memory(PrefixCache(engine, offloading))
+        self._scheduler = SharedScheduler(partial(Scheduler, engine, memory, speculation or Speculation()))
 
     @property
     def context_length(self) -> int:
-        """The most tokens that a prompt and its reply may have together."""
+        """Return the most tokens that a prompt and its reply may have together."""
         return self._source.plan.context
 
     @property
@@ -65,14 +97,13 @@ class Model:
         return self._prompts.template is not None
 
     def encode(self, prompt: str | Messages, **options: Unpack[TemplateOptions]) -> list[int]:
-        """The token ids that `stream` starts from: of plain text, or of messages in the chat template."""
+        """Return the token ids that `stream` starts from: those of plain text, or of messages in the chat template."""
         _check_names(options, TemplateOptions)
-        return self._prompts.encode(self._rendered(prompt, dict(options)))
+        return self._prompts.encode(self._rendered(prompt, options, stacklevel=3))
 
-    def _rendered(self, prompt: str | Messages, options: dict[str, Any]) -> str | Rendered:
-        """Take the template's options out of `options`, and apply them."""
-        given = {key: options.pop(key, None) for key in TemplateOptions.__annotations__}
-        given = {key: value for key, value in given.items() if value not in (None, False, {})}
+    def _rendered(self, prompt: str | Messages, options: Mapping[str, Any], stacklevel: int) -> str | Rendered:
+        """Apply the chat template to messages. Plain text stays as it is."""
+        given = _chat_options(options)
         if isinstance(prompt, str):
             if given:
                 raise InputError(f"{min(given)} is for the chat template, which plain text does not use. Leave it out.")
@@ -80,7 +111,7 @@ class Model:
         rendered = self._prompts.render(prompt, None, ChatOptions(**given))
         if rendered.unused:
             unused = ", ".join(rendered.unused)
-            warnings.warn(f"The model's chat template has no use for {unused}.", TautWarning, stacklevel=3)
+            warnings.warn(f"The model's chat template has no use for {unused}.", TautWarning, stacklevel=stacklevel)
         return rendered
 
     @cached_property
@@ -88,71 +119,129 @@ class Model:
         return read_declared_sampling(self._source.folder)
 
     def logits(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
-        """float32, tokens x vocabulary: at each position, the scores of the next token."""
+        """Return the logits of the next token at each position, as a float32 array of tokens x vocabulary."""
         tokens = self._prompts.checked_ids(token_ids)
         return self._engine.forward(Feed(self._engine.new_sequence(), tokens, len(tokens)))
 
     def stream(self, prompt: str | Messages, **options: Unpack[Options]) -> Reply:
-        """Continues a text, or answers a list of messages, piece by piece. Bad input is refused at once.
+        """Continue a text, or answer a list of messages, piece by piece. Bad input is refused at once.
 
-        Options: `max_tokens` (512), `temperature` (0 takes the likeliest token), `top_k`, `top_p`, `min_p`,
-        `repetition_penalty`, `seed`, and `stop`, strings at which the text is cut. With `recommended_sampling`, the
-        model's generation_config.json supplies those that are not given. For messages there are also
-        `reasoning_effort` ("none" turns reasoning off), `chat_template_kwargs` and `continue_final_message`.
+        Options: `max_tokens` (512), `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`, `repetition_penalty`,
+        `seed`, and `stop`, strings at which the text is cut. With `recommended_sampling`, the model's
+        generation_config.json supplies those that are not given. `json_schema` constrains the reply to JSON that
+        follows a schema; {} allows any JSON. For messages there are also `reasoning_effort` ("none" turns reasoning
+        off), `chat_template_kwargs` and `continue_final_message`.
         """
-        rest: dict[str, Any] = dict(options)
-        tokens = self._prompts.encode(self._rendered(prompt, rest), self.context_length)
-        plain = isinstance(prompt, str) or bool(options.get("continue_final_message"))
-        return self._reply(tokens, rest, plain=plain, chat=not isinstance(prompt, str))
-
-    def _reply(self, tokens: list[int], options: dict[str, Any], *, plain: bool, chat: bool) -> Reply:
-        """A `plain` reply continues the prompt's text. A `chat` also ends at the tokenizer's end token."""
-        _check_names(options, Options)
-        if options.pop("recommended_sampling", False):
-            options = self._recommended | options
-        max_tokens = options.pop("max_tokens", DEFAULT_MAX_TOKENS)
-        check_integer("max_tokens", max_tokens, 0)
-        stops = StopStrings(options.pop("stop", None))
-        sampler = Sampler(Sampling(**options))
-        tokens = self._prompts.with_room(tokens, self.context_length)
-        # Without its markers, the reasoning could not be told from the answer.
-        reasoning = self._prompts.template.reasoning if chat and self._prompts.template else None
-        kept = reasoning.opening + reasoning.closing if reasoning else ""
-        ends = self._prompts.end_tokens(chat=chat)
-        text = ReplyText(self._prompts.tokenizer, tokens if plain else [], ends, stops, kept)
-        new_tokens = self._continue(tokens, min(max_tokens, self.context_length - len(tokens)), sampler)
-        return Reply(text_pieces(new_tokens, text))
+        return Reply(self._scheduler.stream(self._prepare(prompt, options)))
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> str:
-        """The text that follows `prompt`, with no chat template. Takes the options of `stream`."""
+        """Return the text that follows `prompt`, with no chat template. The options are those of `stream`."""
         if not isinstance(prompt, str):
             raise InputError(f"The prompt is a {type(prompt).__name__}; give text, or pass messages to `chat`.")
-        return "".join(self.stream(prompt, **options))
+        (whole,) = self._scheduler.complete([self._prepare(prompt, options)])
+        return _text_of(whole, options)
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> str:
-        """The assistant's reply to [{"role": "user", "content": "..."}, ...]. Takes the options of `stream`."""
+        """Return the reply to [{"role": "user", "content": "..."}, ...]. The options are those of `stream`."""
         if isinstance(messages, str):
             raise InputError("messages is a string; give a list like [{'role': 'user', 'content': 'Hi'}].")
-        return "".join(self.stream(messages, **options))
+        (whole,) = self._scheduler.complete([self._prepare(messages, options)])
+        return _text_of(whole, options)
 
-    def _continue(self, prompt: list[int], count: int, sampler: Sampler) -> Generator[int, None, None]:
-        """Starts from what the last call cached of this prompt, as in a chat."""
-        with self._engine.kv.pool.lock:
-            sequence, restoring = self._prefixes.begin(prompt)
-            self._prefixes.idle.clear()
-            if restoring:
-                run_through(restoring)
-        tokens = prompt[len(sequence.tokens) :]
-        for _ in range(count):
-            tokens = [sampler.choose(self._engine.forward(Feed(sequence, tokens))[0], sequence.tokens)]
+    def batch(self, prompts: Iterable[str | Messages], **options: Unpack[Options]) -> list[str]:
+        """Return the replies to many prompts, in order. Each is a text or a list of messages, as for `stream`.
+
+        The replies are generated together, which is faster, and each is what it would be alone with these options.
+        """
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise InputError(f"prompts is {prompts!r:.60}; give a list of texts, or a list of lists of messages.")
+        named = {f"prompts[{index}]": prompt for index, prompt in enumerate(prompts)}
+        with closing(self._complete_all(named, options)) as replies:
+            return [_text_of(whole, options) for whole in replies]
+
+    def _complete_all(
+        self, prompts: Mapping[str, str | Messages], options: Mapping[str, Any]
+    ) -> Generator[Event, None, None]:
+        """Check every prompt, and then yield their whole replies in order. An error gives the bad prompt's key."""
+        self._prepare_tokens([0], options, plain=True, chat=False)  # A bad option is no prompt's fault.
+        prepared = []
+        for name, prompt in prompts.items():
             try:
-                yield tokens[0]
-            except GeneratorExit:
-                break
-        with self._engine.kv.pool.lock:
-            self._prefixes.idle.clear()
-            self._prefixes.keep(sequence)
-            run_through(self._prefixes.offload(sequence))
+                prepared.append(self._prepare(prompt, options, stacklevel=5))
+            except InputError as problem:
+                raise InputError(f"{name}: {problem}") from None
+        return self._scheduler.complete(prepared)
+
+    def _reply(self, tokens: list[int], options: Mapping[str, Any], *, plain: bool, chat: bool) -> Reply:
+        """Stream the reply to a prompt that is already encoded."""
+        return Reply(self._scheduler.stream(self._prepare_tokens(tokens, options, plain=plain, chat=chat)))
+
+    def _prepare(self, prompt: str | Messages, options: Mapping[str, Any], stacklevel: int = 4) -> NewGeneration:
+        rendered = self._rendered(prompt, options, stacklevel)
+        tokens = self._prompts.encode(rendered, self.context_length)
+        if isinstance(rendered, str):
+            return self._prepare_tokens(tokens, options, plain=True, chat=False)
+        plain = bool(options.get("continue_final_message"))
+        return self._prepare_tokens(tokens, options, plain=plain, chat=True, rendered=rendered)
+
+    def _prepare_tokens(
+        self,
+        tokens: list[int],
+        options: Mapping[str, Any],
+        *,
+        plain: bool,
+        chat: bool,
+        rendered: Rendered | None = None,
+    ) -> NewGeneration:
+        """Check the options, and return a function that starts the reply.
+
+        A `plain` reply continues the prompt's text. A `chat` reply also ends at the tokenizer's end token.
+        """
+        _check_names(options, Options)
+        given = {**(self._recommended if options.get("recommended_sampling") else {}), **options}
+        max_tokens, schema = given.get("max_tokens", DEFAULT_MAX_TOKENS), given.get("json_schema")
+        check_integer("max_tokens", max_tokens, 0)
+        stops = StopStrings(given.get("stop")).stops
+        sampling = Sampling(**{key: given[key] for key in (*DECLARABLE, "seed") if key in given})
+        tokens = self._prompts.with_room(tokens, self.context_length)
+        max_tokens = min(max_tokens, self.context_length - len(tokens))
+        tokenizer, ends = self._prompts.tokenizer, self._prompts.end_tokens(chat=chat or schema is not None)
+        reasoning = self._prompts.template.reasoning if chat and self._prompts.template else None
+        constraint = None if schema is None else self._constraint(schema, rendered, options)
+        # Reasoning stays in the text, with the markers that set it apart. A reply with a schema is only its JSON.
+        kept = reasoning.opening + reasoning.closing if reasoning and not constraint else ""
+        is_reasoning = bool(rendered and rendered.is_reasoning)
+        removed = reasoning if constraint and rendered and (is_reasoning or rendered.may_reason) else None
+
+        def new_generation(client: Client) -> Generation:
+            text = ReplyText(tokenizer, tokens if plain else [], ends, StopStrings(stops), kept)
+            parser = ReplyParser(text, removed, is_reasoning)
+            own_constraint = constraint.copy() if constraint else None
+            return Generation(tokens, max_tokens, Sampler(sampling), text, parser, client, own_constraint)
+
+        return new_generation
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        from taut.lm.generate.grammar import Vocabulary
+
+        return Vocabulary(self._prompts.tokenizer, self._source.plan.vocabulary, self._prompts.end_tokens(chat=True))
+
+    @cached_property
+    def _compile(self) -> Callable[["Grammar"], "Constraint"]:
+        """Return a compiler that remembers its last results, so that the prompts of a batch share one."""
+        return lru_cache(2)(self._vocabulary.constraint)
+
+    def _constraint(self, schema: object, rendered: Rendered | None, options: Mapping[str, Any]) -> "Constraint":
+        # These import llguidance, which a reply without a schema does not wait for.
+        from taut.lm.calls.grammars import ReplyFormat
+        from taut.lm.generate.grammar import checked_schema, may_reason_first
+
+        content, template = checked_schema(schema, "json_schema"), self._prompts.template
+        reply_format = ReplyFormat(content)
+        if template and rendered and may_reason_first(rendered, ChatOptions(**_chat_options(options)), is_limited=True):
+            reply_format = ReplyFormat(content, reasoning=template.reasoning, is_reasoning=rendered.is_reasoning)
+        return self._compile(self._vocabulary.grammar(reply_format, "json_schema"))
 
 
 def load(
@@ -165,14 +254,25 @@ def load(
     kv_budget: int | None = None,
     kv_policy: str | None = None,
     kv_store: str | os.PathLike[str] | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    lookup: bool = False,
 ) -> Model:
-    """Opens a taut folder or an uncompressed model, given as a folder or as a name on the Hugging Face Hub.
+    """Open a taut folder or an uncompressed model, given as a folder or as a name on the Hugging Face Hub.
 
-    `kv` encodes the cache: "f16", "q8", "q4", "qjl" or "palu". `kv_budget`, in tokens, turns on eviction by
-    `kv_policy`: "rocketkv" or "fastgen". `kv_store`, a folder or "memory", keeps conversations coded for later.
-    `device` is "cpu", "cuda" or "cuda:N". `revision` is a branch, tag or commit on the Hub, as in NAME@REVISION.
+    `kv` is the KV cache's type: "f16", "q8", "q4", "qjl" or "palu". `kv_budget`, in tokens, turns on eviction by
+    `kv_policy`: "rocketkv" or "fastgen". `kv_store`, a folder or "memory", is a prompt cache for finished
+    conversations. `device` is "cpu", "cuda" or "cuda:N". `revision` is a branch, tag or commit on the Hub, as in
+    NAME@REVISION.
+
+    Speculative decoding takes its draft tokens from `draft`, a small model with the same vocabulary, and with `lookup`
+    from earlier text in the conversation. On the CPU it changes no reply.
     """
     chosen, settings = choose_device(device, threads), read_settings(kv, kv_budget, kv_policy, kv_store)
+    if not isinstance(lookup, bool):
+        raise InputError(f"lookup is {lookup!r:.40}; give True or False.")
+    if draft is not None:
+        as_path("draft", draft)
     source = open_source(with_revision(path, revision))
     engine = open_engine(source, chosen, settings)
-    return Model(source, engine, open_offloading(source, engine, settings))
+    speculation = Speculation(lookup, None if draft is None else open_draft(open_source(draft), source, chosen))
+    return Model(source, engine, open_offloading(source, engine, settings), speculation)

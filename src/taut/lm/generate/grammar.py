@@ -1,7 +1,8 @@
-"""Holding a reply to a JSON schema or to a tool call, with llguidance."""
+"""Constrain a reply to a JSON schema or to a tool call, with llguidance."""
 
 import copy
 import hashlib
+import json
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,13 +15,14 @@ from taut.errors import InputError
 from taut.lm.calls.grammars import ReplyFormat, write_argument_grammar, write_grammar
 from taut.lm.calls.lark import Lark
 from taut.lm.calls.schemas import Schema
-from taut.lm.server.errors import ApiError
+from taut.lm.text.chat import ChatOptions, Rendered
+from taut.lm.text.reasoning import SWITCHES
 from taut.lm.text.tokenizer import Tokenizer
 from taut.system.process import succeeds_within_limits
 
 _TRIAL_SECONDS = 10
 _MOST_REMEMBERED = 10_000
-# With a fraction of the server's stack, and a limit on its memory.
+# The trial has a fraction of a normal thread's stack, and a limit on its memory.
 _TRIAL = """
 import sys, threading
 from llguidance import LLMatcher
@@ -29,8 +31,37 @@ threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.read()]).sta
 """
 
 
+class SchemaError(InputError):
+    """A schema cannot be enforced. `param` names the option that it came from."""
+
+    def __init__(self, message: str, param: str = "") -> None:
+        super().__init__(message)
+        self.param = param
+
+
+def checked_schema(schema: object, param: str) -> Schema:
+    """Return a copy of a JSON schema that was given in Python. True allows any JSON, as {} does."""
+    if schema is True:
+        return {}
+    if not isinstance(schema, Mapping):
+        raise SchemaError(f"{param} is {schema!r:.60}; give a JSON schema as an object, or {{}} for any JSON.", param)
+    try:
+        return dict(json.loads(json.dumps(dict(schema), allow_nan=False, ensure_ascii=False).encode()))
+    except (TypeError, ValueError, RecursionError) as problem:
+        raise SchemaError(f"{param} cannot be written as JSON: {problem}. Correct it.", param) from None
+
+
+def may_reason_first(rendered: Rendered, options: ChatOptions, *, is_limited: bool) -> bool:
+    """Say whether reasoning may come before a constrained answer.
+
+    A caller that limits the reply's length has left no room for reasoning, unless it asks for some.
+    """
+    is_asked_for = options.reasoning_effort or any(map(options.chat_template_kwargs.get, SWITCHES))
+    return rendered.is_reasoning or (rendered.may_reason and (bool(is_asked_for) or not is_limited))
+
+
 def _compiles_safely(grammar: str) -> bool:
-    """Tried in another process, since a long chain of references overflows llguidance's stack, which ends one."""
+    """Try the grammar in another process, since a long chain of references overflows llguidance's stack."""
     return succeeds_within_limits(_TRIAL, grammar.encode(), seconds=_TRIAL_SECONDS, memory_bytes=1 << 30)
 
 
@@ -41,7 +72,7 @@ def _reason(matcher: LLMatcher) -> str:
 @dataclass(frozen=True)
 class Grammar:
     text: str
-    param: str  # The field of the request that it comes from.
+    param: str  # The grammar comes from this option.
 
     @cached_property
     def digest(self) -> bytes:
@@ -49,6 +80,8 @@ class Grammar:
 
 
 class Constraint:
+    """A constraint follows one reply through a grammar, and says which tokens may come next."""
+
     def __init__(self, matcher: LLMatcher, vocabulary: int, end_tokens: frozenset[int], param: str) -> None:
         self._matcher, self._vocabulary, self._param = matcher, vocabulary, param
         self._end_tokens = [token for token in end_tokens if token < vocabulary]
@@ -71,7 +104,7 @@ class Constraint:
             raise self._failure()
 
     def accepts(self, tokens: list[int]) -> bool:
-        """Whether these would make a whole text. The constraint stays as it is."""
+        """Say whether these tokens would complete the text, without consuming them."""
         matcher = self._matcher.deep_copy()
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
@@ -79,21 +112,22 @@ class Constraint:
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
-    def _failure(self) -> ApiError:
+    def _failure(self) -> SchemaError:
         reason = _reason(self._matcher) or "no token fits"
-        return ApiError(f"The reply cannot follow the schema: {reason}. Simplify the schema.", self._param)
+        return SchemaError(f"The reply cannot follow the schema: {reason}. Simplify the schema.", self._param)
 
 
 class Vocabulary:
-    """The bytes of every token. They are read when first needed, which takes a second."""
+    """This compiles grammars for one tokenizer. It reads every token's bytes on first use, which takes a second."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
         self._tokenizer, self._size, self._end_tokens = tokenizer, size, end_tokens
         self._lock = threading.Lock()
         self._tried: set[bytes] = set()
-        self._guide: LLTokenizer | str | None = None  # Or why there is none.
+        self._guide: LLTokenizer | str | None = None  # A string says why the tokenizer cannot be used.
 
     def load(self) -> LLTokenizer | str:
+        """Return llguidance's tokenizer, or the reason why there is none."""
         with self._lock:
             if self._guide is None:
                 size = max(self._size, self._tokenizer.size)
@@ -111,7 +145,7 @@ class Vocabulary:
 
     def _loaded(self, param: str) -> LLTokenizer:
         if isinstance(guide := self.load(), str):
-            raise ApiError(f"This model's tokenizer cannot be held to a schema: {guide}. Leave out {param}.", param)
+            raise SchemaError(f"This model's tokenizer cannot be held to a schema: {guide}. Leave out {param}.", param)
         return guide
 
     def grammar(self, reply_format: ReplyFormat, param: str) -> Grammar:
@@ -129,22 +163,23 @@ class Vocabulary:
         try:
             text = LLMatcher.grammar_from_lark(write(Lark(by_id, self._end_tokens)))
         except InputError as problem:
-            raise ApiError(str(problem), param) from None
+            raise SchemaError(str(problem), param) from None
         return Grammar(text, param)
 
     def has_tried(self, grammar: Grammar) -> bool:
+        """Say whether the grammar is known to compile safely, so that `constraint` is quick."""
         return grammar.digest in self._tried
 
     def constraint(self, grammar: Grammar) -> Constraint:
         param = grammar.param
         if not self.has_tried(grammar):
             if not _compiles_safely(grammar.text):
-                raise ApiError(f"The schema in {param} is too deep or too large to compile. Simplify it.", param)
+                raise SchemaError(f"The schema in {param} is too deep or too large to compile. Simplify it.", param)
             if len(self._tried) >= _MOST_REMEMBERED:
                 self._tried.clear()
             self._tried.add(grammar.digest)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._loaded(param), grammar.text, log_level=0, limits=limits)
         if matcher.is_error():
-            raise ApiError(f"The schema in {param} cannot be used: {_reason(matcher)}. Correct it.", param)
+            raise SchemaError(f"The schema in {param} cannot be used: {_reason(matcher)}. Correct it.", param)
         return Constraint(matcher, self._size, self._end_tokens, param)

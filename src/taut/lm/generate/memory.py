@@ -1,65 +1,100 @@
-"""The cap on the server's cache, and the idle conversations that use what replies leave free."""
+"""Decide how much KV cache replies may use, and what stays cached when they end."""
 
 import bisect
 import time
 from collections.abc import Callable
 
-from taut.errors import InputError
 from taut.kernels.device import PAGE_SLOTS
 from taut.lm.generate.engine import Engine
 from taut.lm.generate.prefix_cache import Idle, PrefixCache, Work, run_through
-from taut.lm.state.sequence import Sequence
+from taut.lm.state.sequence import UNLIMITED, Sequence
 
 _MOST_IDLE = 256
 
 
 class Memory:
-    """For the scheduler's thread."""
+    """This policy has no cap, and keeps only the last conversation. Use it from the thread that runs the scheduler."""
+
+    limit = UNLIMITED  # Replies may use this many bytes.
+    longest = UNLIMITED  # A conversation of this many tokens fits in the limit.
+
+    def __init__(self, prefixes: PrefixCache) -> None:
+        self.prefixes = prefixes
+
+    def claim(self, length: int, sequence: Sequence | None = None) -> int:
+        """Return how much of the limit a reply needs to reach `length` tokens, if it shares nothing."""
+        return 0
+
+    def make_room(self, growth: Callable[[], int]) -> None:
+        """Free idle conversations until `growth()` more bytes fit in the limit."""
+
+    def make_room_to_restore(self) -> None:
+        """Make room for one chunk of an offloaded conversation."""
+
+    def on_start(self) -> None:
+        """Drop the last conversation, since a new one has taken what it can share."""
+        self.prefixes.idle.clear()
+
+    def keep(self, sequence: Sequence) -> None:
+        """Keep a finished sequence. It is also offloaded at once, since nothing runs between a model's calls."""
+        self.prefixes.idle.clear()
+        self.prefixes.keep(sequence)
+        run_through(self.prefixes.offload(sequence))
+
+
+class CappedMemory(Memory):
+    """This policy caps the cache. Idle conversations use what replies leave free, and are offloaded after a time."""
 
     def __init__(
-        self, engine: Engine, draft: Engine | None, prefixes: PrefixCache, limit: int, idle_seconds: float
+        self, prefixes: PrefixCache, engine: Engine, draft: Engine | None, limit: int, idle_seconds: float
     ) -> None:
+        super().__init__(prefixes)
         self._engines = [engine, *([draft] if draft else [])]
-        self._prefixes, self.limit, self._idle_seconds = prefixes, limit, idle_seconds
-        self._parking: tuple[Idle, Work] | None = None
+        self.limit, self._idle_seconds = limit, idle_seconds
+        self._offloading: tuple[Idle, Work] | None = None
         self.longest = bisect.bisect(range(1, engine.plan.context + 1), limit, key=self.claim)
-        if self.longest < (least := min(PAGE_SLOTS, engine.plan.context)):
-            raise InputError(
-                f"--cache-memory is {limit / 1e6:,.3f} MB, and {least} tokens of this model take "
-                f"{self.claim(least) / 1e6:,.3f} MB. Give more."
-            )
 
     @property
     def used(self) -> int:
         return sum(engine.used_bytes for engine in self._engines)
 
     def claim(self, length: int, sequence: Sequence | None = None) -> int:
-        """The most that a reply needs to reach `length` tokens, if it shares nothing."""
         engine, *drafts = self._engines
         return engine.peak_bytes(length, sequence) + sum(draft.bytes_for(length + PAGE_SLOTS) for draft in drafts)
 
     def make_room(self, growth: Callable[[], int]) -> None:
-        while self._prefixes.idle and (self.used + growth() > self.limit or len(self._prefixes.idle) > _MOST_IDLE):
-            self._release(self._prefixes.idle[0])
+        while self.prefixes.idle and (self.used + growth() > self.limit or len(self.prefixes.idle) > _MOST_IDLE):
+            self._release(self.prefixes.idle[0])
+
+    def make_room_to_restore(self) -> None:
+        from taut.lm.state.kvtc import CHUNK_TOKENS  # Only a model with a prompt store needs this module.
+
+        self.make_room(lambda: self.claim(2 * CHUNK_TOKENS))
+
+    def on_start(self) -> None:
+        pass
+
+    def keep(self, sequence: Sequence) -> None:
+        self.prefixes.keep(sequence)
 
     def _release(self, idle: Idle) -> None:
-        started, self._parking = self._parking, None
-        self._prefixes.idle.remove(idle)
-        run_through(started[1] if started and started[0] is idle else self._prefixes.offload(idle.sequence))
+        started, self._offloading = self._offloading, None
+        self.prefixes.idle.remove(idle)
+        run_through(started[1] if started and started[0] is idle else self.prefixes.offload(idle.sequence))
 
-    def seconds_to_wait(self) -> float | None:
-        """Until `tend` has work."""
-        idle = self._prefixes.idle
+    def seconds_to_expiry(self) -> float | None:
+        """Return the time until `expire` has work, or None if no conversation is idle."""
+        idle = self.prefixes.idle
         return max(0, idle[0].since + self._idle_seconds - time.monotonic()) if idle else None
 
-    def tend(self) -> None:
-        """Parks a chunk of the conversation that has been idle for too long, and then frees its pages."""
-        if self._parking and self._parking[0] not in self._prefixes.idle:
-            self._parking = None
-        while self.seconds_to_wait() == 0:
-            oldest = self._prefixes.idle[0]
-            self._parking = self._parking or (oldest, self._prefixes.offload(oldest.sequence))
-            if next(self._parking[1], True) is None:
+    def expire(self) -> None:
+        """Offload one chunk of a conversation that has been idle for too long. Free its cache after the last chunk."""
+        if self._offloading and self._offloading[0] not in self.prefixes.idle:
+            self._offloading = None
+        while self.seconds_to_expiry() == 0:
+            oldest = self.prefixes.idle[0]
+            self._offloading = self._offloading or (oldest, self.prefixes.offload(oldest.sequence))
+            if next(self._offloading[1], True) is None:
                 return
             self._release(oldest)
             del oldest
@@ -67,8 +102,8 @@ class Memory:
                 self._engines[0].trim()
 
     def close(self) -> None:
-        """Conversations go to a store on disk, if there is one."""
-        while self._prefixes.idle and self._prefixes.offloading and self._prefixes.offloading.store.folder:
-            self._release(self._prefixes.idle[0])
-        self._prefixes.idle.clear()
-        self._parking = None
+        """Free the idle conversations, after offloading them if the prompt store is on disk."""
+        while self.prefixes.idle and self.prefixes.offloading and self.prefixes.offloading.store.folder:
+            self._release(self.prefixes.idle[0])
+        self.prefixes.idle.clear()
+        self._offloading = None

@@ -1,10 +1,11 @@
-"""Choosing the next token from its logits."""
+"""Choose the next token from its logits."""
 
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from taut.errors import InputError, ModelError, TautWarning, check_integer
 from taut.store.text import read_object
 
 DECLARABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# Other keys of generation_config.json that change what transformers generates, each with the value that does not.
+# These keys of generation_config.json also change what transformers generates. Each is given with its neutral value.
 _NOT_APPLIED: dict[str, object] = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha", "top_h"), 0),
@@ -33,6 +34,9 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         limits: dict[str, tuple[Callable[[float], bool], str]] = {
@@ -70,18 +74,49 @@ def read_declared_sampling(folder: Path) -> dict[str, Any]:
 
 
 class Sampler:
-    """Applies the penalty, the temperature, top-k, top-p and min-p, in that order, as transformers does."""
+    """A sampler chooses the tokens of one reply.
+
+    It applies the bias and the penalties, then the temperature, top-k, top-p and min-p, in transformers' order.
+    """
 
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
         self._random = np.random.default_rng(sampling.seed) if sampling.temperature else None
+        self._counts: Counter[int] = Counter()  # The reply has each token this many times.
+        self._penalizes_counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
+        self._adjusts = bool(self._penalizes_counts or sampling.logit_bias or sampling.repetition_penalty != 1)
 
-    def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
-        if (penalty := self._sampling.repetition_penalty) != 1:
+    def choose(self, logits: np.ndarray, history: Sequence[int], allowed: np.ndarray | None = None) -> int:
+        """Return the token that follows `history`, which includes the prompt. `allowed` masks the vocabulary."""
+        if self._adjusts:
+            logits = self._adjusted(logits, history)
+        if allowed is not None:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
+        token = self._sample(logits)
+        if self._penalizes_counts:
+            self._counts[token] += 1
+        return token
+
+    def replay(self, token: int) -> None:
+        """Advance as if `choose` had returned this token."""
+        self._counts[token] += 1
+        if self._random:
+            self._random.random(2)  # `_sample` draws twice.
+
+    def _adjusted(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray:
+        sampling, logits = self._sampling, logits.copy()
+        if bias := sampling.logit_bias:
+            logits[[*bias]] += np.array([*bias.values()], np.float32)
+        if self._penalizes_counts:
+            counts = np.array([*self._counts.values()])
+            logits[[*self._counts]] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if (penalty := sampling.repetition_penalty) != 1:
             seen = np.array(history, np.intp)
-            logits = logits.copy()
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        best = int(logits.argmax())  # The first NaN, if there is one.
+        return logits
+
+    def _sample(self, logits: np.ndarray) -> int:
+        best = int(logits.argmax())  # This finds the first NaN, if there is one.
         if not math.isfinite(logits[best]):
             raise ModelError(f"The model gave a logit of {logits[best]}. Check its weights for NaN or infinity.")
         if self._random is None:
@@ -93,7 +128,7 @@ class Sampler:
         return start + _draw(weights[start : start + 256], self._random)
 
     def _weights(self, logits: np.ndarray) -> np.ndarray:
-        """Probabilities up to a factor, given logits whose largest is zero."""
+        """Return unnormalized probabilities, given logits whose largest is zero."""
         sampling = self._sampling
         temperature = np.float32(min(max(sampling.temperature, 1e-20), 1e20))
         weights: np.ndarray = np.exp(np.maximum(logits, -80 * temperature) / temperature)

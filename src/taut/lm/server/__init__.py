@@ -1,1 +1,1 @@
-"""taut serve: a model behind the OpenAI API."""
+"""Serve a model over HTTP with the OpenAI API."""

@@ -1,4 +1,4 @@
-"""The routes, and who may use them."""
+"""Define the routes, and check who may use them."""
 
 import hmac
 import ipaddress
@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from taut.lm.server.errors import ApiError, shutting_down
 from taut.lm.server.limits import Limits
 from taut.lm.server.replying import IGNORED_HEADER, Replying, error_response, json_response
+from taut.lm.server.responses import Json
 from taut.lm.server.service import Service
-from taut.lm.server.shapes import Json
 
 _ROUTES = "GET /v1/models, POST /v1/completions, POST /v1/chat/completions, GET /health and GET /metrics"
 
@@ -95,11 +95,11 @@ def create_app(service: Service) -> ASGIApp:
 
     @app.get("/metrics", dependencies=guarded)
     async def metrics() -> Response:
-        return Response(generate_latest(service.scheduler.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(service.worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
     async def health() -> Response:
-        return json_response({"status": "ok"}) if service.scheduler.is_open else error_response(shutting_down())
+        return json_response({"status": "ok"}) if service.worker.is_open else error_response(shutting_down())
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
@@ -119,7 +119,7 @@ def create_app(service: Service) -> ASGIApp:
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
         async def count(message: Message) -> None:
             if message["type"] == "http.response.start" and "/v1/" in scope["path"]:
-                service.scheduler.metrics.requests.labels(message["status"]).inc()
+                service.worker.metrics.requests.labels(message["status"]).inc()
             await send(message)
 
         await app(scope, receive, count)

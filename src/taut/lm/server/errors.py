@@ -1,10 +1,13 @@
-"""A failure as the OpenAI API reports it."""
+"""Report failures as the OpenAI API does."""
 
+import logging
 from typing import Any
 
 from taut.errors import TautError
+from taut.lm.generate.grammar import SchemaError
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_log = logging.getLogger("taut")
 
 
 class ApiError(TautError):
@@ -19,13 +22,22 @@ class ApiError(TautError):
 
     @property
     def headers(self) -> dict[str, str]:
-        return (
-            {"Retry-After": "1"}
-            if self.status in (429, 503)
-            else {"WWW-Authenticate": "Bearer"}
-            if self.status == 401
-            else {}
-        )
+        if self.status in (429, 503):
+            return {"Retry-After": "1"}
+        return {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
+
+
+def as_api_error(problem: BaseException) -> ApiError:
+    """Return what the client is told about a failed reply. Log the failure if it is the server's own."""
+    if isinstance(problem, ApiError):
+        return problem
+    if isinstance(problem, SchemaError):
+        return ApiError(str(problem), problem.param)
+    if isinstance(problem, MemoryError):
+        return ApiError("The server ran out of memory. Its --cache-memory should be lowered.", status=503)
+    is_expected = isinstance(problem, TautError)
+    _log.error("A reply failed: %s", str(problem), exc_info=None if is_expected else problem)
+    return ApiError(str(problem) if is_expected else "The server failed; its log says why.", status=500)
 
 
 def shutting_down() -> ApiError:

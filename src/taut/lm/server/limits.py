@@ -1,4 +1,4 @@
-"""Bounds on the memory and the threads that requests take outside the scheduler. All of it runs on the event loop."""
+"""Bound the memory and the threads that requests use outside the scheduler. All of this runs on the event loop."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 
 
 class Lane:
-    """Threads for one kind of work, so that slow work never makes quick work wait."""
+    """A lane has threads for one kind of work, so that slow work never makes quick work wait."""
 
     def __init__(self, threads: int, most_waiting: int) -> None:
         self._pool, self._free = ThreadPoolExecutor(threads, "taut request"), asyncio.Semaphore(threads)
@@ -30,8 +30,8 @@ class Lane:
             self._room += 1
 
 
-class Hold:
-    """The bytes that one request holds, and the means to end it."""
+class Reservation:
+    """A reservation counts the bytes that one request holds, and can end that request."""
 
     def __init__(self, limits: "Limits", timeout: asyncio.Timeout) -> None:
         self._limits, self._timeout = limits, timeout
@@ -65,7 +65,7 @@ class Hold:
 
 class Limits:
     def __init__(self, most_waiting: int) -> None:
-        self._holds: set[Hold] = set()
+        self._reservations: set[Reservation] = set()
         self.held_bytes = 0
         self._by_size = {65_536: Lane(4, most_waiting), 1_000_000: Lane(1, most_waiting)}
         self._largest = Lane(1, most_waiting)
@@ -75,24 +75,26 @@ class Limits:
         return next((lane for most, lane in self._by_size.items() if nbytes <= most), self._largest)
 
     def account(self, nbytes: int) -> None:
-        """Past the limit, it is the request that holds the most that has to go."""
+        """Count these bytes. Past the limit, end the request that holds the most."""
         self.held_bytes += nbytes
         if nbytes > 0 and self.held_bytes > MOST_HELD_BYTES:
             message = (
                 f"The server holds its limit of {MOST_HELD_BYTES:,} bytes for its clients, and this request held the "
                 "most. Try again soon, stream the reply, or ask for less."
             )
-            max(self._holds, key=lambda hold: hold.nbytes).end(ApiError(message, status=429, code="memory_full"))
+            largest = max(self._reservations, key=lambda reservation: reservation.nbytes)
+            largest.end(ApiError(message, status=429, code="memory_full"))
 
     @contextlib.asynccontextmanager
-    async def hold(self) -> AsyncIterator[Hold]:
+    async def reserve(self) -> AsyncIterator[Reservation]:
         try:
             async with asyncio.timeout(None) as timeout:
-                self._holds.add(hold := Hold(self, timeout))
+                reservation = Reservation(self, timeout)
+                self._reservations.add(reservation)
                 try:
-                    yield hold
+                    yield reservation
                 finally:
-                    hold.release()
-                    self._holds.remove(hold)
+                    reservation.release()
+                    self._reservations.remove(reservation)
         except TimeoutError as problem:
-            raise hold.error or problem from None
+            raise reservation.error or problem from None

@@ -1,4 +1,4 @@
-"""One exchange with a client: read its request, submit the job, relay the events, and cancel it if need be."""
+"""Serve one request: read it, submit its job, relay the events, and cancel the job if the client leaves."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,13 @@ from urllib.parse import quote
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from taut.lm.generate.generation import MOST_UNREAD_EVENTS, Event, Scored, ignore
-from taut.lm.server.errors import ApiError
-from taut.lm.server.limits import Hold, Limits
-from taut.lm.server.service import Job, Service
+from taut.lm.generate.generation import Event, Scored, ignore
+from taut.lm.generate.grammar import SchemaError
+from taut.lm.server.errors import ApiError, as_api_error
+from taut.lm.server.limits import Limits, Reservation
+from taut.lm.server.responses import Json, ResponseBuilder
+from taut.lm.server.service import MOST_UNREAD_EVENTS, Job, Service
 from taut.lm.server.settings import MOST_HELD_LOGPROBS, MOST_REQUEST_BYTES
-from taut.lm.server.shapes import Json, Shapes
 
 IGNORED_HEADER = "Taut-Ignored"
 _STREAM_HEADERS = {
@@ -26,9 +27,8 @@ _STREAM_HEADERS = {
 _WRITE_BYTES = 65_536
 _GATHERED_EVENTS = 64  # A reply that is not streamed wakes the event loop only after so many.
 _BULKY_LOGPROBS = 2_000  # More take too long to encode on the event loop.
-_ENCODER = json.JSONEncoder(
-    separators=(",", ":")
-)  # ASCII, since some clients split lines at Unicode's other line ends.
+# The output is ASCII, since some clients split lines at Unicode's other line ends.
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 def json_response(value: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -40,7 +40,7 @@ def error_response(error: ApiError) -> Response:
 
 
 def _encoded(value: Json, *, is_bulky: bool = False) -> bytes:
-    """The fast encoder would keep every other thread waiting while it works through a bulky value."""
+    """Encode JSON. A bulky value is encoded in pieces, since the fast encoder would hold the GIL throughout."""
     if not is_bulky:
         return _ENCODER.encode(value).encode()
     encoded = bytearray()
@@ -54,38 +54,41 @@ def _logprobs_in(scores: list[Scored]) -> int:
 
 
 def _bytes_of_scores(tokens: int, logprobs: int) -> int:
-    return 200 * tokens + 110 * logprobs  # As Python objects.
+    return 200 * tokens + 110 * logprobs  # This is their size as Python objects.
 
 
 def _client_left() -> ApiError:
     return ApiError("The client left before its reply was complete.", status=499)
 
 
-async def _read_body(receive: Receive, hold: Hold) -> bytes:
+async def _read_body(receive: Receive, reservation: Reservation) -> bytes:
     body, length, has_more = bytearray(), 0, True
     # A client that is cut off while it sends would never read the answer, so a little more is let in and dropped.
     while has_more and length <= 32 * MOST_REQUEST_BYTES:
-        with hold.waiting_for_client():
+        with reservation.waiting_for_client():
             message = await receive()
         if message["type"] == "http.disconnect":
             raise _client_left()
         part, has_more = message.get("body", b""), message.get("more_body", False)
-        if (length := length + len(part)) <= MOST_REQUEST_BYTES:
+        length += len(part)
+        if length <= MOST_REQUEST_BYTES:
             body += part
-            hold.add(len(part))
+            reservation.add(len(part))
     if length > MOST_REQUEST_BYTES:
         text = f"The request has more than the limit of {MOST_REQUEST_BYTES:,} bytes. Send a smaller one."
         raise ApiError(text, status=413, code="request_too_large")
     return bytes(body)
 
 
-async def _watch(receive: Receive, hold: Hold) -> None:
+async def _watch(receive: Receive, reservation: Reservation) -> None:
     while (await receive())["type"] != "http.disconnect":
         await asyncio.sleep(0)
-    hold.end(_client_left())
+    reservation.end(_client_left())
 
 
 class Replying(Response):
+    """This response reads its own request, so that it can limit the body and notice a client that leaves."""
+
     def __init__(self, service: Service, limits: Limits, read: Callable[[bytes], Job]) -> None:
         super().__init__()
         self._service, self._limits, self._read = service, limits, read
@@ -93,11 +96,13 @@ class Replying(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         relay = None
         try:
-            async with self._limits.hold() as hold:
-                body = await _read_body(receive, hold)
-                watcher = asyncio.create_task(_watch(receive, hold))
+            async with self._limits.reserve() as reservation:
+                body = await _read_body(receive, reservation)
+                watcher = asyncio.create_task(_watch(receive, reservation))
                 try:
-                    relay = _Relay(self._service, self._limits, await self._prepare(body, hold), hold, send)
+                    relay = _Relay(
+                        self._service, self._limits, await self._prepare(body, reservation), reservation, send
+                    )
                     await relay.run()
                 finally:
                     watcher.cancel()
@@ -110,21 +115,32 @@ class Replying(Response):
                 with contextlib.suppress(OSError):
                     await send({"type": "http.response.body"})
 
-    async def _prepare(self, body: bytes, hold: Hold) -> Job:
+    async def _prepare(self, body: bytes, reservation: Reservation) -> Job:
         # Some templates take a time that grows with the square of the number of messages.
         lane = self._limits.lane_for(max(len(body), 200 * body.count(b'"role"')))
-        job = await lane.run(partial(self._read, body))
-        hold.add(job.nbytes)
-        if job.grammars:
-            is_known = all(map(self._service.vocabulary.has_tried, job.grammars))
-            await (lane if is_known else self._limits.new_grammars).run(partial(self._service.constrain, job))
+        try:
+            job = await lane.run(partial(self._read, body))
+            reservation.add(job.nbytes)
+            if job.grammars:
+                is_known = all(map(self._service.vocabulary.has_tried, job.grammars))
+                await (lane if is_known else self._limits.new_grammars).run(partial(self._service.constrain, job))
+        except SchemaError as problem:
+            raise as_api_error(problem) from None
         return job
 
 
 class _Relay:
-    def __init__(self, service: Service, limits: Limits, job: Job, hold: Hold, send: Send) -> None:
-        self._scheduler, self._limits, self._job, self._hold, self._send = service.scheduler, limits, job, hold, send
-        self._shapes = Shapes(job, service.name, service.vocabulary)
+    """A relay writes a job's events to its client, as a stream or as one body."""
+
+    def __init__(self, service: Service, limits: Limits, job: Job, reservation: Reservation, send: Send) -> None:
+        self._worker, self._limits, self._job, self._reservation, self._send = (
+            service.worker,
+            limits,
+            job,
+            reservation,
+            send,
+        )
+        self._builder = ResponseBuilder(job, service.name, service.vocabulary)
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
         self._unposted: dict[int, list[Event]] = {}
         self._echoed = [len(g.prompt) * max(1, g.top_logprobs or 0) * g.scores_prompt for g in job.generations]
@@ -132,21 +148,25 @@ class _Relay:
 
     async def run(self) -> None:
         generations = self._job.generations
-        self._hold.add(_bytes_of_scores(sum(len(g.prompt) for g in generations if g.scores_prompt), sum(self._echoed)))
+        self._reservation.add(
+            _bytes_of_scores(sum(len(g.prompt) for g in generations if g.scores_prompt), sum(self._echoed))
+        )
         for index, generation in enumerate(generations):
             generation.send = partial(self._post, asyncio.get_running_loop(), index)
         try:
-            self._scheduler.submit(generations)
+            self._worker.submit(generations)
             await (self._stream() if self._job.streams else self._whole())
         finally:
             for generation in generations:
                 generation.cancelled = True
                 generation.send = ignore  # A cycle would keep the job until the next collection.
-            self._scheduler.wake()
+            self._worker.wake()
 
     def _post(self, loop: asyncio.AbstractEventLoop, index: int, event: Event) -> None:
-        """This runs on the scheduler's thread."""
-        if not self._job.streams and not event.error:
+        """Pass an event from the scheduler's thread to the event loop."""
+        if event.error:
+            event = Event(error=as_api_error(event.error))  # The original's traceback would hold on to KV pages.
+        elif not self._job.streams:
             self._unposted.setdefault(index, []).append(event)
             if not event.finish and len(self._unposted[index]) < _GATHERED_EVENTS:
                 return
@@ -159,7 +179,7 @@ class _Relay:
         item, client = await self._events.get(), self._job.client
         client.written += 1
         if client.posted - client.written >= MOST_UNREAD_EVENTS:
-            self._scheduler.wake()
+            self._worker.wake()
         if client.written % 16 == 0:  # Neither a full queue nor an open socket makes this task give way.
             await asyncio.sleep(0)
         return item
@@ -171,20 +191,21 @@ class _Relay:
             index, event = await self._next_event()
             if event.error:
                 raise event.error
-            if (logprobs := logprobs + _logprobs_in(event.scored)) > MOST_HELD_LOGPROBS:
+            logprobs += _logprobs_in(event.scored)
+            if logprobs > MOST_HELD_LOGPROBS:
                 message = f"The reply has more than the limit of {MOST_HELD_LOGPROBS:,} log-probabilities. Stream it."
                 raise ApiError(message, "logprobs")
             text_bytes = 4 * (len(event.parts.content) + len(event.parts.reasoning))
-            self._hold.add(text_bytes + _bytes_of_scores(len(event.scored), _logprobs_in(event.scored)))
+            self._reservation.add(text_bytes + _bytes_of_scores(len(event.scored), _logprobs_in(event.scored)))
             gathered.setdefault(index, []).append(event)
             left -= event.finish is not None
 
         def encode() -> bytes:
-            whole = self._shapes.whole({index: Event.joined(gathered.pop(index)) for index in [*gathered]})
+            whole = self._builder.whole({index: Event.joined(gathered.pop(index)) for index in [*gathered]})
             return _encoded(whole, is_bulky=logprobs > 10 * _BULKY_LOGPROBS)
 
         body = await self._encode(encode, logprobs)
-        self._hold.add(len(body))
+        self._reservation.add(len(body))
         await self._begin({"content-type": "application/json", "content-length": str(len(body))})
         await self._write(body, is_last=True)
 
@@ -197,12 +218,12 @@ class _Relay:
         while left:
             index, event = await self._next_event()
             if event.error:
-                return await self._write(b"data: %b\n\n" % _encoded(event.error.body), is_last=True)
+                return await self._write(b"data: %b\n\n" % _encoded(as_api_error(event.error).body), is_last=True)
             logprobs, self._echoed[index] = self._echoed[index] + _logprobs_in(event.scored), 0
-            chunks = partial(self._shapes.chunks, index, event)
+            chunks = partial(self._builder.chunks, index, event)
             await self._write(await self._encode(partial(encode, chunks, logprobs > 10 * _BULKY_LOGPROBS), logprobs))
             left -= event.finish is not None
-        await self._write(encode(self._shapes.last_chunks) + b"data: [DONE]\n\n", is_last=True)
+        await self._write(encode(self._builder.last_chunks) + b"data: [DONE]\n\n", is_last=True)
 
     async def _encode(self, encode: Callable[[], bytes], logprobs: int) -> bytes:
         if logprobs <= _BULKY_LOGPROBS:
@@ -217,12 +238,12 @@ class _Relay:
         await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
 
     async def _write(self, data: bytes, *, is_last: bool = False) -> None:
-        """Send it in pieces, since the HTTP server would buffer all that it is given at once."""
+        """Send the data in pieces, since the HTTP server would buffer all that it is given at once."""
         for start in range(0, max(len(data), is_last), _WRITE_BYTES):
             has_more = not is_last or start + _WRITE_BYTES < len(data)
             piece = {"type": "http.response.body", "body": data[start : start + _WRITE_BYTES], "more_body": has_more}
             try:
-                with self._hold.waiting_for_client():
+                with self._reservation.waiting_for_client():
                     await self._send(piece)
-            except OSError:  # As some servers report a closed connection.
+            except OSError:  # Some servers report a closed connection this way.
                 raise _client_left() from None

@@ -1,4 +1,4 @@
-"""The bodies that the two routes take. A null is the same as no value."""
+"""Define and validate the bodies of the two completion routes. A null is the same as no value."""
 
 import json
 from itertools import islice
@@ -65,7 +65,7 @@ class Request(_Part):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
-    # Not OpenAI's.
+    # These fields are not in OpenAI's API.
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
@@ -77,7 +77,8 @@ class Request(_Part):
             values = pydantic.TypeAdapter(dict[str, Any]).validate_json(body.removeprefix(b"\xef\xbb\xbf"))
         except pydantic.ValidationError as problem:
             raise ApiError(f"The body is not a JSON object: {problem.errors()[0]['msg']}. Correct it.") from None
-        if isinstance(bias := values.get("logit_bias"), dict) and len(bias) > _MOST_BIASES:
+        bias = values.get("logit_bias")
+        if isinstance(bias, dict) and len(bias) > _MOST_BIASES:
             raise ApiError(f"logit_bias has {len(bias):,} entries; give at most {_MOST_BIASES:,}.", "logit_bias")
         try:
             return cls.model_validate(_without_nulls(values))
@@ -86,7 +87,7 @@ class Request(_Part):
 
 
 def _explain(problem: pydantic.ValidationError, values: object) -> ApiError:
-    """Of a union's complaints, the one that got furthest into the value."""
+    """Explain the first bad field. Of a union's errors, choose the one that got furthest into the value."""
 
     def path_of(error: Any) -> list[str | int]:
         path, value = [], values
@@ -135,7 +136,8 @@ class CustomTool(_Part):
 class _FunctionOrCustom(_Part):
     @pydantic.model_validator(mode="after")
     def _check_body(self) -> Self:
-        if getattr(self, kind := self.type) is None:  # type: ignore[attr-defined]
+        kind = self.type  # type: ignore[attr-defined]
+        if getattr(self, kind) is None:
             raise ValueError(f"Its type is {kind}, so it needs a field of that name")
         return self
 
@@ -154,7 +156,7 @@ class Tool(_FunctionOrCustom):
         return bool(self.function and self.function.strict)
 
     def as_function(self) -> dict[str, Any]:
-        """Templates know only functions, so a custom tool becomes one that takes a string."""
+        """Return the tool as a function, which is all that templates know. A custom tool takes one string."""
         if self.type == "function" or not self.custom:
             return self.model_dump(exclude_none=True)
         description = "The tool's input."
@@ -194,7 +196,7 @@ class ToolCall(_FunctionOrCustom):
     custom: CustomCalled | None = None
 
     def for_template(self, param: str) -> dict[str, Any]:
-        """Templates take a call's arguments as an object."""
+        """Return the call with its arguments as an object, as templates expect."""
         called = getattr(self, self.type)
         arguments = {"input": called.input} if self.type == "custom" else called.arguments
         if isinstance(arguments, str):
@@ -226,7 +228,7 @@ class Message(_Part):
     tool_call_id: str | None = None
 
     def for_template(self, number: int) -> dict[str, Any]:
-        """Templates know no developer, and ask only whether a message has the key tool_calls."""
+        """Return the message as templates expect it: with no developer role, and no empty tool_calls."""
         message = _without_nulls(self.model_dump(exclude={"content", "tool_calls"}))
         content = self.refusal if self.content is None else self.content
         if content is None and not self.tool_calls and message.keys().isdisjoint(FIELDS):
@@ -248,12 +250,12 @@ class ChatRequest(Request):
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal[EFFORTS] | None = None  # type: ignore[valid-type]
-    # Not OpenAI's.
+    # These fields are not in OpenAI's API.
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     documents: _List[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    # What OpenAI has and taut lacks.
+    # These fields of OpenAI's API are unsupported, and are refused.
     modalities: _List[Literal["text"]] | None = None
     audio: None = None
     functions: None = None

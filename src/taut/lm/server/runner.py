@@ -1,4 +1,4 @@
-"""Serving on one machine, with uvicorn."""
+"""Run the server on one machine, with uvicorn."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ from taut.system.process import CTRL_C
 from taut.system.streams import drop_stalled_connections
 
 _INTERRUPT_GRACE_SECONDS = 0.5
-_INTERRUPT_SECONDS = 1.8  # The process ends so long after Ctrl-C, even in the middle of a pass.
+_INTERRUPT_SECONDS = 1.8  # The process ends this long after Ctrl-C, even in the middle of a step.
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -57,16 +57,17 @@ class _Server(uvicorn.Server):
         dropping.cancel()
 
     async def _drop_connections(self) -> None:
-        """A client that neither sends nor reads must not hold up the end."""
-        while (deadline := self._service.scheduler.deadline) is None or time.monotonic() < deadline + 0.4:
+        """Abort the connections that are left after the deadline, so that no stalled client delays the exit."""
+        while (deadline := self._service.worker.deadline) is None or time.monotonic() < deadline + 0.4:
             await asyncio.sleep(0.05)
         for connection in [*self.server_state.connections]:
             connection.transport.abort()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second signal ends the grace. A handler may take no lock that its own thread could hold."""
+        """Start shutting down. A second signal ends the grace period."""
         grace = 0 if self.should_exit else _INTERRUPT_GRACE_SECONDS if sig == CTRL_C else GRACE_SECONDS
-        threading.Thread(target=self._service.scheduler.drain, args=[grace]).start()
+        # A signal handler must take no lock that its own thread could be holding.
+        threading.Thread(target=self._service.worker.drain, args=[grace]).start()
         self.should_exit = True
         if sig == CTRL_C:
             timer = threading.Timer(_INTERRUPT_SECONDS, os._exit, [0])
@@ -75,11 +76,11 @@ class _Server(uvicorn.Server):
 
 
 def serve(settings: ServerSettings, host: str, port: int, announce: Callable[[str], None]) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Serve until SIGINT or SIGTERM."""
     with _bind(host, port) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         drop_stalled_connections(listener, PATIENCE_SECONDS)
-        # While another thread prepares a request, the scheduler waits this long for the GIL, many times a pass.
+        # While another thread prepares a request, the scheduler waits this long for the GIL, many times a step.
         sys.setswitchinterval(0.001)
         address, port = listener.getsockname()[:2]
         service = Service(settings)
@@ -94,4 +95,4 @@ def serve(settings: ServerSettings, host: str, port: int, announce: Callable[[st
         try:
             _Server(service, lambda: announce(line)).run([listener])
         finally:
-            service.scheduler.close()
+            service.worker.close()

@@ -1,4 +1,4 @@
-"""A loaded model, and the work that a request asks of it."""
+"""Load a model, and turn each request into generations for the scheduler."""
 
 import os
 import re
@@ -11,44 +11,61 @@ from typing import Any
 
 from taut.errors import InputError
 from taut.kernels.choice import choose_device
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.calls.grammars import ReplyFormat
 from taut.lm.calls.tool_template import ToolTemplate
 from taut.lm.generate.cache_settings import open_engine, open_offloading
-from taut.lm.generate.drafts import open_draft
+from taut.lm.generate.drafts import Speculation, open_draft
 from taut.lm.generate.generation import Client, Generation
-from taut.lm.generate.grammar import Grammar, Vocabulary
+from taut.lm.generate.grammar import Grammar, Vocabulary, may_reason_first
+from taut.lm.generate.memory import CappedMemory
+from taut.lm.generate.prefix_cache import PrefixCache
+from taut.lm.generate.reply_parser import ReplyParser
 from taut.lm.generate.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling
-from taut.lm.generate.scheduler import Scheduler
 from taut.lm.models.source import open_source
 from taut.lm.server.errors import ApiError
-from taut.lm.server.parsing import ReplyParser
 from taut.lm.server.requests import MOST_CHOICES, ChatRequest, CompletionRequest, Request
 from taut.lm.server.settings import MOST_HELD_LOGPROBS, MOST_REQUEST_BYTES, ServerSettings
 from taut.lm.server.toolbox import Toolbox
+from taut.lm.server.worker import Worker
 from taut.lm.text.chat import ChatOptions, Rendered
 from taut.lm.text.prompts import ContextError, Prompts
-from taut.lm.text.reasoning import SWITCHES
 from taut.lm.text.reply import ReplyText, StopStrings
 
-_MOST_NAMED = 32  # Of the fields that have no effect.
+MOST_UNREAD_EVENTS = 256
+_MOST_NAMED = 32  # A response names at most this many ignored fields.
+
+
+@dataclass(eq=False)
+class HttpClient(Client):
+    """This counts the events of one response. The scheduler's thread posts them, and the event loop writes them."""
+
+    posted: int = 0
+    written: int = 0
+
+    @property
+    def is_behind(self) -> bool:
+        return self.posted - self.written > MOST_UNREAD_EVENTS
 
 
 @dataclass
 class Job:
+    """A job is a request that has been checked and is ready to run."""
+
     is_chat: bool
     streams: bool
     reports_usage: bool
-    choices_a_prompt: int
-    unused: list[str]  # The fields of the request that have no effect.
-    client: Client = field(default_factory=Client)
-    generations: list[Generation] = field(default_factory=list)  # One for each choice.
-    echoes: list[str] = field(default_factory=list)  # What each choice's text starts with.
+    choices_per_prompt: int
+    unused: list[str]  # These fields of the request have no effect.
+    client: HttpClient = field(default_factory=HttpClient)
+    generations: list[Generation] = field(default_factory=list)  # Each choice has one.
+    echoes: list[str] = field(default_factory=list)  # Each choice's text starts with one of these.
     toolbox: Toolbox | None = None
-    grammars: list[Grammar] = field(default_factory=list)  # Of the reply, and then of any calls' arguments.
+    grammars: list[Grammar] = field(default_factory=list)  # The first is the reply's; a second checks calls.
 
     @property
     def nbytes(self) -> int:
-        tokens = sum(len(generation.prompt) for generation in self.generations[:: self.choices_a_prompt])
+        tokens = sum(len(generation.prompt) for generation in self.generations[:: self.choices_per_prompt])
         return 40 * tokens + sum(len(grammar.text) for grammar in self.grammars)
 
     @classmethod
@@ -59,7 +76,7 @@ class Job:
 
 
 def _dropped(request: ChatRequest, rendered: Rendered) -> list[str]:
-    """Some templates leave out a system message, or the text beside a call. A phrase of each is looked for."""
+    """Name the system messages, and the texts beside calls, that the template left out. Look for a phrase of each."""
     text = rendered.text
     suspects = [
         (number, message.content)
@@ -71,6 +88,16 @@ def _dropped(request: ChatRequest, rendered: Rendered) -> list[str]:
         for number, content in suspects[:_MOST_NAMED]
         if (words := re.findall(r"[A-Za-z0-9 ]{8,}|\w+", content[-200:])) and max(words, key=len).strip() not in text
     ]
+
+
+def _chat_options(request: ChatRequest) -> ChatOptions:
+    variables = request.chat_template_kwargs | ({"documents": request.documents} if request.documents else {})
+    variables = {key: value for key, value in variables.items() if value is not None}
+    prompting, continues = request.add_generation_prompt, request.continue_final_message
+    try:
+        return ChatOptions(prompting, continues, request.reasoning_effort, variables)
+    except InputError as problem:
+        raise ApiError(str(problem), "chat_template_kwargs") from None
 
 
 class Service:
@@ -85,11 +112,18 @@ class Service:
         self._tool_template = ToolTemplate(template, tokenizer, ends) if template else None
         self._sampling: dict[str, Any] = {"temperature": 1.0} | read_declared_sampling(source.folder)
         engine = open_engine(source, device, settings.cache)
-        draft = (
-            None if settings.draft is None else open_draft(open_source(settings.draft, private=True), source, device)
-        )
-        self.scheduler = Scheduler(engine, draft, open_offloading(source, engine, settings.cache), settings)
-        self.context = self.scheduler.memory.longest
+        draft = None
+        if settings.draft is not None:
+            draft = open_draft(open_source(settings.draft, private=True), source, device)
+        prefixes = PrefixCache(engine, open_offloading(source, engine, settings.cache))
+        memory = CappedMemory(prefixes, engine, draft, settings.cache_bytes, settings.idle_limit)
+        if memory.longest < (least := min(PAGE_SLOTS, source.plan.context)):
+            raise InputError(
+                f"--cache-memory is {memory.limit / 1e6:,.3f} MB, and {least} tokens of this model take "
+                f"{memory.claim(least) / 1e6:,.3f} MB. Give more."
+            )
+        self.context = memory.longest
+        self.worker = Worker(engine, memory, Speculation(settings.lookup, draft), settings)
 
     def complete(self, body: bytes) -> Job:
         request = CompletionRequest.parse(body)
@@ -116,18 +150,20 @@ class Service:
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs, which is false. Set it to true.", "top_logprobs")
         job, toolbox = Job.of(request), Toolbox(request, self._tool_template, self.name)
-        rendered = self._render(request, toolbox)
+        options = _chat_options(request)
+        rendered = self._render(request, options, toolbox)
         tokens = self._tokens(rendered, "messages")
         job.toolbox = toolbox
         job.unused = [*job.unused, *rendered.unused, *toolbox.unused, *_dropped(request, rendered)][:_MOST_NAMED]
         most = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
-        job.grammars = self._grammars(request, toolbox, rendered, is_limited=most is not None)
+        may_reason = may_reason_first(rendered, options, is_limited=most is not None)
+        job.grammars = self._grammars(request, toolbox, rendered, may_reason=may_reason)
         template = self._prompts.template
         new_parser = partial(
             ReplyParser,
             reasoning=template.reasoning if template and (rendered.is_reasoning or rendered.may_reason) else None,
             is_reasoning=rendered.is_reasoning,
-            new_finder=toolbox.new_finder if toolbox.form else None,
+            new_call_parser=toolbox.new_call_parser if toolbox.form else None,
             most_calls=None if toolbox.several_calls else 1,
         )
         logprobs = request.top_logprobs if request.logprobs else None
@@ -135,36 +171,27 @@ class Service:
         return job
 
     def constrain(self, job: Job) -> None:
-        """This is a step of its own, because a new grammar can take seconds."""
+        """Compile the job's grammars. This is a step of its own, because a new grammar can take seconds."""
         reply, *arguments = map(self.vocabulary.constraint, job.grammars)
         for generation in job.generations:
             generation.constraint = reply.copy()
         if job.toolbox and arguments:
             job.toolbox.check = partial(self.vocabulary.accepts, arguments[0])
 
-    def _render(self, request: ChatRequest, toolbox: Toolbox) -> Rendered:
+    def _render(self, request: ChatRequest, options: ChatOptions, toolbox: Toolbox) -> Rendered:
         messages = [message.for_template(number) for number, message in enumerate(request.messages)]
-        variables = request.chat_template_kwargs | ({"documents": request.documents} if request.documents else {})
-        variables = {key: value for key, value in variables.items() if value is not None}
-        prompting, continues = request.add_generation_prompt, request.continue_final_message
-        try:
-            options = ChatOptions(prompting, continues, request.reasoning_effort, variables)
-        except InputError as problem:
-            raise ApiError(str(problem), "chat_template_kwargs") from None
         try:
             messages = self._tool_template.adapt(messages, toolbox.shown) if self._tool_template else messages
             return self._prompts.render(messages, toolbox.shown, options)
         except InputError as problem:
             raise ApiError(str(problem), "messages") from None
 
-    def _grammars(self, request: ChatRequest, tools: Toolbox, rendered: Rendered, *, is_limited: bool) -> list[Grammar]:
+    def _grammars(self, request: ChatRequest, tools: Toolbox, rendered: Rendered, *, may_reason: bool) -> list[Grammar]:
         schema = request.response_format.wanted_schema() if request.response_format else None
         if schema is None and not (tools.must_call or tools.is_strict):
             return []
         is_free = schema is None and not tools.must_call
-        is_asked_for = request.reasoning_effort or any(map(request.chat_template_kwargs.get, SWITCHES))
-        # A client that limits the length of its JSON has left no room for reasoning, unless it asks for some.
-        may_reason = rendered.is_reasoning or (rendered.may_reason and (is_free or is_asked_for or not is_limited))
+        may_reason = may_reason or (is_free and rendered.may_reason)
         reply_format = ReplyFormat(
             content=None if tools.must_call else schema,
             free_text=is_free,
@@ -206,7 +233,8 @@ class Service:
                 tokens = self._prompts.checked_ids(prompt)  # type: ignore[arg-type]
             else:
                 tokens = self._prompts.encode(prompt, context)
-            if len(tokens := self._prompts.with_room(tokens, context)) >= self.context:
+            tokens = self._prompts.with_room(tokens, context)
+            if len(tokens) >= self.context:
                 raise ContextError(
                     f"The prompt has {len(tokens)} tokens, which leaves no room for a reply in the {self.context} "
                     "that the server's --cache-memory holds. Shorten it."
@@ -237,14 +265,16 @@ class Service:
         *,
         continues: bool,
     ) -> None:
-        """A reply that `continues` the prompt's text keeps the space that it may start with."""
+        """Add a generation for each choice. One that `continues` the prompt's text keeps any leading space."""
         ends = self._prompts.end_tokens(chat=job.is_chat or bool(job.grammars))
         ends = frozenset[int]() if request.ignore_eos and not job.grammars else ends
         if logprobs is not None:
             self.vocabulary.load()
         settings = self._sampling | request.model_dump(include={*DECLARABLE}, exclude_none=True)
         settings |= {"top_k": max(0, settings.get("top_k", 0)), "top_p": max(settings.get("top_p", 1), 1e-9)}
-        room, bias = self.context - len(tokens), self._bias(request)
+        settings |= {"presence_penalty": request.presence_penalty, "frequency_penalty": request.frequency_penalty}
+        settings |= {"logit_bias": self._bias(request)}
+        room = self.context - len(tokens)
         for choice in range(request.n):
             seed = None if request.seed is None else request.seed % 2**64 + (choice << 64)
             reply = ReplyText(self._prompts.tokenizer, tokens if continues else [], ends, StopStrings(request.stop))
@@ -257,8 +287,5 @@ class Service:
                 job.client,
                 top_logprobs=logprobs,
                 scores_prompt=isinstance(request, CompletionRequest) and request.echo and logprobs is not None,
-                bias=bias,
-                presence_penalty=request.presence_penalty,
-                frequency_penalty=request.frequency_penalty,
             )
             job.generations.append(generation)

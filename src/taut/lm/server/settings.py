@@ -1,4 +1,4 @@
-"""What an operator chooses."""
+"""Define the server's options and its fixed limits."""
 
 from dataclasses import dataclass
 
@@ -7,15 +7,15 @@ from taut.lm.generate.cache_settings import CacheSettings, read_settings
 from taut.sizes import parse_size
 
 MOST_REQUEST_BYTES = 4_000_000
-MOST_HELD_LOGPROBS = 500_000  # For one request, until its response is written.
-MOST_HELD_BYTES = 256_000_000  # For all clients together: requests being read, and responses being gathered or sent.
-PATIENCE_SECONDS = 60  # For a client that has stopped sending its request or reading its response.
-GRACE_SECONDS = 10  # The time that replies in progress get after SIGTERM.
+MOST_HELD_LOGPROBS = 500_000  # One request may hold this many until its response is written.
+MOST_HELD_BYTES = 256_000_000  # The requests and responses of all clients together may hold this much.
+PATIENCE_SECONDS = 60  # A client that neither sends nor reads is dropped after this long.
+GRACE_SECONDS = 10  # Replies in progress get this long to finish after SIGTERM.
 
 
 @dataclass(frozen=True)
 class ServerSettings:
-    """The options of `taut serve`, other than its address."""
+    """These are the options of `taut serve`, other than its address."""
 
     model: str
     name: str | None = None
@@ -54,5 +54,5 @@ class ServerSettings:
 
     @property
     def idle_limit(self) -> float:
-        """A conversation that can be restored need not hold its pages for long."""
+        """Return the seconds to keep an idle conversation's KV cache, which are fewer if it can be restored."""
         return (30 if self.kv_store else 600) if self.idle_seconds is None else self.idle_seconds

@@ -1,4 +1,4 @@
-"""The tools that a request offers, and what it demands of their calls."""
+"""Collect the tools that a request offers, and what it demands of their calls."""
 
 import json
 import secrets
@@ -31,9 +31,9 @@ class Toolbox:
         self.must_call, self.several_calls = mode == "required", request.parallel_tool_calls
         self.is_strict = any(tool.is_strict for tool in self._offered.values())
         self.shown = [tool.as_function() for tool in request.tools] if names else None
-        self.check: Callable[[str], bool] | None = None  # Of a name and arguments, once they have a grammar.
+        self.check: Callable[[str], bool] | None = None  # This checks a name and its arguments against their grammar.
         self.unused = [
-            f"tools[{number}].custom.format"  # The model is shown the grammar, but is not held to it.
+            f"tools[{number}].custom.format"  # The model is shown the grammar, but is not constrained to it.
             for number, tool in enumerate(request.tools)
             if tool.custom and "grammar" in (tool.custom.format or {})
         ]
@@ -51,20 +51,20 @@ class Toolbox:
         }
 
     def schemas(self, *, strict_only: bool) -> dict[str, Schema]:
-        """With `strict_only`, the other functions take any arguments."""
+        """Return each function's schema. With `strict_only`, functions that are not strict take any arguments."""
         return {
             name: schema if self._offered[name].is_strict or not strict_only else {"type": "object"}
             for name, schema in self._schemas.items()
         }
 
-    def new_finder(self, *, is_enforced: bool) -> CallParser:
-        """`is_enforced` says that the request's grammar, if it has one, applies to the text."""
+    def new_call_parser(self, *, is_enforced: bool) -> CallParser:
+        """Return a parser for one reply. `is_enforced` says that the request's grammar, if any, applies to the text."""
         assert self.form
         is_enforced = is_enforced and (bool(self.form.opening.strip()) or self.must_call)
         return CallParser([self.form, *COMMON], self._schemas, self._is_valid, self.form.trigger * is_enforced)
 
     def _is_valid(self, call: Call) -> bool:
-        """A model can get round a grammar by writing its call in another form."""
+        """Check a call against its schema, since a model can evade the grammar by writing it in another form."""
         name, arguments = call
         if not self.check:
             return True

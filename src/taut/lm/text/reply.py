@@ -1,4 +1,4 @@
-"""Turning a stream of tokens into a stream of text."""
+"""Turn a stream of tokens into a stream of text."""
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -9,11 +9,11 @@ from taut.lm.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
 _CONTEXT_TOKENS = 16
-_MOST_PENDING = 64  # Beyond this they are not half a character, and decoding them again and again would be slow.
+_MOST_PENDING = 64  # More tokens than this cannot be part of one character, and would be slow to decode repeatedly.
 
 
 class Detokenizer:
-    """Decodes each token after the ones before it, which decide its spacing, and holds back half a character."""
+    """This decodes each token in the context that decides its spacing, and holds back an incomplete character."""
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
         self._tokenizer = tokenizer
@@ -40,29 +40,29 @@ def partial_match(text: str, marker: str) -> int:
 
 
 class StopStrings:
-    """Passes text on as soon as it cannot be the start of a stop string."""
+    """This passes text on as soon as it cannot be the start of a stop string."""
 
     def __init__(self, stops: str | Sequence[str] | None) -> None:
         listed = [] if stops is None else [stops] if isinstance(stops, str) else stops
         if not isinstance(listed, Sequence) or not all(isinstance(stop, str) and stop for stop in listed):
             raise InputError(f"stop is {stops!r:.80}; give a string that is not empty, or a list of them.")
-        self._stops = list(listed)
+        self.stops = list(listed)
         self.held = ""
         self.found = False
 
     def add(self, text: str) -> str:
         text = self.held + text
         # The match that ends first wins, so that the cut does not depend on how the text was split.
-        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if matches := [(at + len(stop), at) for stop in self.stops if (at := text.find(stop)) >= 0]:
             self.held, self.found = "", True
             return text[: min(matches)[1]]
-        cut = min((partial_match(text, stop) for stop in self._stops), default=len(text))
+        cut = min((partial_match(text, stop) for stop in self.stops), default=len(text))
         self.held = text[cut:]
         return text[:cut]
 
 
 class Reply(Iterator[str]):
-    """Pieces of text as they are generated. Once they end, `finish_reason` is "stop" or "length"."""
+    """A reply yields pieces of text as they are generated. Once they end, `finish_reason` is "stop" or "length"."""
 
     def __init__(self, pieces: Generator[str, None, FinishReason]) -> None:
         self._pieces = pieces
@@ -76,12 +76,12 @@ class Reply(Iterator[str]):
             raise
 
     def close(self) -> None:
-        """Stops generating."""
+        """Stop generating."""
         self._pieces.close()
 
 
 class ReplyText:
-    """Takes tokens until one ends the reply or a stop string appears.
+    """This decodes tokens until one ends the reply or a stop string appears.
 
     Its text spells out special tokens, so that stops and markers can match them. `shown` then takes them out.
     """
@@ -100,7 +100,7 @@ class ReplyText:
         self._detokenizer = Detokenizer(tokenizer, context)
         self._hidden: deque[tuple[int, int]] = deque()
         self._ended = False
-        self.characters = 0  # Of the text so far.
+        self.characters = 0  # The text so far has this length.
         self.shown_characters = 0
 
     @property
@@ -128,7 +128,9 @@ class ReplyText:
         return "" if self._stops.found else self._stops.add(self._detokenizer.rest()) + self._stops.held
 
     def shown(self, text: str, start: int) -> str:
-        """Take the special tokens out of the stretch of the text that begins at `start`. Stretches come in order."""
+        """Remove the special tokens from the piece of text that begins at `start`. Pieces must come in order."""
+        if not self._hidden:
+            return text
         while self._hidden and self._hidden[0][1] <= start:
             self._hidden.popleft()
         pieces, at = [], 0
@@ -138,20 +140,3 @@ class ReplyText:
             pieces.append(text[at : max(0, first - start)])
             at = last - start
         return "".join(pieces) + text[at:]
-
-
-def text_pieces(tokens: Generator[int, None, None], reply: ReplyText) -> Generator[str, None, FinishReason]:
-    position = 0
-    try:
-        for token in tokens:
-            text = reply.add(token)
-            if shown := reply.shown(text, position):
-                yield shown
-            position += len(text)
-            if reply.stopped:
-                break
-    finally:
-        tokens.close()
-    if shown := reply.shown(reply.rest(), position):
-        yield shown
-    return "stop" if reply.stopped else "length"

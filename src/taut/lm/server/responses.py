@@ -1,4 +1,4 @@
-"""A job's events as the JSON of the OpenAI API, whole or in chunks."""
+"""Turn a job's events into the JSON of the OpenAI API, whole or in chunks."""
 
 import secrets
 import time
@@ -11,18 +11,18 @@ from taut.lm.server.service import Job
 Json = dict[str, Any]
 
 
-class Shapes:
+class ResponseBuilder:
     def __init__(self, job: Job, model: str, vocabulary: Vocabulary) -> None:
         self._job, self._vocabulary = job, vocabulary
         self._is_chat, self._streams = job.is_chat, job.streams
         kind = ("chat.completion.chunk" if self._streams else "chat.completion") if self._is_chat else "text_completion"
         name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
-        self._calls = [0] * len(job.generations)  # That each choice has reported.
+        self._calls = [0] * len(job.generations)  # Each choice has reported this many calls.
         self._begun: set[int] = set()
 
     def whole(self, events: dict[int, Event]) -> Json:
-        """From one event for each choice."""
+        """Return the whole response, given one joined event for each choice."""
         choices = [choice for index in sorted(events) for choice in self._choices(index, events[index])]
         return self._head | {"choices": choices, "usage": self._usage()}
 
@@ -34,13 +34,14 @@ class Shapes:
         return [self._head | {"choices": [], "usage": self._usage()}] if self._job.reports_usage else []
 
     def _usage(self) -> Json:
-        firsts = self._job.generations[:: self._job.choices_a_prompt]
-        read, written = sum(len(g.prompt) for g in firsts), sum(g.generated for g in self._job.generations)
+        firsts = self._job.generations[:: self._job.choices_per_prompt]
+        prompt = sum(len(generation.prompt) for generation in firsts)
+        completion = sum(generation.generated for generation in self._job.generations)
         details = {"cached_tokens": sum(generation.cached_tokens for generation in firsts)}
         return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
             "prompt_tokens_details": details,
         }
 
@@ -83,7 +84,7 @@ class Shapes:
         return {"token": self._text_of(token), "logprob": logprob, "bytes": [*self._vocabulary.bytes_of(token)]}
 
     def _text_of(self, token: int) -> str:
-        """Part of a character is spelt out, so that different tokens have different texts."""
+        """Return a token's text. Part of a character is spelt in bytes, so that no two tokens look the same."""
         data = self._vocabulary.bytes_of(token)
         try:
             return data.decode()
@@ -93,21 +94,21 @@ class Shapes:
     def _text_choices(self, index: int, event: Event, is_first: bool) -> list[Json]:
         generation, echo, logprobs = self._job.generations[index], self._job.echoes[index], None
         if generation.top_logprobs is not None:
-            read = generation.prompt_scores if is_first else []
-            offsets = [*self._offsets(read, echo), *(len(echo) + scored.offset for scored in event.scored)]
+            echoed = generation.prompt_scores if is_first else []
+            offsets = [*self._offsets(echoed, echo), *(len(echo) + scored.offset for scored in event.scored)]
             logprobs = {
-                "tokens": [self._text_of(scored.token) for scored in read + event.scored],
-                "token_logprobs": [scored.logprob for scored in read + event.scored],
-                "top_logprobs": [self._likeliest(scored) for scored in read + event.scored],
+                "tokens": [self._text_of(scored.token) for scored in echoed + event.scored],
+                "token_logprobs": [scored.logprob for scored in echoed + event.scored],
+                "top_logprobs": [self._likeliest(scored) for scored in echoed + event.scored],
                 "text_offset": offsets,
             }
         text = echo * is_first + event.parts.content
         return [{"index": index, "text": text, "logprobs": logprobs, "finish_reason": event.finish}]
 
-    def _offsets(self, read: list[Scored], echo: str) -> list[int]:
-        """A token that is not in the text, such as a BOS, takes no room."""
+    def _offsets(self, echoed: list[Scored], echo: str) -> list[int]:
+        """Return where each token starts in the echo. One that is not in the text, such as a BOS, takes no room."""
         data, at, offsets = echo.encode(), 0, [0]
-        for scored in read:
+        for scored in echoed:
             piece = self._vocabulary.bytes_of(scored.token)
             piece = next((form for form in (piece, piece.lstrip(b" ")) if data.startswith(form, at)), b"")
             at += len(piece)

@@ -1,19 +1,22 @@
-"""Sorting a reply's text into reasoning, content and tool calls, while it is being written."""
+"""Split a reply's text into reasoning, content and tool calls while it is generated."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from taut.lm.calls.form import Call
-from taut.lm.calls.parsing import CallParser
 from taut.lm.text.reasoning import Reasoning
 from taut.lm.text.reply import ReplyText, partial_match
 
+if TYPE_CHECKING:
+    from taut.lm.calls.form import Call
+    from taut.lm.calls.parsing import CallParser
 
-@dataclass
+
+@dataclass(slots=True)
 class Parts:
     content: str = ""
     reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list["Call"] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(self.content or self.reasoning or self.calls)
@@ -27,7 +30,7 @@ def _after_marker(text: str) -> str:
 
 
 class _Trimmer:
-    """Holds white space back until it is known not to border on a marker."""
+    """A trimmer holds white space back until it is known not to border on a marker."""
 
     def __init__(self) -> None:
         self.space, self._has_text, self._follows_marker = "", False, False
@@ -48,23 +51,25 @@ class _Trimmer:
 
 
 class ReplyParser:
+    """Without reasoning markers or a parser of calls, this passes all text on as content."""
+
     def __init__(
         self,
         reply: ReplyText,
         reasoning: Reasoning | None = None,
         is_reasoning: bool = False,
-        new_finder: Callable[..., CallParser] | None = None,
+        new_call_parser: Callable[..., "CallParser"] | None = None,
         most_calls: int | None = None,
     ) -> None:
-        self._reply, self._new_finder, self._most_calls = reply, new_finder, most_calls
-        self._markers = reasoning  # None once the reply is past the place for reasoning.
+        self._reply, self._new_call_parser, self._most_calls = reply, new_call_parser, most_calls
+        self._markers = reasoning  # This becomes None once reasoning can no longer occur.
         self._is_reasoning = is_reasoning
-        self._finder = new_finder(is_enforced=True) if new_finder else None
+        self._call_parser = new_call_parser(is_enforced=True) if new_call_parser else None
         self._held, self._offset = "", 0
         self._thoughts: list[str] = []
         self._content, self._thought = _Trimmer(), _Trimmer()
         self._thought.mark()
-        self._trims = new_finder is not None
+        self._trims = new_call_parser is not None
         self.calls = 0
 
     @property
@@ -72,6 +77,9 @@ class ReplyParser:
         return self.calls == self._most_calls
 
     def add(self, text: str, *, is_last: bool = False) -> Parts:
+        if not (self._markers or self._trims):  # Most replies have nothing to split, and this runs for every token.
+            self._offset += len(text)
+            return Parts(self._reply.shown(text, self._offset - len(text)))
         self._held += text
         parts = Parts()
         if self._markers and not self._is_reasoning:
@@ -80,9 +88,9 @@ class ReplyParser:
             parts.reasoning = self._read_reasoning(self._markers, is_last)
         if not self._markers:
             self._read_answer(parts, is_last)
-        elif is_last and self._reply.stopped and self._new_finder:
-            # Some models call a tool without closing their reasoning. A call inside closed reasoning is only a draft.
-            for item in self._new_finder(is_enforced=False).add("".join(self._thoughts), is_last=True):
+        elif is_last and self._reply.stopped and self._new_call_parser:
+            # Some models call a tool without closing their reasoning. A call inside closed reasoning is only a plan.
+            for item in self._new_call_parser(is_enforced=False).add("".join(self._thoughts), is_last=True):
                 parts.calls += self._counted(item) if isinstance(item, list) else []
         return parts
 
@@ -111,8 +119,8 @@ class ReplyParser:
         return self._thought.add(self._reply.shown(text, offset))
 
     def _read_answer(self, parts: Parts, is_last: bool) -> None:
-        """The finder counts from the start of the answer, so the offset stays there."""
-        items = self._finder.add(self._held, is_last=is_last) if self._finder else [(0, self._held)]
+        """Pass on the held text. The call parser counts from the start of the answer, so the offset stays there."""
+        items = self._call_parser.add(self._held, is_last=is_last) if self._call_parser else [(0, self._held)]
         for item in items:
             if isinstance(item, list):
                 parts.calls += self._counted(item)
@@ -120,11 +128,11 @@ class ReplyParser:
             elif not self.has_all_calls:
                 shown = self._reply.shown(item[1], self._offset + item[0])
                 parts.content += self._content.add(shown) if self._trims else shown
-        self._offset += 0 if self._finder else len(self._held)
+        self._offset += 0 if self._call_parser else len(self._held)
         self._held = ""
         parts.content += self._content.rest() if is_last else ""
 
-    def _counted(self, calls: list[Call]) -> list[Call]:
+    def _counted(self, calls: list["Call"]) -> list["Call"]:
         calls = calls if self._most_calls is None else calls[: self._most_calls - self.calls]
         self.calls += len(calls)
         return calls
