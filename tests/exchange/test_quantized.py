@@ -241,7 +241,7 @@ def test_what_cannot_be_read_exactly_is_refused_by_name(tmp_path, settings, chan
 
 
 @pytest.mark.parametrize("model_type", ["llama", "phi3", "gpt2", "gpt_neox", "gemma3_text", "granitemoe"])
-def test_balancing_evens_out_loud_channels_and_changes_no_output(tmp_path, model_type):
+def test_balancing_evens_out_outlier_channels_and_changes_no_output(tmp_path, model_type):
     model = tiny.build(model_type, **{"attention_bias": True, "mlp_bias": True} if model_type == "llama" else {})
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1 or name.endswith(("v_proj.weight", "up_proj.weight", "c_attn.weight")):

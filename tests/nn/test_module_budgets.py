@@ -111,10 +111,11 @@ def test_a_module_in_memory_keeps_its_size_and_spends_it_where_it_matters(tmp_pa
     assert all(parameter.grad is None for parameter in module.parameters())
 
 
-def test_bits_count_the_tokenizer_that_save_carries(bert, tmp_path):
+def test_bits_count_the_tokenizer_that_save_carries_and_labels_do_no_harm(bert, tmp_path):
     model = transformers.AutoModelForMaskedLM.from_pretrained(bert)
     count = model.num_parameters()
-    taut.nn.save(taut.nn.compress(model, bits=9, calibration=torch.tensor([tiny.TOKENS[:32]])), tmp_path / "out")
+    batch = dict.fromkeys(["input_ids", "labels"], torch.tensor([tiny.TOKENS[:32]]))
+    taut.nn.save(taut.nn.compress(model, bits=9, calibration=batch), tmp_path / "out")
     assert 8.6 < 8 * size_of(tmp_path / "out") / count <= 9
 
 

@@ -94,6 +94,7 @@ def measure_losses(
                     sums[made.target.name] = sums.get(made.target.name, 0.0) + float(shares.square().sum())
             del reached
             advance(number / len(samples))
+    sums = {name: total for name, total in sums.items() if total != 0}
     if not sums:
         raise _no_gradient(fitter, "no gradient reaches its layers from its first floating-point output")
     if not math.isfinite(sum(sums.values())):
@@ -124,8 +125,7 @@ def _gradients(
                 hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True, prepend=True))
         try:
             # Autograd refuses tensors that were made in inference mode, but takes copies of them.
-            leaves = _pytree.tree_leaves(call(fitter.module, _pytree.tree_map_only(torch.Tensor, torch.clone, sample)))
-            output = next((x for x in leaves if isinstance(x, torch.Tensor) and x.is_floating_point()), None)
+            output = _first_output(call(fitter.module, _pytree.tree_map_only(torch.Tensor, torch.clone, sample)))
             if output is None or not output.requires_grad or not calls:
                 return [], 0
             draw = _draw(output.detach(), random, as_logits=predicts_distribution(fitter.module))
@@ -134,6 +134,12 @@ def _gradients(
             raise _no_gradient(fitter, f"{type(problem).__name__}: {problem!s:.300}") from problem
     reached = [(made, gradient) for made, gradient in zip(calls, gradients, strict=True) if gradient is not None]
     return reached, math.prod(output.shape[:-1])
+
+
+def _first_output(result: Any) -> torch.Tensor | None:
+    """Return the first floating-point tensor. Skip a scalar if there is another, since labels put the loss first."""
+    floats = [x for x in _pytree.tree_leaves(result) if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    return min(floats, key=lambda x: x.ndim == 0, default=None)
 
 
 def _draw(output: torch.Tensor, random: torch.Generator, *, as_logits: bool) -> torch.Tensor:
