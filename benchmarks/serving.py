@@ -126,7 +126,7 @@ def streams(options: argparse.Namespace) -> None:
 
 def speculation(options: argparse.Namespace) -> None:
     """Time whole requests with and without speculative decoding. The prompt is prefilled every time."""
-    ways = {"plain": ["--no-lookup"], "look-up": []} | (
+    ways = {"plain": ["--no-lookup"], "lookup": []} | (
         {"draft": ["--draft", options.draft, "--no-lookup"]} if options.draft else {}
     )
     with contextlib.ExitStack() as stack:

@@ -105,7 +105,7 @@ def test_ctrl_c_in_a_shared_step_harms_no_other_reply(model, monkeypatch, owner,
 
     monkeypatch.setattr(owner, name, interrupted)
     with pytest.raises(KeyboardInterrupt):
-        model.generate("b", **SAMPLED)
+        model.generate("b", stop="never", **SAMPLED)
     assert "".join([*pieces, *other]) == expected == model.generate("a", **SAMPLED)
 
 

@@ -60,6 +60,8 @@ def ignore(event: Event) -> None:
 class Client:
     """A client reads the replies to one request. The scheduler shares the batch evenly among clients."""
 
+    wants_pieces = True  # If not, a reply may be one event, at its end.
+
     @property
     def is_behind(self) -> bool:
         """Say whether so much is unread that the replies should pause."""
@@ -88,6 +90,9 @@ class Generation:
         self.outcome: str | None = None  # This becomes a finish reason, or "error".
         self._unsent: deque[tuple[int, Scored]] = deque()  # Each has its offset in the text with special tokens.
         self._sent_characters = 0
+        # Each step pushes the tokenizer out of the CPU's caches, so decoding all tokens at the end is much cheaper.
+        watches_text = self.reply.has_stops or self.parser.limits_calls or self.top_logprobs is not None
+        self._decodes_last = not (self.client.wants_pieces or watches_text)
 
     @cached_property
     def tokens(self) -> list[int]:
@@ -124,13 +129,19 @@ class Generation:
 
     def _add(self, token: int) -> None:
         self.tokens.append(token)
-        if self.constraint and token not in self.reply.end_tokens:
+        ends = token in self.reply.end_tokens
+        if self.constraint and not ends:
             self.constraint.take(token)
-        text = self.reply.add(token)
-        if self.reply.stopped or (self.constraint and self.constraint.is_complete):
-            self.finish("stop", text)
-        elif self.generated == self.max_tokens:
-            self.finish("length", text)
+            ends = self.constraint.is_complete
+        is_full = len(self.tokens) - len(self.prompt) == self.max_tokens
+        if not self._decodes_last:
+            text = self.reply.add(token)
+        elif ends or is_full:
+            text = "".join(map(self.reply.add, self.tokens[len(self.prompt) :]))
+        else:
+            return
+        if ends or is_full or self.reply.is_cut:
+            self.finish("stop" if ends else "length", text)
         elif text:
             event = self._event(text)
             if self.parser.has_all_calls:

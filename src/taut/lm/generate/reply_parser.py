@@ -73,6 +73,10 @@ class ReplyParser:
         self.calls = 0
 
     @property
+    def limits_calls(self) -> bool:
+        return self._most_calls is not None
+
+    @property
     def has_all_calls(self) -> bool:
         return self.calls == self._most_calls
 

@@ -1,7 +1,7 @@
 """Share one scheduler among the threads that wait for replies, so that `Model` needs no thread of its own.
 
-A thread that waits runs the next step for everyone, unless another is running it. If a step is cut short, as by Ctrl-C
-or a fork, the scheduler is thrown away. Each caller then replays its reply so far, and submits it to a new scheduler.
+A thread that waits runs the steps for everyone, unless another is running them. If a step is cut short, as by Ctrl-C or
+a fork, the scheduler is thrown away. Each caller then replays its reply so far, and submits it to a new scheduler.
 """
 
 import threading
@@ -12,7 +12,6 @@ from itertools import islice
 
 from taut.lm.generate.generation import Client, Event, Generation
 from taut.lm.generate.scheduler import Scheduler
-from taut.lm.state.sequence import UNLIMITED
 from taut.lm.text.reply import FinishReason
 from taut.system.process import call_in_forked_children
 
@@ -22,20 +21,20 @@ _STREAM_READ_AHEAD = 2  # A stream rides along in other callers' steps until it 
 
 
 class _Inbox(Client):
-    def __init__(self, read_ahead: int) -> None:
+    def __init__(self, wants_pieces: bool) -> None:
         self.events: deque[Event] = deque()
-        self._read_ahead = read_ahead
+        self.wants_pieces = wants_pieces
 
     @property
     def is_behind(self) -> bool:
-        return len(self.events) >= self._read_ahead
+        return self.wants_pieces and len(self.events) >= _STREAM_READ_AHEAD
 
 
 class _Order:
     """An order is one reply that a caller has asked for. It outlives a scheduler that is thrown away."""
 
-    def __init__(self, new_generation: NewGeneration, read_ahead: int) -> None:
-        self._new_generation, self._read_ahead = new_generation, read_ahead
+    def __init__(self, new_generation: NewGeneration, *, wants_pieces: bool) -> None:
+        self._new_generation, self._wants_pieces = new_generation, wants_pieces
         self._generation: Generation | None = None
         self._taken = 0
         self.events: deque[Event] = deque()
@@ -56,7 +55,7 @@ class _Order:
 
     def start(self) -> Generation:
         """Return a new generation, which has caught up with any earlier one."""
-        inbox = _Inbox(self._read_ahead)
+        inbox = _Inbox(self._wants_pieces)
         generation = self._new_generation(inbox)
         generation.send = inbox.events.append
         if not generation.max_tokens:
@@ -84,16 +83,19 @@ class SharedScheduler:
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()  # A finalizer may close a reply in a thread that holds it.
         self._changed = threading.Condition(self._lock)
+        self._sleepers = 0
         self._replace_scheduler()
 
     def _replace_scheduler(self) -> None:
         self._scheduler = self._new_scheduler()
         self._epoch += 1
+        self._has_cancelled = False  # Whoever has the turn must retire these replies before giving it up.
         self._turn: object | None = None  # This is set while a thread runs the scheduler.
 
     def stream(self, new_generation: NewGeneration) -> Generator[str, None, FinishReason]:
         """Yield the pieces of a reply as they are asked for, and return why it ended."""
-        orders = [order := _Order(new_generation, _STREAM_READ_AHEAD)]
+        order = _Order(new_generation, wants_pieces=True)
+        orders = [order]
         try:
             while True:
                 self._run_until(order.has_event, orders)
@@ -107,7 +109,7 @@ class SharedScheduler:
 
     def complete(self, new_generations: Iterable[NewGeneration]) -> Generator[Event, None, None]:
         """Generate replies in one batch, and yield each as a single event, in order."""
-        unstarted = (_Order(new_generation, UNLIMITED) for new_generation in new_generations)
+        unstarted = (_Order(new_generation, wants_pieces=False) for new_generation in new_generations)
         unread: deque[_Order] = deque()
         active: list[_Order] = []
 
@@ -132,15 +134,22 @@ class SharedScheduler:
     def _run_until(self, is_ready: Callable[[], bool], orders: list[_Order]) -> None:
         while not is_ready():
             with self._lock:
+                epoch = self._epoch
                 for order in orders:
-                    if order.epoch != self._epoch and not order.is_complete():
+                    if order.epoch != epoch and not order.is_complete():
                         self._submit(order)
-                if is_ready():
-                    return
                 if self._turn:
-                    self._changed.wait()
+                    self._sleep_unless(is_ready)
                     continue
-            self._take_turn(steps=True)
+            self._take_turn(is_ready, epoch)
+
+    def _sleep_unless(self, is_ready: Callable[[], bool]) -> None:
+        self._sleepers += 1
+        try:
+            if not is_ready():
+                self._changed.wait()
+        finally:
+            self._sleepers -= 1
 
     def _submit(self, order: _Order) -> None:
         generation, order.epoch = order.start(), self._epoch
@@ -151,25 +160,35 @@ class SharedScheduler:
         """End these orders. This never waits for another thread's turn, since a finalizer may call it."""
         for order in orders:
             order.cancel()
-        self._take_turn(steps=False)
+        self._has_cancelled = True
+        self._take_turn(lambda: True)
 
-    def _take_turn(self, *, steps: bool) -> None:
-        """Run a step if asked to, and retire what has ended. If another thread has the turn, it does that instead."""
+    def _take_turn(self, is_ready: Callable[[], bool], epoch: int | None = None) -> None:
+        """Run steps until ready, and retire what has ended. Do nothing if another thread has the turn.
+
+        `epoch` numbers the scheduler that has the caller's orders. Steps of another would never make it ready.
+        """
         turn = object()
         try:
             with self._lock:
-                if self._turn:
+                if self._turn or epoch not in (self._epoch, None):
                     return
-                self._turn = turn
-            if steps:
-                self._scheduler.step()
+                self._turn, scheduler = turn, self._scheduler
+            while not is_ready():
+                scheduler.step()
+                scheduler.retire()
+                if self._sleepers:
+                    with self._lock:
+                        self._changed.notify_all()
             while True:
                 with self._lock:
-                    if not self._scheduler.streams.ended():
+                    if not self._has_cancelled:
                         self._turn = None
-                        self._changed.notify_all()
+                        if self._sleepers:
+                            self._changed.notify_all()
                         return
-                self._scheduler.retire()
+                    self._has_cancelled = False
+                scheduler.retire()
         except BaseException:
             with self._lock:
                 if self._turn is turn:

@@ -51,12 +51,14 @@ class StopStrings:
         self.found = False
 
     def add(self, text: str) -> str:
+        if not self.stops:
+            return text
         text = self.held + text
         # The match that ends first wins, so that the cut does not depend on how the text was split.
         if matches := [(at + len(stop), at) for stop in self.stops if (at := text.find(stop)) >= 0]:
             self.held, self.found = "", True
             return text[: min(matches)[1]]
-        cut = min((partial_match(text, stop) for stop in self.stops), default=len(text))
+        cut = min(partial_match(text, stop) for stop in self.stops)
         self.held = text[cut:]
         return text[:cut]
 
@@ -102,6 +104,10 @@ class ReplyText:
         self._ended = False
         self.characters = 0  # The text so far has this length.
         self.shown_characters = 0
+
+    @property
+    def has_stops(self) -> bool:
+        return bool(self._stops.stops)
 
     @property
     def is_cut(self) -> bool:
