@@ -55,9 +55,10 @@ class _Shared:
     def load(self, folder: str) -> Model:
         return taut.load(folder, **{name: getattr(self, name) for name in _LOAD_OPTIONS})
 
-    def reply_options(self) -> dict[str, Any]:
+    def reply_options(self, *, recommended_sampling: bool) -> dict[str, Any]:
         """Return the options for `Model.stream` that were given."""
         values = {name: getattr(self, name) for name in _REPLY_OPTIONS}
+        values["recommended_sampling"] = recommended_sampling
         if self.think is not None:
             values["reasoning_effort"] = "medium" if self.think else "none"
         if self.json_schema is not None:
@@ -147,7 +148,7 @@ def run(
         flag = "--system" if shared.system is not None else "--think" if shared.think else "--no-think"
         raise InputError(f"{flag} needs the chat template, and --raw turns that off. Give only one of them.")
     started = time.monotonic()
-    chosen = shared.reply_options() | {"recommended_sampling": recommended_sampling}
+    chosen = shared.reply_options(recommended_sampling=recommended_sampling)
     lines = {} if prompts is None else _read_prompts(prompts)
     model = shared.load(folder)
     plain = raw or (shared.system is None and not shared.think and not model.has_chat_template)
@@ -172,7 +173,7 @@ def chat(shared: _Shared, folder: options.Folder) -> None:
 
     Sampling settings that are not given come from the model's generation_config.json.
     """
-    chosen = shared.reply_options() | {"recommended_sampling": True}
+    chosen = shared.reply_options(recommended_sampling=True)
     model, messages = shared.load(folder), shared.opening()
     model.stream([*messages, {"role": "user", "content": ""}], **chosen).close()  # This refuses bad options now.
     if interactive := sys.stdin.isatty():

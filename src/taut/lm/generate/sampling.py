@@ -61,7 +61,7 @@ def read_declared_sampling(folder: Path) -> dict[str, Any]:
     unused = [key for key, neutral in _NOT_APPLIED.items() if values.get(key, neutral) != neutral]
     declared: dict[str, Any] = {"temperature": 1.0} if values.get("do_sample") is True else {}
     for key in filter(values.__contains__, DECLARABLE):
-        value = 0 if (key, values[key]) == ("top_k", -1) else values[key]  # -1 is vLLM's way to say none.
+        value: Any = 0 if (key, values[key]) == ("top_k", -1) else values[key]  # -1 is vLLM's way to say none.
         try:
             Sampling(**{key: value})
             declared[key] = value
