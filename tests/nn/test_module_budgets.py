@@ -2,6 +2,7 @@
 
 import json
 import re
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -109,6 +110,18 @@ def test_a_module_in_memory_keeps_its_size_and_spends_it_where_it_matters(tmp_pa
     assert module.faint.kernel.matrix.grid.bits == 2
     assert min(layer.kernel.matrix.grid.bits for layer in (*module.strong[::2], module.other)) >= 4
     assert all(parameter.grad is None for parameter in module.parameters())
+
+
+def test_a_budget_does_not_shrink_a_layers_output():
+    torch.manual_seed(0)
+    original, gains = nn.Linear(128, 512, bias=False), []
+    for options in ({"recipe": "q2"}, {"bits": 2.5}):
+        packed = taut.nn.compress(deepcopy(original), **options, calibration=ROWS[1:])
+        assert packed.kernel.matrix.grid.bits == 2
+        found, expected = packed(ROWS[0]), original(ROWS[0]).detach()
+        gains.append(float((found * expected).sum() / expected.square().sum()))
+    assert gains[0] < 0.95
+    assert gains[1] == pytest.approx(1, abs=0.01)
 
 
 def test_bits_count_the_tokenizer_that_save_carries_and_labels_do_no_harm(bert, tmp_path):

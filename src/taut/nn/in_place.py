@@ -16,6 +16,7 @@ from taut.nn.kernel import Kernel, torch_cpu
 from taut.nn.layers import guard_saving, untie
 from taut.nn.sensitivity import probe_losses
 from taut.nn.targets import by_layer, inventory_of
+from taut.nn.widths import MODULE_WIDTHS
 from taut.recipes.allocator import Allocator
 from taut.recipes.assignment import Assignment
 from taut.recipes.catalogue import RECIPES
@@ -74,7 +75,8 @@ def _within(budget: Budget, fitter: ModuleFitter, samples: Sequence[Any]) -> Ass
         return most_folder_bytes(module, by_layer(fitter.targets, matrices), partial(write_small_files, module))
 
     weight_count = sum(parameter.numel() for parameter in module.parameters())
-    allocator, limit = Allocator(inventory_of(fitter.targets), folder_bytes), budget.max_bytes(weight_count) or 0
+    allocator = Allocator(inventory_of(fitter.targets), MODULE_WIDTHS, folder_bytes)
+    limit = budget.max_bytes(weight_count) or 0
     allocator.check(limit, fitter.name, weight_count)
     frontier = allocator.frontier(probe_losses(fitter, samples), torch_cpu())
     return Assignment(budget.name, allocator.within_size(frontier, limit))

@@ -27,6 +27,7 @@ from taut.nn.samples import Sample, random_samples, read_samples
 from taut.nn.sensitivity import GRADIENT_SAMPLES, predicts_distribution, probe_losses
 from taut.nn.targets import by_layer, inventory_of
 from taut.nn.tensors import checksum_of
+from taut.nn.widths import MODULE_WIDTHS
 from taut.recipes.assignment import Assignment, Inventory
 from taut.recipes.catalogue import RECIPES
 from taut.recipes.choice import Budget
@@ -64,6 +65,8 @@ def open_compressor(
 
 class PretrainedCompressor(Compressor[Fitted]):
     """A transformers model with its calibration data. It makes one folder, because `measure` may free the model."""
+
+    widths = MODULE_WIDTHS
 
     def __init__(
         self, model: str | os.PathLike[str], calibration: Path | None, device: Device, progress: Progress

@@ -17,7 +17,9 @@ from taut.graph.values import Linear
 from taut.kernels.device import Device
 from taut.recipes.assignment import Inventory
 
-OPTIONS = tuple(Rotated(bits) for bits in range(2, 9))
+Widths = Mapping[Rotated, float]  # Lists the methods from narrow to wide, each with a factor on its predicted loss.
+
+WIDTHS: Widths = {Rotated(bits): 1.0 for bits in range(2, 9)}
 PROBE = Rotated(4, scale_tries=2)  # Each matrix's loss is measured with this method.
 _KL_ATTEMPTS = 4
 _KL_MARGIN = 0.9  # The search aims for this share of the limit.
@@ -27,23 +29,29 @@ _KL_CLOSE = 0.7  # The search stops at a model that reaches this share of the li
 class Allocator:
     """The solver of a budget. It knows the size of the folder for any choice of widths, before anything is fitted.
 
-    An option is an index into OPTIONS, and a choice is an option for each family of matrices.
+    An option is an index into the widths, and a choice is an option for each family of matrices.
     """
 
-    def __init__(self, inventory: Inventory, folder_bytes: Callable[[Mapping[str, Matrix]], int]) -> None:
+    def __init__(
+        self, inventory: Inventory, widths: Widths, folder_bytes: Callable[[Mapping[str, Matrix]], int]
+    ) -> None:
         """Take a function that bounds the size of a folder with given matrices, whose values it must not read."""
         self._linears, self._families, self._folder_bytes = inventory.linears(), inventory.families, folder_bytes
-        self._transforms = {name: _blank_transform(linear) for name, linear in self._linears.items()}
+        self._widths, self._options = widths, [*widths]
+        self._transforms = {name: self._blank_transform(linear) for name, linear in self._linears.items()}
         for group in inventory.same_input:
-            shared = _blank_transform(group[0])
+            shared = self._blank_transform(group[0])
             self._transforms |= {linear.name: shared for linear in group}
         self._sizes = np.array(
             [
-                [len(family) * self._blank(family[0].name, option).nbytes for option in OPTIONS]
+                [len(family) * self._blank(family[0].name, option).nbytes for option in self._options]
                 for family in self._families
             ]
         )
         self._least_bytes = self._bytes_with([0] * len(self._families))
+
+    def _blank_transform(self, linear: Linear) -> Transform:
+        return Transform(np.ones(linear.inputs, np.float32), self._options[0].block)
 
     def _blank(self, name: str, option: Rotated) -> Matrix:
         linear = self._linears[name]
@@ -61,8 +69,9 @@ class Allocator:
             megabytes = math.ceil(self._least_bytes / 1e3) / 1e3
             bits = math.ceil(800 * self._least_bytes / weight_count) / 100
             raise InputError(
-                f"{model} cannot be made as small as {limit / 1e6:,.3f} MB. With every matrix at {OPTIONS[0].bits} "
-                f"bits it takes {megabytes:.3f}MB, or {bits:.2f} bits a weight. Ask for at least that."
+                f"{model} cannot be made as small as {limit / 1e6:,.3f} MB. With every matrix at "
+                f"{self._options[0].bits} bits it takes {megabytes:.3f}MB, or {bits:.2f} bits a weight. "
+                "Ask for at least that."
             )
 
     def frontier(self, losses: Mapping[str, float], device: Device) -> Frontier:
@@ -70,7 +79,8 @@ class Allocator:
 
         At another width, a matrix's loss is taken to be proportional to that width's squared error.
         """
-        errors = np.array([_normal_error(option, device) for option in OPTIONS]) / _normal_error(PROBE, device)
+        errors = np.array([factor * _normal_error(method, device) for method, factor in self._widths.items()])
+        errors /= _normal_error(PROBE, device)
         return Frontier(
             self._sizes, np.outer([sum(losses[w.name] for w in family) for family in self._families], errors)
         )
@@ -87,7 +97,11 @@ class Allocator:
             room -= excess
 
     def methods(self, options: list[int]) -> dict[str, Rotated]:
-        return {w.name: OPTIONS[option] for family, option in zip(self._families, options, strict=True) for w in family}
+        return {
+            w.name: self._options[option]
+            for family, option in zip(self._families, options, strict=True)
+            for w in family
+        }
 
 
 def search_kl(frontier: Frontier, most: float, measure: Callable[[int, list[int]], float]) -> list[int] | None:
@@ -112,10 +126,6 @@ def search_kl(frontier: Frontier, most: float, measure: Callable[[int, list[int]
         if not too_fine < aim < too_coarse:
             aim = math.sqrt(too_fine * too_coarse)
     return passed
-
-
-def _blank_transform(linear: Linear) -> Transform:
-    return Transform(np.ones(linear.inputs, np.float32), OPTIONS[0].block)
 
 
 def _normal_error(method: Rotated, device: Device) -> float:

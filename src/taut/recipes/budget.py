@@ -19,7 +19,7 @@ _LEAST_LOSSLESS_SHARE = 11 / 16  # No lossless folder is smaller than this share
 
 def checked_allocator(compressor: Compressor[Any], budget: Budget) -> Allocator:
     """Refuse a size that is out of reach, counting the files that the compressor has prepared so far."""
-    allocator = Allocator(compressor.inventory(), compressor.folder_bytes)
+    allocator = Allocator(compressor.inventory(), compressor.widths, compressor.folder_bytes)
     if (limit := budget.max_bytes(compressor.weight_count)) is not None:
         allocator.check(limit, compressor.name, compressor.weight_count)
     return allocator

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from taut.formats.matrix import Matrix
 from taut.kernels.device import Device
+from taut.recipes.allocator import WIDTHS, Widths
 from taut.recipes.assignment import Assignment, Inventory
 from taut.recipes.choice import Budget
 from taut.recipes.recipe import Recipe
@@ -38,6 +39,7 @@ class Compressor(ABC, Generic[_Fitted]):
     weight_count: int
     source_bytes: int  # The original weights take this many bytes.
     default_recipe: Recipe
+    widths: Widths = WIDTHS  # A budget chooses among these.
 
     @abstractmethod
     def check_recipe(self, recipe: Recipe) -> None:
