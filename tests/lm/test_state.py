@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 from snapshots import Counter, CounterCache
-from tiny import TOKENS
+from tiny import PROSE, TOKENS
 
 from taut.kernels.cpu import choose_cpu
+from taut.lm.generate.drafts import Speculation
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.prefix_cache import PrefixCache
+from taut.lm.model import Model
 from taut.lm.models.source import open_source
 from taut.lm.state.kv_cache import KvCache
 from taut.lm.state.layout import Layout
@@ -51,3 +53,14 @@ def test_a_prefix_is_reused_up_to_its_last_snapshot(prepared):
     prefixes.keep(with_snapshots(engine, 30, 90))
     assert len(prefixes.begin([*TOKENS[:60], 1, 1])[0].tokens) == 30
     assert len(prefixes.begin(TOKENS[:120])[0].tokens) == 90
+
+
+def test_rejected_draft_tokens_go_back_to_a_snapshot_and_change_no_reply(prepared, monkeypatch):
+    rewound, rewind = [], Counter.rewind
+    monkeypatch.setattr(Counter, "rewind", lambda self, length: (rewound.append(length), rewind(self, length)))
+    source = open_source(prepared)
+    plain, speculating = (
+        Model(source, hybrid(prepared), None, speculation).generate(PROSE[:100], max_tokens=40, temperature=1, seed=0)
+        for speculation in (Speculation(), Speculation(draft=hybrid(prepared)))
+    )
+    assert plain == speculating and max(rewound) > 100

@@ -79,4 +79,5 @@ class Drafter:
             return []
         for _ in range(count):
             found.append(int(engine.forward(Feed(sequence, found[-1:] or uncached))[0, : self._vocabulary].argmax()))
+            sequence.snapshot()  # The next call goes back to the last of these tokens that is accepted.
         return found

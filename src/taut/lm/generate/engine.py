@@ -1,7 +1,6 @@
 """Feed the tokens of many sequences to a model: split them into batches, and keep each sequence's state in step."""
 
 from collections import abc
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,17 +82,21 @@ class StepRunner:
             row, written = row + rows, written + wanted
 
     def _run_batch(self, feeds: list[Feed], inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
-        segments = [Segment(feed.tokens, len(feed.sequence.tokens), feed.wanted) for feed in feeds]
-        rows = [(feed.sequence, len(feed.tokens)) for feed in feeds]
-        for (sequence, count), segment in zip(rows, segments, strict=True):
-            sequence.reserve(count, segment)
+        segments, rows = [], []
+        for feed in feeds:
+            sequence, count = feed.sequence, len(feed.tokens)
+            segments.append(Segment(feed.tokens, len(sequence.tokens), feed.wanted))
+            rows.append((sequence, count))
+            sequence.reserve(count, segments[-1])
         memory: dict[str, Any] = {}
-        with ExitStack() as stack:
+        with self.kv.pool.lock:  # It keeps other threads from moving a cache's memory, and from running a batch.
             for cache in self._caches:
-                stack.enter_context(cache.in_batch(rows, memory))
+                cache.before_batch(rows, memory)
             self._executor.run(segments, inputs, outputs, memory)
             for feed in feeds:
                 feed.sequence.extend(feed.tokens)
+            for cache in self._caches:
+                cache.after_batch(rows, memory)
 
 
 def _with_forgotten(feed: Feed) -> Feed:

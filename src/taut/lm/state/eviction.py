@@ -48,9 +48,10 @@ class Eviction(State):
         run = self._next_run(sequence, len(sequence.tokens))
         return run - self.observed - len(sequence.tokens) - 1 if run and not self.evicted_at else 0
 
-    def observes(self, sequence: Sequence, count: int) -> bool:
-        """Say whether the policy needs the queries of some of the next `count` tokens."""
-        return self.batch_limit(sequence) - count < self.observed
+    def observes(self, sequence: Sequence, start: int, count: int) -> bool:
+        """Say whether the policy needs the queries of some of the `count` tokens from `start` on."""
+        run = self._next_run(sequence, start)
+        return run is not None and run - start - count < self.observed
 
     def observe(self, sequence: Sequence, queries: np.ndarray) -> None:
         """Take the queries of the tokens that were just appended, and run the policy if it is due."""

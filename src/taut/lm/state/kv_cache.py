@@ -1,6 +1,5 @@
 """Serve a model's attention layers: one pool of pages, and optionally a policy that evicts tokens from them."""
 
-import contextlib
 from collections import abc
 from typing import Any
 
@@ -13,7 +12,7 @@ from taut.lm.state.eviction import Eviction, eviction_of
 from taut.lm.state.kv_pages import KvPages
 from taut.lm.state.layout import Layout
 from taut.lm.state.pool import PagePool
-from taut.lm.state.sequence import Cache, Sequence, State
+from taut.lm.state.sequence import Cache, Rows, Sequence, State
 
 
 class KvCache(Cache):
@@ -48,21 +47,19 @@ class KvCache(Cache):
                 peak = min(peak, sequence[KvPages].nbytes + eviction_of(sequence).nbytes + 2 * page)
         return peak
 
-    @contextlib.contextmanager
-    def in_batch(self, rows: abc.Sequence[tuple[Sequence, int]], memory: dict[str, Any]) -> abc.Iterator[None]:
-        observed = [eviction_of(own).observes(own, count) for own, count in rows] if self._policy else []
-        if any(observed):
+    def before_batch(self, rows: Rows, memory: dict[str, Any]) -> None:
+        memory["pages"] = self.pool.memory
+        if self._policy and any(eviction_of(own).observes(own, len(own.tokens), count) for own, count in rows):
             memory["observed"] = np.empty((sum(count for _, count in rows), self.layout.observed_width), np.float32)
-        with self.pool.lock:
-            memory["pages"] = self.pool.memory
-            try:
-                yield
-            finally:
-                del memory["pages"]  # The arena cannot grow in place while a view of it exists.
+
+    def after_batch(self, rows: Rows, memory: dict[str, Any]) -> None:
+        del memory["pages"]  # The arena cannot grow in place while a view of it exists.
+        if "observed" not in memory:
+            return
         row = 0
-        for (sequence, count), is_observed in zip(rows, observed, strict=False):
-            if is_observed:
-                eviction_of(sequence).observe(sequence, memory["observed"][row : row + count])
+        for sequence, count in rows:
+            if (policy := eviction_of(sequence)).observes(sequence, len(sequence.tokens) - count, count):
+                policy.observe(sequence, memory["observed"][row : row + count])
             row += count
 
     def trim(self) -> None:

@@ -6,7 +6,6 @@ It gives each `Sequence` one or more `State` objects. The engine and the schedul
 
 from abc import ABC, abstractmethod
 from collections import abc
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -106,11 +105,11 @@ class Cache(ABC):
         """Return the most that a sequence needs on its way to this length, if it shares nothing."""
         return self.bytes_for(length)
 
-    def in_batch(
-        self, rows: abc.Sequence[tuple["Sequence", int]], memory: dict[str, Any]
-    ) -> AbstractContextManager[None]:
-        """Surround one batch, which has these counts of rows. Add what the kernels write to `memory`."""
-        return nullcontext()
+    def before_batch(self, rows: "Rows", memory: dict[str, Any]) -> None:  # noqa: B027
+        """Add the arrays that the kernels write to `memory`."""
+
+    def after_batch(self, rows: "Rows", memory: dict[str, Any]) -> None:  # noqa: B027
+        """Act on what the kernels wrote. The sequences have their new tokens by now."""
 
     def trim(self) -> None:  # noqa: B027
         """Return free memory to the system."""
@@ -160,10 +159,10 @@ class Sequence:
         return sum(state.growth_bytes(count) for state in self._states)
 
     def batch_limit(self) -> int:
-        return min([UNLIMITED, *(state.batch_limit(self) for state in self._states)])
+        return min([state.batch_limit(self) for state in self._states])
 
     def draft_limit(self) -> int:
-        return min([UNLIMITED, *(state.draft_limit(self) for state in self._states)])
+        return min([state.draft_limit(self) for state in self._states])
 
     def suits(self, length: int) -> bool:
         return all(state.suits(length) for state in self._states)
@@ -214,3 +213,6 @@ class Sequence:
         other.tokens = [*self.tokens]
         other.prompt_length, other.expected_length = self.prompt_length, self.expected_length
         return other
+
+
+Rows = abc.Sequence[tuple[Sequence, int]]  # These are the sequences of a batch, each with its number of rows.
