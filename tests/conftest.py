@@ -7,6 +7,7 @@ import sys
 # These settings save most of the suite's CPU time. Libraries read them on import, and subprocesses inherit them.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # An idle thread that spins takes the other worker's core.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # More only slow tiny products. Compression sets its own number.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile PyTorch's sources again.
 sys.dont_write_bytecode = False
 gc.set_threshold(50_000)  # The default scans the libraries' objects over and over.
@@ -20,6 +21,7 @@ from emulation import EMULATED, EmulatedCpu
 
 import taut
 from taut.kernels.cpu import Cpu, supported_tiers
+from taut.lm.compression import texts
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -53,6 +55,10 @@ def pytest_collection_modifyitems(config, items):
         for marker in ("hub", "slow"):
             if item.get_closest_marker(marker) and not config.getoption(marker):
                 item.add_marker(pytest.mark.skip(reason=f"pass --{marker}"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported stays, so no collection needs to scan it.
 
 
 def pytest_generate_tests(metafunc):
@@ -105,3 +111,9 @@ def potential(tmp_path_factory):
 @pytest.fixture
 def copy(tmp_path):
     return lambda folder: shutil.copytree(folder, tmp_path / f"copy of {folder.name}")
+
+
+@pytest.fixture
+def short_sampled_text(monkeypatch):
+    """Make `taut.compress` sample a quarter of its usual calibration text, which is enough for a tiny model."""
+    monkeypatch.setattr(texts, "SAMPLED_CHUNKS", texts.SAMPLED_CHUNKS // 4)
