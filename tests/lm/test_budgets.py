@@ -101,6 +101,7 @@ def test_bits_count_the_whole_folder_and_long_names_do_not_spill_over(original, 
     assert report.recipe == "bits 7.5"
 
 
+@pytest.mark.usefixtures("short_sampled_text")
 def test_a_size_that_holds_every_bit_loses_none(tmp_path):
     folder = tiny.save(tiny.build(hidden_size=128, intermediate_size=256).to(torch.bfloat16), tmp_path / "model")
     exact = taut.compress(folder, tmp_path / "exact", recipe="lossless").folder_bytes
@@ -155,6 +156,7 @@ def interrupt_at(wanted):
 
 
 @pytest.mark.parametrize("stage", ["Probing", "Compressing", "Measuring"])
+@pytest.mark.usefixtures("short_sampled_text")
 def test_an_interrupted_run_resumes_and_ends_the_same(original, tmp_path, stage):
     with pytest.raises(KeyboardInterrupt):
         taut.compress(original, tmp_path / "out", bits=6, progress=interrupt_at(stage))

@@ -317,6 +317,7 @@ def test_bad_options(compressed, options, complaint):
         taut.load(compressed, **options)
 
 
+@pytest.mark.usefixtures("short_sampled_text")
 def test_a_budget_counts_the_prepared_files(original, tmp_path):
     with pytest.raises(taut.InputError, match="palu or kvtc"):
         taut.compress(original, tmp_path / "model", kv="q4")

@@ -33,6 +33,7 @@ def test_prompt_ids_equal_apply_chat_template(original, copy, template, adds_bos
 
 
 @pytest.mark.parametrize("place", ["file", "settings", "named"])
+@pytest.mark.usefixtures("short_sampled_text")
 def test_the_template_is_carried_into_the_output(original, copy, tmp_path, place):
     folder = copy(original)
     named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "yes"}]

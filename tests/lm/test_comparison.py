@@ -69,6 +69,7 @@ def test_the_frontier_is_what_nothing_beats_on_both_counts():
     assert [point.recipe for point in Comparison("", "", "", 0, 1, "", points).frontier()] == ["b", "a", "lossless"]
 
 
+@pytest.mark.usefixtures("short_sampled_text")
 def test_an_interrupted_comparison_keeps_its_finished_models(original, tmp_path, monkeypatch):
     def interrupt(stage, share):
         if stage == "Timing":

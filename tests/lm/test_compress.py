@@ -20,6 +20,7 @@ def test_each_recipe_is_larger_and_closer_than_the_last(original, tmp_path):
         assert fewer.kl > 1.3 * more.kl
 
 
+@pytest.mark.usefixtures("short_sampled_text")
 def test_the_report_describes_the_files_on_disk(original, tmp_path):
     events = []
     report = taut.compress(original, tmp_path / "out", progress=lambda *event: events.append(event))
@@ -38,6 +39,7 @@ def test_the_report_describes_the_files_on_disk(original, tmp_path):
 
 
 @pytest.mark.parametrize("text", [None, PROSE[:400], PROSE])
+@pytest.mark.usefixtures("short_sampled_text")
 def test_scored_text_is_never_calibrated_on(original, tmp_path, monkeypatch, text):
     seen = {}
     write, compare = compressor.fit_model, compressor.compare

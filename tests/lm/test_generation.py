@@ -64,6 +64,7 @@ def test_context_limits(model, script):
 
 
 @pytest.mark.parametrize("end", [tiny.EOS, tiny.END_OF_TURN])
+@pytest.mark.usefixtures("short_sampled_text")
 def test_any_end_token_stops_also_after_compression(original, copy, tmp_path, monkeypatch, end):
     folder = copy(original)
     tiny.edit_json(folder / "generation_config.json", eos_token_id=[tiny.END_OF_TURN, 200])

@@ -39,6 +39,7 @@ def test_the_source_is_never_the_output(original, copy):
 
 
 @pytest.mark.parametrize("atomic", [True, False])
+@pytest.mark.usefixtures("short_sampled_text")
 def test_force_replaces_the_model_and_keeps_everything_else(original, compressed, copy, monkeypatch, atomic):
     if not atomic:
         monkeypatch.setattr(replacing, "try_swap", lambda *_: False)
