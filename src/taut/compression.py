@@ -12,8 +12,7 @@ from taut.kernels.choice import choose_device
 from taut.kernels.device import Device
 from taut.lm.compression.cache_files import read_cache_methods
 from taut.lm.compression.compressor import LanguageModelCompressor
-from taut.lm.models.architectures import UnsupportedModelError
-from taut.lm.models.source import open_source
+from taut.lm.models.source import engine_refusal, locate_source, open_located, read_config
 from taut.recipes.choice import read_choice
 from taut.recipes.compressor import Compressor
 from taut.recipes.pipeline import run_pipeline
@@ -72,18 +71,25 @@ def compress(
 def _open_compressor(
     model: str | os.PathLike[str], data: Path | None, cache_methods: list[str], device: Device, progress: Progress
 ) -> contextlib.AbstractContextManager[Compressor[Any]]:
-    try:
-        source = open_source(model)
-    except UnsupportedModelError as unsupported:
-        _check_packable(f"{model} is {unsupported.kind}, which taut's engine does not run", cache_methods)
-    else:
+    """Choose the compressor by the model's config."""
+
+    def vet(folder: Path) -> None:
+        if not (refusal := engine_refusal(folder)):
+            read_config(folder)
+            return
+        reason = f"{model} is {refusal.kind}, which taut's engine does not run"
+        if cache_methods:
+            raise InputError(f"{reason}, so its layers are packed for PyTorch. That takes no kv. Leave it out.")
+        require_extra("transformers", f"{reason}. Packing its layers", "torch", "transformers")
+        from taut.nn.pretrained_compressor import check_original
+
+        check_original(folder)
+
+    located = locate_source(model, vet)
+    if not engine_refusal(located.base):
+        source = open_located(model, located)
         return contextlib.nullcontext(LanguageModelCompressor(source, data, device, progress, cache_methods))
+    vet(located.base)  # Only a Hub model has been vetted so far.
     from taut.nn.pretrained_compressor import open_compressor
 
     return open_compressor(model, data, device, progress)
-
-
-def _check_packable(reason: str, cache_methods: list[str]) -> None:
-    if cache_methods:
-        raise InputError(f"{reason}, so its layers are packed for PyTorch. That takes no kv. Leave it out.") from None
-    require_extra("transformers", f"{reason}. Packing its layers", "torch", "transformers")

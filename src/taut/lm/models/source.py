@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from taut.graph.plan import Plan
 from taut.graph.weights import Weights
 from taut.lm.models.adapters.locating import Located, locate_with_adapter
 from taut.lm.models.adapters.reading import adapter_weights_in, split_adapter, warn_of_unmerged
-from taut.lm.models.architectures import UnsupportedModelError, build_plan, find_architecture, unapplied_key
+from taut.lm.models.architectures import UnsupportedModelError, architecture_refusal, build_plan, unapplied_key
 from taut.lm.models.config import Config
 from taut.lm.models.prequantized import quantized_with, read_quantized
 from taut.lm.models.slicing import check_sliceable, sliced_plan
@@ -71,29 +72,43 @@ class Source:
         return self.located.is_local(self.name) if self.located else is_local(self.name, self.folder)
 
 
-def _refuse_other_kinds(folder: Path) -> None:
+def _other_kind_refusal(folder: Path) -> UnsupportedModelError | None:
     if (folder / MODULE).exists():
-        raise UnsupportedModelError(
+        return UnsupportedModelError(
             f"{folder} holds a PyTorch module, which taut's engine does not run. "
             "Load it in Python: `import taut.nn`, then transformers' `from_pretrained` or `taut.nn.load`.",
             "a PyTorch module",
         )
     if (folder / POTENTIAL).exists():
         raise ModelError(f"{folder} holds an interatomic potential, not a language model. See `taut potential --help`.")
+    return None
+
+
+def _unapplied(config: Config, key: str) -> str:
+    return f"{config.path} sets {key} to {config.values[key]!r:.80}, which taut's engine does not apply."
+
+
+def engine_refusal(folder: Path) -> UnsupportedModelError | None:
+    """Return the error that says why only PyTorch may run this model, or None if it is one for taut's engine."""
+    if refusal := _other_kind_refusal(folder):
+        return refusal
+    config = Config(read_object(folder / CONFIG), folder / CONFIG)
+    if refusal := architecture_refusal(config):
+        return refusal
+    if (key := unapplied_key(config)) and not is_taut_folder(folder):
+        problem = f"{_unapplied(config, key)} `taut compress` packs it for use in transformers."
+        return UnsupportedModelError(problem, f"a model with {key}")
+    return None
 
 
 def read_config(folder: Path) -> Config:
     """Return the folder's config. Raise if taut's engine cannot run the model."""
-    _refuse_other_kinds(folder)
+    if refusal := engine_refusal(folder):
+        raise refusal
     config = Config(read_object(folder / CONFIG), folder / CONFIG)
-    find_architecture(config)
     if key := unapplied_key(config):
-        problem = f"{config.path} sets {key} to {config.values[key]!r:.80}, which taut's engine does not apply."
-        if not is_taut_folder(folder):
-            raise UnsupportedModelError(
-                f"{problem} `taut compress` packs it for use in transformers.", f"a model with {key}"
-            )
-        warnings.warn(f"{problem} Compress the original again, for use in transformers.", TautWarning, stacklevel=2)
+        problem = f"{_unapplied(config, key)} Compress the original again, for use in transformers."
+        warnings.warn(problem, TautWarning, stacklevel=2)
     if not is_taut_folder(folder):
         if config.values.get(_WEIGHTS_KEY) not in (None, *ENTRY_FILES[:2]):
             raise config.refuse(_WEIGHTS_KEY, f"none, with the weights named {ENTRY_FILES[0]}")
@@ -124,8 +139,17 @@ def open_source(model: str | os.PathLike[str], *, private: bool = False) -> Sour
 
     `private` copies the weights into memory, so that overwriting their files cannot change a running model.
     """
-    located = locate_with_adapter(model, _SMALL_FILES, read_config)
-    _refuse_other_kinds(located.base)
+    return open_located(model, locate_source(model, read_config), private=private)
+
+
+def locate_source(model: str | os.PathLike[str], vet: Callable[[Path], object]) -> Located:
+    """Find or download a model's files. `vet` may refuse a Hub model before its weights are downloaded."""
+    return locate_with_adapter(model, _SMALL_FILES, vet)
+
+
+def open_located(model: str | os.PathLike[str], located: Located, *, private: bool = False) -> Source:
+    if refusal := _other_kind_refusal(located.base):
+        raise refusal
     opener = _open_compressed if is_taut_folder(located.base) else _open_original
     source = opener(os.fspath(model), located, private)
     settings = {name: read_object(source.folder / name, optional=True) for name in EDITABLE_FILES}

@@ -35,21 +35,28 @@ class UnsupportedModelError(ModelError):
         self.kind = kind
 
 
-def find_architecture(config: Config) -> Architecture:
+def architecture_refusal(config: Config) -> UnsupportedModelError | None:
+    """Return the error that says why no architecture suits the config, or None if one does."""
     name = config.values.get("model_type")
     if not isinstance(name, str) or name not in ARCHITECTURES:
-        raise UnsupportedModelError(
+        return UnsupportedModelError(
             f"{config.path} describes the architecture {name!r}, which taut's engine does not run. Use a model of one "
             f"of these types: {', '.join(ARCHITECTURES)}. `taut compress` packs others for use in transformers.",
             f"of the type {name!r:.60}",
         )
     classes = config.values.get("architectures")
     if isinstance(classes, list) and classes and not str(classes[0]).endswith(("CausalLM", "Model")):
-        raise UnsupportedModelError(
+        return UnsupportedModelError(
             f"{config.path} describes a {classes[0]}, which generates no text. Use a causal language model.",
             f"a {classes[0]!s:.80}",
         )
-    return ARCHITECTURES[name]
+    return None
+
+
+def find_architecture(config: Config) -> Architecture:
+    if refusal := architecture_refusal(config):
+        raise refusal
+    return ARCHITECTURES[config.values["model_type"]]
 
 
 def unapplied_key(config: Config) -> str | None:
