@@ -1,4 +1,4 @@
-// taut.kernels._native: the only code that sees Python.
+// Defines taut.kernels._native. This is the only code that sees Python.
 #include <nanobind/eval.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -9,12 +9,10 @@
 
 #include <deque>
 
-#include "lm/contract.h"
-#include "runtime/interruption.h"
-#include "runtime/jobs.h"
-#include "runtime/program.h"
+#include "os/cpu.h"
+#include "os/os.h"
+#include "runtime/device.h"
 #include "runtime/tiers.h"
-#include "runtime/watchdog.h"
 
 namespace nb = nanobind;
 using namespace taut;
@@ -39,13 +37,14 @@ class Loans {
         return {static_cast<uint8_t*>(buffer.buf), size_t(buffer.len)};
     }
 
-    // From a taut.kernels.program.Record.
+    // Reads a taut.kernels.program.Record.
     Record read(nb::handle object) {
         Record record;
         record.kind = nb::cast<std::string>(object.attr("kind"));
         record.views = nb::cast<decltype(record.views)>(object.attr("views"));
         record.matrices = nb::cast<decltype(record.matrices)>(object.attr("matrices"));
         record.numbers = nb::cast<decltype(record.numbers)>(object.attr("numbers"));
+        record.names = nb::cast<decltype(record.names)>(object.attr("names"));
         for (auto [field, flags] : {std::pair{"arrays", PyBUF_SIMPLE}, std::pair{"results", PyBUF_WRITABLE}})
             for (auto [name, array] : nb::cast<nb::dict>(object.attr(field)))
                 record.arrays[nb::cast<std::string>(name)] = borrow(array, flags);
@@ -85,7 +84,7 @@ class Unlocked : Interruption {
             PyEval_RestoreThread(state_);
         } catch (...) {
             // Python is exiting and ends this daemon thread by unwinding it, which would abort the process.
-            while (true) pause();
+            os::sleep_forever();
         }
     }
 
@@ -108,20 +107,18 @@ auto without_gil(const Work& work) {
 template <class Float>
 using Floats = nb::ndarray<Float, nb::c_contig, nb::device::cpu>;
 
-struct Device {
-    const Kernels& kernels;
-    ThreadPool pool;
-    Memory working;  // Of whichever program is mapping rows.
-    Device(const std::string& folder, const std::string& tier, int threads, uintptr_t team)
-        : kernels(load_tier(folder, tier)), pool(threads, reinterpret_cast<ThreadPool::Team>(team)) {}
+struct BoundDevice : Device {
+    Memory working;  // Whichever program is mapping rows uses this.
+    BoundDevice(const std::string& folder, const std::string& tier, int threads, uintptr_t team)
+        : Device(folder, tier, threads, reinterpret_cast<ThreadPool::Team>(team)) {}
 };
 
 struct BoundProgram {
     Loans loans;
     std::unique_ptr<Program> program;
     Memory& working;
-    BoundProgram(Device& device, nb::list records)
-        : program(make_program(device.kernels, device.pool, loans.read_all(records))), working(device.working) {}
+    BoundProgram(BoundDevice& device, nb::list records)
+        : program(device.compile(loans.read_all(records))), working(device.working) {}
 };
 
 }  // namespace
@@ -129,33 +126,21 @@ struct BoundProgram {
 NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);  // Daemon threads may hold a model when Python exits.
     Unlocked::empty_function = nb::eval("lambda: None", nb::dict()).release().ptr();
-    module.attr("PAGE_SLOTS") = kPageSlots;
-    module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
     module.def("supported_tiers", supported_tiers);
-    module.def("watch_signal", watchdog::watch);
-    module.def("end_after", watchdog::end_after);
+    module.def("cpu_runs", os::cpu_runs);
+    module.def("watch_signal", os::watch_signal);
+    module.def("end_after", os::end_after);
 
-    nb::class_<Device>(module, "Device")
+    nb::class_<BoundDevice>(module, "Device")
         .def(nb::init<const std::string&, const std::string&, int, uintptr_t>())
-        .def("run_job",
-             [](Device& device, nb::handle job) {
-                 Loans loans;
-                 Record record = loans.read(job);
-                 without_gil([&] { run_job(device.kernels, device.pool, record); });
-             })
-        .def("bytes_read_per_second",
-             [](Device& device, nb::handle array, bool interleaved) {
-                 Loans loans;
-                 auto data = loans.borrow(array);
-                 return without_gil(
-                     [&] { return bytes_read_per_second(device.kernels, device.pool, data, interleaved); });
-             })
-        .def("multiply_adds_per_second", [](Device& device, bool integer) {
-            return without_gil([&] { return multiply_adds_per_second(device.kernels, device.pool, integer); });
+        .def("run_job", [](BoundDevice& device, nb::handle job) {
+            Loans loans;
+            Record record = loans.read(job);
+            without_gil([&] { device.run_job(record); });
         });
 
     nb::class_<BoundProgram>(module, "Program")
-        .def(nb::init<Device&, nb::list>(), nb::keep_alive<1, 2>())
+        .def(nb::init<BoundDevice&, nb::list>(), nb::keep_alive<1, 2>())
         .def(
             "map",
             [](BoundProgram& bound, Floats<const float> input, Floats<float> output, Floats<const float> bias) {

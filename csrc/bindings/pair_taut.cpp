@@ -1,13 +1,7 @@
 // pair_style taut, as a LAMMPS plugin. It is shipped as source because LAMMPS's headers are under the GPL, and
 // taut.potential.lammps.plugin compiles it. It links neither LAMMPS nor MPI and makes no MPI call, so that one binary
 // serves any MPI: LAMMPS's symbols resolve when it is loaded.
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <climits>
 #include <cmath>
 #include <cstdio>
@@ -31,7 +25,6 @@
 #include "taut_build.h"  // Defines kPython and kLammpsVersion.
 #include "update.h"
 
-extern char** environ;
 using namespace LAMMPS_NS;
 
 namespace {
@@ -43,30 +36,13 @@ std::string ask_python(const std::vector<std::string>& arguments) {
     std::vector<const char*> command = {kPython, "-P", "-m", "taut.potential.lammps.emit"};
     for (const std::string& argument : arguments) command.push_back(argument.c_str());
     command.push_back(nullptr);
-    int ends[2];
-    if (pipe(ends)) return kErrorFollows + std::string("cannot make a pipe: ") + std::strerror(errno);
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_addopen(&actions, 0, "/dev/null", O_RDONLY, 0);
-    posix_spawn_file_actions_adddup2(&actions, ends[1], 1);
-    pid_t child;
-    const int failure = posix_spawn(&child, kPython, &actions, nullptr, const_cast<char**>(command.data()), environ);
-    posix_spawn_file_actions_destroy(&actions);
-    close(ends[1]);
-
-    std::string answer;
-    std::vector<char> block(1 << 16);
-    for (ssize_t size; (size = read(ends[0], block.data(), block.size())) != 0;) {
-        if (size < 0 && errno != EINTR) break;
-        if (size > 0) answer.append(block.data(), size);
-    }
-    close(ends[0]);
-    int status = 0;
-    while (!failure && waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
-    if (failure || status || answer.empty() || answer.size() > INT_MAX)
+    size_t size = 0;
+    const char* answer = taut_output_of(command.data(), &size);
+    if (!answer) return kErrorFollows + std::string(taut_potential_error());
+    if (size == 0 || size > INT_MAX)
         return kErrorFollows + std::string(kPython) +
                " did not read the model. Run `taut potential lammps` to check it.";
-    return answer;
+    return {answer, size};
 }
 
 // What the pair style checks the atoms against. taut.potential.lammps.emit prints a line for each element.

@@ -2,7 +2,7 @@
 // builds these arrays. Kernels trust their arguments; operator.cpp and their callers check them.
 #pragma once
 
-#include "kernels.h"
+#include "runtime/basics.h"
 
 namespace taut {
 
@@ -18,17 +18,17 @@ constexpr float kCoincident = 0.01f;  // Angstrom.
 
 constexpr int monomial_count(int degree) { return (degree + 1) * (degree + 2) / 2; }
 
-// A slot holds one number for each atom of a tile. The first few have fixed meanings, and the moments follow them.
-enum FixedSlot : int { kOneSlot, kInverseNormSlots, kMomentSlots = kInverseNormSlots + 2 };
+// A register holds one number for each atom of a tile. The first few have fixed meanings, and the moments follow them.
+enum FixedRegister : int { kOneRegister, kInverseNormRegisters, kMomentRegisters = kInverseNormRegisters + 2 };
 
-// Straight-line code over slots: each sum takes the next `count` terms.
-struct SlotSum {
-    int32_t slot, count;
+// Straight-line code over registers: each sum takes the next `count` terms.
+struct RegisterSum {
+    int32_t target, count;
 };
-struct SlotCode {
-    const SlotSum* sums;
+struct RegisterCode {
+    const RegisterSum* sums;
     int sum_count;
-    const int32_t* operands;  // Two slots a term.
+    const int32_t* operands;  // Two registers a term.
     const float* factors;     // One a term.
 };
 
@@ -38,7 +38,7 @@ struct Layer {
     bool skips;                       // Output o also receives input o % inputs.
     const float *forward, *backward;  // [block of kNetworkRows results][depth][kNetworkRows]
     const float *bias, *gain;
-    int input_slots, output_slots, slope_slots, gradient_slots;  // The gradient is that of the inputs.
+    int input_registers, output_registers, slope_registers, gradient_registers;  // The gradient is that of the inputs.
 };
 
 // For a pair of elements: the shortest distance that the model was trained on, and a repulsive core inside that.
@@ -60,12 +60,12 @@ struct Potential {
     const float *narrow_pairs, *wide_pairs;
     int narrow_moments, wide_columns;  // Whole lines.
 
-    SlotCode invariants, adjoint;
-    int slots, feature_count;
+    RegisterCode invariants, adjoint;
+    int registers, feature_count;
     const float* features;  // [element][feature]: the network's last inputs.
     const Layer* layers;
     int layer_count;
-    Activation activation;
+    bool uses_tanh;  // Otherwise the activation is SiLU.
     const float* readout;
     const double* energies;  // Added to each atom's, by element.
 
@@ -118,29 +118,30 @@ struct Tile {
 
 constexpr int kEdgeScratchFloats = 5 + 4 + 5 + kSplineKnots + 1 + kLine;
 inline size_t tile_scratch_floats(const Potential& potential, size_t capacity) {
-    return size_t(potential.slots + potential.moments()) * kTileAtoms +
+    return size_t(potential.registers + potential.moments()) * kTileAtoms +
            capacity * (kEdgeScratchFloats + 2 * potential.narrow);
 }
 
 enum class EdgePass : int32_t { moments, forces, rates, tables };
 
-// The edges of a training batch, and the arrays of each pass over them. A "pull" is a gradient; results are added to.
+// The edges of a training batch, and the arrays of each pass over them. A "grad" is a gradient; results are added to.
 struct EdgeBatch {
     int atoms;
     const int32_t *elements, *counts, *neighbours;
     const float* offsets;
     float* moments;                           // Or their rates.
-    const float *pulls, *loss_pulls;          // Of the energy and of the loss, in the moments.
+    const float *grads, *loss_grads;          // Of the energy and of the loss, in the moments.
     float *forces, *virials;                  // Four and six an atom.
-    const float *force_pulls, *virial_pulls;  // Four and nine an atom.
+    const float *force_grads, *virial_grads;  // Four and nine an atom.
     float *table_gradients, *pair_gradients;
 };
 
-// Slot code as a function from a row of inputs, which fill the slots from kMomentSlots, to a row of results.
-struct SlotFunction {
-    SlotCode code;
+// Register code as a function from a row of inputs, which fill the registers from kMomentRegisters, to a row of
+// results.
+struct RegisterFunction {
+    RegisterCode code;
     int atoms, inputs, outputs;
-    const int32_t* output_slots;
+    const int32_t* output_registers;
     const float* values;
     float* results;
 };
@@ -149,6 +150,19 @@ struct SlotFunction {
 struct Points {
     const float *x, *y, *z;
     int count;
+};
+
+struct PotentialKernels {
+    static constexpr char kFamily[] = "potential";
+
+    // Adds a tile's energies, forces and virials. `scratch` has room for `capacity` edges, a whole number of lines.
+    void (*evaluate_tile)(const Potential&, const Tile&, float* scratch, size_t capacity, Totals&);
+    // Lists the other points within `reach` of one, and returns their number. `found` has a line to spare.
+    int (*list_neighbours)(const Points&, int centre, float reach, int32_t* found);
+    // Runs one pass of training. `scratch` is that of a tile with one atom.
+    void (*pass_over_edges)(const Potential&, const EdgeBatch&, EdgePass, float* scratch, size_t capacity);
+    // `scratch` holds kTileAtoms floats for each register.
+    void (*call_register_function)(const RegisterFunction&, float* scratch);
 };
 
 }  // namespace taut

@@ -13,7 +13,8 @@ constexpr double kMaxCoordinate = 1e8, kMaxSites = 2e9;
 // Turns ranges of points into chunks, on one thread.
 class ChunkBuilder {
    public:
-    ChunkBuilder(const Kernels& kernels, std::span<const Point> points, std::span<const Tree> trees, double reach)
+    ChunkBuilder(const PotentialKernels& kernels, std::span<const Point> points, std::span<const Tree> trees,
+                 double reach)
         : kernels_(kernels), points_(points), trees_(trees), reach_(reach) {}
 
     // Returns false if some point has more neighbours than a halo holds.
@@ -63,7 +64,7 @@ class ChunkBuilder {
         return halo_.size() <= limit;
     }
 
-    const Kernels& kernels_;
+    const PotentialKernels& kernels_;
     std::span<const Point> points_;
     std::span<const Tree> trees_;
     const double reach_;

@@ -31,7 +31,7 @@ struct Chunk {
 
 class NeighbourList {
    public:
-    NeighbourList(const Kernels& kernels, double cutoff) : kernels_(kernels), cutoff_(cutoff) {}
+    NeighbourList(const PotentialKernels& kernels, double cutoff) : kernels_(kernels), cutoff_(cutoff) {}
 
     // Moves the sites, and builds the list again if it could miss a pair. A fault names an atom, and leaves no list.
     void update(const Structure& structure, double skin, bool afresh, ThreadPool::Region& region, Totals& totals);
@@ -52,7 +52,7 @@ class NeighbourList {
     bool make_images(const Structure& structure, Totals& totals);
     void place_sites(const Structure& structure, ThreadPool::Region& region);
 
-    const Kernels& kernels_;
+    const PotentialKernels& kernels_;
     const double cutoff_;
     std::vector<Image> images_;  // One for each atom first, then the rest.
     std::vector<Site> sites_;

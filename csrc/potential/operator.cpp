@@ -13,7 +13,7 @@ size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
 
 }  // namespace
 
-Operator::Operator(const std::vector<Record>& records) {
+Operator::Operator(std::span<const Record> records) {
     require(records.size() >= 2 && records.size() <= 1 + kMaxLayers && records[0].kind == "potential",
             "a potential is one record and then its layers");
     size_t bytes = 0;
@@ -26,21 +26,21 @@ Operator::Operator(const std::vector<Record>& records) {
     potential = read_edge_model(record);
     keep_tables();
     read_guards(record);
-    potential.slots = record.integer("slots");
-    potential.invariants = read_slot_code(record, "invariant", potential.slots);
-    potential.adjoint = read_slot_code(record, "adjoint", potential.slots);
-    for (SlotCode* code : {&potential.invariants, &potential.adjoint}) {
+    potential.registers = record.integer("registers");
+    potential.invariants = read_register_code(record, "invariant", potential.registers);
+    potential.adjoint = read_register_code(record, "adjoint", potential.registers);
+    for (RegisterCode* code : {&potential.invariants, &potential.adjoint}) {
         size_t terms = 0;
-        for (const SlotSum& sum : std::span(code->sums, code->sum_count)) terms += sum.count;
+        for (const RegisterSum& sum : std::span(code->sums, code->sum_count)) terms += sum.count;
         *code = {keep(code->sums, code->sum_count), code->sum_count, keep(code->operands, 2 * terms),
                  keep(code->factors, terms)};
     }
     potential.feature_count = record.integer("features", 0, kMaxWidth);
     potential.features = keep<float>(record, "features", size_t(potential.elements) * potential.feature_count);
     potential.energies = keep<double>(record, "energies", potential.elements);
-    potential.activation = record.flag("tanh") ? Activation::tanh : Activation::silu;
+    potential.uses_tanh = record.flag("tanh");
     const int invariants = record.integer("invariants", 1, kMaxWidth);
-    read_layers(std::span(records).subspan(1), invariants + potential.feature_count, invariants);
+    read_layers(records.subspan(1), invariants + potential.feature_count, invariants);
     potential.readout = keep<float>(record, "readout", layers_.back().outputs);
 }
 
@@ -76,20 +76,20 @@ void Operator::read_guards(const Record& record) {
     potential_.guard_reach = guard_reach_.data();
 }
 
-// The slots: the fixed ones, the moments, their gradients, the network's inputs, their gradients, the slot code's own,
-// and then those that are set aside here.
+// The registers: the fixed ones, the moments, their gradients, the network's inputs, their gradients, the register
+// code's own, and then those that are set aside here.
 void Operator::read_layers(std::span<const Record> records, int inputs, int wanted) {
     Potential& potential = potential_;
-    int input_slots = kMomentSlots + 2 * potential.moments();
-    const int first_gradients = input_slots + inputs;
-    require(first_gradients + round_up(wanted, kNetworkRows) <= potential.slots, "there are too few slots");
+    int input_registers = kMomentRegisters + 2 * potential.moments();
+    const int first_gradients = input_registers + inputs;
+    require(first_gradients + round_up(wanted, kNetworkRows) <= potential.registers, "there are too few registers");
     auto set_aside = [&](int count) {
-        potential.slots += round_up(count, kNetworkRows);
-        return potential.slots - round_up(count, kNetworkRows);
+        potential.registers += round_up(count, kNetworkRows);
+        return potential.registers - round_up(count, kNetworkRows);
     };
     for (const Record& record : records) {
         Layer layer{};
-        layer.inputs = inputs, layer.wanted = wanted, layer.input_slots = input_slots;
+        layer.inputs = inputs, layer.wanted = wanted, layer.input_registers = input_registers;
         layer.outputs = record.integer("outputs", 1, kMaxWidth);
         layer.skips = record.flag("skips");
         require(!layer.skips || layer.outputs == inputs || layer.outputs == 2 * inputs, "this layer cannot skip");
@@ -97,12 +97,12 @@ void Operator::read_layers(std::span<const Record> records, int inputs, int want
         layer.backward = keep<float>(record, "backward", size_t(round_up(wanted, kNetworkRows)) * layer.outputs);
         layer.bias = keep<float>(record, "bias", layer.outputs);
         layer.gain = keep<float>(record, "gain", layer.outputs);
-        layer.output_slots = set_aside(layer.outputs);
-        layer.slope_slots = set_aside(layer.outputs);
+        layer.output_registers = set_aside(layer.outputs);
+        layer.slope_registers = set_aside(layer.outputs);
         // On the way back a layer's inputs are no longer needed, so their gradients take their place.
-        layer.gradient_slots = layers_.empty() ? first_gradients : input_slots;
+        layer.gradient_registers = layers_.empty() ? first_gradients : input_registers;
         layers_.push_back(layer);
-        inputs = wanted = layer.outputs, input_slots = layer.output_slots;
+        inputs = wanted = layer.outputs, input_registers = layer.output_registers;
     }
     potential.layers = layers_.data();
     potential.layer_count = int(layers_.size());

@@ -12,7 +12,7 @@ namespace taut {
 class Operator {
    public:
     // One "potential" record and then its "layer" records, as taut.potential.operator builds them.
-    explicit Operator(const std::vector<Record>& records);
+    explicit Operator(std::span<const Record> records);
     Operator(const Operator&) = delete;
 
     const Potential& potential() const { return potential_; }
@@ -45,7 +45,7 @@ class TileScratch {
         capacity_ = grown;
     }
 
-    void evaluate(const Kernels& kernels, const Potential& potential, const Tile& tile, Totals& totals) const {
+    void evaluate(const PotentialKernels& kernels, const Potential& potential, const Tile& tile, Totals& totals) const {
         kernels.evaluate_tile(potential, tile, memory_.as<float>(), capacity_, totals);
     }
 

@@ -49,23 +49,18 @@ inline Potential read_edge_model(const Record& record) {
     return potential;
 }
 
-inline void check_indices(std::span<const int32_t> indices, int count, const char* what) {
-    bool inside = true;
-    for (int32_t index : indices) inside &= index >= 0 && index < count;
-    require(inside, what);
-}
-
-inline SlotCode read_slot_code(const Record& record, const std::string& name, int slots) {
-    const auto sums = record.array<SlotSum>(name + "_sums");
+inline RegisterCode read_register_code(const Record& record, const std::string& name, int registers) {
+    const auto sums = record.array<RegisterSum>(name + "_sums");
     const auto factors = record.array<float>(name + "_factors");
     const int32_t* operands = record.array<int32_t>(name + "_operands", 2 * factors.size());
     size_t taken = 0;
-    for (const SlotSum& sum : sums) {
-        require(sum.slot >= 0 && sum.slot < slots && sum.count >= 0, "a sum names no slot, or has fewer than no terms");
+    for (const RegisterSum& sum : sums) {
+        require(sum.target >= 0 && sum.target < registers && sum.count >= 0,
+                "a sum names no register, or has fewer than no terms");
         taken += sum.count;
     }
     require(sums.size() <= kMaxExtent && taken == factors.size(), "the sums must take every term");
-    check_indices({operands, 2 * factors.size()}, slots, "a term names no slot");
+    require(all_below({operands, 2 * factors.size()}, registers), "a term names no register");
     return {sums.data(), int(sums.size()), operands, factors.data()};
 }
 

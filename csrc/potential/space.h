@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels.h"
+#include "runtime/basics.h"
 
 namespace taut {
 

@@ -21,15 +21,21 @@ Structure read_structure(const Record& batch, const Potential& potential) {
     return structure;
 }
 
+std::unique_ptr<Program> make_system(Device& device, std::span<const Record> records) {
+    return std::make_unique<System>(device, records);
+}
+
+const Family potentials([](Device& device) { device.add<MakeProgram>("potential", make_system); });
+
 }  // namespace
 
-System::System(const Kernels& kernels, ThreadPool& pool, const std::vector<Record>& records)
-    : kernels_(kernels),
-      pool_(pool),
+System::System(Device& device, std::span<const Record> records)
+    : kernels_(device.kernels<PotentialKernels>()),
+      pool_(device.pool),
       operator_(records),
-      list_(kernels, operator_.potential().cutoff),
-      workers_(pool.threads()),
-      shares_(kWaveChunks * pool.threads()) {}
+      list_(kernels_, operator_.potential().cutoff),
+      workers_(pool_.threads()),
+      shares_(kWaveChunks * pool_.threads()) {}
 
 void System::run(const Record& batch) {
     const Structure structure = read_structure(batch, operator_.potential());

@@ -6,13 +6,13 @@
 
 #include "potential/neighbours.h"
 #include "potential/operator.h"
-#include "runtime/program.h"
+#include "runtime/device.h"
 
 namespace taut {
 
 class System final : public Program {
    public:
-    System(const Kernels& kernels, ThreadPool& pool, const std::vector<Record>& records);
+    System(Device& device, std::span<const Record> records);
 
     // taut.potential.evaluator builds the batch.
     void run(const Record& batch) override;
@@ -37,7 +37,7 @@ class System final : public Program {
     void compute(const Chunk& chunk, bool with_virials, Worker& worker, Share& share) const;
     void collect(const Chunk& chunk, const Share& share, const Results& results, Totals& totals) const;
 
-    const Kernels& kernels_;
+    const PotentialKernels& kernels_;
     ThreadPool& pool_;
     const Operator operator_;
     NeighbourList list_;

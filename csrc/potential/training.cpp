@@ -1,7 +1,6 @@
-#include "potential/training.h"
-
+// Checks and runs the jobs "edges" and "registers", which training builds. Each runs on the calling thread.
 #include "potential/reading.h"
-#include "runtime/memory.h"
+#include "runtime/device.h"
 
 namespace taut {
 namespace {
@@ -13,58 +12,74 @@ float* scratch_for(size_t floats) {
     return memory.as<float>();
 }
 
-}  // namespace
+struct NamedPass {
+    const char* name;
+    EdgePass pass;
+};
+constexpr NamedPass kPasses[] = {{"moments", EdgePass::moments},
+                                 {"forces", EdgePass::forces},
+                                 {"rates", EdgePass::rates},
+                                 {"tables", EdgePass::tables}};
 
-void run_edge_pass(const Kernels& kernels, const Record& record) {
+void run_edge_pass(Device& device, const Record& record) {
+    const PotentialKernels& kernels = device.kernels<PotentialKernels>();
     const Potential potential = read_edge_model(record);
     require(!potential.wide, "training takes every channel as narrow");
-    const auto pass = EdgePass(record.integer("pass", 0, int(EdgePass::tables)));
+    const EdgePass pass = record.choice("pass", kPasses).pass;
     EdgeBatch batch{};
     const size_t atoms = batch.atoms = record.integer("atoms"), moments = atoms * potential.narrow_moments;
     batch.elements = record.array<int32_t>("kinds", atoms);
     batch.counts = record.array<int32_t>("counts", atoms);
-    check_indices({batch.elements, atoms}, potential.elements, "an atom is of no kind");
-    check_indices({batch.counts, atoms}, kMaxExtent, "a count of edges is out of range");
+    require(all_below({batch.elements, atoms}, potential.elements), "an atom is of no kind");
+    require(all_below({batch.counts, atoms}, kMaxExtent), "a count of edges is out of range");
     size_t edges = 0, capacity = 0;
     for (int count : std::span(batch.counts, atoms)) edges += count, capacity = std::max<size_t>(capacity, count);
     require(edges <= INT32_MAX, "a batch has too many edges");
     capacity = round_up(capacity, kLine) + kLine;
     batch.neighbours = record.array<int32_t>("neighbours", edges);
     batch.offsets = record.array<float>("offsets", 3 * edges);
-    check_indices({batch.neighbours, edges}, batch.atoms, "an edge leads to no atom");
+    require(all_below({batch.neighbours, edges}, batch.atoms), "an edge leads to no atom");
 
     if (pass == EdgePass::moments || pass == EdgePass::rates)
         batch.moments = record.array<float>("moments", moments);
     else
-        batch.pulls = record.array<float>("pulls", moments);
+        batch.grads = record.array<float>("grads", moments);
     if (pass == EdgePass::forces) {
         batch.forces = record.array<float>("forces", 4 * atoms);
         batch.virials = record.array<float>("virials", 6 * atoms);
     }
     if (pass == EdgePass::rates || pass == EdgePass::tables) {
-        batch.force_pulls = record.array<float>("force_pulls", 4 * atoms);
-        batch.virial_pulls = record.array<float>("virial_pulls", 9 * atoms);
+        batch.force_grads = record.array<float>("force_grads", 4 * atoms);
+        batch.virial_grads = record.array<float>("virial_grads", 9 * atoms);
     }
     if (pass == EdgePass::tables) {
-        batch.loss_pulls = record.array<float>("loss_pulls", moments);
+        batch.loss_grads = record.array<float>("loss_grads", moments);
         batch.table_gradients = record.array<float>("table_gradients", table_sizes(potential).narrow_table);
         batch.pair_gradients = record.array<float>("pair_gradients", table_sizes(potential).narrow_pairs);
     }
     kernels.pass_over_edges(potential, batch, pass, scratch_for(tile_scratch_floats(potential, capacity)), capacity);
 }
 
-void run_slot_function(const Kernels& kernels, const Record& record) {
-    const int slots = record.integer("slots", kMomentSlots + 2);
+void run_register_function(Device& device, const Record& record) {
+    const PotentialKernels& kernels = device.kernels<PotentialKernels>();
+    const int registers = record.integer("registers", kMomentRegisters + 2);
     const auto outputs = record.array<int32_t>("outputs");
     require(outputs.size() <= kMaxExtent, "there are too many outputs");
-    check_indices(outputs, slots, "an output names no slot");
-    SlotFunction function{};
-    function.code = read_slot_code(record, "code", slots);
-    function.atoms = record.integer("atoms"), function.inputs = record.integer("inputs", 2, slots - kMomentSlots);
-    function.outputs = int(outputs.size()), function.output_slots = outputs.data();
+    require(all_below(outputs, registers), "an output names no register");
+    RegisterFunction function{};
+    function.code = read_register_code(record, "code", registers);
+    function.atoms = record.integer("atoms"),
+    function.inputs = record.integer("inputs", 2, registers - kMomentRegisters);
+    function.outputs = int(outputs.size()), function.output_registers = outputs.data();
     function.values = record.array<float>("values", size_t(function.atoms) * function.inputs);
     function.results = record.array<float>("results", function.atoms * outputs.size());
-    kernels.call_slot_function(function, scratch_for(size_t(slots) * kTileAtoms));
+    kernels.call_register_function(function, scratch_for(size_t(registers) * kTileAtoms));
 }
 
+const Family potential_training([](Device& device) {
+    device.add<Job>("edges", run_edge_pass);
+    device.add<Job>("registers", run_register_function);
+});
+
+}  // namespace
 }  // namespace taut

@@ -5,7 +5,7 @@
 
 namespace taut {
 
-// Thrown by ThreadPool::Region::run once no task is running. The results of the call are then incomplete.
+// ThreadPool::Region::run throws this once no task is running. The results of the call are then incomplete.
 struct Interrupted {};
 
 // While one lives, the pool asks it a few times a second whether the work that this thread started should stop.
@@ -15,7 +15,7 @@ class Interruption {
     Interruption(const Interruption&) = delete;
     virtual ~Interruption() { active_ = nullptr; }
 
-    // The calling thread's, or null.
+    // Returns the calling thread's interruption, or null.
     static Interruption* active() { return active_; }
 
     bool is_requested() {

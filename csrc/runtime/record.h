@@ -1,4 +1,4 @@
-// How Python describes work to native code: a kind, and named numbers and arrays. Every read is checked.
+// A record is how Python describes work to native code: a kind with numbers, names and arrays. Every read is checked.
 #pragma once
 
 #include <array>
@@ -11,18 +11,26 @@
 
 namespace taut {
 
-constexpr int kMaxExtent = 1 << 24;  // Of any width or count; keeps sums of them far from overflow.
+constexpr int kMaxExtent = 1 << 24;  // Bounds any width or count, so that their sums cannot overflow.
 
 inline void require(bool holds, const char* what) {
     if (!holds) throw std::invalid_argument(what);
 }
 
+// Returns whether every value lies in [0, limit).
+inline bool all_below(std::span<const int32_t> values, size_t limit) {
+    uint32_t largest = 0;
+    for (int32_t value : values) largest = uint32_t(value) > largest ? value : largest;
+    return values.empty() || largest < limit;
+}
+
 struct Record {
     std::string kind;
-    std::vector<std::array<int, 3>> views;  // Buffer, offset, width.
+    std::vector<std::array<int, 3>> views;  // Each is a buffer, an offset and a width.
     std::vector<int> matrices;
     std::map<std::string, double> numbers;
-    std::map<std::string, std::span<uint8_t>> arrays;  // Borrowed.
+    std::map<std::string, std::string> names;
+    std::map<std::string, std::span<uint8_t>> arrays;  // The record borrows these.
 
     double number(const std::string& name) const {
         auto found = numbers.find(name);
@@ -37,6 +45,28 @@ struct Record {
     }
 
     bool flag(const std::string& name) const { return integer(name, 0, 1); }
+
+    const std::string& name(const std::string& field) const {
+        auto found = names.find(field);
+        if (found == names.end()) fail(field, "is missing");
+        return found->second;
+    }
+
+    // Returns the entry of a table whose `name` the field holds.
+    template <class Entry, size_t kCount>
+    const Entry& choice(const std::string& field, const Entry (&table)[kCount]) const {
+        const std::string& given = name(field);
+        for (const Entry& entry : table)
+            if (given == entry.name) return entry;
+        fail(field + " " + given, "is unknown");
+    }
+
+    // Returns the width of a view, which must be `expected` unless that is negative.
+    int view_width(size_t index, int expected = -1) const {
+        if (index >= views.size()) fail("a view", "is missing");
+        if (expected >= 0 && views[index][2] != expected) fail("a view", "has the wrong width");
+        return views[index][2];
+    }
 
     template <class T>
     std::span<T> array(const std::string& name) const {

@@ -1,4 +1,4 @@
-// Records from another process, as taut.kernels.program.serialize writes them.
+// Reads records from another process, as taut.kernels.program.serialize writes them.
 #pragma once
 
 #include <deque>
@@ -13,7 +13,7 @@ class RecordStream {
    public:
     explicit RecordStream(std::istream& input) : input_(input) {}
 
-    // Empty at the end of the stream. The record's arrays live until forget().
+    // Returns nothing at the end of the stream. The record's arrays live until forget().
     std::optional<Record> read() {
         Record record;
         if (!(input_ >> record.kind)) return {};
@@ -22,6 +22,10 @@ class RecordStream {
         for (int left = next<int>(); left-- > 0;) {
             const std::string name = next_line();
             record.numbers[name] = next<double>();
+        }
+        for (int left = next<int>(); left-- > 0;) {
+            const std::string field = next_line();
+            record.names[field] = next_line();
         }
         results_.clear();
         for (int left = next<int>(); left-- > 0;) {
@@ -35,7 +39,7 @@ class RecordStream {
         return record;
     }
 
-    // The arrays of the last record that its sender wants back.
+    // Returns the arrays of the last record that its sender wants back.
     const std::vector<std::span<uint8_t>>& results() const { return results_; }
     void forget() { storage_.clear(); }
 

@@ -1,14 +1,14 @@
 #include "runtime/thread_pool.h"
 
-#include <pthread.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <stdexcept>
 #include <thread>
 #include <vector>
+
+#include "os/cpu.h"
+#include "os/os.h"
 
 namespace taut {
 namespace {
@@ -18,38 +18,34 @@ using namespace std::chrono_literals;
 // Spinning covers a serial step; yielding covers the sampling between two tokens without starving a busy core.
 constexpr auto kSpinFor = 40us, kYieldFor = 2000us;
 
-void relax() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-}
-
-// False when the wait has grown long enough to sleep.
+// Returns false when the wait has grown long enough to sleep.
 template <class Ready>
 bool wait_briefly(Ready ready) {
     if (ready()) return true;
     const auto start = std::chrono::steady_clock::now();
     while (true) {
-        for (int spin = 0; spin < 32; ++spin, relax())
+        for (int spin = 0; spin < 32; ++spin, os::relax_cpu())
             if (ready()) return true;
         auto waited = std::chrono::steady_clock::now() - start;
         if (waited > kYieldFor) return false;
-        if (waited > kSpinFor) std::this_thread::yield();
+        if (waited > kSpinFor) os::yield_thread();
     }
 }
 
-// Guards the swap of a crew, and is held across fork so that a child never finds it taken.
+// This lock guards the swap of a crew. It is held across fork so that a child never finds it taken.
 std::mutex rebuilding;
-[[maybe_unused]] const int fork_handlers =
-    pthread_atfork([] { rebuilding.lock(); }, [] { rebuilding.unlock(); }, [] { rebuilding.unlock(); });
+const struct ForkGuard {
+    ForkGuard() {
+        os::around_fork([] { rebuilding.lock(); }, [] { rebuilding.unlock(); });
+    }
+} fork_guard;
 
 }  // namespace
 
 // A job ends when its tasks are done, not when every thread has turned up, so a descheduled worker delays no one.
 struct ThreadPool::Crew {
-    alignas(64) std::atomic<uint64_t> tickets{0};  // The job's task count, above the next task to take.
+    alignas(64) std::atomic<uint64_t> tickets{
+        0};  // The high half counts the job's tasks, and the low half is the next one.
     const void* body = nullptr;
     void (*call)(const void*, int, int) = nullptr;
     alignas(64) std::atomic<int> unfinished{0};
@@ -101,19 +97,19 @@ struct ThreadPool::Crew {
     }
 };
 
-ThreadPool::ThreadPool(int threads, Team team) : threads_(threads), team_(team), owner_(getpid()) {
+ThreadPool::ThreadPool(int threads, Team team) : threads_(threads), team_(team), owner_(os::process_id()) {
     if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
 }
 
 ThreadPool::~ThreadPool() {
-    if (owner_ != getpid()) (void)crew_.release();
+    if (owner_ != os::process_id()) (void)crew_.release();
 }
 
 ThreadPool::Crew& ThreadPool::crew() {
     std::lock_guard lock(rebuilding);
-    if (owner_ != getpid()) {
+    if (owner_ != os::process_id()) {
         (void)crew_.release();  // Its threads stayed in the parent, so it can never be joined.
-        owner_ = getpid();
+        owner_ = os::process_id();
     }
     if (!crew_) {
         auto crew = std::make_unique<Crew>();

@@ -1,8 +1,7 @@
-// A fork-join pool whose workers spin between jobs, so that a whole plan runs as one parallel region.
+// The pool forks and joins. Its workers spin between jobs, so that a whole plan runs as one parallel region.
 #pragma once
 
-#include <sys/types.h>
-
+#include <cstdint>
 #include <memory>
 #include <mutex>
 
@@ -14,7 +13,7 @@ class ThreadPool {
     struct Crew;
 
    public:
-    // GOMP_parallel of an OpenMP runtime that the process already has.
+    // A team is the GOMP_parallel of an OpenMP runtime that the process already has.
     using Team = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 
     // Given a team, the pool starts no threads: two sets of spinning workers would fight over the cores.
@@ -22,11 +21,11 @@ class ThreadPool {
     ~ThreadPool();
     int threads() const { return threads_; }
 
-    // Sole use of the pool for as long as it lives.
+    // A region has sole use of the pool for as long as it lives.
     class Region {
        public:
         explicit Region(ThreadPool& pool);
-        // For work within a task: it runs everything on the calling thread, as worker 0.
+        // This one serves work within a task. It runs everything on the calling thread, as worker 0.
         Region() = default;
         int threads() const { return threads_; }
 
@@ -57,7 +56,7 @@ class ThreadPool {
     const int threads_;
     const Team team_;
     std::unique_ptr<Crew> crew_;
-    pid_t owner_;
+    int64_t owner_;  // The workers belong to this process.
 };
 
 }  // namespace taut

@@ -1,17 +1,21 @@
-// Finds the instruction-set tiers that this CPU can run, and opens their libraries.
+// Finds the instruction-set tiers that this CPU can run, and loads their kernels.
+//
+// Each family is a shared library for each tier, so the linker can never hand one tier's copy of an inline function
+// to another. CMakeLists.txt decides which library serves a family on a tier.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "kernels.h"
-
 namespace taut {
 
-// Fastest first; the last is always "portable".
+// Returns the tiers that were built and that this CPU runs, fastest first.
 std::vector<std::string> supported_tiers();
 
-// Throws if the CPU lacks the tier or `folder` lacks its library.
-const Kernels& load_tier(const std::string& folder, const std::string& name);
+// Returns the names of the families that have kernels.
+std::vector<std::string> kernel_families();
+
+// Returns a family's function table. Throws if the CPU lacks the tier, or if `folder` lacks its library.
+const void* load_kernels(const std::string& folder, const std::string& tier, const std::string& family);
 
 }  // namespace taut

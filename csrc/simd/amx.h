@@ -4,6 +4,8 @@
 
 #include "simd/avx512.h"
 
+#define TAUT_HAS_AMX
+
 namespace taut {
 
 constexpr int kAmxLines = 16;

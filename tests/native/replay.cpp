@@ -3,17 +3,15 @@
 // other end. A "batch" runs the program read so far, and any other record with result arrays is a job.
 #include <iostream>
 
-#include "runtime/jobs.h"
-#include "runtime/program.h"
+#include "runtime/device.h"
 #include "runtime/record_stream.h"
 #include "runtime/tiers.h"
 
 using namespace taut;
 
 int main(int count, char** arguments) {
-    const std::string tier = count > 2 ? arguments[2] : supported_tiers().front();
-    const Kernels& kernels = load_tier(arguments[1], tier);
-    ThreadPool pool(2);
+    const std::string tier = count > 2 ? arguments[2] : supported_tiers().at(0);
+    Device device(arguments[1], tier, 2);
     std::cout << tier << std::endl;
 
     RecordStream stream(std::cin);
@@ -23,10 +21,10 @@ int main(int count, char** arguments) {
         if (record->kind == "reset") {
             program.reset(), records.clear(), stream.forget();
         } else if (record->kind == "batch") {
-            if (!program) program = make_program(kernels, pool, records);
+            if (!program) program = device.compile(records);
             program->run(*record);
         } else if (!stream.results().empty()) {
-            run_job(kernels, pool, *record);
+            device.run_job(*record);
         } else {
             records.push_back(*record);
         }

@@ -1,0 +1,70 @@
+// The attention steps of a program, and the pages that a batch brings for them. The pages belong to the caller.
+#pragma once
+
+#include "attention/contract.h"
+#include "graph/executor.h"
+
+namespace taut {
+
+// The buffers of one step, from the batch's first row.
+struct AttentionRows {
+    Rows queries, keys, values, angles, output;
+};
+
+class Cache final : public StepState {
+   public:
+    explicit Cache(const Device& device)
+        : kernels_(device.kernels<AttentionKernels>()), threads_(device.pool.threads()) {}
+
+    struct Layer {
+        Attention shape;
+        int heads, kv_heads, tables, first_table;
+        size_t observed_before;
+    };
+    Layer add_layer(const Record&, int rotary);
+
+    // Checks every page that the batch will touch.
+    void read_batch(const Record&, const Batch&) override;
+    size_t scratch_floats(size_t) const override { return scratch_floats_; }
+    void attend(ThreadPool::Region&, const Layer&, const AttentionRows&, Rows scratch);
+
+   private:
+    struct Tables {
+        const int32_t *lines, *slots;  // [table][open, packed][page], and the slots in use in each table.
+        size_t length;
+        SparseIndex sparse_index;               // Of the first table.
+        std::vector<const float*> past_angles;  // Of each layer with latents.
+    };
+    struct QueryBlock {
+        int sequence, first_row, done, tokens;
+        bool whole;
+    };
+    struct Task {
+        int block, head;
+        Share share;
+    };
+
+    Tables read_tables(const Record&, int index, int tokens) const;
+    Attention job_for(const Layer&, const QueryBlock&, int head) const;
+    bool share_out(const Layer&);
+
+    const AttentionKernels& kernels_;
+    const int threads_;
+    std::vector<Layer> layers_;
+    int tables_ = 0, most_queries_ = 0;
+    size_t observed_width_ = 0;
+
+    // The call in progress.
+    std::span<uint8_t> arena_;
+    float* observed_ = nullptr;
+    size_t scratch_floats_ = 0;
+    std::vector<Tables> sequences_;
+    std::vector<QueryBlock> whole_sequences_, blocks_;
+    std::vector<Task> shares_, joins_;
+    Memory shared_sums_;
+};
+
+// The jobs "write_pages" and "read_pages", which move tokens between arrays and the pages of several tables.
+void run_page_job(Device&, const Record&);
+
+}  // namespace taut

@@ -1,0 +1,201 @@
+// Causal attention over pages, with rotation, scores, softmax and values fused: no score matrix exists.
+// Order:  a query meets the pages in rising order, in segments that are joined in rising order, and a hidden slot adds
+//         exactly zero. It reads its own page and the first one open, and the others packed if the encoding seals. So
+//         its result depends on neither the queries beside it nor the threads that share the segments.
+// Twin:   taut.lm.torch_executor, and taut.lm.cache.reference for the packed encodings.
+#include "attention/kernels/latents.h"
+#include "attention/kernels/packed_pages.h"
+#include "attention/kernels/sparse_index.h"
+
+namespace taut {
+
+void write_tokens(const Attention& job, float* scratch) {
+    alignas(64) float key[kMaxLatent], value[kMaxLatent];
+    for (int token = 0; token < job.tokens; ++token) {
+        const int number = (job.first_slot + token) / kPageSlots, slot = (job.first_slot + token) % kPageSlots;
+        for (int at = 0; at < job.head_size && token + 4 < job.tokens; at += 16)
+            prefetch(job.keys[token + 4] + at), prefetch(job.values[token + 4] + at);
+        if (job.latents.keys) {
+            to_latent(job, job.keys[token], job.latents.keys, job.shape.key_width, key);
+            to_latent(job, job.values[token], job.latents.values, job.shape.value_width, value);
+        } else {
+            rotate_head(job, job.keys[token], token, key);
+            copy_head(job.values[token], job.head_size, value);
+        }
+        const Page page(job.table.open(number), job.shape);
+        store_key(key, page, slot);
+        store_value(value, page, slot);
+        if (job.shape.packs() && number > 0 && slot == kPageSlots - 1) pack_page(job, number, scratch);
+    }
+}
+
+void read_tokens(const Attention& job, const int32_t* slots) {
+    alignas(64) float key[kMaxHeadSize], rotated[kMaxHeadSize], value[kMaxHeadSize];
+    for (int token = 0; token < job.tokens; ++token) {
+        const int number = slots[token] / kPageSlots, slot = slots[token] % kPageSlots;
+        if (job.shape.packs() && job.table.packed_lines[number] >= 0)
+            load_slot(PackedPage(job.table.packed(number), job.shape), job.shape, slot, key, value);
+        else
+            load_slot(Page(job.table.open(number), job.shape), slot, key, value);
+        rotate_head(job, key, token, rotated);
+        std::copy_n(rotated, job.head_size, job.keys[token]);
+        std::copy_n(value, job.head_size, job.values[token]);
+    }
+}
+
+class Attending {
+   public:
+    Attending(const Attention& job, float* scratch)
+        : job_(job),
+          rows_(job.tokens * job.queries_per_token),
+          queries_{scratch, job.query_floats()},
+          running_(queries_[rows_], job),
+          joined_(running_.mix(rows_), job),
+          spare_(joined_.mix(rows_)) {}
+
+    void run(const Share* share) {
+        prepare_queries();
+        if (share && share->first < share->last) {
+            const int last_page = (job_.first_segment() + share->last) * kSegmentPages - 1;
+            for (int segment = share->first; segment < share->last; ++segment)
+                add_segment(segment, Sums(share->sums + segment * job_.segment_floats(), job_), last_page);
+            return;
+        }
+        joined_.clear(rows_);
+        for (int token = 0, row = 0; job_.sparse_index.data && token < job_.tokens;
+             ++token, row += job_.queries_per_token)
+            attend_sparse_index(job_, queries_[row], joined_, row, spare_);
+        for (int segment = 0; segment < job_.segments(); ++segment) {
+            if (!share) add_segment(segment, running_, job_.last_page());
+            joined_.join(share ? Sums(share->sums + segment * job_.segment_floats(), job_) : running_, rows_);
+        }
+        finish();
+    }
+
+   private:
+    void prepare_queries() {
+        const int padded = SparseIndex::padded(job_.head_size), bits = job_.shape.sketch_bits();
+        for (int token = 0, row = 0; token < job_.tokens; ++token)
+            for (int head = 0; head < job_.queries_per_token; ++head, ++row) {
+                const float* given = job_.queries[token] + head * job_.head_stride;
+                float* query = queries_[row];
+                for (int at = 0; at < job_.head_size; at += 16) prefetch(given + 4 * job_.queries.stride + at);
+                rotate_head(job_, given, token, query);
+                for (int at = 0; at < padded; at += kLanes)
+                    store(query + at, load<Floats>(query + at) * (job_.scale * kLog2E));
+                for (int first = 0; first < bits; first += 2 * kLanes) {
+                    Floats sketch[1][2] = {};
+                    accumulate(sketch, query, 0, job_.head_size,
+                               [&](int k, int v) { return load<Floats>(job_.sketch + k * bits + first + v * kLanes); });
+                    std::memcpy(query + padded + first, sketch, sizeof sketch);
+                }
+            }
+    }
+
+    // The first row whose token lies at `slot` or later.
+    int row_from(int slot) const { return std::clamp(slot - job_.first_slot, 0, job_.tokens) * job_.queries_per_token; }
+
+    // Calls body(first row, row count as a constant, what each sees of the page) over rows [begin, end).
+    template <class Body>
+    TAUT_INLINE void for_blocks(int begin, int end, int number, Body body) const {
+        int slot = job_.first_slot + (begin ? begin / job_.queries_per_token : 0), head = 0;
+        for_row_blocks(end - begin, [&](int row, auto count) {
+            Visible visible[count];
+            for (Visible& range : visible) {
+                range = {job_.first_seen(slot) - number * kPageSlots, slot + 1 - number * kPageSlots};
+                if (++head == job_.queries_per_token) head = 0, ++slot;
+            }
+            body(begin + row, count, visible);
+        });
+    }
+
+    void add_segment(int segment, const Sums& sums, int last_page) const {
+        const int start = (job_.first_segment() + segment) * kSegmentPages;
+        const int stop = std::min(start + kSegmentPages, job_.last_page() + 1);
+        auto is_packed = [&](int number) { return job_.shape.packs() && number > 0 && number < job_.last_page(); };
+        auto bytes = [&](int number) {
+            return is_packed(number) ? job_.table.packed(number) : job_.table.open(number);
+        };
+        last_page = std::min(last_page, job_.last_page());
+        sums.clear(rows_);
+        for (int number = std::max(start, job_.first_page()); number < stop; ++number) {
+            const int begin = row_from(number * kPageSlots), next = (number + 1) * kPageSlots;
+            const int end = job_.window ? row_from(next - 1 + job_.window) : rows_;
+            const int middle = is_packed(number) ? row_from(next) : end;
+            const ptrdiff_t ahead = bytes(std::min(number + 1, last_page)) - bytes(number);
+            if (begin < middle) add_open(number, begin, middle, sums, middle == end ? ahead : 0);
+            if (middle < end) add_packed(number, middle, end, sums, ahead);
+        }
+    }
+
+    void add_open(int number, int begin, int end, const Sums& sums, ptrdiff_t ahead) const {
+        const Page page(job_.table.open(number), job_.shape);
+        PageWeights* rebuilt = job_.latents.keys ? reinterpret_cast<PageWeights*>(spare_) : nullptr;
+        if (rebuilt) rebuild_keys(job_, page, number, rebuilt);
+        for_blocks(begin, end, number, [&](int row, auto count, const Visible* visible) {
+            constexpr int kRows = count;
+            const int slots = std::min(visible[kRows - 1].end, kPageSlots), vectors = ceil_div(slots, kLanes);
+            const bool fetches = row + kRows == end && ahead;
+            alignas(64) PageWeights weights[kRows];
+            float decays[kRows];
+            if (rebuilt)
+                score_rebuilt<kRows>(rebuilt, job_.head_size, queries_[row], queries_.stride, weights);
+            else
+                (fetches ? score_open<kRows, true> : score_open<kRows, false>)(page, queries_[row], queries_.stride,
+                                                                               vectors, weights, ahead);
+            for (int r = 0; r < kRows; ++r) decays[r] = soften(weights[r], visible[r], vectors, sums, row + r);
+            (fetches ? mix_open<kRows, true> : mix_open<kRows, false>)(page, weights, decays, slots, sums.mix(row),
+                                                                       sums.stride, ahead);
+        });
+    }
+
+    void add_packed(int number, int begin, int end, const Sums& sums, ptrdiff_t next) const {
+        const PackedPage page(job_.table.packed(number), job_.shape);
+        const int padded = job_.shape.padded(), bits = job_.shape.value_bits();
+        for_blocks(begin, end, number, [&](int row, auto count, const Visible* visible) {
+            constexpr int kRows = count;
+            const ptrdiff_t ahead = row + kRows == end ? next : 0;
+            alignas(64) PageWeights weights[kRows];
+            float decays[kRows];
+            if (job_.shape.sketch_bits())
+                score_sketched<kRows>(job_, page, queries_[row], queries_.stride, weights, ahead);
+            else
+                (bits == 8 ? score_packed<8, kRows> : score_packed<4, kRows>)(page, padded, queries_[row],
+                                                                              queries_.stride, weights, ahead);
+            for (int r = 0; r < kRows; ++r) decays[r] = soften(weights[r], visible[r], kPageVectors, sums, row + r);
+            const auto mix = bits == 8 ? mix_packed<8, kRows> : bits == 4 ? mix_packed<4, kRows> : mix_packed<2, kRows>;
+            mix(page, padded, weights, decays, sums.mix(row), sums.stride, ahead);
+        });
+    }
+
+    void finish() const {
+        const int size = job_.head_size;
+        for (int token = 0, row = 0; token < job_.tokens; ++token)
+            for (int head = 0; head < job_.queries_per_token; ++head, ++row) {
+                const Floats inverse = 1 / sum_lanes(load<Floats>(joined_.total(row)));
+                float* output = job_.output[token] + head * size;
+                if (job_.latents.keys)
+                    from_latent(job_, joined_.mix(row), inverse[0], output);
+                else
+                    for (int at = 0; at < size; at += kLanes)
+                        store_some(output + at, load<Floats>(joined_.mix(row) + at) * inverse, size - at);
+                if (job_.observed.data) std::copy_n(queries_[row], size, job_.observed[token] + head * size);
+            }
+    }
+
+    const Attention& job_;
+    const int rows_;
+    const Rows queries_;
+    const Sums running_, joined_;
+    float* const spare_;
+};
+
+void attend(const Attention& job, const Share* share, float* scratch) { Attending(job, scratch).run(share); }
+
+const void* taut_kernels() {
+    static constexpr AttentionKernels kKernels{
+        .write_tokens = write_tokens, .read_tokens = read_tokens, .attend = attend};
+    return &kKernels;
+}
+
+}  // namespace taut

@@ -1,0 +1,74 @@
+// Softmax in pieces: sums that take one page after another, and that can be joined.
+#pragma once
+
+#include <cfloat>
+
+#include "attention/kernels/pages.h"
+
+namespace taut {
+
+// For consecutive queries: the weighted sum of values, the largest score so far, and the weights' sum by lane.
+struct Sums {
+    float* data;
+    int width, stride;
+
+    Sums(float* data, const Attention& job) : data(data), width(int(job.sum_floats()) - 32), stride(width + 32) {}
+    float* mix(int row) const { return data + row * stride; }
+    float* peak(int row) const { return mix(row) + width; }
+    float* total(int row) const { return peak(row) + 16; }
+
+    void clear(int rows) const {
+        for (int row = 0; row < rows; ++row) {
+            for (int at = 0; at < width; at += kLanes) store(mix(row) + at, Floats{});
+            store(peak(row), splat(-FLT_MAX));
+            store(total(row), Floats{});
+        }
+    }
+
+    // Joining sums that are still clear changes nothing.
+    void join(const Sums& other, int rows) const {
+        for (int row = 0; row < rows; ++row) {
+            const Floats mine = load<Floats>(peak(row)), theirs = load<Floats>(other.peak(row)),
+                         top = max(mine, theirs);
+            const Floats kept = exp2(mine - top), added = exp2(theirs - top);
+            auto blend = [&](float* to, const float* from) {
+                store(to, fma(load<Floats>(to), kept, load<Floats>(from) * added));
+            };
+            for (int at = 0; at < width; at += kLanes) blend(mix(row) + at, other.mix(row) + at);
+            blend(total(row), other.total(row));
+            store(peak(row), top);
+        }
+    }
+};
+
+struct Visible {
+    int begin, end;  // Slots of the page; either may lie outside it.
+};
+
+// Turns one query's scores into weights, exactly zero for a hidden slot. Returns the factor for its earlier mix.
+__attribute__((noinline)) inline float soften(float* scores, Visible range, int vectors, const Sums& sums, int row) {
+    auto over = [&](int count, auto keep) {
+        const Floats old_peak = load<Floats>(sums.peak(row));
+        Floats peak = old_peak;
+        for (int v = 0; v < count; ++v) peak = max(peak, keep(v, load<Floats>(scores + v * kLanes), peak));
+        peak = max_lanes(peak);
+        const Floats decay = exp2(old_peak - peak);
+        Floats total = load<Floats>(sums.total(row)) * decay;
+        for (int v = 0; v < count; ++v) {
+            const Floats weight = keep(v, exp2(max(splat(-60), load<Floats>(scores + v * kLanes) - peak)), Floats{});
+            total += weight;
+            store(scores + v * kLanes, weight);
+        }
+        store(sums.peak(row), peak);
+        store(sums.total(row), total);
+        return decay[0];
+    };
+    if (range.begin <= 0 && range.end >= kPageSlots)
+        return over(kPageVectors, [](int, Floats seen, Floats) { return seen; });
+    return over(vectors, [=](int v, Floats seen, Floats hidden) {
+        const Ints slots = lane_numbers() + v * kLanes;
+        return slots >= range.begin ? (slots < range.end ? seen : hidden) : hidden;
+    });
+}
+
+}  // namespace taut

@@ -1,0 +1,117 @@
+#include "bindings/interface.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <sstream>
+
+#include "os/os.h"
+#include "potential/operator.h"
+#include "runtime/record_stream.h"
+#include "runtime/tiers.h"
+
+using namespace taut;
+
+namespace {
+
+static_assert(int(Fault::coincident) == TAUT_COINCIDENT && int(Fault::not_finite) == TAUT_NOT_FINITE);
+thread_local std::string last_error, last_output;
+
+// The tiers lie beside this library.
+const PotentialKernels& choose_kernels() {
+    const std::string folder = os::folder_of_library(reinterpret_cast<void*>(&taut_potential_open));
+    const char* named = std::getenv("TAUT_KERNELS");
+    const std::vector<std::string> tiers = supported_tiers();
+    const std::string tier = named && *named ? named : tiers.empty() ? "portable" : tiers.front();
+    return *static_cast<const PotentialKernels*>(load_kernels(folder, tier, PotentialKernels::kFamily));
+}
+
+}  // namespace
+
+struct taut_potential {
+    const PotentialKernels& kernels = choose_kernels();
+    const Operator model;
+    TileScratch scratch;
+    Memory sites, forces;
+
+    explicit taut_potential(const std::vector<Record>& records) : model(records) {}
+
+    Totals compute(const taut_frame& frame) {
+        Totals totals;
+        Tile tile = load_sites(frame, totals);
+        for (int k = 0; k < frame.centres && totals.fault == Fault::none; ++k) {
+            const int site = frame.centre_sites[k];
+            require(site >= 0 && site < frame.sites && frame.counts[site] >= 0, "a centre is out of range");
+            if (tile.sites[site].element >= 0) {
+                tile.centres[tile.atoms] = site, tile.counts[tile.atoms] = frame.counts[site];
+                tile.listed[tile.atoms++] = frame.listed[site];
+            }
+            if (tile.atoms < kTileAtoms && k + 1 < frame.centres) continue;
+            scratch.reserve(model.potential(), tile.capacity());
+            scratch.evaluate(kernels, model.potential(), tile, totals);
+            tile.atoms = 0;
+        }
+        for (int site = 0; site < frame.sites && totals.fault == Fault::none; ++site) {
+            double* force = frame.forces + 3 * size_t(site);
+            force[0] += tile.forces[site].x, force[1] += tile.forces[site].y, force[2] += tile.forces[site].z;
+        }
+        return totals;
+    }
+
+   private:
+    Tile load_sites(const taut_frame& frame, Totals& totals) {
+        const size_t bytes = (frame.sites / 4096 + size_t(1)) * 4096 * sizeof(Site);
+        sites.reserve(bytes), forces.reserve(bytes);
+        for (int type = 0; type < frame.type_count; ++type)
+            require(frame.elements[type] < model.potential().elements, "an element is out of range");
+        for (int site = 0; site < frame.sites; ++site) {
+            const double* at = frame.positions + 3 * size_t(site);
+            const int type = frame.types[site];
+            require(type >= 0 && type < frame.type_count, "a type is out of range");
+            if (!std::isfinite(at[0] + at[1] + at[2])) totals.report(Fault::not_finite, site);
+            sites.as<Site>()[site] = {at[0], at[1], at[2], double(frame.elements[type])};
+            forces.as<Site>()[site] = {};
+        }
+        Tile tile;
+        tile.sites = sites.as<Site>(), tile.forces = forces.as<Site>(), tile.index_mask = frame.index_mask;
+        tile.energies = frame.energies, tile.site_virials = frame.virials;
+        return tile;
+    }
+};
+
+taut_potential* taut_potential_open(const char* bytes, size_t size) try {
+    std::istringstream input(std::string(bytes, size));
+    RecordStream stream(input);
+    std::vector<Record> records;
+    while (auto record = stream.read()) records.push_back(*record);
+    return new taut_potential(records);
+} catch (const std::exception& problem) {
+    last_error = problem.what();
+    return nullptr;
+}
+
+void taut_potential_close(taut_potential* potential) { delete potential; }
+
+double taut_potential_cutoff(const taut_potential* potential) { return potential->model.potential().cutoff; }
+
+int taut_potential_compute(taut_potential* potential, const taut_frame* frame, taut_totals* result) try {
+    const Totals totals = potential->compute(*frame);
+    *result = {totals.energy,        {}, totals.site, totals.other, totals.novel_site, totals.novel_other,
+               totals.novel_distance};
+    std::copy_n(totals.virial, 6, result->virial);
+    return int(totals.fault);
+} catch (const std::exception& problem) {
+    last_error = problem.what();
+    return TAUT_FAILED;
+}
+
+const char* taut_output_of(const char* const* command, size_t* size) try {
+    last_output = os::output_of(command).value_or("");
+    *size = last_output.size();
+    return last_output.data();
+} catch (const std::exception& problem) {
+    last_error = problem.what();
+    return nullptr;
+}
+
+const char* taut_potential_error() { return last_error.c_str(); }

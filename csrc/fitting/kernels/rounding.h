@@ -1,0 +1,184 @@
+// Chooses codes with error feedback: each weight is rounded after the errors of the earlier ones have moved it.
+// Every candidate scale of a group is run through that whole loop, and the one with the least loss is kept.
+// Speed:  outputs are independent, so they fill the lanes; arrays here are [visit][kPanelOutputs].
+// Twin:   taut.fit.reference.search_codes.
+#pragma once
+
+#include "fitting/contract.h"
+#include "simd/blocks.h"
+
+namespace taut {
+
+static_assert(kPanelOutputs == kPanelWidth);
+
+class PanelRounder {
+   public:
+    PanelRounder(const Rounding& job, int first, float* scratch)
+        : job_(job),
+          first_(first),
+          outputs_(std::min(kPanelOutputs, job.outputs - first)),
+          originals_(scratch),
+          targets_(originals_ + kMaxGroup * kPanelOutputs),
+          codes_(targets_ + kMaxGroup * kPanelOutputs),
+          errors_(codes_ + kMaxGroup * kPanelOutputs) {}
+
+    void run() {
+        for (start_ = 0; start_ < job_.inputs; start_ += size_) {
+            int group = job_.order[start_] / job_.group;
+            size_ = std::min(job_.group, job_.inputs - group * job_.group);
+            gather();
+            if (job_.feedback) absorb_earlier_errors();
+            for (int lane = 0; lane < kPanelOutputs; lane += kBlockFloats) round_block(lane, group);
+            scatter();
+        }
+    }
+
+   private:
+    using Block = Floats[kBlockVectors];
+    struct Choice {
+        Block scales, offsets;  // A weight is scale * level - offset.
+    };
+
+    void gather() {
+        for (int output = 0; output < kPanelOutputs; ++output) {
+            const float* row = job_.weights + size_t(first_ + std::min(output, outputs_ - 1)) * job_.inputs;
+            for (int j = 0; j < size_; ++j) originals_[j * kPanelOutputs + output] = row[job_.order[start_ + j]];
+        }
+        std::copy_n(originals_, size_ * kPanelOutputs, targets_);
+    }
+
+    void scatter() {
+        for (int output = 0; output < outputs_; ++output) {
+            uint8_t* codes = job_.codes + size_t(first_ + output) * job_.inputs;
+            for (int j = 0; j < size_; ++j) codes[job_.order[start_ + j]] = uint8_t(codes_[j * kPanelOutputs + output]);
+        }
+    }
+
+    const float* feedback(int j, int earlier) const {
+        return job_.feedback + size_t(start_ + j) * job_.inputs + earlier;
+    }
+
+    void absorb_earlier_errors() {
+        constexpr int kDepth = 128;
+        for (int earlier = 0; earlier < start_; earlier += kDepth)
+            for_row_blocks(size_, [&](int j, auto count) {
+                for (int row = 0; row < count; ++row)
+                    for (int at = 0; at < kDepth; at += 16) prefetch_to_l2(feedback(j + row, earlier + kDepth + at));
+                accumulate_panel<count>(targets_ + j * kPanelOutputs, feedback(j, earlier), job_.inputs,
+                                        std::min(kDepth, start_ - earlier), errors_ + size_t(earlier) * kPanelOutputs);
+            });
+    }
+
+    // Visits the group's columns; choose(j, v, target) returns the value that stands for the target.
+    template <class Choose>
+    TAUT_INLINE void visit_columns(int lane, Choose choose) {
+        float* errors = errors_ + size_t(start_) * kPanelOutputs;
+        auto at = [&](int j, int v) { return j * kPanelOutputs + lane + v * kLanes; };
+        for (int j = 0; j < size_; ++j) {
+            Floats target[1][kBlockVectors];
+            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) target[0][v] = load<Floats>(targets_ + at(j, v));
+            if (job_.feedback)
+                accumulate(target, feedback(j, start_), 0, j,
+                           [&](int i, int v) { return load<Floats>(errors + at(i, v)); });
+            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+                store(errors + at(j, v), load<Floats>(originals_ + at(j, v)) - choose(j, v, target[0][v]));
+            }
+        }
+    }
+
+    // Returns the nearest level, or with kCode its number.
+    template <bool kCode>
+    TAUT_INLINE Floats nearest(Floats value) const {
+        const float* levels = job_.levels;
+        if (levels[job_.level_count - 1] - levels[0] == job_.level_count - 1) {
+            Floats level = round_nearest(min(max(value, splat(levels[0])), splat(levels[job_.level_count - 1])));
+            return kCode ? level - levels[0] : level;
+        }
+        Floats found = splat(kCode ? 0 : levels[0]), twice = value + value;
+        for (int code = 1; code < job_.level_count; ++code)
+            found = twice > splat(levels[code - 1] + levels[code]) ? splat(kCode ? code : levels[code]) : found;
+        return found;
+    }
+
+    template <bool kKeepCodes>
+    TAUT_INLINE void round_with(int lane, const Choice& choice, Block& losses) {
+        Block inverses;
+        TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+            inverses[v] = choice.scales[v] == 0 ? Floats{} : 1 / choice.scales[v];
+            losses[v] = Floats{};
+        }
+        visit_columns(lane, [&](int j, int v, Floats target) {
+            const Floats scaled = (target + choice.offsets[v]) * inverses[v];
+            const Floats value = nearest<false>(scaled) * choice.scales[v] - choice.offsets[v], miss = target - value;
+            losses[v] = fma(miss * miss, splat(job_.importance[start_ + j]), losses[v]);
+            if (kKeepCodes) store(codes_ + j * kPanelOutputs + lane + v * kLanes, nearest<true>(scaled));
+            return value;
+        });
+    }
+
+    size_t place_of(int lane, int group) const {
+        return size_t(first_ + std::min(lane, outputs_ - 1)) * ceil_div(job_.inputs, job_.group) + group;
+    }
+
+    Floats in_steps(Floats value, Floats step, int least) const {
+        return round_nearest(min(max(step == 0 ? Floats{} : value / step, splat(least)), splat(job_.most_steps))) *
+               step;
+    }
+
+    Floats as_stored(Floats scale) const {
+        if (job_.plain) scale = Floats((Words(abs(scale)) + 0x8000u) & 0xffff0000u);
+        const Floats most = splat(job_.plain ? 65280 : 65504);
+        uint16_t halves[kLanes];
+        store_f16(halves, min(max(scale, -most), most));
+        return load_f16(halves);
+    }
+
+    void round_block(int lane, int group) {
+        Block lows = {}, highs = {}, least, losses;
+        visit_columns(lane, [&](int, int v, Floats target) {
+            lows[v] = min(target, lows[v]), highs[v] = max(target, highs[v]);
+            return target;
+        });
+        Choice steps{}, best{}, tried{};
+        for (int at = 0; job_.scale_steps && at < kBlockFloats; ++at) {
+            const size_t place = place_of(lane + at, group);
+            steps.scales[at / kLanes][at % kLanes] = job_.scale_steps[place];
+            if (job_.offset_steps) steps.offsets[at / kLanes][at % kLanes] = job_.offset_steps[place];
+        }
+        for (Floats& loss : least) loss = splat(__builtin_inff());
+        for (int candidate = 0; candidate < job_.factor_count; ++candidate) {
+            for (int v = 0; v < kBlockVectors; ++v) {
+                if (job_.offset_steps) {
+                    const float* shares = job_.factors + 2 * candidate;
+                    tried.offsets[v] = in_steps(-lows[v] * shares[0], steps.offsets[v], 0);
+                    const Floats scale = (highs[v] * shares[1] + tried.offsets[v]) / job_.levels[job_.level_count - 1];
+                    tried.scales[v] = in_steps(scale, steps.scales[v], 0);
+                    continue;
+                }
+                const Floats scale = (-lows[v] > highs[v] ? lows[v] : highs[v]) * job_.factors[candidate];
+                tried.scales[v] =
+                    job_.scale_steps ? in_steps(scale, steps.scales[v], -job_.most_steps) : as_stored(scale);
+            }
+            round_with<false>(lane, tried, losses);
+            for (int v = 0; v < kBlockVectors; ++v) {
+                best.scales[v] = losses[v] < least[v] ? tried.scales[v] : best.scales[v];
+                best.offsets[v] = losses[v] < least[v] ? tried.offsets[v] : best.offsets[v];
+                least[v] = min(losses[v], least[v]);
+            }
+        }
+        round_with<true>(lane, best, losses);
+        for (int at = 0; at < kBlockFloats && lane + at < outputs_; ++at) {
+            job_.scales[place_of(lane + at, group)] = best.scales[at / kLanes][at % kLanes];
+            job_.offsets[place_of(lane + at, group)] = best.offsets[at / kLanes][at % kLanes];
+        }
+    }
+
+    const Rounding job_;
+    const int first_, outputs_;
+    float *const originals_, *const targets_, *const codes_, *const errors_;
+    int start_ = 0, size_ = 0;
+};
+
+inline void round_panel(const Rounding& job, int first, float* scratch) { PanelRounder(job, first, scratch).run(); }
+
+}  // namespace taut

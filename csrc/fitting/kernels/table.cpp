@@ -1,0 +1,11 @@
+#include "fitting/kernels/columns.h"
+#include "fitting/kernels/rounding.h"
+
+namespace taut {
+
+const void* taut_kernels() {
+    static constexpr FittingKernels kKernels{.round_panel = round_panel, .quantize_columns = quantize_columns};
+    return &kKernels;
+}
+
+}  // namespace taut

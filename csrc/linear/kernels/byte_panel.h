@@ -1,0 +1,101 @@
+// This is the product of grouped.h for many rows. Codes are decoded into a panel in L1, which all rows then share.
+#pragma once
+
+#include "linear/kernels/byte_readers.h"
+#include "linear/kernels/group_scales.h"
+
+namespace taut {
+
+struct GroupedShape {
+    int units, groups, group_units;
+    explicit GroupedShape(const Matrix& matrix)
+        : units(ceil_div(matrix.inputs, kUnitInputs)),
+          groups(ceil_div(matrix.inputs, matrix.group)),
+          group_units(matrix.group / kUnitInputs) {}
+    int units_in(int group) const { return std::min(group_units, units - group * group_units); }
+};
+
+TAUT_INLINE Words splat_quad(const uint8_t* inputs) { return load<uint32_t>(inputs) + Words{}; }
+TAUT_INLINE Ints initial_sum(int zero, int32_t input_sum) { return int32_t(-uint32_t(zero) * input_sum) + Ints{}; }
+
+// Holds a few groups of kPanelOutputs outputs, decoded. From here on the product knows no format.
+struct BytePanel {
+    Words weights[kMaxGroup / 4][kPanelVectors];
+    Floats scales[kMaxGroup / kUnitInputs][kPanelVectors];
+    int first_group, quads, group_size, zero;
+    // The next tiles' codes are fetched from within the innermost loop, `pace` bytes twice an iteration. A burst of
+    // prefetches anywhere else would stall the arithmetic just as the reads themselves would.
+    const uint8_t* upcoming;
+    size_t pace;
+};
+
+// Decodes the next `units` units of a tile into its columns of a panel, which start at `weights`.
+// With kSigned, a byte is the level itself.
+template <bool kSigned = false, class Reader>
+__attribute__((noinline)) void decode_tile(const Reader& __restrict reader, const uint8_t* unit,
+                                           typename Reader::Place& given, int units, Words* __restrict weights) {
+    using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+    typename Reader::Place place = given;
+    for (; units > 0; --units, unit += Reader::kUnitBytes, weights += kUnitQuads * kPanelVectors) {
+        Words decoded[kUnitQuads][kTileVectors];
+        reader.read(unit, place, 0, [&](int quad, int v, Words bytes) {
+            decoded[quad][v] = kSigned ? Words(Bytes(bytes) - uint8_t(Reader::kZero)) : bytes;
+        });
+        TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) {
+            TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[quad * kPanelVectors + v] = decoded[quad][v];
+        }
+    }
+    given = place;
+}
+
+TAUT_INLINE void load_scales(const Matrix& matrix, BytePanel& panel, int first_tile, int tiles) {
+    const GroupScales scales(matrix);
+    const size_t tile_scales = ceil_div(matrix.inputs, matrix.group) * kTileOutputs;
+    const int groups = ceil_div(4 * panel.quads, matrix.group);
+    for (int v = 0; v < kPanelVectors; ++v) {
+        const size_t tile = first_tile + std::min(v / kTileVectors, tiles - 1);
+        size_t at = tile * tile_scales + panel.first_group * kTileOutputs + v % kTileVectors * kLanes;
+        for (int group = 0; group < groups; ++group, at += kTileOutputs) {
+            panel.scales[group][v] = scales(at);
+            prefetch_to_l2(scales.address(at + kPanelTiles * tile_scales));
+            prefetch(scales.address(at + groups * kTileOutputs));
+        }
+    }
+}
+
+// Gives a panel its scales, and multiplies all rows by it.
+template <bool kFullRange>
+void multiply_byte_panel(const Matrix&, const Operand& x, BytePanel&, int first_tile, int tiles, bool finishes,
+                         Rows output, float* totals);
+
+// A short panel repeats its last tile.
+template <class Reader>
+void panel_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* totals) {
+    const Reader reader(matrix);
+    const GroupedShape shape(matrix);
+    const int span_groups = kMaxGroup / matrix.group, span = span_groups * shape.group_units;
+    const size_t unit_bytes = Reader::kUnitBytes, tile_bytes = shape.units * unit_bytes;
+    BytePanel panel;
+    panel.group_size = matrix.group, panel.zero = Reader::kZero;
+    const size_t unit_turns = size_t(ceil_div(x.rows, kBlockRows)) * kUnitQuads * kPanelVectors / kBlockVectors;
+    panel.pace = std::min<size_t>(64, (kPanelTiles * unit_bytes + 2 * unit_turns - 1) / (2 * unit_turns));
+    for (; first < last; first += kPanelTiles) {
+        const int tiles = std::min(kPanelTiles, last - first);
+        typename Reader::Place places[kPanelTiles];
+        for (int t = 0; t < kPanelTiles; ++t) places[t] = reader.start(first + std::min(t, tiles - 1));
+        const uint8_t* const codes = matrix.data + first * tile_bytes;
+        panel.first_group = 0;
+        for (int unit = 0; unit < shape.units; unit += span, panel.first_group += span_groups) {
+            const int units = std::min(span, shape.units - unit);
+            panel.quads = units * kUnitQuads;
+            for (int t = 0; t < kPanelTiles; ++t)
+                decode_tile(reader, codes + std::min(t, tiles - 1) * tile_bytes + unit * unit_bytes, places[t], units,
+                            &panel.weights[0][t * kTileVectors]);
+            const bool finishes = unit + units == shape.units;
+            panel.upcoming = codes + kPanelTiles * (tile_bytes + unit * unit_bytes);
+            multiply_byte_panel<Reader::kFullRange>(matrix, x, panel, first, tiles, finishes, output, totals);
+        }
+    }
+}
+
+}  // namespace taut

@@ -1,0 +1,130 @@
+// y = x * W^T for codes that stand for small integers, and int8 inputs. byte_readers.h says how they are decoded.
+// Bytes:  a unit is 16 outputs x 32 inputs in lines of 64 bytes.
+// Speed:  a few rows are bound by memory, so codes go straight to registers from several streams at once,
+//         which keeps more reads in flight than one stream does. More rows share a panel decoded into L1.
+// Order:  a group's integer sum is exact and groups are added in rising order in every loop, so an output
+//         does not depend on the other rows or on how the tiles were shared out.
+// Twin:   taut.formats.grouped.GroupedMatrix.decode.
+#pragma once
+
+#include "linear/kernels/byte_panel.h"
+#ifdef TAUT_HAS_AMX
+#include "linear/kernels/amx_panel.h"
+#endif
+
+namespace taut {
+
+// A Zen 5 core reaches its bandwidth with two streams and loses a tenth with eight, the number that suited a Xeon.
+// Zen 3 gains 4 to 9% from four.
+inline int useful_streams() { return !os::cpu_is_amd() ? 8 : kLanes == 16 ? 2 : 4; }
+
+template <class Reader, int kRows>
+__attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operand& x, int first, int last,
+                                              Rows output) {
+    constexpr int kStreams = std::clamp(kStreamSums / (kRows * kTileVectors), 1, Reader::kMostStreams);
+    const int most_streams = std::min(kStreams, useful_streams()), ahead = 4096 / most_streams;
+    const Reader reader(matrix);
+    const GroupedShape shape(matrix);
+    const GroupScales scales(matrix);
+    const size_t tile_bytes = size_t(shape.units) * Reader::kUnitBytes, tile_scales = shape.groups * kTileOutputs;
+    const int group_size = matrix.group;
+
+    // Stream s walks `rounds` neighbouring tiles, so reading ahead runs on into its next tile.
+    const int rounds = ceil_div(last - first, most_streams);
+    const size_t stream_bytes = rounds * tile_bytes;
+    for (int tile = first; tile < first + rounds; ++tile) {
+        const int streams = ceil_div(last - tile, rounds);
+        const uint8_t* codes = matrix.data + tile * tile_bytes;
+        size_t scale_at = tile * tile_scales;
+        typename Reader::Place places[kStreams];
+        TAUT_UNROLL for (int s = 0; s < kStreams; ++s) places[s] = reader.start(s < streams ? tile + s * rounds : tile);
+        Floats totals[kStreams][kRows][kTileVectors] = {};
+
+        for (int group = 0; group < shape.groups; ++group, scale_at += kTileOutputs) {
+            Ints sums[kStreams][kRows][kTileVectors];
+            TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
+                if (s < streams) prefetch(scales.address(scale_at + s * rounds * tile_scales) + 64);
+                TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+                    TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+                        sums[s][r][v] = initial_sum(Reader::kZero, x.sums[group * kRows + r]);
+                    }
+                }
+            }
+            const uint8_t* inputs = x.data + size_t(group) * kRows * group_size;
+            for (int left = shape.units_in(group); left > 0; --left) {
+                TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
+                    if (s >= streams) continue;
+                    auto add = [&](int quad, int v, Words weights) __attribute__((always_inline)) {
+                        TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+                            Words quad_inputs = splat_quad(inputs + r * group_size + 4 * quad);
+                            sums[s][r][v] = dot<Reader::kFullRange>(sums[s][r][v], weights, quad_inputs);
+                        }
+                    };
+                    reader.read(codes + s * stream_bytes, places[s], ahead, add);
+                }
+                codes += Reader::kUnitBytes, inputs += kUnitInputs;
+            }
+            TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
+                if (s >= streams) continue;
+                TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+                    Floats scale = scales(scale_at + s * rounds * tile_scales + v * kLanes);
+                    TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+                        Floats both = scale * x.scales[group * kRows + r];
+                        totals[s][r][v] = fma(to_floats(sums[s][r][v]), both, totals[s][r][v]);
+                    }
+                }
+            }
+        }
+        for (int s = 0; s < streams; ++s)
+            for (int r = 0; r < kRows; ++r)
+                for (int v = 0; v < kTileVectors; ++v)
+                    finish(matrix, totals[s][r][v], (tile + s * rounds) * kTileOutputs + v * kLanes, output[r]);
+    }
+}
+
+template <class Reader>
+void multiply_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* scratch) {
+    if (x.rows <= Reader::kMostRows)
+        with_constant<Reader::kMostRows>(
+            x.rows, [&](auto rows) { stream_grouped<Reader, rows>(matrix, x, first, last, output); });
+#ifdef TAUT_HAS_AMX
+    else if (x.rows >= AmxProduct::kLeastRows)
+        AmxProduct(matrix, x, output, scratch).run<Reader>(first, last);
+#endif
+    else
+        panel_grouped<Reader>(matrix, x, first, last, output, scratch);
+    if (matrix.zeros) subtract_offsets(matrix, x, first, last, output);
+}
+
+// Decodes one row of the matrix, and undoes the input transform.
+template <class Reader>
+void look_up_grouped(const Matrix& matrix, const Transform& transform, int index, float factor, float* output,
+                     float* scratch) {
+    const GroupedShape shape(matrix);
+    const size_t tile = index / kTileOutputs;
+    const int lane = index % kLanes, v = index % kTileOutputs / kLanes;
+    const Reader reader(matrix);
+    auto place = reader.start(tile);
+    Words weights[kUnitQuads][kPanelVectors];
+    for (int unit = 0; unit < shape.units; ++unit) {
+        const size_t at = (tile * shape.groups + unit / shape.group_units) * kTileOutputs + v * kLanes;
+        const float scale = GroupScales(matrix)(at)[lane] * matrix.scale;
+        const float offset = matrix.zeros ? group_offsets(matrix, at)[lane] * matrix.scale : 0;
+        decode_tile(reader, matrix.data + (tile * shape.units + unit) * Reader::kUnitBytes, place, 1, weights[0]);
+        for (int k = 0; k < kUnitInputs; ++k)
+            scratch[unit * kUnitInputs + k] =
+                int8_t((weights[k / 4][v][lane] >> k % 4 * 8) - Reader::kZero) * scale - offset;
+    }
+    const float* channel_scales = transform.channel_scales;
+    if (channel_scales) hadamard(scratch, shape.units * kUnitInputs, transform.block);
+    for (int i = 0; i < matrix.inputs; ++i) output[i] = scratch[i] * (channel_scales ? channel_scales[i] : 1) * factor;
+}
+
+// Reads the record's scales and input transform, and gives the matrix the kernels of this file.
+template <class Reader>
+void use_byte_reader(const Record& record, CheckedMatrix& checked) {
+    read_integer_groups(record, checked);
+    checked.multiply = multiply_grouped<Reader>, checked.look_up = look_up_grouped<Reader>;
+}
+
+}  // namespace taut

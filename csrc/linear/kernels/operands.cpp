@@ -1,0 +1,97 @@
+// Prepares the inputs of a product. For integer codes they are scaled, transformed and rounded to int8.
+// Twin: taut.formats.transform.Transform and taut.formats.grouped.round_inputs.
+#include <bit>
+#include <cmath>
+
+#include "linear/kernels/storage.h"
+#include "simd/simd.h"
+
+namespace taut {
+
+template <int kDistance = 1>
+TAUT_INLINE Floats hadamard_lanes(Floats v) {
+    Floats signs = (lane_numbers() & kDistance) == 0 ? splat(1) : splat(-1);
+    v = fma(v, signs, swap_lanes<kDistance>(v));
+    if constexpr (2 * kDistance < kLanes) return hadamard_lanes<2 * kDistance>(v);
+    return v;
+}
+
+// Does the butterflies among kCount vectors that lie `stride` floats apart, each first passed through `before`.
+template <int kCount, class Before>
+TAUT_INLINE void hadamard_pass(float* data, int size, int stride, Before before) {
+    for (float* span = data; span < data + size; span += kCount * stride)
+        for (float* at = span; at < span + stride; at += kLanes) {
+            Floats v[kCount];
+            TAUT_UNROLL for (int i = 0; i < kCount; ++i) v[i] = before(load<Floats>(at + i * stride));
+            TAUT_UNROLL for (int distance = 1; distance < kCount; distance *= 2) {
+                TAUT_UNROLL for (int i = 0; i < kCount; ++i) {
+                    if (i & distance) continue;
+                    Floats a = v[i], b = v[i + distance];
+                    v[i] = a + b, v[i + distance] = a - b;
+                }
+            }
+            TAUT_UNROLL for (int i = 0; i < kCount; ++i) store(at + i * stride, v[i]);
+        }
+}
+
+// Works in place and is orthonormal. `width` and `block` are multiples of 32; the tail takes smaller powers of two.
+void hadamard(float* data, int width, int block) {
+    for (int size; width > 0 && block > 1; data += size, width -= size) {
+        size = std::min(block, int(std::bit_floor(unsigned(width))));
+        float norm = 1 / std::sqrt(float(size));
+        for (int stride = kLanes, stages; stride < size; stride <<= stages) {
+            stages = std::min(3, std::countr_zero(unsigned(size / stride)));
+            with_constant<3>(stages, [&](auto count) {
+                if (stride == kLanes)
+                    hadamard_pass<1 << count>(data, size, stride, [&](Floats v) { return hadamard_lanes(v * norm); });
+                else
+                    hadamard_pass<1 << count>(data, size, stride, [](Floats v) { return v; });
+            });
+        }
+    }
+}
+
+void transform_row(const Transform& transform, const float* input, int size, float* output) {
+    const int width = round_up(size, kUnitInputs);
+    const float* channel_scales = transform.channel_scales;
+    for (int at = 0; at < width; at += kLanes) {
+        Floats v = load_some(input + at, size - at);
+        store(output + at, channel_scales ? v * load_some(channel_scales + at, size - at) : v);
+    }
+    if (channel_scales) hadamard(output, width, transform.block);
+}
+
+void prepare_int8(const Matrix& matrix, const Transform& transform, const float* input, const Operand& operand, int row,
+                  float* scratch) {
+    const int width = round_up(matrix.inputs, kUnitInputs), group = matrix.group;
+    transform_row(transform, input, matrix.inputs, scratch);
+    for (int first = 0, entry = row; first < width; first += group, entry += operand.rows) {
+        int size = std::min(group, width - first);
+        const float* values = scratch + first;
+        Ints largest{};  // Comparing bits lets a NaN win, so it reaches the output.
+        for (int at = 0; at < size; at += kLanes) largest = max(largest, magnitude_bits(load<Floats>(values + at)));
+        float peak = Floats(max_lanes(largest))[0];
+        const float top = first < int64_t(transform.wide_groups) * group ? 127 : (1 << (transform.input_bits - 1)) - 1;
+        float inverse = peak > 1e-30f ? top / peak : 0;
+        uint8_t* codes = operand.data + size_t(entry) * group;
+        Words sums{};
+        for (int at = 0; at < size; at += kLanes) {
+            Ints rounded = round_to_ints(load<Floats>(values + at) * inverse);
+            store_i8(codes + at, rounded);
+            sums += Words(rounded);
+        }
+        operand.scales[entry] = peak / top;
+        operand.sums[entry] = int32_t(sum_lanes(sums)[0]);
+    }
+}
+
+void prepare_floats(const Matrix& matrix, const Transform&, const float* input, const Operand& operand, int row,
+                    float*) {
+    const int inputs = matrix.inputs;
+    float* chunk = reinterpret_cast<float*>(operand.data) + size_t(row) * kDenseChunk;
+    for (int first = 0; first < inputs; first += kDenseChunk, chunk += size_t(operand.rows) * kDenseChunk)
+        for (int at = 0; at < kDenseChunk; at += kLanes)
+            store(chunk + at, load_some(input + first + at, inputs - first - at));
+}
+
+}  // namespace taut

@@ -1,0 +1,152 @@
+// The fused DPA4C operator, compiled once for each instruction set: for a block of atoms, edges forward, the network
+// forward and backward, edges backward. Nothing is kept for an edge beyond its block.
+#include "potential/kernels/guard.h"
+#include "potential/kernels/learning.h"
+#include "potential/kernels/moments.h"
+#include "potential/kernels/network.h"
+
+namespace taut {
+namespace {
+
+// The fourth power of the envelope is subnormal near the cutoff, and x86 is a hundred times slower on such numbers.
+struct FlushToZero {
+#ifdef __x86_64__
+    const unsigned saved = __builtin_ia32_stmxcsr();
+    FlushToZero() { __builtin_ia32_ldmxcsr(saved | 0x8040); }
+    ~FlushToZero() { __builtin_ia32_ldmxcsr(saved); }
+#endif
+};
+
+class Block {
+   public:
+    Block(const Potential& potential, const Tile& tile, Carver scratch, size_t capacity, Totals& totals)
+        : potential_(potential),
+          tile_(tile),
+          totals_(totals),
+          registers_(scratch.take<Register>(size_t(potential.registers) * kTileAtoms)),
+          moments_(scratch.take(potential.moments() * kTileAtoms)),
+          channels_(scratch.take(2 * potential.narrow * capacity)),
+          quads_(scratch.take(4 * capacity)),
+          kept_(scratch, capacity),
+          unsorted_(scratch, capacity),
+          wide_(potential, scratch, capacity) {}
+
+    void run(int first, int atoms) {
+        Edges edges[kBlockAtoms];
+        for (int lane = 0; lane < atoms; ++lane)
+            edges[lane] = forward(first + lane, lane, lane ? edges[lane - 1].following() : kept_);
+        const int vectors = ceil_div(atoms, kLanes);
+        for (int lane = atoms; lane < vectors * kLanes; ++lane) {
+            std::fill_n(moments(lane), potential_.moments(), 0.f);
+            set_features(lane, 0);
+        }
+
+        alignas(64) float energies[kBlockAtoms];
+        exchange<true>(vectors, registers_ + kMomentRegisters);
+        with_constant<kAtomVectors>(vectors, [&](auto count) { Network<count>{potential_, registers_}.run(energies); });
+        exchange<false>(vectors, registers_ + kMomentRegisters + potential_.moments());
+
+        for (int lane = 0; lane < atoms; ++lane)
+            backward(tile_.centres[first + lane], lane, edges[lane], energies[lane]);
+    }
+
+   private:
+    float* moments(int lane) const { return moments_ + lane * potential_.moments(); }
+    int element(int site) const { return int(tile_.sites[site].element); }
+    Floats* channels(const Edges& edges) const {
+        return reinterpret_cast<Floats*>(channels_ + (edges.x - kept_.x) * 2 * potential_.narrow);
+    }
+
+    Edges forward(int atom, int lane, const Edges& room) {
+        const int centre = tile_.centres[atom];
+        const float cutoff = potential_.cutoff;
+        if (atom + 1 < tile_.atoms)
+            for (int k = 0; k < tile_.counts[atom + 1]; k += kLine) prefetch(tile_.listed[atom + 1] + k);
+        const bool sorts = potential_.wide && potential_.elements > 1;
+        Edges edges = find_edges(tile_, atom, cutoff, quads_, sorts ? unsorted_ : room);
+        if (sorts) edges = sort_by_element(edges, cutoff, room);
+        shortest_[lane] = narrow_moments(potential_, edges, element(centre), channels(edges), moments(lane));
+        if (shortest_[lane] < kCoincident) report_coincident(edges, centre, totals_);
+        if (potential_.wide) wide_.forward(edges, element(centre), moments(lane) + potential_.narrow_moments);
+        set_features(lane, element(centre));
+        return edges;
+    }
+
+    void set_features(int lane, int element) {
+        const int count = potential_.feature_count;
+        const Layer& first = potential_.layers[0];
+        float* inputs = reinterpret_cast<float*>(registers_ + first.input_registers + first.wanted) + lane;
+        for (int k = 0; k < count; ++k) inputs[k * kBlockAtoms] = potential_.features[element * count + k];
+    }
+
+    // Transposes between a row for each atom and a register for each moment.
+    template <bool kToRegisters>
+    void exchange(int vectors, Register* registers) {
+        const int width = potential_.moments();
+        for (int v = 0; v < vectors; ++v)
+            for (int at = 0; at < width; at += kLanes) {
+                float* corner = moments(v * kLanes) + at;
+                Floats rows[kLanes];
+                TAUT_UNROLL for (int k = 0; k < kLanes; ++k) {
+                    rows[k] = kToRegisters ? load<Floats>(corner + k * width) : registers[at + k][v];
+                }
+                transpose(rows);
+                TAUT_UNROLL for (int k = 0; k < kLanes; ++k) {
+                    kToRegisters ? store(&registers[at + k][v], rows[k]) : store(corner + k * width, rows[k]);
+                }
+            }
+    }
+
+    void backward(int centre, int lane, const Edges& edges, float learned) {
+        if (potential_.wide) wide_.backward(edges, element(centre), moments(lane) + potential_.narrow_moments);
+        const bool finite =
+            edge_gradients(potential_, edges, channels(edges), moments(lane), wide_, quads_, totals_.virial);
+        if (!finite || !std::isfinite(learned)) totals_.report(Fault::not_finite, centre);
+        double energy = learned + potential_.energies[element(centre)];
+        if (potential_.guards && shortest_[lane] < potential_.guard_reach[element(centre)])
+            energy +=
+                guard_edges(potential_.guards + element(centre) * potential_.elements, edges, centre, quads_, totals_);
+        scatter_forces(tile_, centre, edges, quads_);
+        totals_.energy += energy;
+        if (tile_.energies) tile_.energies[centre] += energy;
+    }
+
+    const Potential& potential_;
+    const Tile& tile_;
+    Totals& totals_;
+    Register* registers_;
+    float *moments_, *channels_, *quads_;
+    Edges kept_, unsorted_;
+    WideChannels wide_;
+    float shortest_[kBlockAtoms];
+};
+
+}  // namespace
+
+void evaluate_tile(const Potential& potential, const Tile& tile, float* scratch, size_t capacity, Totals& totals) {
+    [[maybe_unused]] const FlushToZero flush;
+    Block block(potential, tile, {scratch}, capacity, totals);
+    for (int first = 0; first < tile.atoms; first += kBlockAtoms)
+        block.run(first, std::min(kBlockAtoms, tile.atoms - first));
+}
+
+void pass_over_edges(const Potential& potential, const EdgeBatch& batch, EdgePass pass, float* scratch,
+                     size_t capacity) {
+    [[maybe_unused]] const FlushToZero flush;
+    EdgeLearner(potential, batch, {scratch}, capacity).run(pass);
+}
+
+void call_register_function(const RegisterFunction& function, float* scratch) {
+    [[maybe_unused]] const FlushToZero flush;
+    call(function, scratch);
+}
+
+const void* taut_kernels() {
+    static constexpr PotentialKernels kKernels{.evaluate_tile = evaluate_tile,
+                                               .list_neighbours = list_near,
+                                               .pass_over_edges = pass_over_edges,
+                                               .call_register_function = call_register_function};
+    return &kKernels;
+}
+
+}  // namespace taut
