@@ -22,7 +22,7 @@ void check_pages(const int32_t* lines, int first, int last, size_t page_bytes, s
             "a page lies outside the pool");
 }
 
-// Of the pages that a job writes and, if it `attends`, of those that it reads.
+// Checks the pages that a job writes and, if it `attends`, those that it reads.
 void check_table(const Attention& job, size_t length, size_t arena_bytes, bool attends) {
     require(job.first_slot >= 0 && job.first_slot <= kMaxExtent, "a cached length is out of range");
     require(size_t(job.last_page()) < length, "a page table is too short");
@@ -41,7 +41,7 @@ std::span<uint8_t> read_arena(const Record& record) {
     return {reinterpret_cast<uint8_t*>(floats.data()), floats.size_bytes()};
 }
 
-// What a step and a page job have in common.
+// Reads what a step and a page job have in common.
 Attention read_shape(const Record& record, int rotary) {
     Attention job{};
     job.head_size = job.head_stride = record.integer("head_size", 1, kMaxHeadSize);
@@ -88,7 +88,7 @@ Cache::Layer Cache::add_layer(const Record& record, int rotary) {
 }
 
 Cache::Tables Cache::read_tables(const Record& batch, int index, int tokens) const {
-    const std::string suffix = " " + std::to_string(index);
+    const std::string suffix = ' ' + std::to_string(index);
     const std::span<int32_t> lines = batch.array<int32_t>("tables" + suffix);
     Tables tables{lines.data(), batch.array<int32_t>("slots" + suffix, tables_), lines.size() / 2 / tables_, {}, {}};
     require(tables.length * 2 * tables_ == lines.size(), "the page tables have the wrong size");

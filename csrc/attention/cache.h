@@ -1,4 +1,4 @@
-// The attention steps of a program, and the pages that a batch brings for them. The pages belong to the caller.
+// Runs a program's attention steps on the pages that a batch brings. The pages belong to the caller.
 #pragma once
 
 #include "attention/contract.h"
@@ -6,7 +6,7 @@
 
 namespace taut {
 
-// The buffers of one step, from the batch's first row.
+// Holds the buffers of one step, from the batch's first row.
 struct AttentionRows {
     Rows queries, keys, values, angles, output;
 };
@@ -32,8 +32,8 @@ class Cache final : public StepState {
     struct Tables {
         const int32_t *lines, *slots;  // [table][open, packed][page], and the slots in use in each table.
         size_t length;
-        SparseIndex sparse_index;               // Of the first table.
-        std::vector<const float*> past_angles;  // Of each layer with latents.
+        SparseIndex sparse_index;               // This is the first table's.
+        std::vector<const float*> past_angles;  // Each layer with latents has an entry.
     };
     struct QueryBlock {
         int sequence, first_row, done, tokens;
@@ -54,7 +54,7 @@ class Cache final : public StepState {
     int tables_ = 0, most_queries_ = 0;
     size_t observed_width_ = 0;
 
-    // The call in progress.
+    // These describe the call in progress.
     std::span<uint8_t> arena_;
     float* observed_ = nullptr;
     size_t scratch_floats_ = 0;
@@ -64,7 +64,7 @@ class Cache final : public StepState {
     Memory shared_sums_;
 };
 
-// The jobs "write_pages" and "read_pages", which move tokens between arrays and the pages of several tables.
+// Runs the job "write_pages" or "read_pages", which moves tokens between arrays and the pages of several tables.
 void run_page_job(Device&, const Record&);
 
 }  // namespace taut

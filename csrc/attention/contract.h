@@ -1,4 +1,4 @@
-// The KV cache as the kernels see it. taut.lm.cache owns the memory, and decides what it holds.
+// The attention family reads and writes a paged KV cache. taut.lm.state owns the memory, and decides what it holds.
 #pragma once
 
 #include <algorithm>
@@ -13,16 +13,16 @@ constexpr int kMaxHeadSize = 512;
 constexpr int kMaxLatent = 2048;
 constexpr int kMaxOutliers = 8;
 constexpr int kLineBytes = 64;   // Page tables count in these.
-constexpr int kIndexSteps = 16;  // Of a sparse index's index, in one standard deviation.
+constexpr int kIndexSteps = 16;  // A sparse index has this many steps in one standard deviation.
 
 enum class Encoding : int32_t { f16, q8, q4, qjl };
 
 // An open page has int16 keys as [16-slot block][dimension][16] and fp16 values as [slot][padded dimension], then an
 // fp32 scale for each key and each value, which keeps any finite input within range. With a packed encoding, every full
-// page but the first is copied into a packed one; see packing.h.
+// page but the first is copied into a packed page; see packing.h.
 struct PageShape {
     Encoding encoding;
-    int key_width, value_width;  // The head size, or the ranks of latents.
+    int key_width, value_width;  // These are the head size, or the ranks of latents.
 
     constexpr bool packs() const { return encoding != Encoding::f16; }
     constexpr int padded() const { return round_up(value_width, 16); }
@@ -39,24 +39,25 @@ struct PageShape {
     }
 };
 
-// Of one KV head of one sequence, or of one group of heads that share latents.
+// A page table belongs to one KV head of one sequence, or to one group of heads that share latents.
 struct PageTable {
     uint8_t* arena;
-    const int32_t *open_lines, *packed_lines;  // Negative for a page that does not exist in that form.
+    const int32_t *open_lines, *packed_lines;  // A line is negative for a page that does not exist in that form.
 
     uint8_t* open(int page) const { return arena + size_t(open_lines[page]) * kLineBytes; }
     uint8_t* packed(int page) const { return arena + size_t(packed_lines[page]) * kLineBytes; }
 };
 
-// Orthonormal bases of a group of KV heads, as [head][dimension][rank]. The cache holds coordinates in them.
+// Holds the orthonormal bases of a group of KV heads, as [head][dimension][rank]. The cache holds coordinates in them.
 struct Latents {
     const float *keys, *values;
     int heads, member;         // `member` is the head that attends.
     const float* past_angles;  // [page][rotary][slot], with the cosines first.
 };
 
-// Tokens of which each query reads only a few; see sparse_index.h. One head's bytes are an offset and a step for each
-// channel of keys and of values, then the index as [channel][largest, smallest][group], then a row for each token.
+// A sparse index holds tokens of which each query reads only a few; see sparse_index.h. One head's bytes are an offset
+// and a step for each channel of keys and of values, then the index as [channel][largest, smallest][group], then a row
+// for each token.
 struct SparseIndex {
     const uint8_t* data;
     int tokens, capacity, bits;
@@ -69,11 +70,11 @@ struct SparseIndex {
     constexpr size_t bytes(int head_size) const { return rows_start(head_size) + capacity * row_bytes(head_size); }
 };
 
-// Consecutive new tokens of one sequence, seen by one KV head. Rows start at the first of them.
+// Describes consecutive new tokens of one sequence, as seen by one KV head. Rows start at the first of them.
 struct Attention {
     Rows queries, keys, values, output;
-    Rows angles;    // rotary / 2 cosines, then as many sines.
-    Rows observed;  // Optional. Gets the rotated queries, scaled so that 2^score is a weight.
+    Rows angles;    // A row has rotary / 2 cosines, then as many sines.
+    Rows observed;  // If given, this gets the rotated queries, scaled so that 2^score is a weight.
     int head_stride;
     int queries_per_token, head_size, rotary;
     int window;  // Zero sees the whole past.
@@ -82,7 +83,7 @@ struct Attention {
     PageShape shape;
     PageTable table;
     const float* sketch;  // [dimension][sketch_bits]
-    Latents latents;      // Optional, as is the sparse index, which comes before the pages.
+    Latents latents;      // These two are optional. A sparse index comes before the pages.
     SparseIndex sparse_index;
 
     constexpr int first_seen(int slot) const { return window ? std::max(0, slot + 1 - window) : 0; }
@@ -103,8 +104,8 @@ struct Attention {
     }
 };
 
-// Segments [first, last) of an attention, counted from its first one. Their sums are left in `sums`, each at its
-// number times segment_floats, and an empty range joins them all into the output.
+// A share is the segments [first, last) of an attention, counted from its first one. Their sums are left in `sums`,
+// each at its number times segment_floats, and an empty range joins them all into the output.
 struct Share {
     int first, last;
     float* sums;

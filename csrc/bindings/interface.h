@@ -1,5 +1,5 @@
-/* The potential for a simulation code that has its own neighbour list and ghost atoms. It uses one thread and no
-   Python. This interface is private to taut: the LAMMPS pair style is compiled again whenever it changes. */
+/* This is the potential for a simulation code that has its own neighbour list and ghost atoms. It uses one thread and
+   no Python. This interface is private to taut: the LAMMPS pair style is compiled again whenever it changes. */
 #pragma once
 
 #include <stddef.h>
@@ -12,33 +12,34 @@ extern "C" {
 typedef struct taut_potential taut_potential;
 
 typedef struct {
-    int sites;               /* Owned atoms and ghosts. */
-    const double* positions; /* Three a site. */
+    int sites;               /* Counts owned atoms and ghosts. */
+    const double* positions; /* Each site has three. */
     const int* types;
     int type_count;
-    const int* elements; /* By type, from 0 to type_count - 1; below zero for a type that takes no part. */
+    const int* elements; /* Each type has one, which is below zero if the type takes no part. */
 
-    int centres; /* A full list, with or without a skin. Its entries are trusted to be sites. */
+    int centres; /* The list is a full one, with or without a skin. Its entries are trusted to be sites. */
     const int* centre_sites;
-    const int* counts;        /* By site. */
-    const int* const* listed; /* By site. */
+    const int* counts;        /* Each site has a count */
+    const int* const* listed; /* and a list. */
     int index_mask;
 
-    /* All added to, by site; ghosts' shares are for the caller to send home. The last two may be null. */
+    /* These are added to, by site. The caller sends ghosts' shares to their owners. The last two may be null. */
     double *forces, *energies;
-    double* virials; /* Nine, row-major: minus the offset times the gradient, at the far end of each edge. */
+    double*
+        virials; /* Each site has nine, row-major: minus the offset times the gradient, at the far end of each edge. */
 } taut_frame;
 
 enum { TAUT_FINE, TAUT_COINCIDENT, TAUT_NOT_FINITE, TAUT_FAILED = -1 };
 
 typedef struct {
     double energy, virial[6];    /* xx, yy, zz, xy, xz, yz */
-    int site, other;             /* Where a fault is. */
-    int novel_site, novel_other; /* A pair closer than any that the model was trained on, */
+    int site, other;             /* These say where a fault is. */
+    int novel_site, novel_other; /* This pair is closer than any in the training data, */
     double novel_distance;       /* if this is not zero. */
 } taut_totals;
 
-/* From what `python -m taut.potential.lammps.emit` prints. Returns null on failure. */
+/* Opens what `python -m taut.potential.lammps.emit` prints. Returns null on failure. */
 taut_potential* taut_potential_open(const char* bytes, size_t size);
 void taut_potential_close(taut_potential*);
 double taut_potential_cutoff(const taut_potential*);

@@ -1,4 +1,4 @@
-// The ways in which LAMMPS leaves pairs out of a neighbour list. A pair potential then only loses those pairs' terms,
+// Detects how LAMMPS leaves pairs out of a neighbour list. A pair potential then only loses those pairs' terms,
 // but a many-body potential takes each atom for one with fewer neighbours, and gives it a wrong energy.
 #pragma once
 
@@ -13,7 +13,7 @@ namespace taut_lammps {
 
 using namespace LAMMPS_NS;
 
-// The bits of the groups that are excluded from all atoms. This is how fix gcmc tries a deletion.
+// Returns the bits of the groups that are excluded from all atoms. This is how fix gcmc tries a deletion.
 inline int absent_groups(const Neighbor& neighbor) {
     constexpr int kAll = 1;
     int bits = 0;
@@ -29,8 +29,8 @@ struct Exclusions {
     Atom& atom;
     const Neighbor& neighbor;
     const Group& group;
-    const int* types;     // By site; zero for an absent atom.
-    const int* elements;  // By type; below zero for a type that the model does not cover.
+    const int* types;     // Each site has one, which is zero for an absent atom.
+    const int* elements;  // Each type has one, which is below zero if the model does not cover it.
 
     std::string of_bonded_atoms() const {
         if (atom.molecular == Atom::ATOMIC) return "";

@@ -1,4 +1,4 @@
-// pair_style taut, as a LAMMPS plugin. It is shipped as source because LAMMPS's headers are under the GPL, and
+// Defines pair_style taut as a LAMMPS plugin. It is shipped as source because LAMMPS's headers are under the GPL, and
 // taut.potential.lammps.plugin compiles it. It links neither LAMMPS nor MPI and makes no MPI call, so that one binary
 // serves any MPI: LAMMPS's symbols resolve when it is loaded.
 #include <algorithm>
@@ -45,9 +45,9 @@ std::string ask_python(const std::vector<std::string>& arguments) {
     return {answer, size};
 }
 
-// What the pair style checks the atoms against. taut.potential.lammps.emit prints a line for each element.
+// The pair style checks the atoms against these. taut.potential.lammps.emit prints a line for each element.
 struct ElementFacts {
-    double lightest, heaviest, mass;  // The masses that fit the element's name, and its standard mass.
+    double lightest, heaviest, mass;  // The first two bound the masses that fit the element's name.
     int sparse_below, fewest_neighbours;
 };
 
@@ -123,7 +123,7 @@ class PairTaut : public Pair {
         if (comm->me == 0) check_masses();
     }
 
-    // For fix adapt and compute fep. They change the scales in place, and nothing else depends on them.
+    // fix adapt and compute fep use this. They change the scales in place, and nothing else depends on them.
     void* extract(const char* name, int& dimensions) override {
         dimensions = 2;
         return std::strcmp(name, "scale") ? nullptr : scales_;
@@ -176,7 +176,7 @@ class PairTaut : public Pair {
     }
 
    private:
-    // On every rank at once, or on one.
+    // Every rank calls refuse at once, while one rank may call stop.
     [[noreturn]] void refuse(const std::string& message) { error->all(FLERR, "Pair style taut: " + message); }
     [[noreturn]] void stop(const std::string& message) {
         if (comm->nprocs == 1) refuse(message);  // That ends without MPI_Abort.
@@ -188,7 +188,7 @@ class PairTaut : public Pair {
     std::string id_of(int site) const { return atom->tag_enable ? std::to_string(atom->tag[site]) : "(no ID)"; }
     std::string name_of(int site) const { return id_of(site) + " (" + elements[map[atom->type[site]]] + ")"; }
 
-    // From rank 0 to all, so that a thousand ranks do not each start Python.
+    // Sends bytes from rank 0 to all, so that a thousand ranks do not each start Python.
     std::string share(std::string bytes) {
         std::string received = bytes;
         auto keep = [](int size, char* data, void* target) {
@@ -293,7 +293,7 @@ class PairTaut : public Pair {
     bool warned_of_distance_ = false, warned_of_sparse_ = false, warned_of_hybrid_ = false;
 };
 
-// What LAMMPS reads when a plugin registers a style. The header that declares it is not always installed.
+// LAMMPS reads this when a plugin registers a style. The header that declares it is not always installed.
 struct Registration {
     const char *version, *kind, *name, *description, *author;
     void* (*make)(void*);

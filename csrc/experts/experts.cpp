@@ -2,7 +2,7 @@
 // Speed:  a thread takes whole experts, so it streams their matrices without meeting the others at a barrier. Only
 //         what cannot be shared out evenly that way is run on all threads, one expert after another.
 // Order:  a row's experts are added from the likeliest on, so its result does not depend on the rest of the batch.
-// Twin:   the PyTorch executor.
+// Twin:   taut.graph.torch_executor.
 #include <algorithm>
 #include <bit>
 #include <cmath>

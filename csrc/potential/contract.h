@@ -1,56 +1,57 @@
-// What the DPA4C kernels of a tier take. docs/potential-internals.md has the method, and taut.potential.operator
-// builds these arrays. Kernels trust their arguments; operator.cpp and their callers check them.
+// The potential family evaluates and trains DPA4C. docs/potential-internals.md has the method, and
+// taut.potential.runtime.cpu_operator builds these arrays. Kernels trust their arguments; operator.cpp and their
+// callers check them.
 #pragma once
 
 #include "runtime/basics.h"
 
 namespace taut {
 
-constexpr int kTileAtoms = 48;   // Atoms that pass through the network together; a multiple of every tier's block.
-constexpr int kLine = 16;        // Floats in a cache line. Every row of a table is a whole number of lines.
-constexpr int kSplineKnots = 6;  // Knots that a quintic B-spline reads.
-constexpr int kNetworkRows = 8;  // Outputs stored side by side in a layer.
+constexpr int kTileAtoms = 48;   // Atoms enter the network in tiles. Every tier's block divides this.
+constexpr int kLine = 16;        // A cache line has this many floats. Every row of a table fills whole lines.
+constexpr int kSplineKnots = 6;  // A quintic B-spline reads this many knots.
+constexpr int kNetworkRows = 8;  // A layer stores this many outputs side by side.
 constexpr int kMaxDegree = 4;
 constexpr int kMaxModes = 32;
 constexpr int kMaxNarrow = 128, kMaxAngular = 16;
 constexpr int kMaxWideColumns = 160;
-constexpr float kCoincident = 0.01f;  // Angstrom.
+constexpr float kCoincident = 0.01f;  // Atoms that are closer than this many Angstrom coincide.
 
 constexpr int monomial_count(int degree) { return (degree + 1) * (degree + 2) / 2; }
 
 // A register holds one number for each atom of a tile. The first few have fixed meanings, and the moments follow them.
 enum FixedRegister : int { kOneRegister, kInverseNormRegisters, kMomentRegisters = kInverseNormRegisters + 2 };
 
-// Straight-line code over registers: each sum takes the next `count` terms.
+// Register code has no branches. Each sum takes the next `count` terms.
 struct RegisterSum {
     int32_t target, count;
 };
 struct RegisterCode {
     const RegisterSum* sums;
     int sum_count;
-    const int32_t* operands;  // Two registers a term.
-    const float* factors;     // One a term.
+    const int32_t* operands;  // Each term has two registers.
+    const float* factors;     // Each term has one factor.
 };
 
 struct Layer {
     int inputs, outputs;
-    int wanted;                       // Leading inputs whose gradient is needed.
+    int wanted;                       // This many leading inputs need a gradient.
     bool skips;                       // Output o also receives input o % inputs.
     const float *forward, *backward;  // [block of kNetworkRows results][depth][kNetworkRows]
     const float *bias, *gain;
     int input_registers, output_registers, slope_registers, gradient_registers;  // The gradient is that of the inputs.
 };
 
-// For a pair of elements: the shortest distance that the model was trained on, and a repulsive core inside that.
+// For a pair of elements, holds the shortest distance that the model was trained on, and a repulsive core inside that.
 struct Guard {
     float closest, radius;
-    float strength, inverse_screening;  // Of the ZBL potential.
+    float strength, inverse_screening;  // These belong to the ZBL potential.
 };
 
 // "Narrow" channels feed the angular moments; the "wide" ones beyond them feed degree 0 alone.
 struct Potential {
     int elements, narrow, wide, modes;
-    int channels[kMaxDegree + 1];  // By degree; 0 above the top one.
+    int channels[kMaxDegree + 1];  // Counts them by degree, with 0 above the top one.
     float cutoff;
     int intervals;
 
@@ -58,7 +59,7 @@ struct Potential {
     const float *narrow_table, *wide_table;
     // [centre][neighbour][gain, a row for each mode, shift][columns], with the columns of the tables.
     const float *narrow_pairs, *wide_pairs;
-    int narrow_moments, wide_columns;  // Whole lines.
+    int narrow_moments, wide_columns;  // Both fill whole lines.
 
     RegisterCode invariants, adjoint;
     int registers, feature_count;
@@ -67,16 +68,16 @@ struct Potential {
     int layer_count;
     bool uses_tanh;  // Otherwise the activation is SiLU.
     const float* readout;
-    const double* energies;  // Added to each atom's, by element.
+    const double* energies;  // Each atom's energy gets its element's entry added.
 
     const Guard* guards;       // [centre][neighbour]; optional.
-    const float* guard_reach;  // By centre: the largest `closest`.
+    const float* guard_reach;  // Holds the largest `closest` of each centre element.
 
     int moments() const { return narrow_moments + wide_columns; }
     int knots() const { return intervals + kSplineKnots - 1; }
 };
 
-// An atom or one of its images. An element below zero hides it.
+// A site is an atom or one of its images. An element below zero hides it.
 struct Site {
     double x, y, z, element;
 };
@@ -87,9 +88,9 @@ struct Totals {
     double energy = 0;
     double virial[6] = {};  // xx, yy, zz, xy, xz, yz
     Fault fault = Fault::none;
-    int site = 0, other = 0;  // Where the first fault is.
+    int site = 0, other = 0;  // These say where the first fault is.
 
-    // The first edge that is shorter than any that the model was trained on; the distance is zero if there is none.
+    // These name the first edge that is shorter than any in the training data. Without one, the distance is zero.
     int novel_site = 0, novel_other = 0;
     float novel_distance = 0;
 
@@ -100,15 +101,15 @@ struct Totals {
 
 struct Tile {
     const Site* sites;
-    Site* forces;          // Added to; the fourth number is scratch.
-    double* energies;      // Optional, by site; added to.
-    double* site_virials;  // Optional, nine a site; added to. An edge's virial goes to its far end.
-    int32_t index_mask;    // Of the bits of a listed neighbour that number its site.
+    Site* forces;          // Kernels add to these three arrays. A force's fourth number is scratch.
+    double* energies;      // May be null, or has one for each site.
+    double* site_virials;  // May be null, or has nine for each site. An edge's virial goes to its far end.
+    int32_t index_mask;    // Marks the bits of a listed neighbour that number its site.
     int atoms = 0;
     int32_t centres[kTileAtoms], counts[kTileAtoms];
-    const int32_t* listed[kTileAtoms];  // Supersets of the neighbours within the cutoff.
+    const int32_t* listed[kTileAtoms];  // Each list holds at least the neighbours within the cutoff.
 
-    // Edges that the scratch must have room for.
+    // Returns the number of edges that the scratch must have room for.
     size_t capacity() const {
         size_t edges = kLine;
         for (int atom = 0; atom < atoms; ++atom) edges += round_up(counts[atom], kLine);
@@ -124,20 +125,19 @@ inline size_t tile_scratch_floats(const Potential& potential, size_t capacity) {
 
 enum class EdgePass : int32_t { moments, forces, rates, tables };
 
-// The edges of a training batch, and the arrays of each pass over them. A "grad" is a gradient; results are added to.
+// Holds the edges of a training batch, and the arrays of each pass over them. A pass adds to its results.
 struct EdgeBatch {
     int atoms;
     const int32_t *elements, *counts, *neighbours;
     const float* offsets;
-    float* moments;                           // Or their rates.
-    const float *grads, *loss_grads;          // Of the energy and of the loss, in the moments.
-    float *forces, *virials;                  // Four and six an atom.
-    const float *force_grads, *virial_grads;  // Four and nine an atom.
+    float* moments;                           // The "rates" pass writes their rates here.
+    const float *grads, *loss_grads;          // These are the gradients of the energy and the loss in the moments.
+    float *forces, *virials;                  // Each atom has four and six numbers.
+    const float *force_grads, *virial_grads;  // Each atom has four and nine numbers.
     float *table_gradients, *pair_gradients;
 };
 
-// Register code as a function from a row of inputs, which fill the registers from kMomentRegisters, to a row of
-// results.
+// A register function maps a row of inputs, which fill the registers from kMomentRegisters, to results.
 struct RegisterFunction {
     RegisterCode code;
     int atoms, inputs, outputs;
@@ -146,7 +146,7 @@ struct RegisterFunction {
     float* results;
 };
 
-// Coordinates of `count` points, padded with NaN to a whole line.
+// Holds the coordinates of `count` points, padded with NaN to a whole line.
 struct Points {
     const float *x, *y, *z;
     int count;

@@ -1,4 +1,4 @@
-// A neighbour list with a skin, for any cell and any mix of periodic and open directions.
+// Keeps a neighbour list with a skin, for any cell and any mix of periodic and open directions.
 //
 // Periodic images become explicit sites. Atoms are split in space into chunks, each with a "halo": its own atoms
 // and then the sites near them. Lists hold 16-bit places in the halo, which halves the largest array of a big system,
@@ -25,7 +25,7 @@ struct Structure {
 struct Chunk {
     int atoms;
     std::vector<int32_t> halo;
-    std::vector<uint32_t> starts;  // Of each atom's list, and the end.
+    std::vector<uint32_t> starts;  // Says where each atom's list starts, and where the last one ends.
     std::vector<uint16_t> listed;
 };
 
@@ -44,7 +44,7 @@ class NeighbourList {
    private:
     struct Image {
         int32_t atom;
-        std::array<int32_t, 3> shift;  // In cell vectors.
+        std::array<int32_t, 3> shift;  // Counts cell vectors.
     };
 
     bool covers(const Structure& structure) const;
@@ -54,12 +54,12 @@ class NeighbourList {
 
     const PotentialKernels& kernels_;
     const double cutoff_;
-    std::vector<Image> images_;  // One for each atom first, then the rest.
+    std::vector<Image> images_;  // Each atom's first image comes before all the others.
     std::vector<Site> sites_;
     std::vector<Chunk> chunks_;
     int builds_ = 0;
 
-    // As they were at the last build.
+    // These keep their values from the last build.
     double reach_ = 0;
     std::vector<Vector> positions_;
     Basis cell_{};

@@ -76,8 +76,8 @@ void Operator::read_guards(const Record& record) {
     potential_.guard_reach = guard_reach_.data();
 }
 
-// The registers: the fixed ones, the moments, their gradients, the network's inputs, their gradients, the register
-// code's own, and then those that are set aside here.
+// The registers are, in order, the fixed ones, the moments, their gradients, the network's inputs, their gradients, the
+// register code's own, and then those that are set aside here.
 void Operator::read_layers(std::span<const Record> records, int inputs, int wanted) {
     Potential& potential = potential_;
     int input_registers = kMomentRegisters + 2 * potential.moments();

@@ -1,4 +1,4 @@
-// A DPA4C model for a fixed set of elements: checked once, and copied into aligned memory.
+// An operator is a DPA4C model for a fixed set of elements. It is checked once, and copied into aligned memory.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@ namespace taut {
 
 class Operator {
    public:
-    // One "potential" record and then its "layer" records, as taut.potential.operator builds them.
+    // Takes one "potential" record and then its "layer" records, as taut.potential.runtime.cpu_operator builds them.
     explicit Operator(std::span<const Record> records);
     Operator(const Operator&) = delete;
 
@@ -33,7 +33,7 @@ class Operator {
     size_t used_ = 0;
 };
 
-// One thread's scratch for tiles. It grows to the largest tile seen, and then never again.
+// Holds one thread's scratch for tiles. It grows to the largest tile seen, and then never again.
 class TileScratch {
    public:
     void reserve(const Potential& potential, size_t capacity) {

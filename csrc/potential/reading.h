@@ -1,4 +1,4 @@
-// The checked parts of a record that running and training a potential share. What they return borrows its arrays.
+// Checks the parts of a record that running and training a potential share. The results borrow the record's arrays.
 #pragma once
 
 #include "potential/contract.h"
@@ -17,7 +17,7 @@ inline TableSizes table_sizes(const Potential& potential) {
             pair_rows * wide};
 }
 
-// Everything up to the moments.
+// Reads everything that is needed to compute the moments.
 inline Potential read_edge_model(const Record& record) {
     Potential potential{};
     potential.elements = record.integer("elements", 1, 4096);

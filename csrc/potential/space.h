@@ -1,4 +1,4 @@
-// Three-dimensional geometry for the neighbour list: bases, boxes and a k-d tree.
+// Holds three-dimensional geometry for the neighbour list: bases, boxes and a k-d tree.
 #pragma once
 
 #include <algorithm>
@@ -49,7 +49,7 @@ struct Box {
         double sum = 0;
         for (int k = 0; k < 3; ++k) {
             const double beyond = std::max(low[k] - other_high[k], other_low[k] - high[k]);
-            const double gap = (beyond + std::abs(beyond)) / 2;  // Without a branch.
+            const double gap = (beyond + std::abs(beyond)) / 2;  // This needs no branch.
             sum += gap * gap;
         }
         return sum;
@@ -67,7 +67,7 @@ class Tree {
     struct Node {
         Box box;
         int begin, end;
-        int after;  // The next node that is not below this one.
+        int after;  // Names the next node that is not below this one.
     };
 
     // Every split falls on a multiple of `leaf` points from `begin`.

@@ -5,7 +5,7 @@
 namespace taut {
 namespace {
 
-constexpr int kWaveChunks = 32;  // For each thread.
+constexpr int kWaveChunks = 32;  // A wave has this many for each thread.
 
 Structure read_structure(const Record& batch, const Potential& potential) {
     Structure structure{};
@@ -46,7 +46,7 @@ void System::run(const Record& batch) {
                           batch.optional_array<double>("virials", 9 * atoms)};
     double* sums = batch.array<double>("totals", 8);
     int32_t* status = batch.array<int32_t>("status", 6);
-    int32_t* neighbours = batch.optional_array<int32_t>("neighbours", atoms);  // Filled when the list is built.
+    int32_t* neighbours = batch.optional_array<int32_t>("neighbours", atoms);  // This is filled when the list is built.
     std::fill_n(results.forces, atoms, Vector{});
     if (results.virials) std::fill_n(results.virials, 9 * atoms, 0.);
 

@@ -14,19 +14,19 @@ class System final : public Program {
    public:
     System(Device& device, std::span<const Record> records);
 
-    // taut.potential.evaluator builds the batch.
+    // taut.potential.runtime.evaluator builds the batch.
     void run(const Record& batch) override;
 
    private:
     struct Results {
         Vector* forces;
-        double *energies, *virials;  // By atom; the virials are optional.
+        double *energies, *virials;  // These go by atom, and the virials may be null.
     };
     struct Worker {
         TileScratch scratch;
         Memory sites, listed;
     };
-    // What a chunk adds to the sites of its halo.
+    // Holds what a chunk adds to the sites of its halo.
     struct Share {
         Memory forces, energies, virials;
         Totals totals;

@@ -5,7 +5,7 @@
 namespace taut {
 namespace {
 
-// Kept between jobs, which are too short to map memory for.
+// The scratch is kept between jobs, which are too short to map memory for.
 float* scratch_for(size_t floats) {
     thread_local Memory memory;
     memory.reserve((floats / 65536 + 1) * 65536 * sizeof(float));

@@ -1,4 +1,4 @@
-// AVX-512 with Intel's eight matrix registers. Each holds 16 lines of up to 64 bytes.
+// This tier is AVX-512 with Intel's eight matrix registers. Each holds 16 lines of up to 64 bytes.
 // GCC 12's intrinsics for them do not tell the compiler what memory they touch, hence the assembly.
 #pragma once
 
@@ -43,7 +43,7 @@ TAUT_INLINE void amx_store(Ints (&to)[kAmxLines]) {
     asm volatile("tilestored %%tmm%c1, (%2,%3,1)" : "=m"(to) : "n"(kRegister), "r"(to), "r"(sizeof(Ints)));
 }
 
-// sums[row][output] += inputs[row][k] * weights[k / 4][output][k % 4], all signed.
+// Computes sums[row][output] += inputs[row][k] * weights[k / 4][output][k % 4], all signed.
 template <int kSums, int kInputs, int kWeights>
 TAUT_INLINE void amx_dot() {
     asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"n"(kSums), "n"(kInputs), "n"(kWeights));

@@ -1,4 +1,4 @@
-// AVX2 with FMA and F16C. portable.h says what each operation means.
+// This tier is AVX2 with FMA and F16C. portable.h says what each operation means.
 #pragma once
 
 #include <immintrin.h>

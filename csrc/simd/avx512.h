@@ -1,4 +1,4 @@
-// AVX-512, compiled with and without VNNI and VBMI2. portable.h says what each operation means.
+// This is AVX-512, which is compiled with and without VNNI and VBMI2. portable.h says what each operation means.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined vectors in its own header.
@@ -73,7 +73,7 @@ constexpr int kFullRangeZero = 128;
 
 template <bool kFullRange>
 TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
-    // With the intrinsic, GCC copies every accumulator on each turn of a loop.
+    // With the intrinsic, GCC copies every accumulator on each iteration of a loop.
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
     return sums;
 }

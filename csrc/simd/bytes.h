@@ -1,4 +1,4 @@
-// Byte operations that only some instruction sets have, built from the others' 16-byte look-up.
+// Builds the byte operations that only some instruction sets have from the 16-byte look-up that all have.
 #pragma once
 
 #include <bit>
@@ -8,7 +8,7 @@
 namespace taut {
 
 constexpr int kVectorBytes = sizeof(Words);
-// The bits of a 64-bit mask that belong to the first vector of its line.
+// Marks the bits of a 64-bit mask that belong to the first vector of its line.
 constexpr uint64_t kVectorMask = ~uint64_t{} >> (64 - kVectorBytes);
 
 #ifndef TAUT_HAS_SELECT_BITS
@@ -16,7 +16,7 @@ TAUT_INLINE Words select_bits(uint32_t mask, Words set, Words clear) { return (s
 #endif
 
 #ifndef TAUT_HAS_LOOK_UP_WIDE
-// The entry for each byte of `at`, in a table of 2^kBits bytes.
+// Returns the entry for each byte of `at`, in a table of 2^kBits bytes.
 template <int kBits>
 TAUT_INLINE Words look_up_wide(const uint8_t* table, Words at) {
     using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
@@ -30,7 +30,7 @@ TAUT_INLINE Words look_up_wide(const uint8_t* table, Words at) {
 #endif
 
 #ifndef TAUT_HAS_EXPAND_BYTES
-// For each 8-bit mask, a byte for each bit: the number of set bits before it, or 0x80 if it is clear.
+// Each 8-bit mask has a byte for each bit: the number of set bits before it, or 0x80 if it is clear.
 constexpr auto kSpreadOrders = [] {
     std::array<uint64_t, 256> orders{};
     for (unsigned bits = 0; bits < 256; ++bits)
@@ -52,7 +52,7 @@ TAUT_INLINE Words expand_bytes(const uint8_t* from, uint64_t mask, Words others)
 }
 #endif
 
-// Each lane's four BF16 values, given as their high and low bytes, as four vectors of floats.
+// Widens each lane's four BF16 values, given as their high and low bytes, to four vectors of floats.
 TAUT_INLINE void widen_quad(Words high, Words low, Floats (&values)[4]) {
     const Words even = select_bits(0xff00ff00u, high << 8, low), odd = select_bits(0xff00ff00u, high, low >> 8);
     values[0] = Floats(even << 16), values[1] = Floats(odd << 16);

@@ -1,4 +1,4 @@
-// 64-bit ARM with the dot-product extension. portable.h says what each operation means.
+// This tier is 64-bit ARM with the dot-product extension. portable.h says what each operation means.
 #pragma once
 
 #include <arm_neon.h>

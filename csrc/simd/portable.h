@@ -1,4 +1,4 @@
-// Any little-endian CPU, in plain C++. This file also defines what every tier must provide.
+// This tier is plain C++, for any little-endian CPU. This file also defines what every tier must provide.
 #pragma once
 
 #define TAUT_LANES 4
@@ -6,9 +6,9 @@
 
 namespace taut {
 
-// The block of sums that a product keeps in registers, and how many sums the streaming loop may hold.
+// These size the block of sums that a product keeps in registers, and limit the sums of the streaming loop.
 constexpr int kBlockVectors = 2, kBlockRows = 4, kStreamSums = 8;
-// What dot<true> wants added to a weight of -128..127: 0 reads it signed, 128 unsigned.
+// dot<true> needs this added to a weight of -128..127: 0 if it reads weights as signed, and 128 if as unsigned.
 constexpr int kFullRangeZero = 0;
 
 TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -17,7 +17,7 @@ TAUT_INLINE Floats sqrt(Floats v) {
     return Floats{__builtin_sqrtf(v[0]), __builtin_sqrtf(v[1]), __builtin_sqrtf(v[2]), __builtin_sqrtf(v[3])};
 }
 
-// A bit for each lane in which a comparison holds, and those lanes moved to the front, with anything after them.
+// lane_bits has a bit for each lane where a comparison holds. pack_lanes moves those lanes to the front, before junk.
 TAUT_INLINE unsigned lane_bits(Ints mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
 TAUT_INLINE Ints pack_lanes(Ints v, unsigned bits) {
     const auto& order = kPackOrders<1>[bits];
@@ -65,7 +65,7 @@ TAUT_INLINE Words load_u8(const void* from) {
     return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
-// A table of 16 bytes, and the entry for each byte of `at`; a byte from 128 on gives zero. In a wider vector, each 16
+// These load a table of 16 bytes and look up each byte of `at`; 128 and above give zero. In a wider vector, each 16
 // bytes of `at` have their own 16 of the table.
 TAUT_INLINE Words load_table(const void* from) { return load<Words>(from); }
 __attribute__((noinline)) inline Words look_up_bytes(Words table, Words at) {
@@ -86,13 +86,13 @@ __attribute__((noinline)) Words look_up_wide(const uint8_t* table, Words at) {
     return load<Words>(bytes);
 }
 
-// The entry of a table of 16 floats for the low four bits of each lane.
+// Returns the entry of a table of 16 floats for the low four bits of each lane.
 TAUT_INLINE Floats look_up_floats(const void* table, Words at) {
     auto entry = [&](int lane) { return load<float>(static_cast<const uint8_t*>(table) + 4 * (at[lane] & 15)); };
     return Floats{entry(0), entry(1), entry(2), entry(3)};
 }
 
-// A bit for each byte that is zero.
+// Returns a bit for each byte that is zero.
 __attribute__((noinline)) inline uint64_t zero_bytes(Words v) {
     uint64_t bits = 0;
     for (int byte = 0; byte < 16; ++byte) bits |= uint64_t(!uint8_t(v[byte / 4] >> byte % 4 * 8)) << byte;

@@ -1,4 +1,4 @@
-// Moving between records of four numbers and vectors that hold one field of many records.
+// Converts between groups of four numbers and vectors that hold one number of each group.
 #pragma once
 
 #include <array>
@@ -88,7 +88,7 @@ TAUT_INLINE void transpose_lines(Floats (&lines)[16 / kLanes][kLanes], Floats* c
 #endif
 }
 
-// Two consecutive floats, repeated.
+// Repeats two consecutive floats.
 TAUT_INLINE Floats splat_pair(const float* from) {
     using Longs = int64_t __attribute__((vector_size(4 * kLanes)));
     return Floats(Longs{} + load<int64_t>(from));

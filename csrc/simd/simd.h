@@ -1,4 +1,4 @@
-// The vector operations that are written once for every tier.
+// These vector operations are written once for every tier.
 #pragma once
 
 #include <algorithm>
@@ -42,7 +42,7 @@ TAUT_INLINE Ints lane_numbers() {
     return numbers;
 }
 
-// The first `count` floats, or a whole vector when there are more; missing lanes read as zero.
+// Loads the first `count` floats, or a whole vector when there are more; missing lanes read as zero.
 TAUT_INLINE Floats load_some(const float* from, int count) {
     if (count >= kLanes) [[likely]]
         return load<Floats>(from);
@@ -116,7 +116,7 @@ TAUT_INLINE void transpose(Floats (&rows)[kLanes]) {
     if constexpr (kDistance > 1) transpose<kDistance / 2>(rows);
 }
 
-// 2^x to 3e-7 for |x| <= 100, and held there beyond, so that no result is subnormal or infinite.
+// Returns 2^x to 3e-7. It clamps x to [-100, 100], so that no result is subnormal or infinite.
 TAUT_INLINE Floats exp2(Floats x) {
     x = min(splat(100), max(splat(-100), x));
     Floats shifted = x + kRounder, fraction = x - (shifted - kRounder);

@@ -1,4 +1,4 @@
-// Vector types of the tier's width. Arithmetic on them is the compiler's vector extension.
+// Defines vector types of the tier's width. Arithmetic on them is the compiler's vector extension.
 #pragma once
 
 #include <array>
@@ -27,7 +27,7 @@ TAUT_INLINE void store(void* to, T value) {
     std::memcpy(to, &value, sizeof value);
 }
 
-// For each set of lanes, the numbers of its lanes in order, with a lane cut into kParts parts.
+// For each set of lanes, lists the numbers of its lanes in order, with a lane cut into kParts parts.
 template <int kParts>
 constexpr auto kPackOrders = [] {
     std::array<std::array<uint8_t, kLanes * kParts>, 1 << kLanes> orders{};

@@ -1,8 +1,8 @@
-// Causal attention over pages, with rotation, scores, softmax and values fused: no score matrix exists.
+// Computes causal attention over pages. RoPE, scores, softmax and values are fused, so no score matrix exists.
 // Order:  a query meets the pages in rising order, in segments that are joined in rising order, and a hidden slot adds
-//         exactly zero. It reads its own page and the first one open, and the others packed if the encoding seals. So
+//         exactly zero. It reads its own page and the first one open, and the others packed if the encoding packs. So
 //         its result depends on neither the queries beside it nor the threads that share the segments.
-// Twin:   taut.lm.torch_executor, and taut.lm.cache.reference for the packed encodings.
+// Twin:   taut.graph.torch_executor, and taut.lm.state.reference for the packed encodings.
 #include "attention/kernels/latents.h"
 #include "attention/kernels/packed_pages.h"
 #include "attention/kernels/sparse_index.h"
@@ -92,7 +92,7 @@ class Attending {
             }
     }
 
-    // The first row whose token lies at `slot` or later.
+    // Returns the first row whose token lies at `slot` or later.
     int row_from(int slot) const { return std::clamp(slot - job_.first_slot, 0, job_.tokens) * job_.queries_per_token; }
 
     // Calls body(first row, row count as a constant, what each sees of the page) over rows [begin, end).

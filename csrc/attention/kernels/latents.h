@@ -1,4 +1,4 @@
-// Palu's latents: a group of heads caches its coordinates in a basis, and keys are rebuilt a page at a time.
+// With Palu's latents, a group of heads caches its coordinates in a basis, and keys are rebuilt a page at a time.
 // Speed:  bound by that rebuilding, which takes rank / 2 times the arithmetic of one query's attention.
 #pragma once
 
@@ -19,7 +19,7 @@ inline void to_latent(const Attention& job, const float* heads, const float* bas
     });
 }
 
-// One head's rotated keys, as [dimension][slot].
+// Writes one head's rotated keys, as [dimension][slot].
 inline void rebuild_keys(const Attention& job, const Page& page, int number, PageWeights* keys) {
     const int rank = page.key_width, half = job.rotary / 2;
     const float* basis = job.latents.keys + size_t(job.latents.member) * job.head_size * rank;

@@ -1,8 +1,8 @@
-// Scores and sums over packed pages, as byte dot products on the packed codes.
+// Computes scores and sums over packed pages, as byte dot products on the packed codes.
 // A page's steps are folded into the query, which is then rounded to 8 bits; so are the page's softmax weights. Both
 // roundings multiply only a code's distance from the middle. The offsets' share is added in floats.
 // Speed:  bound by memory for one query, so each load also fetches the same line of the next page.
-// Twin:   taut.lm.cache.reference.
+// Twin:   taut.lm.state.reference.
 #pragma once
 
 #include "attention/kernels/packing.h"
@@ -12,7 +12,7 @@ namespace taut {
 constexpr int kMostBytes = 2 * kMaxHeadSize;
 using RoundedRow = int8_t[kMostBytes];
 
-// sum(number * (code - middle)) = scale * dot + base
+// With these, sum(number * (code - middle)) = scale * dot + base.
 struct Rounded {
     float scale, base;
 };
@@ -95,7 +95,7 @@ __attribute__((noinline)) void score_packed(const PackedPage& page, int padded, 
                             [=](int r, int slot, Floats scores) { store(found[r] + slot, scores); });
 }
 
-// QJL's estimate: sqrt(pi / 2) |k| / m <S q, sign(S k)>, for the outlier channels and for the others. Each query is
+// QJL's estimate is sqrt(pi / 2) |k| / m <S q, sign(S k)>, for the outlier channels and for the others. Each query is
 // followed by its whole sketch.
 template <int kRows>
 __attribute__((noinline)) void score_sketched(const Attention& job, const PackedPage& page, const float* queries,
@@ -132,7 +132,7 @@ __attribute__((noinline)) void score_sketched(const Attention& job, const Packed
     }
 }
 
-// mix = mix * decay + the page's values, by their weights.
+// Computes mix = mix * decay + the page's weighted values.
 template <int kBits, int kRows>
 __attribute__((noinline)) void mix_packed(const PackedPage& page, int padded, const PageWeights* weights,
                                           const float* decays, float* mixes, size_t stride, ptrdiff_t ahead) {

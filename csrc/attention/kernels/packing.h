@@ -1,11 +1,11 @@
-// Packing a full page, and reading its tokens back.
+// Packs a full page, and reads its tokens back.
 // Bytes:  values, then keys. Each is a word for every channel, with a BF16 offset above a BF16 step, then the codes:
 //         number = offset + step * (code - middle). Ranges are by channel, since a key's outliers keep to a few.
 //         QJL's keys are instead a line that lists the outlier channels, a word for every slot with the BF16 norms of
 //         the other channels and of those, and the signs of the two sketches.
 // Codes:  a word holds 32 / bits steps of the sum that attention takes, so four at a time go into a byte dot product.
 //         Keys have a word for each slot side by side, and values one for each channel.
-// Twin:   taut.lm.cache.reference.
+// Twin:   taut.lm.state.reference.
 #pragma once
 
 #include <cmath>
@@ -16,7 +16,7 @@ namespace taut {
 
 struct PackedPage {
     uint8_t *value_ranges, *value_codes, *key_ranges, *key_codes;
-    uint8_t *outlier_channels, *norms, *signs, *outlier_signs;  // In place of the keys' ranges and codes.
+    uint8_t *outlier_channels, *norms, *signs, *outlier_signs;  // QJL has these in place of the keys' ranges and codes.
 
     PackedPage(uint8_t* bytes, const PageShape& shape) {
         value_ranges = bytes, value_codes = bytes + 4 * shape.padded();
@@ -144,7 +144,7 @@ inline void pack_page(const Attention& job, int number, float* scratch) {
                [&](int at, int slot) { return round_to_ints(load<Floats>(by_channel + at * kPageSlots + slot)); });
 }
 
-// Not for sketched keys, which cannot be read back.
+// Sketched keys cannot be read back, so this does not serve them.
 inline void load_slot(const PackedPage& page, const PageShape& shape, int slot, float* key, float* value) {
     const int padded = shape.padded(), bits = shape.value_bits(), steps = 32 / bits;
     const uint32_t mask = (1u << bits) - 1;

@@ -1,4 +1,4 @@
-// Open pages: writing tokens into them, and the scores and sums over them.
+// Writes tokens into open pages, and computes scores and sums over them.
 #pragma once
 
 #include <bit>
@@ -77,7 +77,7 @@ inline void store_key(const float* head, const Page& page, int slot) {
     page.key_scales[slot] = largest / 32767;
 }
 
-// Both are zero-padded to a multiple of 16.
+// Reads a slot's key and value, each zero-padded to a multiple of 16.
 inline void load_slot(const Page& page, int slot, float* key, float* value) {
     const uint16_t* codes = page.key(slot, 0);
     const float step = page.key_scales[slot];
@@ -93,7 +93,7 @@ TAUT_INLINE void fetch_ahead(const void* now, ptrdiff_t ahead) {
     if (kFetch) prefetch_to_l2(static_cast<const uint8_t*>(now) + ahead);
 }
 
-// The product of each row of `left` with the keys of the first `vectors` vectors of slots. A lane is a slot.
+// Computes the product of each row of `left` with the keys of the first `vectors` vectors of slots. A lane is a slot.
 template <int kRows, bool kFetch>
 __attribute__((noinline)) void score_open(const Page page, const float* left, size_t stride, int vectors,
                                           PageWeights* found, ptrdiff_t ahead) {
@@ -115,7 +115,7 @@ __attribute__((noinline)) void score_open(const Page page, const float* left, si
     });
 }
 
-// mix = mix * decay + the values of the first `slots` slots, by their weights, which this changes.
+// Computes mix = mix * decay + the weighted values of the first `slots` slots. It changes the weights.
 template <int kRows, bool kFetch>
 __attribute__((noinline)) void mix_open(const Page page, PageWeights* weights, const float* decays, int slots,
                                         float* mixes, size_t stride, ptrdiff_t ahead) {

@@ -1,4 +1,4 @@
-// Softmax in pieces: sums that take one page after another, and that can be joined.
+// Computes an online softmax, whose sums take one page after another and can be joined.
 #pragma once
 
 #include <cfloat>
@@ -7,7 +7,8 @@
 
 namespace taut {
 
-// For consecutive queries: the weighted sum of values, the largest score so far, and the weights' sum by lane.
+// For each of some consecutive queries, holds the weighted sum of values, the largest score so far, and the weights'
+// sum by lane.
 struct Sums {
     float* data;
     int width, stride;
@@ -42,7 +43,7 @@ struct Sums {
 };
 
 struct Visible {
-    int begin, end;  // Slots of the page; either may lie outside it.
+    int begin, end;  // These are slots of the page, and either may lie outside it.
 };
 
 // Turns one query's scores into weights, exactly zero for a hidden slot. Returns the factor for its earlier mix.

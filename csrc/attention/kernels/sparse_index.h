@@ -1,8 +1,8 @@
-// RocketKV's second stage: guess each small group's best score from a few channels, and attend to the best groups.
+// RocketKV's second stage estimates each small group's best score from a few channels, and attends to the best groups.
 // Bytes:  see SparseIndex in contract.h. A row is the fp32 scales of a key and a value, then their codes:
 //         number = offset + step * scale * code. With 4 bits, byte i holds channel i below channel i + padded / 2.
 // Speed:  bound by memory, in scattered reads, so rows are fetched a block before their turn.
-// Twin:   taut.lm.cache.reference.
+// Twin:   taut.lm.state.reference.
 #pragma once
 
 #include "attention/kernels/softmax.h"
@@ -12,7 +12,7 @@ namespace taut {
 
 constexpr int kChannelsAtOnce = 4;
 
-// Of the channels from `at`, and of those padded / 2 further on.
+// Loads the codes of the channels from `at`, and of those padded / 2 further on.
 template <int kBits>
 TAUT_INLINE std::array<Floats, 2> code_pair(const uint8_t* codes, int padded, int at) {
     if constexpr (kBits == 16)
@@ -22,7 +22,7 @@ TAUT_INLINE std::array<Floats, 2> code_pair(const uint8_t* codes, int padded, in
     return {to_floats((bytes & 15) - 8), to_floats((bytes >> 4) - 8)};
 }
 
-// The `stepped` queries' estimates for each group, through a softmax and summed. `spare` is as long as `estimates`.
+// Sums the softmax of each `stepped` query's estimates for the groups. `spare` is as long as `estimates`.
 __attribute__((noinline)) inline void estimate_groups(const Attention& job, const float* stepped, size_t stride,
                                                       int groups, float* estimates, float* spare) {
     const SparseIndex& sparse_index = job.sparse_index;
@@ -101,7 +101,7 @@ __attribute__((noinline)) inline int choose_groups(float* estimates, int groups,
     const int padded = round_up(groups, kLanes);
     Ints* ranks = reinterpret_cast<Ints*>(estimates);
     Ints least = Ints{} + INT32_MAX, most = Ints{} + INT32_MIN;
-    for (int at = 0; at < padded; at += kLanes) {  // Integers in the floats' order.
+    for (int at = 0; at < padded; at += kLanes) {  // Ranks are integers in the floats' order.
         const Ints bits = load<Ints>(estimates + at), rank = bits ^ (bits >> 31 & INT32_MAX),
                    real = lane_numbers() + at < groups;
         least = min(least, real ? rank : least), most = max(most, real ? rank : most);
@@ -194,7 +194,7 @@ __attribute__((noinline)) void attend_rows(const Attention& job, const float* st
         }
 }
 
-// For one token, whose sums start clear at `first_row`.
+// Attends for one token, whose sums start clear at `first_row`.
 inline void attend_sparse_index(const Attention& job, const float* queries, const Sums& sums, int first_row,
                                 float* scratch) {
     const SparseIndex& sparse_index = job.sparse_index;

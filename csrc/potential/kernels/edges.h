@@ -1,4 +1,4 @@
-// From listed neighbours to edges within the cutoff, and from the edges' gradients back to forces.
+// Turns listed neighbours into edges within the cutoff, and the edges' gradients back into forces.
 // Positions are subtracted, and forces added, in float64. In between, a lane is an edge.
 #pragma once
 
@@ -33,7 +33,7 @@ struct Edges {
 
     int padded() const { return round_up(count, kLanes); }
 
-    // The empty list that starts where this one ends.
+    // Returns the empty list that starts where this one ends.
     Edges following() const {
         Edges next = *this;
         const int used = padded();
@@ -84,7 +84,7 @@ inline Edges find_edges(const Tile& tile, int atom, float cutoff, float* offsets
     return edges;
 }
 
-// Stable, with one pass for each element that occurs.
+// The sort is stable, with one pass for each element that occurs.
 inline Edges sort_by_element(const Edges from, float cutoff, Edges sorted) {
     for (int element = 0; sorted.count < from.count;) {
         Ints later = Ints{} + INT32_MAX;

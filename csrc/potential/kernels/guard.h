@@ -1,6 +1,6 @@
-// Edges that are shorter than any in the training data: they are reported, and a repulsive core acts on them.
+// Edges that are shorter than any in the training data are reported, and a repulsive core acts on them.
 // They are rare, so this is plain scalar code.
-// Twin:   taut.potential.core.
+// Twin:   taut.potential.formulas.zbl.
 #pragma once
 
 #include "potential/kernels/edges.h"
@@ -13,7 +13,7 @@ struct Repulsion {
 
 inline Repulsion repulsion(const Guard& guard, double distance) {
     constexpr double kWeights[] = {0.18175, 0.50986, 0.28022, 0.028171}, kRates[] = {3.1998, 0.94229, 0.4029, 0.20162};
-    constexpr double kOnset = 0.25;  // The share of the radius over which the core is switched on.
+    constexpr double kOnset = 0.25;  // The core is switched on over this share of the radius.
     double energy = 0, slope = 0;
     for (int k = 0; k < 4; ++k) {
         const double rate = kRates[k] * guard.inverse_screening;

@@ -1,16 +1,16 @@
-// The passes over a batch's edges that training needs. All channels are treated as narrow, and each pass reads the
+// Training makes these passes over a batch's edges. All channels are treated as narrow, and each pass reads the
 // table again, which costs less than keeping anything. taut.potential.training.learner joins the passes.
-// Twin:   automatic differentiation of taut.potential.torch_model.
+// Twin:   automatic differentiation of taut.potential.formulas.torch_model.
 #pragma once
 
 #include "potential/kernels/moments.h"
 
 namespace taut {
 
-// What multiplies a channel in each moment, and how fast that changes as the edges move.
+// Holds what multiplies a channel in each moment, and how fast that changes as the edges move.
 class MovingShapes {
    public:
-    Floats stretch;  // The rate of change of the distance.
+    Floats stretch;  // This is the rate of change of the distance.
 
     MovingShapes(const Potential& potential, const Geometry& geometry, const Floats (&motion)[3])
         : potential_(potential) {
@@ -157,7 +157,7 @@ class EdgeLearner {
 
     void tables(int atom, const float* grads, const float* loss_grads) {
         move(atom, [&](int first, const Geometry& geometry, const MovingShapes& moving) {
-            Floats* const gradients = channels_;  // Of the loss in each channel's value and slope.
+            Floats* const gradients = channels_;  // They are the loss's, in each channel's value and slope.
             std::fill_n(gradients, 2 * potential_.narrow, Floats{});
             moving.each([&](int channel, int moment, const MovingShapes::Dual* shapes, auto count) {
                 constexpr int kCount = count;
@@ -174,7 +174,7 @@ class EdgeLearner {
         });
     }
 
-    // The reverse of narrow_channels.
+    // Backpropagates through narrow_channels.
     void scatter(int atom, int first, Floats distance, const Floats* gradients) const {
         const int columns = 2 * potential_.narrow, modes = potential_.modes;
         const Spline spline(potential_, distance);

@@ -1,7 +1,8 @@
-// An atom's moments over its narrow channels, and the gradient of its energy along each edge. A lane is an edge.
+// Computes an atom's moments over its narrow channels, and its energy's gradient along each edge. A lane is an edge.
 // Order:  the two envelope sums, degree 0, then [channel][monomial] for each higher degree. Directions enter as the
-//         monomials of taut.potential.harmonics; the register code turns those into harmonics, once for each atom.
-// Twin:   taut.potential.reference.
+//         monomials of taut.potential.formulas.harmonics; the register code turns those into harmonics, once for each
+//         atom.
+// Twin:   taut.potential.runtime.reference.
 #pragma once
 
 #include "potential/kernels/radial.h"
@@ -10,7 +11,7 @@ namespace taut {
 
 constexpr int kMaxNarrowMoments = round_up(2 + kMaxNarrow + kMaxAngular * (3 + 6) + 10 + 15, kLine);
 
-// Of x^a y^b z^c, whatever a is.
+// Returns the index of x^a y^b z^c, whatever a is.
 constexpr int monomial_index(int b, int c) { return (b + c) * (b + c + 1) / 2 + c; }
 
 template <int kDegree>
@@ -70,9 +71,9 @@ inline float narrow_moments(const Potential& potential, const Edges& edges, int 
     return -max_lanes(-shortest)[0];
 }
 
-// The angular moments' share of the energy, without the envelope, as a function of one edge.
+// Holds the angular moments' share of the energy, without the envelope, as a function of one edge.
 struct Angular {
-    Floats value{}, slope{}, by_direction[3] = {};  // `by_direction` is the gradient in the direction.
+    Floats value{}, slope{}, by_direction[3] = {};
 };
 
 template <int kDegree>
@@ -130,7 +131,7 @@ inline bool edge_gradients(const Potential& potential, const Edges& edges, const
         Floats along = fma(geometry.envelope_slope, fma(2 * envelope, by_square, value),
                            envelope * fma(envelope, angular.slope, slope));
         if (potential.wide) along += wide.slopes(first);
-        const Floats(&unit)[3] = geometry.unit, (&by_direction)[3] = angular.turn;
+        const Floats(&unit)[3] = geometry.unit, (&by_direction)[3] = angular.by_direction;
         along = fma(fma(by_direction[0], unit[0], fma(by_direction[1], unit[1], by_direction[2] * unit[2])), -across,
                     along);
 

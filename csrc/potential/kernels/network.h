@@ -1,14 +1,14 @@
-// From moments to energies and back to the moments' gradients, for a block of atoms. A lane is an atom, so that
+// Runs a block of atoms from moments to energies, and back to their gradients. A lane is an atom, so that
 // invariants need no shuffles and a layer is a register-blocked product with broadcast weights.
 // Speed:  bound by multiply-adds.
-// Twin:   taut.potential.reference.
+// Twin:   taut.potential.runtime.reference.
 #pragma once
 
 #include "potential/kernels/registers.h"
 
 namespace taut {
 
-constexpr int kProductRows = kBlockRows * kBlockVectors >= 20 ? 8 : 4;  // With 32 registers, or with 16.
+constexpr int kProductRows = kBlockRows * kBlockVectors >= 20 ? 8 : 4;  // The CPU has 32 vector registers, or 16.
 static_assert(kTileAtoms % kBlockAtoms == 0 && kNetworkRows % kProductRows == 0);
 
 // Only the first kVectors vectors of each register are used.

@@ -1,4 +1,4 @@
-// The tabulated radial functions: uniform quintic B-splines, modulated for each pair of elements.
+// The radial functions are tabulated as uniform quintic B-splines, modulated for each pair of elements.
 // Speed:  bound by loads. A B-spline keeps one number a knot, so even the widest table stays in L1 or L2.
 // Twin:   taut.potential.table.
 #pragma once
@@ -7,7 +7,7 @@
 
 namespace taut {
 
-// A vector of edges, as lengths and directions.
+// Holds a vector of edges as lengths and directions.
 struct Geometry {
     Floats distance, inverse, unit[3];
     Floats envelope, envelope_slope;
@@ -25,9 +25,9 @@ struct Geometry {
     }
 };
 
-// Where a vector of distances falls in the table.
+// Says where a vector of distances falls in the table.
 struct Spline {
-    Ints offset;  // Of the first knot, within a line of columns.
+    Ints offset;  // Locates the first knot, within a line of columns.
     Floats weights[kSplineKnots], slopes[kSplineKnots];
 
     TAUT_INLINE Spline(const Potential& potential, Floats distance) {
@@ -121,7 +121,7 @@ __attribute__((noinline)) void narrow_channels(const Potential& potential, int c
     }
 }
 
-// The wide channels of one atom, whose edges are sorted by element. Only their sum over each element's run is needed,
+// Computes one atom's wide channels from edges sorted by element. Only their sum over each element's run is needed,
 // so the envelope goes into the spline's weights and the modulation leaves the loop over edges.
 class WideChannels {
    public:

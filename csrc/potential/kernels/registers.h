@@ -1,5 +1,5 @@
-// The interpreter of register code. A lane is an atom, and only the first kVectors vectors of each register are used.
-// Twin:   taut.potential.registers.
+// Interprets register code. A lane is an atom, and only the first kVectors vectors of each register are used.
+// Twin:   taut.potential.formulas.register_code.
 #pragma once
 
 #include "potential/contract.h"

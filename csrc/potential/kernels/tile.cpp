@@ -1,5 +1,5 @@
-// The fused DPA4C operator, compiled once for each instruction set: for a block of atoms, edges forward, the network
-// forward and backward, edges backward. Nothing is kept for an edge beyond its block.
+// This is the fused DPA4C operator. For a block of atoms it runs the edges forward, then the network
+// forward and backward, then the edges backward. Nothing is kept for an edge beyond its block.
 #include "potential/kernels/guard.h"
 #include "potential/kernels/learning.h"
 #include "potential/kernels/moments.h"

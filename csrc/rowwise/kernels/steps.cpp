@@ -1,5 +1,5 @@
 // Holds the stateless steps. Each is a kernel for one row, a function that checks its record, and an entry in kSteps.
-// Twins:  the PyTorch executor, and taut.formats.composite for "gather" and "couple".
+// Twins:  taut.graph.torch_executor, and taut.formats.composite for "gather" and "couple".
 #include <cmath>
 
 #include "rowwise/contract.h"
