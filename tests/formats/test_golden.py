@@ -9,7 +9,7 @@ import xxhash
 
 import taut
 import taut.nn
-from taut.formats.stored import LAYOUTS, describe_matrices
+from taut.formats.stored import all_layouts, describe_matrices
 from taut.formats.tiles import unpack_codes
 from taut.lm.exchange.export import export_model
 from taut.lm.models.source import open_source
@@ -67,4 +67,4 @@ def test_a_lossless_folder_still_exports_its_source(tmp_path):
 def test_every_version_and_layout_has_a_golden_file():
     assert (GOLDEN / f"folder-v{FORMAT_VERSION}").is_dir()
     described = "".join(str(describe_matrices(open_source(GOLDEN / name).weights.packed)[1]) for name in LATER)
-    assert [layout for layout in LAYOUTS if f'"layout":"{layout}"' not in described] == []
+    assert [layout for layout in all_layouts() if f'"layout":"{layout}"' not in described] == []

@@ -1,1 +1,1 @@
-"""What packed weights are. The NumPy code here is the specification of each layout."""
+"""Define the formats of packed weights. The NumPy code here is the specification of each layout."""

@@ -1,4 +1,4 @@
-"""Grouped codes as other tools store them: with zero points, or with scales in steps. See docs/formats.md."""
+"""Define grouped codes as other tools store them: with zero points, or with scales in steps. See docs/formats.md."""
 
 from dataclasses import dataclass, field
 
@@ -11,8 +11,8 @@ COARSE_GROUPS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class ShiftedMatrix(GroupedMatrix):
-    """weight = group scale x (level - zero), as in GPTQ and AWQ checkpoints."""
+class ShiftedMatrix(GroupedMatrix, layout="shifted-16x32"):
+    """Grouped codes with zero points, as GPTQ and AWQ store them: weight = group scale x (level - zero)."""
 
     zeros: np.ndarray = field(kw_only=True)
 
@@ -24,8 +24,8 @@ class ShiftedMatrix(GroupedMatrix):
     def label(self) -> str:
         return f"{super().label} with zero points"
 
-    def extra_arrays(self) -> dict[str, np.ndarray]:
-        return {"zeros": self.zeros}
+    def native_arrays(self) -> dict[str, np.ndarray]:
+        return super().native_arrays() | {"zeros": self.zeros}
 
     @property
     def counts_from_zero(self) -> bool:
@@ -36,10 +36,10 @@ class ShiftedMatrix(GroupedMatrix):
 
 
 @dataclass(frozen=True, eq=False)
-class SteppedMatrix(GroupedMatrix):
-    """weight = coarse scale x step x level - coarse offset x zero, as in llama.cpp's K-quants. `scales` has the steps.
+class SteppedMatrix(GroupedMatrix, layout="stepped-16x32"):
+    """Grouped codes as llama.cpp's K-quants store them: weight = coarse scale x step x level - coarse offset x zero.
 
-    Without offsets, `zeros` and `coarse_offsets` have no groups.
+    `scales` holds the steps. Without offsets, `zeros` and `coarse_offsets` have no groups.
     """
 
     coarse_scales: np.ndarray = field(kw_only=True)
@@ -67,9 +67,9 @@ class SteppedMatrix(GroupedMatrix):
     def label(self) -> str:
         return f"{super().label} with stepped scales"
 
-    def extra_arrays(self) -> dict[str, np.ndarray]:
+    def native_arrays(self) -> dict[str, np.ndarray]:
         offsets = {"zeros": self.zeros, "coarse_offsets": self.coarse_offsets} if self.zeros.size else {}
-        return {"coarse_scales": self.coarse_scales} | offsets
+        return super().native_arrays() | {"coarse_scales": self.coarse_scales} | offsets
 
     @property
     def counts_from_zero(self) -> bool:

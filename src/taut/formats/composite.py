@@ -1,4 +1,4 @@
-"""Matrices made of others: products of factors, and sums and stacks of blocks."""
+"""Define matrices that are made of others: products of factors, and sums and stacks of blocks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ class RowMap(Matrix):
 
 
 @dataclass(frozen=True, eq=False)
-class Gather(RowMap):
-    sources: np.ndarray  # The input that each output copies.
+class Gather(RowMap, layout="gather"):
+    sources: np.ndarray  # Names the input that each output copies.
 
     @classmethod
     def of(cls, sources: np.ndarray, inputs: int) -> "Gather":
@@ -45,8 +45,8 @@ class Gather(RowMap):
 
 
 @dataclass(frozen=True, eq=False)
-class Coupling(RowMap):
-    """output[i, k] = sum over j of factors[i, j, k] x input[j, k]."""
+class Coupling(RowMap, layout="coupling"):
+    """A map that joins two block-diagonal factors: output[i, k] = sum over j of factors[i, j, k] x input[j, k]."""
 
     factors: np.ndarray
 
@@ -83,8 +83,8 @@ class Composite(Matrix):
 
 
 @dataclass(frozen=True, eq=False)
-class Chain(Composite):
-    """Its parts, applied in order."""
+class Chain(Composite, layout="chain"):
+    """A product of factors, which applies its parts in order."""
 
     @classmethod
     def of(cls, *parts: Matrix) -> "Chain":
@@ -114,8 +114,8 @@ class Chain(Composite):
 
 
 @dataclass(frozen=True, eq=False)
-class Blocks(Composite):
-    """Parts with their top left corners. Those that start at one output form a band, and are summed."""
+class Blocks(Composite, layout="blocks"):
+    """A matrix that places each part at a top left corner. Parts that start at one output are a band, and add up."""
 
     first_outputs: tuple[int, ...]
     first_inputs: tuple[int, ...]
@@ -132,7 +132,7 @@ class Blocks(Composite):
         return cls.of(*zip(rows, columns, parts, strict=True))
 
     def bands(self) -> dict[int, list[tuple[int, Matrix]]]:
-        """First output to the (first input, part) of each term."""
+        """Map each band's first output to the (first input, part) of its terms."""
         bands: dict[int, list[tuple[int, Matrix]]] = {}
         for row, column, part in zip(self.first_outputs, self.first_inputs, self.parts, strict=True):
             bands.setdefault(row, []).append((column, part))

@@ -1,17 +1,17 @@
-"""An uncompressed matrix, used where its checkpoint holds it."""
+"""Define the uncompressed matrix, which is read in place from its checkpoint."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from taut.formats.matrix import Matrix
+from taut.formats.matrix import Matrix, NativeForm
 from taut.interrupts import interruptible
 from taut.store.dtypes import FLOATS, dtype_name, widen
 
 
 @dataclass(frozen=True, eq=False)
-class DenseMatrix(Matrix):
+class DenseMatrix(Matrix, layout="dense"):
     values: np.ndarray  # [output][input], at any alignment.
 
     @classmethod
@@ -29,6 +29,10 @@ class DenseMatrix(Matrix):
     @property
     def exact_dtype(self) -> np.dtype[Any]:
         return self.values.dtype
+
+    def native_form(self) -> NativeForm:
+        values = np.require(self.values, np.float32, ["C", "A"]) if self.values.dtype == np.float64 else self.values
+        return NativeForm(dtype_name(values.dtype), {"values": values})
 
     def decode(self) -> np.ndarray:
         return widen(self.values)

@@ -1,11 +1,11 @@
-"""Grouped codes for int8 arithmetic: weight = matrix scale x group scale x level[code]. See docs/formats.md."""
+"""Define grouped codes for int8 arithmetic: weight = matrix scale x group scale x level[code]. See docs/formats.md."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from taut.formats.matrix import Matrix
+from taut.formats.matrix import Matrix, NativeForm
 from taut.formats.tiles import TILE_OUTPUTS, from_planes, from_quads, tile_counts, tiled, to_planes, to_quads, untiled
 from taut.formats.transform import UNIT_INPUTS, Transform, pad_columns
 from taut.store.dtypes import narrow
@@ -20,7 +20,7 @@ _TILES_AT_ONCE = 64
 class Grid:
     bits: int
     group: int
-    table: tuple[int, ...] = ()  # Up to 4 bits, a level for each code. Wider codes count up from -2^(bits-1).
+    table: tuple[int, ...] = ()  # Gives each code's level up to 4 bits. Wider codes count up from -2^(bits-1).
     # Two weights share a code of twice the bits; the table lists every first level, then every second.
     paired: bool = False
 
@@ -43,7 +43,7 @@ class Grid:
         return np.array(self.table or range(-half, half), np.float32)
 
     def shapes(self, outputs: int, inputs: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of the stored codes and scales."""
+        """Return the shapes of the stored codes and scales."""
         tiles, units = tile_counts(outputs, inputs)
         return (tiles, units, self.bits, 64), (tiles, -(-inputs // self.group), TILE_OUTPUTS)
 
@@ -53,21 +53,21 @@ def pack_scales(scales: np.ndarray) -> np.ndarray:
 
 
 def pack_pairs(codes: np.ndarray, bits: int) -> np.ndarray:
-    """uint8 [output][padded input / 2]. Code 4 j + i stands for the inputs 8 j + i and 8 j + 4 + i."""
+    """Pack uint8 [output][padded input / 2] codes. Code 4 j + i stands for the inputs 8 j + i and 8 j + 4 + i."""
     return to_planes(to_quads(codes, 4), 2 * bits)
 
 
 def powers_of_two(exponents: np.ndarray) -> np.ndarray:
-    """E8M0 bytes as floats, with 0 for zero."""
+    """Convert E8M0 bytes to floats. The byte 0 gives zero."""
     return np.asarray((exponents.astype(np.uint32) << 23).view(np.float32))
 
 
 @dataclass(frozen=True, eq=False)
-class GroupedMatrix(Matrix):
+class GroupedMatrix(Matrix, layout="grouped-16x32"):
     grid: Grid
     scale: float
     codes: np.ndarray
-    scales: np.ndarray  # fp16, or E8M0 bytes.
+    scales: np.ndarray  # Holds fp16 numbers or E8M0 bytes.
     transform: Transform | None
     input_bits: int = 8
     wide_groups: int = 0  # This many leading groups of the input get 8 bits whatever `input_bits` is.
@@ -93,7 +93,7 @@ class GroupedMatrix(Matrix):
 
     @property
     def counts_from_zero(self) -> bool:
-        """With offsets, a code beyond 4 bits is its own level."""
+        """Say whether a code beyond 4 bits is its own level, as it is with offsets."""
         return False
 
     @property
@@ -101,8 +101,23 @@ class GroupedMatrix(Matrix):
         inputs = f" with {self.input_bits}-bit inputs" if self.input_bits < 8 else ""
         return f"{self.grid.bits}-bit {'pairs' if self.grid.paired else 'codes'}{inputs}"
 
+    def native_arrays(self) -> dict[str, np.ndarray]:
+        arrays = {"codes": self.codes, "scales": self.scales}
+        if self.transform:
+            arrays["channel_scales"] = np.require(self.transform.channel_scales, np.float32, ["C", "A"])
+        return arrays
+
+    def native_form(self) -> NativeForm:
+        numbers = {"bits": self.grid.bits, "group": self.grid.group, "scale": self.scale}
+        numbers |= {"input_bits": self.input_bits, "wide_groups": self.wide_groups}
+        if self.transform:
+            numbers["block"] = self.transform.block
+        tables = np.split(np.array(self.grid.table, np.int8), 1 + self.grid.paired)
+        storage = "paired" if self.grid.paired else "grouped"
+        return NativeForm(storage, self.native_arrays(), numbers, {"scaling": self.scaling}, tables)
+
     def levels(self, tiles: slice = ALL_TILES) -> np.ndarray:
-        """[padded output][padded input]."""
+        """Return the level of each weight, as [padded output][padded input]."""
         if self.counts_from_zero and not self.grid.table:
             return from_quads(from_planes(self.codes[tiles])).astype(np.float32)
         if not self.grid.paired:
@@ -112,23 +127,24 @@ class GroupedMatrix(Matrix):
         return np.concatenate(halves, axis=2).reshape(len(codes), -1)
 
     def group_scales(self, tiles: slice) -> np.ndarray:
-        """float32 [padded output][group], before the matrix's own scale."""
+        """Return the scales as float32 [padded output][group], without the matrix's own scale."""
         scales = untiled(self.scales[tiles])
         return powers_of_two(scales) if self.scaling == "e8m0" else scales.astype(np.float32)
 
     def group_offsets(self, tiles: slice) -> np.ndarray | None:
-        """Likewise, what is taken from each weight of a group."""
+        """Return what is subtracted from each weight of a group, in the form of `group_scales`."""
         return None
 
     def _folded(self, tiles: slice) -> np.ndarray:
-        """P, as float32 [padded output][padded input]."""
+        """Return the weights P that multiply the transformed inputs, as float32 [padded output][padded input]."""
         levels = self.levels(tiles)
 
         def spread(numbers: np.ndarray) -> np.ndarray:
             return np.repeat(numbers * np.float32(self.scale), self.grid.group, axis=1)[:, : levels.shape[1]]
 
         levels *= spread(self.group_scales(tiles))
-        if (offsets := self.group_offsets(tiles)) is not None:
+        offsets = self.group_offsets(tiles)
+        if offsets is not None:
             levels -= spread(offsets)
         return levels
 
@@ -136,7 +152,7 @@ class GroupedMatrix(Matrix):
         return self.export(np.dtype(np.float32))
 
     def export(self, dtype: np.dtype[Any]) -> np.ndarray:
-        """P T, a few tiles at a time, since an embedding may be gigabytes."""
+        """Compute P T a few tiles at a time, since an embedding may be gigabytes."""
         weights = np.empty((len(self.scales) * TILE_OUTPUTS, self.inputs), dtype)
         for first in range(0, len(self.scales), _TILES_AT_ONCE):
             folded = self._folded(slice(first, first + _TILES_AT_ONCE))
@@ -151,7 +167,7 @@ class GroupedMatrix(Matrix):
 
 
 def round_inputs(rows: np.ndarray, group: int, bits: int = 8, wide_groups: int = 0) -> np.ndarray:
-    """Transformed inputs as the kernels see them: each group of a row on its own symmetric grid."""
+    """Round transformed inputs as the kernels do, with a symmetric grid for each group of a row."""
     rounded = np.zeros_like(rows)
     for start in range(0, rows.shape[1], group):
         top = 127 if start < wide_groups * group else (1 << bits - 1) - 1

@@ -1,11 +1,11 @@
-"""Codes whose levels are any floats, multiplied in fp32: small floats, posits, NF4, curves. See docs/formats.md."""
+"""Define codes with any float levels, such as small floats, posits and NF4, for fp32 products. See docs/formats.md."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from taut.formats.grouped import MAX_TABLE_BITS, powers_of_two
-from taut.formats.matrix import MAX_EXTENT, Matrix
+from taut.formats.matrix import MAX_EXTENT, Matrix, NativeForm
 from taut.formats.numbers import small_float_levels
 from taut.formats.tiles import TILE_OUTPUTS, tile_counts, tiled, unpack_codes, untiled
 from taut.formats.transform import padded
@@ -13,7 +13,7 @@ from taut.interrupts import interruptible
 from taut.store.dtypes import BF16, widen
 
 HALF_UNIT = 16
-# How a group's levels become weights, and the bytes that this takes for a tile. Native code has the same order.
+# A scaling says how a group's levels become weights. Each takes this many bytes for a group of one tile.
 SCALING_BYTES = {"f16": 32, "f32": 64, "e8m0": 16, "e4m3": 16, "nested": 20, "cubic": 128}
 _LANES = np.arange(TILE_OUTPUTS, dtype=np.uint32)
 
@@ -22,8 +22,8 @@ _LANES = np.arange(TILE_OUTPUTS, dtype=np.uint32)
 class FloatGrid:
     name: str
     bits: int
-    group: int  # Any multiple of 16; one that is wider than the matrix gives a scale to each row.
-    levels: tuple[float, ...]  # For each code. Beyond 4 bits, each is exact in BF16.
+    group: int  # May be any multiple of 16. One that is wider than the matrix gives a scale to each row.
+    levels: tuple[float, ...]  # Gives each code's level. Beyond 4 bits, each is exact in BF16.
     scaling: str
 
     def __post_init__(self) -> None:
@@ -45,12 +45,12 @@ class FloatGrid:
 
 
 def pack_parameters(*parameters: np.ndarray) -> np.ndarray:
-    """Arrays of [output][group], each in its stored type, to [tile][group][bytes]."""
+    """Pack arrays of [output][group], each in its stored type, as [tile][group][bytes]."""
     return np.concatenate([tiled(parameter).view(np.uint8) for parameter in parameters], axis=2)
 
 
 def pack_nested(codes: np.ndarray, steps: np.ndarray, bases: np.ndarray) -> np.ndarray:
-    """3-bit `codes` as [2][tile][16], for the scale and the zero point, with BF16 steps and bases as [2][tile]."""
+    """Pack the 3-bit codes [2][tile][16] of scales and zero points, with their BF16 steps and bases [2][tile]."""
     codes = codes.astype(np.uint32)
     low = ((codes & 3) << 2 * _LANES).sum(axis=2, dtype=np.uint32)
     high = ((codes >> 2) << _LANES).sum(axis=2, dtype=np.uint16)
@@ -58,7 +58,7 @@ def pack_nested(codes: np.ndarray, steps: np.ndarray, bases: np.ndarray) -> np.n
 
 
 @dataclass(frozen=True, eq=False)
-class LevelMatrix(Matrix):
+class LevelMatrix(Matrix, layout="levels-16x32"):
     grid: FloatGrid
     scale: float
     codes: np.ndarray
@@ -73,11 +73,21 @@ class LevelMatrix(Matrix):
     def label(self) -> str:
         return self.grid.name
 
+    def native_form(self) -> NativeForm:
+        grid, arrays = self.grid, {"codes": self.codes, "scales": self.scales}
+        numbers = {"bits": grid.bits, "group": grid.group, "scale": self.scale}
+        high, low = (grid.table.view(np.uint8)[byte::4] for byte in (3, 2))
+        tables = [grid.table] if grid.bits <= MAX_TABLE_BITS else [high, low]
+        return NativeForm("levels", arrays, numbers, {"scaling": grid.scaling}, tables)
+
     def _field(self, start: int, end: int, dtype: object) -> np.ndarray:
         return np.ascontiguousarray(self.scales[..., start:end]).view(dtype)  # type: ignore[call-overload,no-any-return]
 
     def scales_and_zeros(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """float32 [padded output][group]. weight = matrix scale x scale x (level - zero), unless it is cubic."""
+        """Return the scales and zero points as float32 [padded output][group].
+
+        Unless the scaling is cubic, weight = matrix scale x scale x (level - zero).
+        """
         match self.grid.scaling:
             case "e8m0":
                 scales = powers_of_two(self.scales)

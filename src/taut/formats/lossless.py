@@ -1,4 +1,4 @@
-"""BF16 weights, bit for bit, with only the exponent shortened. See docs/formats.md.
+"""Store BF16 weights bit for bit, and shorten only their exponents. See docs/formats.md.
 
 The two bytes of a value trade their top bits, which leaves one byte of sign and mantissa and one of exponent.
 """
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from taut.formats.matrix import Matrix
+from taut.formats.matrix import Matrix, NativeForm
 from taut.formats.tiles import (
     TILE_OUTPUTS,
     UNIT_QUADS,
@@ -35,7 +35,7 @@ _Result = TypeVar("_Result")
 
 
 def split_fields(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The exponent bytes, and the bytes of sign and mantissa."""
+    """Return the exponent bytes, and the bytes of sign and mantissa."""
     halves = np.ascontiguousarray(values).view(np.uint8)
     low, high = halves[:, 0::2], halves[:, 1::2]
     swap = (low ^ high) & 0x80
@@ -57,7 +57,7 @@ def _over_chunks(work: Callable[[slice], _Result], outputs: int, step: int, thre
 
 
 def common_exponents(values: np.ndarray) -> tuple[int, ...]:
-    """The most frequent ones, in a sample of the rows."""
+    """Return the most frequent exponents in a sample of the rows."""
     sample = values[:: max(1, values.size // _CHUNK_WEIGHTS) | 1]
     counts = np.bincount(split_fields(sample)[0].ravel(), minlength=256)
     return tuple(np.argsort(-counts, kind="stable")[:COMMON_EXPONENTS].tolist())
@@ -65,7 +65,7 @@ def common_exponents(values: np.ndarray) -> tuple[int, ...]:
 
 @dataclass(frozen=True, eq=False)
 class _ExactMatrix(Matrix):
-    common: tuple[int, ...]  # The exponent bytes of codes 1 to 7.
+    common: tuple[int, ...]  # Gives the exponent bytes of codes 1 to 7.
 
     def check(self) -> None:
         if len(self.common) != COMMON_EXPONENTS or any(byte not in range(256) for byte in self.common):
@@ -80,8 +80,8 @@ class _ExactMatrix(Matrix):
 
 
 @dataclass(frozen=True, eq=False)
-class LosslessMatrix(_ExactMatrix):
-    """A 3-bit code for each exponent; code 0 takes the next byte of `escapes`."""
+class LosslessMatrix(_ExactMatrix, layout="lossless-16x32"):
+    """A matrix that has a 3-bit code for each exponent. Code 0 takes the next byte of `escapes`."""
 
     lines: np.ndarray  # [tile][unit][3 lines of codes, 8 of sign and mantissa][64]
     escapes: np.ndarray
@@ -104,6 +104,10 @@ class LosslessMatrix(_ExactMatrix):
     @property
     def label(self) -> str:
         return "lossless bfloat16"
+
+    def native_form(self) -> NativeForm:
+        arrays = {"codes": self.lines, "runs": self.escapes, "starts": self.starts}
+        return NativeForm("lossless", arrays, tables=[np.array([0, *self.common], np.uint8)])
 
     @interruptible
     def export(self, dtype: np.dtype[Any]) -> np.ndarray:
@@ -140,8 +144,8 @@ def _pack(
 
 
 @dataclass(frozen=True, eq=False)
-class ArchivedMatrix(_ExactMatrix):
-    """Huffman-coded exponents, as one raw DEFLATE stream for each `chunk_rows` rows."""
+class ArchivedMatrix(_ExactMatrix, layout="lossless-deflate"):
+    """A matrix that has Huffman-coded exponents, in one raw DEFLATE stream for each `chunk_rows` rows."""
 
     chunk_rows: int
     mantissas: np.ndarray
@@ -175,12 +179,10 @@ class ArchivedMatrix(_ExactMatrix):
         return "entropy-coded bfloat16"
 
     def chunk_fields(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
-        """Of the chunk that holds `rows`; it needs no other chunk."""
+        """Decode the exponents and mantissas of the chunk that holds `rows`, without reading any other chunk."""
         index, mantissas = rows.start // self.chunk_rows, self.mantissas[rows]
-        coded, decoder = (
-            self.stream[int(self.ends[index - 1]) if index else 0 : int(self.ends[index])],
-            zlib.decompressobj(-15),
-        )
+        start = int(self.ends[index - 1]) if index else 0
+        coded, decoder = self.stream[start : int(self.ends[index])], zlib.decompressobj(-15)
         try:
             exponents = decoder.decompress(coded.data, mantissas.size + 1)
         except zlib.error:
@@ -195,5 +197,5 @@ class ArchivedMatrix(_ExactMatrix):
         return np.concatenate(list(chunks))
 
     def to_lossless(self, threads: int) -> LosslessMatrix:
-        """The form that the kernels read, made a chunk at a time."""
+        """Convert to the form that the kernels read, a chunk at a time."""
         return _pack(self.outputs, self.inputs, self.common, self.chunk_fields, self.chunk_rows, threads)

@@ -1,11 +1,11 @@
-"""Sparse matrices: a bit for each weight and only the values that are kept, or a list for each row."""
+"""Define sparse matrices, which have either a mask and the values that it keeps, or a list for each row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from taut.formats.grouped import ALL_TILES, GroupedMatrix
-from taut.formats.matrix import Matrix
+from taut.formats.matrix import Matrix, NativeForm
 from taut.formats.tiles import UNIT_QUADS, check_runs, from_quads, join_runs, read_run, tile_counts, to_quads
 from taut.formats.transform import pad_columns
 from taut.interrupts import interruptible
@@ -15,18 +15,18 @@ MAX_LISTED_INPUTS = 1 << 16
 
 
 def pack_masks(kept: np.ndarray) -> np.ndarray:
-    """bool [output][input] to a uint64 for each quad, as [tile][unit][8]."""
+    """Pack bool [output][input] into a uint64 for each quad, as [tile][unit][8]."""
     bits = np.packbits(to_quads(pad_columns(kept.astype(np.uint8))), axis=-1, bitorder="little")
     return np.asarray(bits.view(np.uint64)[..., 0])
 
 
 def _kept(masks: np.ndarray) -> np.ndarray:
-    """One tile's, as bool [quad][64]."""
+    """Unpack one tile's masks as bool [quad][64]."""
     return np.unpackbits(masks.view(np.uint8), bitorder="little").reshape(-1, 64).view(bool)
 
 
 def pack_kept(codes: np.ndarray, masks: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """The kept codes and each tile's start. At 4 bits, even quads fill the low nibbles and odd quads the high ones."""
+    """Return the kept codes and each tile's start. At 4 bits, even quads fill the low nibbles and odd ones the high."""
     runs, streams = [], 8 // bits
     for quads, tile_masks in zip(to_quads(pad_columns(codes)), masks, strict=True):
         values, kept = quads.reshape(-1, 64), _kept(tile_masks)
@@ -38,7 +38,7 @@ def pack_kept(codes: np.ndarray, masks: np.ndarray, bits: int) -> tuple[np.ndarr
 
 
 def unpack_kept(data: np.ndarray, starts: np.ndarray, masks: np.ndarray, bits: int) -> np.ndarray:
-    """uint8 [padded output][padded input], with code 0 for what was dropped."""
+    """Return the codes as uint8 [padded output][padded input], with code 0 for each pruned weight."""
     quads, streams = np.zeros((*masks.shape, 64), np.uint8), 8 // bits
     for tile, start, tile_masks in zip(quads, starts.tolist(), masks, strict=True):
         for stream in range(streams):
@@ -56,8 +56,11 @@ def _check_masks(matrix: "MaskedCodes | MaskedFloats", data: np.ndarray) -> None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class MaskedCodes(GroupedMatrix):
-    """Code 0 is level 0: at 4 bits the table says so, and at 8 bits a code is the level's two's complement."""
+class MaskedCodes(GroupedMatrix, layout="masked-codes-16x32"):
+    """Grouped codes that keep only what a mask marks.
+
+    Code 0 is level 0: at 4 bits the table says so, and at 8 bits a code is the level's two's complement.
+    """
 
     masks: np.ndarray
     starts: np.ndarray
@@ -72,14 +75,18 @@ class MaskedCodes(GroupedMatrix):
     def label(self) -> str:
         return f"masked {super().label}"
 
+    def native_form(self) -> NativeForm:
+        arrays = self.native_arrays() | {"codes": self.masks, "runs": self.codes, "starts": self.starts}
+        return replace(super().native_form(), storage="masked codes", arrays=arrays)
+
     def levels(self, tiles: slice = ALL_TILES) -> np.ndarray:
         codes = unpack_kept(self.codes, self.starts[tiles], self.masks[tiles], self.grid.bits)
         return np.asarray(self.grid.levels[codes] if self.grid.table else codes.view(np.int8).astype(np.float32))
 
 
 @dataclass(frozen=True, eq=False)
-class MaskedFloats(Matrix):
-    values: np.ndarray  # The low bytes of the kept BF16 values, then the high ones: [2][count].
+class MaskedFloats(Matrix, layout="masked-bf16-16x32"):
+    values: np.ndarray  # Holds the low bytes of the kept BF16 values, then the high ones: [2][count].
     masks: np.ndarray
     starts: np.ndarray
 
@@ -97,6 +104,9 @@ class MaskedFloats(Matrix):
     def label(self) -> str:
         return "masked bfloat16"
 
+    def native_form(self) -> NativeForm:
+        return NativeForm("masked bfloat16", {"codes": self.masks, "runs": self.values, "starts": self.starts})
+
     @interruptible
     def decode(self) -> np.ndarray:
         halves = [unpack_kept(half, self.starts, self.masks, 8) for half in self.values]
@@ -104,17 +114,17 @@ class MaskedFloats(Matrix):
 
 
 @dataclass(frozen=True, eq=False)
-class ListedMatrix(Matrix):
-    """A few weights of each row, with their columns: outliers."""
+class ListedMatrix(Matrix, layout="row-lists"):
+    """A matrix of outliers, which lists a few weights of each row with their columns."""
 
     scale: float
-    ends: np.ndarray  # Of each row's entries.
+    ends: np.ndarray  # Says where each row's entries end.
     columns: np.ndarray
     values: np.ndarray
 
     @classmethod
     def of(cls, weights: np.ndarray, scale: float) -> "ListedMatrix":
-        """`scale` times `weights`."""
+        """Make the matrix that equals `scale` times `weights`."""
         rows, columns = np.nonzero(weights)
         ends = np.cumsum(np.bincount(rows, minlength=len(weights)), dtype=np.uint32)
         values = np.clip(weights[rows, columns], -65504, 65504).astype(np.float16)
@@ -131,6 +141,10 @@ class ListedMatrix(Matrix):
     @property
     def label(self) -> str:
         return "outliers"
+
+    def native_form(self) -> NativeForm:
+        arrays = {"ends": self.ends, "columns": self.columns, "values": self.values}
+        return NativeForm("listed", arrays, {"scale": self.scale})
 
     @interruptible
     def decode(self) -> np.ndarray:

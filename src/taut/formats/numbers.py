@@ -1,4 +1,4 @@
-"""Number formats as tables: the value of each code."""
+"""Describe number formats as tables that give the value of each code."""
 
 from statistics import NormalDist
 
@@ -8,7 +8,7 @@ IQ4_NL_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69
 
 
 def small_float_levels(exponent_bits: int, mantissa_bits: int) -> np.ndarray:
-    """Sign in the top bit, the usual bias, subnormals, and every code finite."""
+    """Return the values of a float with its sign in the top bit, the usual bias, subnormals and only finite codes."""
     exponent, mantissa = np.divmod(np.arange(1 << exponent_bits + mantissa_bits), 1 << mantissa_bits)
     bias = (1 << exponent_bits - 1) - 1
     sizes = np.ldexp((exponent > 0) + mantissa / (1 << mantissa_bits), np.maximum(exponent, 1) - bias)
@@ -16,14 +16,14 @@ def small_float_levels(exponent_bits: int, mantissa_bits: int) -> np.ndarray:
 
 
 def ocp_float_levels(exponent_bits: int, mantissa_bits: int) -> np.ndarray:
-    """The same, with zero for the codes that E4M3 and E5M2 reserve for NaN and infinity."""
+    """Return a small float's values, with zero for the codes that E4M3 and E5M2 reserve for NaN and infinity."""
     levels = small_float_levels(exponent_bits, mantissa_bits)
     largest = {(4, 3): 448, (5, 2): 57344}.get((exponent_bits, mantissa_bits), np.inf)
     return np.where(np.abs(levels) <= largest, levels, np.float32(0))
 
 
 def posit_levels(bits: int, exponent_bits: int) -> np.ndarray:
-    """The code for "not a real" reads as zero."""
+    """Return the values of a posit. The code for "not a real" reads as zero."""
 
     def size(code: int) -> float:
         digits = f"{code:0{bits - 1}b}"
@@ -37,17 +37,17 @@ def posit_levels(bits: int, exponent_bits: int) -> np.ndarray:
 
 
 def nf4_levels() -> np.ndarray:
-    """Quantiles of a normal distribution: 7 below zero and 8 above."""
+    """Return NF4's quantiles of a normal distribution: 7 below zero and 8 above."""
     above, below = ([*map(NormalDist().inv_cdf, np.linspace(0.9677083, 0.5, count))] for count in (9, 8))
     return np.array([-level for level in below[:-1]] + above[::-1], np.float32) / np.float32(above[0])
 
 
 def bipolar_levels(bits: int) -> np.ndarray:
-    """Every bit stands for plus or minus its power of two, which gives the odd integers."""
+    """Return the odd integers that result when every bit stands for plus or minus its power of two."""
     return (2 * np.arange(1 << bits) - ((1 << bits) - 1)).astype(np.float32)
 
 
 def signed_levels(bits: int) -> np.ndarray:
-    """Two's complement, made symmetric: the most negative code reads as zero."""
+    """Return two's complement values, made symmetric: the most negative code reads as zero."""
     half = 1 << bits - 1
     return np.array([*range(half), 0, *range(1 - half, 0)], np.float32)

@@ -1,11 +1,13 @@
-"""Packed matrices as the tensors and metadata of a weights file.
+"""Write and read packed matrices as the tensors and metadata of a weights file.
 
 A matrix is described by its layout and its dataclass's fields, so renaming a field changes the format; the golden
 folders catch that. Grids and transforms, which many matrices share, are listed once and named by their number.
 """
 
 import functools
+import importlib
 import json
+import pkgutil
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from types import UnionType
@@ -13,15 +15,12 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 
+from taut import formats
 from taut.errors import ModelError
-from taut.formats.affine import ShiftedMatrix, SteppedMatrix
-from taut.formats.composite import Blocks, Chain, Coupling, Gather, RowMap
-from taut.formats.dense import DenseMatrix
-from taut.formats.grouped import Grid, GroupedMatrix
-from taut.formats.levels import FloatGrid, LevelMatrix
-from taut.formats.lossless import ArchivedMatrix, LosslessMatrix
-from taut.formats.masked import ListedMatrix, MaskedCodes, MaskedFloats
-from taut.formats.matrix import Matrix
+from taut.formats.composite import RowMap
+from taut.formats.grouped import Grid
+from taut.formats.levels import FloatGrid
+from taut.formats.matrix import LAYOUTS, Matrix
 from taut.formats.transform import Transform
 from taut.store.dtypes import BF16, to_bf16, widen
 from taut.store.tensor_file import TensorFile
@@ -29,25 +28,16 @@ from taut.store.text import FETCH_AGAIN, parse_object
 
 MATRICES_KEY = "taut.matrices"
 SHARED_KEY = "taut.shared"
-LAYOUTS: dict[str, type[Matrix]] = {
-    "dense": DenseMatrix,
-    "grouped-16x32": GroupedMatrix,
-    "shifted-16x32": ShiftedMatrix,
-    "stepped-16x32": SteppedMatrix,
-    "levels-16x32": LevelMatrix,
-    "masked-codes-16x32": MaskedCodes,
-    "masked-bf16-16x32": MaskedFloats,
-    "lossless-16x32": LosslessMatrix,
-    "lossless-deflate": ArchivedMatrix,
-    "row-lists": ListedMatrix,
-    "gather": Gather,
-    "coupling": Coupling,
-    "chain": Chain,
-    "blocks": Blocks,
-}
-_LAYOUT_NAMES = {kind: name for name, kind in LAYOUTS.items()}
 _MAX_DEPTH = 8
 _hints = functools.cache(get_type_hints)
+
+
+@functools.cache
+def all_layouts() -> dict[str, type[Matrix]]:
+    """Import every module of this package, so that a new format needs no entry here, and return their layouts."""
+    for module in pkgutil.iter_modules(formats.__path__):
+        importlib.import_module(f"{formats.__name__}.{module.name}")
+    return LAYOUTS
 
 
 def compact_json(value: object) -> str:
@@ -55,10 +45,11 @@ def compact_json(value: object) -> str:
 
 
 def describe_matrices(matrices: Mapping[str, Matrix]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The tensors and the metadata that hold them."""
+    """Return the tensors and the metadata that store the matrices."""
     tensors: dict[str, np.ndarray] = {}
     shared: dict[str, object] = {}
     numbers: dict[object, str] = {}
+    layout_names = {kind: name for name, kind in LAYOUTS.items()}
 
     def described(value: Any, name: str) -> dict[str, object]:
         changed = [field.name for field in fields(value) if not _is_default(getattr(value, field.name), field.default)]
@@ -71,7 +62,7 @@ def describe_matrices(matrices: Mapping[str, Matrix]) -> tuple[dict[str, np.ndar
                 return None  # A tensor is named after its place, so its description says nothing.
             case Matrix():
                 parts = described(value, name).items()
-                return {"layout": _LAYOUT_NAMES[type(value)]} | {key: part for key, part in parts if part is not None}
+                return {"layout": layout_names[type(value)]} | {key: part for key, part in parts if part is not None}
             case Grid() | FloatGrid() | Transform():
                 if value not in numbers:
                     number = numbers[value] = str(len(numbers))
@@ -111,7 +102,7 @@ class _Reader:
             return self._made[description, kind]
         match description:
             case {"layout": str(layout), **rest} if kind is Matrix and depth < _MAX_DEPTH:
-                if layout not in LAYOUTS:
+                if layout not in LAYOUTS and layout not in all_layouts():
                     raise ModelError(f"{self._file.path} stores {name} in the unknown layout {layout!r}. Upgrade taut.")
                 return self._build(LAYOUTS[layout], rest, name, depth + 1)
         raise ValueError("a malformed description")
@@ -140,7 +131,7 @@ class _Reader:
 
 
 def _from_version_1(description: object, shared: dict[str, Any]) -> object:
-    """Version 1 had one layout, and spelled out the grid and the transform with each matrix."""
+    """Convert a description of version 1, which had one layout and gave each matrix its own grid and transform."""
 
     def share(part: object) -> str:
         shared[compact_json(part)] = part

@@ -1,4 +1,4 @@
-"""The order that all packed layouts share: tiles of 16 outputs, units of 32 inputs, quads of 4. See docs/formats.md."""
+"""Arrange weights in tiles of 16 outputs, units of 32 inputs and quads of 4, as docs/formats.md describes."""
 
 import numpy as np
 
@@ -6,17 +6,17 @@ from taut.formats.transform import UNIT_INPUTS, padded
 
 TILE_OUTPUTS = 16
 UNIT_QUADS = 8
-# Follows a run of variable length: a unit's worth and a line, so that a kernel checks its place only once a unit.
+# A unit's worth of values and one line follow the last run, so a kernel checks its place only once for each unit.
 RUN_PADDING = 576
 
 
 def tile_counts(outputs: int, inputs: int) -> tuple[int, int]:
-    """Tiles, and units in each."""
+    """Return the number of tiles, and of units in each."""
     return -(-outputs // TILE_OUTPUTS), padded(inputs) // UNIT_INPUTS
 
 
 def tiled(rows: np.ndarray) -> np.ndarray:
-    """[output][column] to [tile][column][16], with zeros for the outputs that fill the last tile."""
+    """Rearrange [output][column] as [tile][column][16], with zeros for the outputs that fill the last tile."""
     if extra := -len(rows) % TILE_OUTPUTS:
         rows = np.pad(rows, ((0, extra), (0, 0)))
     return np.ascontiguousarray(rows.reshape(-1, TILE_OUTPUTS, rows.shape[1]).transpose(0, 2, 1))
@@ -27,7 +27,7 @@ def untiled(tiles: np.ndarray) -> np.ndarray:
 
 
 def to_quads(rows: np.ndarray, quads: int = UNIT_QUADS) -> np.ndarray:
-    """uint8 [output][padded input] to [tile][unit][quad][64]."""
+    """Rearrange uint8 [output][padded input] as [tile][unit][quad][64]."""
     words = tiled(np.ascontiguousarray(rows).view(np.uint32))
     return words.view(np.uint8).reshape(len(words), -1, quads, 64)
 
@@ -37,7 +37,7 @@ def from_quads(quads: np.ndarray) -> np.ndarray:
 
 
 def _places(bits: int, quads: int) -> list[tuple[int, int, int, int, int]]:
-    """(quad, line, shift within the byte, shift within the code, mask) for each piece of a unit's codes."""
+    """List (quad, line, shift within the byte, shift within the code, mask) for each piece of a unit's codes."""
     places, below = [], 0
     for width in (8, 4, 2, 1):
         if bits & width:
@@ -62,7 +62,7 @@ def from_planes(lines: np.ndarray, count: int = UNIT_QUADS) -> np.ndarray:
 
 
 def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
-    """uint8 [output][padded input] to [tile][unit][line][64]."""
+    """Rearrange uint8 [output][padded input] as [tile][unit][line][64]."""
     return to_planes(to_quads(codes), bits)
 
 
@@ -71,7 +71,7 @@ def unpack_codes(lines: np.ndarray) -> np.ndarray:
 
 
 def join_runs(runs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The tiles' runs end to end and padded, and where each starts."""
+    """Join and pad the tiles' runs, and also return where each starts."""
     starts = np.cumsum([0, *map(len, runs[:-1])], dtype=np.uint64)
     return np.concatenate([*runs, np.zeros(RUN_PADDING, np.uint8)]), starts
 

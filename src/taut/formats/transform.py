@@ -1,4 +1,4 @@
-"""The input transform T of y = P T x: channel scales, then a block Hadamard transform."""
+"""Define the input transform T of y = P T x: channel scales, then a block Hadamard transform."""
 
 import functools
 from dataclasses import dataclass
@@ -31,7 +31,10 @@ def _sylvester(size: int) -> np.ndarray:
 
 
 def hadamard(rows: np.ndarray, block: int) -> np.ndarray:
-    """Orthonormal, and its own inverse. What is left after the whole blocks takes falling powers of two."""
+    """Apply the block Hadamard transform, which is orthonormal and its own inverse.
+
+    What is left after the whole blocks is cut into falling powers of two.
+    """
     if block == 1:
         return rows
     result = np.empty(rows.shape, rows.dtype)
@@ -45,17 +48,17 @@ def hadamard(rows: np.ndarray, block: int) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    channel_scales: np.ndarray  # float32, each exact in BF16 and not zero.
-    block: int  # 1 only scales.
+    channel_scales: np.ndarray  # These are float32, exact in BF16 and not zero.
+    block: int  # A block of 1 only scales.
 
     def __post_init__(self) -> None:
         if self.block != 1 and not (UNIT_INPUTS <= self.block <= MAX_BLOCK and self.block.bit_count() == 1):
             raise ValueError(f"Hadamard blocks of {self.block}")
 
     def apply(self, inputs: np.ndarray) -> np.ndarray:
-        """Rows of inputs as the packed matrix sees them, padded to a multiple of 32."""
+        """Return rows of inputs as the packed matrix sees them, padded to a multiple of 32."""
         return hadamard(pad_columns(inputs * self.channel_scales), self.block)
 
     def unfold(self, folded: np.ndarray) -> np.ndarray:
-        """P T."""
+        """Return P T, the weights that multiply the original inputs."""
         return np.asarray(hadamard(folded, self.block)[:, : len(self.channel_scales)] * self.channel_scales)

@@ -1,4 +1,4 @@
-"""The CPU as a device: one instruction-set tier and a pool of threads."""
+"""Use the CPU as a device, with one instruction-set tier and a pool of threads."""
 
 import functools
 import importlib
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _extension() -> Any:
-    """Imported on first use, so that a GPU runs without it."""
+    """Import the native module on first use, so that a GPU runs without it."""
     try:
         return importlib.import_module("taut.kernels._native")
     except ImportError as problem:
@@ -27,12 +27,13 @@ def _extension() -> Any:
 
 
 def supported_tiers() -> list[str]:
+    """Return the tiers that were built and that this CPU runs, fastest first."""
     return list(_extension().supported_tiers())
 
 
 class Cpu(Device):
     def __init__(self, tier: str, threads: int, team: int = 0) -> None:
-        """`team` is the address of a GOMP_parallel, whose threads then do the work."""
+        """Load a tier. `team` may be the address of a GOMP_parallel, whose threads then do the work."""
         self.tier = tier
         self.threads = threads
         try:
@@ -56,28 +57,38 @@ class Cpu(Device):
         return self._program(records).run
 
     def compile_map(self, records: list[Record]) -> Callable[[np.ndarray, np.ndarray, np.ndarray | None], None]:
-        """For a program that only maps rows: a function of float32 rows, their results and a bias, for any thread."""
+        """Compile a program that only maps rows. Any thread may call it with float32 rows, their results and a bias."""
         return self._program(records).map
 
     def run_job(self, job: Record) -> None:
         self._device.run_job(job)
 
     def bandwidth(self, data: np.ndarray) -> float:
-        """The best bytes per second at which the threads read `data`, in one stream each or in several."""
-        return max(self._device.bytes_read_per_second(data, interleaved) for interleaved in (False, True) * 4)
+        """Return the best bytes per second at which the threads read `data`, in one stream each or in several."""
+        return max(self._rate("bandwidth", {"interleaved": many}, {"data": data}) for many in (False, True) * 4)
 
     def arithmetic_peak(self, *, integer: bool) -> float:
-        """The best int8 or fp32 multiply-adds per second, from registers."""
-        return max(self._device.multiply_adds_per_second(integer) for _ in range(5))
+        """Return the best int8 or fp32 multiply-adds per second, from registers."""
+        return max(self._rate("arithmetic", {"integer": integer}, {}) for _ in range(5))
+
+    def _rate(self, kind: str, numbers: dict[str, float], arrays: dict[str, np.ndarray]) -> float:
+        rate = np.zeros(1)
+        self.run_job(Record(kind, numbers, arrays, {"rate": rate}))
+        return float(rate[0])
 
 
 _shared_cpu = functools.cache(Cpu)
 
 
 def choose_cpu(threads: int | None = None, team: int = 0) -> Cpu:
-    """Uses the fastest tier, unless the environment variable TAUT_KERNELS names another."""
+    """Use the fastest tier, unless the environment variable TAUT_KERNELS names another."""
     threads, tiers = choose_threads(threads), supported_tiers()
-    tier = os.environ.get("TAUT_KERNELS") or tiers[0]
+    tier = os.environ.get("TAUT_KERNELS") or next(iter(tiers), "portable")
+    if tier not in tiers and tier.isascii() and _extension().cpu_runs(tier):
+        raise InputError(
+            f"The {tier} kernels were left out of this build. Run `make setup`, or install taut with pip, "
+            "to build every tier."
+        )
     if tier not in tiers:
         raise InputError(f"TAUT_KERNELS is {tier!r}, but this CPU runs {', '.join(tiers)}. Name one, or unset it.")
     return _shared_cpu(tier, threads, team)

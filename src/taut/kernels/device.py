@@ -1,4 +1,4 @@
-"""What the CPU and a GPU both offer: they run the same records."""
+"""Define what the CPU and a GPU both offer. They run the same records."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from taut.kernels.arena import Arena
 from taut.kernels.program import Record
 from taut.system.machine import usable_cores
 
-# As in csrc/lm/contract.h.
+# The first two must equal those of csrc/attention/contract.h.
 PAGE_SLOTS = 64
 MAX_HEAD_SIZE = 512
 MAX_THREADS = 1024
@@ -18,31 +18,31 @@ MAX_THREADS = 1024
 
 class Device(ABC):
     tier: str  # Names its kernels.
-    threads: int  # Of the CPU.
+    threads: int  # Counts the CPU's threads.
     is_gpu = False
 
     @property
     @abstractmethod
     def host(self) -> "Device":
-        """The CPU, for work that only it does."""
+        """Return the CPU, for work that only it does."""
 
     @abstractmethod
     def new_arena(self) -> Arena: ...
 
     @abstractmethod
     def compile(self, records: list[Record]) -> Callable[[Record], None]:
-        """A function that runs the program on a batch, for one caller at a time."""
+        """Return a function that runs the program on a batch, for one caller at a time."""
 
     @abstractmethod
     def run_job(self, job: Record) -> None: ...
 
     @abstractmethod
     def bandwidth(self, data: np.ndarray) -> float:
-        """Bytes read in a second, of `data` or of as much of its own memory."""
+        """Measure the bytes read in a second, from `data` or from as much of the device's own memory."""
 
     @abstractmethod
     def arithmetic_peak(self, *, integer: bool) -> float:
-        """Multiply-adds in a second."""
+        """Measure the multiply-adds done in a second."""
 
 
 def choose_threads(threads: int | None) -> int:

@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: Triton kernels, and the PyTorch executor that runs records on them. See docs/gpu.md."""
+"""Run records on NVIDIA GPUs, with Triton kernels and a PyTorch executor. See docs/gpu.md."""

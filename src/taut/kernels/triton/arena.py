@@ -1,4 +1,4 @@
-"""The pages of a cache in a GPU's memory."""
+"""Keep the pages of a KV cache in a GPU's memory."""
 
 import contextlib
 
@@ -14,7 +14,7 @@ _GROWTHS = (1.5, 1.2, 1.05)
 
 
 class GpuArena:
-    """It grows by half when it can, since each move costs the captured graphs."""
+    """An arena that grows by half when it can, since each move discards the captured graphs."""
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher, self._bytes = launcher, launcher.empty(64, dtype=torch.uint8)
@@ -47,4 +47,4 @@ class GpuArena:
                 words[new + within] = words[old + within]
 
     def release(self, start: int, stop: int) -> None:
-        """A tensor cannot give back a part of itself."""
+        """Do nothing, since a tensor cannot give back a part of itself."""

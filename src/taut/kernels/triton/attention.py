@@ -1,11 +1,11 @@
-"""Attention over a paged cache: writing tokens, sealing full pages, and reading both kinds.
+"""Attend over a paged KV cache: write tokens, pack full pages, and read both kinds of page.
 
 Bytes:  pages have the CPU's sizes and numbers, in an order that suits a GPU. An open page has int16 keys as
         [slot][dimension], fp16 values as [slot][padded dimension], then an fp32 scale for each key and each value.
-        A sealed one has keys, then values: a word for each channel with a BF16 offset above a BF16 step, then codes as
+        A packed one has keys, then values: a word for each channel with a BF16 offset above a BF16 step, then codes as
         [slot][padded dimension]. At 4 bits, the slots s and s + 32 share a byte.
 Needs:  pieces, which are runs of one sequence's new tokens that lie in one page. PIECE_FIELDS lists their numbers.
-Twin:   taut.graph.torch_executor for open pages, and taut.lm.state.reference.round_channels for sealed ones.
+Twin:   taut.graph.torch_executor for open pages, and taut.lm.state.reference.round_channels for packed ones.
 """
 
 import math
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from taut.errors import ModelError
 from taut.kernels.device import PAGE_SLOTS
+from taut.kernels.program import Record
 from taut.kernels.triton.inputs import nearest, nearest_tf32
 from taut.kernels.triton.launcher import Launcher
 
@@ -26,6 +27,7 @@ MAX_HEAD_SIZE = 256
 _FIELDS, _PAGE = tl.constexpr(len(PIECE_FIELDS)), tl.constexpr(PAGE_SLOTS)
 _TILE_ROWS = 16
 _MOST_SPLITS = 32
+_ENCODING_BITS = {"f16": 16, "q8": 8, "q4": 4}
 
 
 @triton.jit
@@ -36,10 +38,10 @@ def _piece(pieces: tl.tensor, number: int) -> tuple[int, int, int]:
 
 @triton.jit
 def _page(
-    arena: tl.tensor, pieces: tl.tensor, number: int, tables: tl.tensor, table: int, sealed: int, page: int
+    arena: tl.tensor, pieces: tl.tensor, number: int, tables: tl.tensor, table: int, packed: int, page: int
 ) -> tl.tensor:
     start, length = tl.load(pieces + number * _FIELDS + 3), tl.load(pieces + number * _FIELDS + 4)
-    return arena + tl.load(tables + start + (2 * table + sealed) * length + page).to(tl.int64) * 64
+    return arena + tl.load(tables + start + (2 * table + packed) * length + page).to(tl.int64) * 64
 
 
 @triton.jit
@@ -55,11 +57,11 @@ def _rotated(
     dims = tl.arange(0, DIMS)[None, :]
     values = tl.load(heads[:, None] + dims, inside[:, None] & (dims < SIZE), 0.0)
     if angles is not None:
-        turns, is_first = inside[:, None] & (dims < 2 * HALF), dims < HALF
-        partners = tl.load(heads[:, None] + tl.where(is_first, dims + HALF, dims - HALF), turns, 0.0)
+        rotates, is_first = inside[:, None] & (dims < 2 * HALF), dims < HALF
+        partners = tl.load(heads[:, None] + tl.where(is_first, dims + HALF, dims - HALF), rotates, 0.0)
         cosines = angles + rows[:, None] * (2 * HALF) + dims % HALF
-        values *= tl.load(cosines, turns, 1.0)
-        values += tl.where(is_first, -partners, partners) * tl.load(cosines + HALF, turns, 0.0)
+        values *= tl.load(cosines, rotates, 1.0)
+        values += tl.where(is_first, -partners, partners) * tl.load(cosines + HALF, rotates, 0.0)
     return values
 
 
@@ -90,7 +92,7 @@ def _read_open(
 
 
 @triton.jit
-def _sealed_parts(
+def _packed_parts(
     page: tl.tensor, SIDE: tl.constexpr, PADDED: tl.constexpr, BITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     start = page + SIDE * PADDED * (4 + _PAGE * BITS // 8)
@@ -98,10 +100,10 @@ def _sealed_parts(
 
 
 @triton.jit
-def _read_sealed(
+def _read_packed(
     page: tl.tensor, slots: tl.tensor, dims: tl.tensor, SIDE: tl.constexpr, PADDED: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    ranges, codes = _sealed_parts(page, SIDE, PADDED, BITS)
+    ranges, codes = _packed_parts(page, SIDE, PADDED, BITS)
     words, lines = tl.load(ranges + dims, dims < PADDED, 0)[None, :], _PAGE * BITS // 8
     found = tl.load(codes + (slots % lines)[:, None] * PADDED + dims[None, :], (dims < PADDED)[None, :], 0).to(tl.int32)
     levels = (found >> (slots // lines * BITS)[:, None] & (1 << BITS) - 1).to(tl.float32) - ((1 << BITS) - 1) / 2
@@ -157,7 +159,7 @@ def _codes(numbers: tl.tensor, offsets: tl.tensor, steps: tl.tensor, BITS: tl.co
 
 
 @triton.jit(do_not_specialize=["first_table"])
-def seal_kernel(
+def pack_kernel(
     arena: tl.tensor,
     pieces: tl.tensor,
     tables: tl.tensor,
@@ -166,7 +168,7 @@ def seal_kernel(
     PADDED: tl.constexpr,
     BITS: tl.constexpr,
 ):
-    """Packs 16 channels of a page that a piece has filled. The first page stays open."""
+    """Pack 16 channels of a page that a piece has filled. The first page stays open."""
     number, table, dims = tl.program_id(0), first_table + tl.program_id(1), tl.program_id(2) * 16 + tl.arange(0, 16)
     _, count, first_slot = _piece(pieces, number)
     if ((first_slot + count) % _PAGE == 0) & (first_slot >= _PAGE):
@@ -182,7 +184,7 @@ def seal_kernel(
             reach = tl.maximum(tl.maximum(most - offsets, offsets - least) * (1 / (1 << BITS - 1)), 2.0**-60)
             step_bits = reach.to(tl.int32, bitcast=True) + 0xFFFF & -65536
             steps = step_bits.to(tl.float32, bitcast=True)
-            ranges, codes = _sealed_parts(target, side, PADDED, BITS)
+            ranges, codes = _packed_parts(target, side, PADDED, BITS)
             tl.store(ranges + dims, offset_bits | step_bits >> 16)
             places = codes + slots[:, None] * PADDED + dims[None, :]
             low, high = _codes(early, offsets, steps, BITS), _codes(late, offsets, steps, BITS)
@@ -219,7 +221,7 @@ def attend_kernel(
     SLOTS: tl.constexpr,
     TF32: tl.constexpr,
 ):
-    """A tile of the queries that share a KV head, over one split of the past: its mean, and log2 of its weight."""
+    """Attend a tile of one KV head's queries over one split of the past. Write the mean, and log2 of its weight."""
     number, tile, kv_head, split = (
         tl.program_id(0) // tiles,
         tl.program_id(0) % tiles,
@@ -246,16 +248,16 @@ def attend_kernel(
         )
         for step in range(first + split * each, tl.minimum(first + (split + 1) * each, last)):
             page_number, seen = step * SLOTS // _PAGE, step * SLOTS + tl.arange(0, SLOTS)
-            slots, is_sealed = seen % _PAGE, (page_number > 0) & (page_number < first_slot // _PAGE) & (BITS < 16)
-            page = _page(arena, pieces, number, tables, first_table + kv_head, tl.where(is_sealed, 1, 0), page_number)
-            keys = _read(page, is_sealed, slots, seen < end, dims, 0, SIZE, PADDED, BITS)
+            slots, is_packed = seen % _PAGE, (page_number > 0) & (page_number < first_slot // _PAGE) & (BITS < 16)
+            page = _page(arena, pieces, number, tables, first_table + kv_head, tl.where(is_packed, 1, 0), page_number)
+            keys = _read(page, is_packed, slots, seen < end, dims, 0, SIZE, PADDED, BITS)
             keys = tl.trans(nearest_tf32(keys, TF32 and DIMS > 128))
             scores = tl.dot(query, keys, input_precision="tf32" if DIMS > 128 else "tf32x3")
             ages = own_slots[:, None] - seen[None, :]
             scores = tl.where((ages >= 0) & (ages < window), scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             shares, fade = nearest_tf32(tl.exp2(scores - new_peak[:, None]), TF32), tl.exp2(peak - new_peak)
-            values = _read(page, is_sealed, slots, seen < end, dims, 1, SIZE, PADDED, BITS)
+            values = _read(page, is_packed, slots, seen < end, dims, 1, SIZE, PADDED, BITS)
             total = tl.dot(shares, nearest_tf32(values, TF32), total * fade[:, None])
             peak, weight = new_peak, weight * fade + tl.sum(shares, 1)
         places, weight = (split * all_rows + rows) * members * tl.num_programs(1) + heads, tl.maximum(weight, 1e-30)
@@ -270,7 +272,7 @@ def attend_kernel(
 @triton.jit
 def _read(
     page: tl.tensor,
-    is_sealed: tl.tensor,
+    is_packed: tl.tensor,
     slots: tl.tensor,
     written: tl.tensor,
     dims: tl.tensor,
@@ -281,8 +283,8 @@ def _read(
 ) -> tl.tensor:
     if BITS == 16:
         numbers = _read_open(page, slots, written, dims, SIDE, SIZE, PADDED)
-    elif is_sealed:
-        numbers = _read_sealed(page, slots, dims, SIDE, PADDED, BITS)
+    elif is_packed:
+        numbers = _read_packed(page, slots, dims, SIDE, PADDED, BITS)
     else:
         numbers = _read_open(page, slots, written, dims, SIDE, SIZE, PADDED)
     return numbers
@@ -290,7 +292,7 @@ def _read(
 
 @dataclass(frozen=True)
 class Cache:
-    """A batch's view of it."""
+    """The part of the KV cache that a batch reads and writes."""
 
     arena: Tensor
     pieces: Tensor
@@ -299,12 +301,15 @@ class Cache:
 
 
 class Attention:
-    def __init__(self, launcher: Launcher, numbers: dict[str, float], first_table: int) -> None:
+    def __init__(self, launcher: Launcher, record: Record, first_table: int) -> None:
+        numbers, encoding = record.numbers, record.names["encoding"]
+        if encoding not in _ENCODING_BITS:
+            raise ValueError(f"a GPU has no kernel for the KV encoding {encoding}")
         self._launcher, self._first_table, self._scale = launcher, first_table, numbers["scale"] * math.log2(math.e)
-        self._heads, self.kv_heads, self._size, self._head_stride, window, encoding = (
-            int(numbers[name]) for name in ("heads", "kv_heads", "head_size", "head_stride", "window", "encoding")
+        self._heads, self.kv_heads, self._size, self._head_stride, window = (
+            int(numbers[name]) for name in ("heads", "kv_heads", "head_size", "head_stride", "window")
         )
-        self._window, self._bits = min(window or math.inf, 1 << 30), (16, 8, 4)[encoding]
+        self._window, self._bits = min(window or math.inf, 1 << 30), _ENCODING_BITS[encoding]
         if self._size > MAX_HEAD_SIZE:
             raise ModelError(
                 f"This model's heads have {self._size} dimensions, and the GPU kernels take up to {MAX_HEAD_SIZE}. "
@@ -316,8 +321,8 @@ class Attention:
         members, dims = self._heads // self.kv_heads, max(16, triton.next_power_of_2(size))
         paged = {"arena": cache.arena, "pieces": cache.pieces, "tables": cache.tables, "first_table": self._first_table}
         paged |= {"SIZE": size, "PADDED": -(-size // 16) * 16}
-        turned = {"angles": angles, "head_stride": self._head_stride, "DIMS": dims, "ROWS": _TILE_ROWS}
-        turned |= {"HALF": 0 if angles is None else angles.shape[1] // 2, "num_warps": 4 if dims <= 128 else 8}
+        rotated = {"angles": angles, "head_stride": self._head_stride, "DIMS": dims, "ROWS": _TILE_ROWS}
+        rotated |= {"HALF": 0 if angles is None else angles.shape[1] // 2, "num_warps": 4 if dims <= 128 else 8}
         launcher.launch(
             write_kernel,
             (pieces, self.kv_heads, triton.cdiv(cache.longest_piece, _TILE_ROWS)),
@@ -326,11 +331,11 @@ class Attention:
             values=values,
             value_stride=values.stride(0),
             **paged,
-            **turned,
+            **rotated,
         )
         if self._bits < 16:  # Without fused multiply-adds, ties are rounded as on the CPU.
             launcher.launch(
-                seal_kernel,
+                pack_kernel,
                 (pieces, self.kv_heads, triton.cdiv(size, 16)),
                 BITS=self._bits,
                 enable_fp_fusion=False,
@@ -356,6 +361,6 @@ class Attention:
             TF32=launcher.uses_tf32,
             num_stages=1,
             **paged,
-            **turned,
+            **rotated,
         )
         return (mixed[0] if splits == 1 else (mixed * torch.softmax(logs * math.log(2), 0)).sum(0)).flatten(1)

@@ -1,4 +1,4 @@
-"""A batch's tokens, positions and page tables, checked and laid end to end so that one copy uploads them."""
+"""Check a batch's tokens, positions and page tables, and lay them end to end so that one copy uploads them."""
 
 from dataclasses import dataclass
 
@@ -16,14 +16,14 @@ _NO_TABLES = np.zeros((0, 2, 0), np.int32)  # A program without attention has no
 class Batch:
     tokens: Tensor
     positions: Tensor
-    is_long: Tensor  # Whether LongRoPE turns the row by its long frequencies.
+    is_long: Tensor  # Says whether LongRoPE rotates the row by its long frequencies.
     wanted: Tensor
     cache: Cache
 
 
 @dataclass(frozen=True)
 class Shape:
-    """All that the launches depend on."""
+    """The sizes that a batch's launches depend on."""
 
     rows: int
     wanted: int
@@ -41,7 +41,7 @@ class Shape:
 
 
 def _aligned(count: int) -> int:
-    """Triton compiles a kernel again for a pointer that is aligned otherwise."""
+    """Round up to 16 bytes, since Triton compiles a kernel again for a pointer that is aligned otherwise."""
     return -(-count // 4) * 4
 
 
@@ -53,7 +53,8 @@ def flatten(batch: Record) -> tuple[Shape, np.ndarray]:
         if lines.size and ((slots != slot).any() or slot + count > lines.shape[2] * PAGE_SLOTS):
             raise ValueError("a sequence's tables must all hold its tokens")
         while row < end:
-            pieces.append((row, size := min(end - row, PAGE_SLOTS - slot % PAGE_SLOTS), slot, start, lines.shape[2]))
+            size = min(end - row, PAGE_SLOTS - slot % PAGE_SLOTS)
+            pieces.append((row, size, slot, start, lines.shape[2]))
             row, slot = row + size, slot + size
         tables.append(lines.ravel())
         start += lines.size

@@ -1,4 +1,7 @@
-"""The jobs of fitting: second moments, transforms, and rounding with error feedback. Twins: taut.fit.reference."""
+"""Run the jobs of fitting: second moments, transforms, and rounding with error feedback.
+
+Twins: taut.fit.reference.
+"""
 
 import torch
 import triton
@@ -14,7 +17,7 @@ _TILE_NUMBERS = 2048
 
 
 @triton.jit(do_not_specialize=["lanes", "choices", "count", "level_count"])
-def sweep_kernel(
+def gptq_pass_kernel(
     weights: tl.tensor,
     carried: tl.tensor,
     mixing: tl.tensor,
@@ -32,7 +35,7 @@ def sweep_kernel(
     GROUP: tl.constexpr,
     LEVELS: tl.constexpr,
 ):
-    """A lane rounds one row's group at one choice of scale, column by column, and passes each error on."""
+    """Round column by column, and pass each error on. A lane is one row's group at one choice of scale."""
     numbers = tl.program_id(0) * LANES + tl.arange(0, LANES)
     own, visits, steps = tl.minimum(numbers, lanes - 1).to(tl.int64), tl.arange(0, GROUP), tl.arange(0, LEVELS)
     starts = own // choices * count
@@ -52,13 +55,13 @@ def sweep_kernel(
     tl.store(losses + own, loss, numbers < lanes)
 
 
-def _sweep(launcher: Launcher, group: dict[str, Tensor], choices: Tensor, codes: Tensor | None = None) -> Tensor:
-    """`choices` are [scale, offset][output][choice]. Returns the loss of each."""
+def _gptq_pass(launcher: Launcher, group: dict[str, Tensor], choices: Tensor, codes: Tensor | None = None) -> Tensor:
+    """Return the loss of each choice. `choices` are [scale, offset][output][choice]."""
     losses, count, level_count = launcher.empty(*choices.shape[1:]), len(group["mixing"]), len(group["levels"])
     width, levels = triton.next_power_of_2(count), triton.next_power_of_2(level_count)
     lanes = min(64, _TILE_NUMBERS // max(width, levels))
     launcher.launch(
-        sweep_kernel,
+        gptq_pass_kernel,
         (triton.cdiv(losses.numel(), lanes),),
         **group,
         scales=choices[0].contiguous(),
@@ -107,15 +110,18 @@ def round_matrix(launcher: Launcher, job: Record) -> None:
     found, start = launcher.empty(2, *job.results["scales"].shape), 0
     while start < len(groups):
         number = int(groups[start])
-        own = slice(start, start := start + (count := int((groups == number).sum())))
+        count = int((groups == number).sum())
+        own = slice(start, start + count)
+        start += count
         mixing = weights.new_zeros(count, count) if feedback is None else feedback[own, own].T.triu(1)
         group = {"weights": weights[:, own], "carried": carried[:, own], "mixing": mixing, "levels": given["levels"]}
         group = {name: part.contiguous() for name, part in group.items()} | {"importance": given["importance"][own]}
-        # Where the columns would be pushed if none of them were rounded.
+        # This is where the columns would be pushed if none of them were rounded.
         pushes = torch.linalg.solve_triangular(mixing, group["carried"], upper=True, left=False, unitriangular=True)
         choices = _choices(group["weights"] + pushes, job, given, number)
-        best = choices.take_along_dim(_sweep(launcher, group, choices).argmin(1)[None, :, None], 2)
-        _sweep(launcher, group, best, chosen := launcher.empty(len(weights), count, dtype=torch.uint8))
+        best = choices.take_along_dim(_gptq_pass(launcher, group, choices).argmin(1)[None, :, None], 2)
+        chosen = launcher.empty(len(weights), count, dtype=torch.uint8)
+        _gptq_pass(launcher, group, best, chosen)
         found[:, :, number], codes[:, order[own]] = best[..., 0], chosen
         if feedback is not None:
             errors = group["weights"] - (best[0] * given["levels"][chosen.long()] - best[1])
@@ -125,7 +131,7 @@ def round_matrix(launcher: Launcher, job: Record) -> None:
 
 
 def second_moment(launcher: Launcher, job: Record) -> None:
-    """In fp32, where the CPU first rounds the rows to int8."""
+    """Add to the second moment in fp32, whereas the CPU first rounds the rows to int8."""
     values, moment = job.arrays["values"], launcher.upload(job.results["moment"])
     for start in range(0, len(values), _MOMENT_ROWS):
         rows, factors = (launcher.upload(job.arrays[name][start:][:_MOMENT_ROWS]) for name in ("values", "factors"))

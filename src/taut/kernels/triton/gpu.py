@@ -1,4 +1,4 @@
-"""An NVIDIA GPU as a device. With TRITON_INTERPRET=1, Triton's interpreter stands in for it."""
+"""Use an NVIDIA GPU as a device. With TRITON_INTERPRET=1, Triton's interpreter stands in for it."""
 
 import functools
 import time
@@ -22,7 +22,7 @@ from taut.kernels.triton.launcher import Launcher
 from taut.kernels.triton.matrix import FEW_ROWS, GpuMatrix
 
 _OLDEST_CAPABILITY = (8, 0)
-_LEAST_PROBE_BYTES = 1 << 30  # Far beyond a GPU's cache.
+_LEAST_PROBE_BYTES = 1 << 30  # This is far beyond a GPU's cache.
 _CHECK_TOLERANCE = 2e-3  # A few inputs may be rounded the other way.
 
 
@@ -44,6 +44,8 @@ class Gpu(Device):
         return Program(self.launcher, records).run
 
     def run_job(self, job: Record) -> None:
+        if job.kind not in JOBS:
+            raise ValueError(f"a GPU runs no job of the kind {job.kind}")
         with self.launcher.working():
             JOBS[job.kind](self.launcher, job)
 
@@ -54,7 +56,7 @@ class Gpu(Device):
             return probe.nbytes / self._least_seconds(probe.sum)
 
     def arithmetic_peak(self, *, integer: bool) -> float:
-        """That of torch's own products: int8 on the tensor cores, or fp32."""
+        """Measure the peak of torch's own products: int8 on the tensor cores, or fp32."""
         with self.launcher.working():
             size = 4096 if self.launcher.is_real else 256
             square = torch.ones(size, size, dtype=torch.int8 if integer else torch.float32, device=self.launcher.place)
@@ -107,7 +109,7 @@ def check_hardware(index: int) -> None:
 
 
 def check_kernels(launcher: Launcher) -> None:
-    """Both forms of the default product against their twin, before a user's model trusts this GPU and compiler."""
+    """Check both forms of the default product against their twin, before a model trusts this GPU and compiler."""
     random, (outputs, inputs) = np.random.default_rng(0), (70, 1056)
     grid = Grid(4, 128, tuple(random.integers(-64, 64, 16).tolist()))
     codes = pack_codes(random.integers(16, size=(outputs, inputs), dtype=np.uint8), grid.bits)

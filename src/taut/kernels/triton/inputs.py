@@ -1,4 +1,4 @@
-"""Readying a product's inputs: the transform, and rounding to int8. Twins: Transform.apply and round_inputs."""
+"""Transform a product's inputs and round them to int8. Twins: Transform.apply and round_inputs."""
 
 from typing import NamedTuple
 
@@ -15,13 +15,13 @@ _LEAST_TILE = 512
 
 @triton.jit
 def nearest(x: tl.tensor) -> tl.tensor:
-    """Ties go to even. For sizes below 2^22."""
+    """Round values below 2^22 in size to integers, with ties to even."""
     return (x + 12582912.0) - 12582912.0
 
 
 @triton.jit
 def nearest_tf32(x: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
-    """Keeps 10 bits of the mantissa. Left to themselves, tensor cores truncate, which shrinks every product."""
+    """Keep 10 bits of the mantissa. Left to themselves, tensor cores truncate, which shrinks every product."""
     if ROUNDS:
         rounded = (x.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
         return tl.where(x == x, rounded, x)  # The carry would turn a GPU's NaN into zero.
@@ -74,7 +74,7 @@ def transform(launcher: Launcher, x: Tensor, channel_scales: Tensor | None, bloc
 
 class Rounded(NamedTuple):
     codes: Tensor  # int8 [row][padded input]
-    scales: Tensor  # [group][row], as the sums of the rounded values are.
+    scales: Tensor  # The scales and the sums of the rounded values are both [group][row].
     sums: Tensor
 
 
@@ -108,7 +108,7 @@ def round_kernel(
 
 
 def round_rows(launcher: Launcher, x: Tensor, width: int, group: int, bits: int, wide_groups: int) -> Rounded:
-    """Padded with zeros to `width`."""
+    """Round rows to int8, and pad them with zeros to `width`."""
     (rows, inputs), groups, lanes = x.shape, triton.cdiv(width, group), triton.next_power_of_2(group)
     codes = launcher.empty(rows, width, dtype=torch.int8)
     rounded = Rounded(codes, launcher.empty(groups, rows), launcher.empty(groups, rows))

@@ -1,4 +1,4 @@
-"""Where tensors live and how a kernel starts. Tests replace this, to guard the buffers or only to compile."""
+"""Decide where tensors live and how a kernel starts. Tests replace this to guard buffers or only to compile."""
 
 import contextlib
 import gc
@@ -31,7 +31,7 @@ class Launcher:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """For one thread at a time, since a capture must see no other work, and without the caller's torch settings."""
+        """Admit one thread at a time, since a capture must see no other work, and set aside its torch settings."""
         with self._lock, contextlib.ExitStack() as settings:
             for setting in (torch.inference_mode, torch.set_grad_enabled, torch.autograd.set_multithreading_enabled):
                 settings.enter_context(setting(False))
@@ -58,7 +58,7 @@ class Launcher:
         return self.empty(*source.shape, dtype=source.dtype).copy_(source)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
-        """Multiplies and adds are fused unless the caller says otherwise, whatever Triton's own default is."""
+        """Start a kernel. Multiplies and adds are fused unless the caller says otherwise, whatever Triton's default."""
         if all(grid):
             self._start(kernel, grid, {"enable_fp_fusion": True} | getattr(kernel, "launch_options", {}) | arguments)
 
@@ -66,11 +66,11 @@ class Launcher:
         kernel[grid](**arguments)
 
     def new_pool(self) -> Any:
-        """Memory that several graphs share. Each result must then be read before the next replay."""
+        """Return memory that several graphs share. Each result must then be read before the next replay."""
         return torch.cuda.graph_pool_handle() if self.is_real else None
 
     def capture(self, work: Callable[[], Tensor], pool: Any = None) -> Callable[[], Tensor]:
-        """`work` may depend on nothing but tensors that stay where they are, and must be harmless to repeat."""
+        """Capture `work` as a graph. It may depend only on tensors that stay in place, and must be safe to repeat."""
         if not self.is_real:
             return work
         self._capture_stream.wait_stream(torch.cuda.current_stream())

@@ -1,4 +1,4 @@
-"""A matrix in a GPU's memory, and the launches that multiply by it and read its rows."""
+"""Hold a matrix in a GPU's memory, and launch the kernels that multiply by it and read its rows."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -49,7 +49,7 @@ class GpuMatrix:
         self.input_key: Hashable = self._arithmetic, self._width, self._rounding, self._block, scales_key
 
     def prepare(self, x: Tensor) -> dict[str, Any]:
-        """`x` is float32, and contiguous along a row."""
+        """Return the kernel's arguments for the inputs `x`, which are float32 and contiguous along a row."""
         launcher, given = self._launcher, {"plain": x, "plain_stride": x.stride(0), "x_scales": None, "x_sums": None}
         if self._arithmetic == "int8":
             mixed = x if self._channel_scales is None else transform(launcher, x, self._channel_scales, self._block)
@@ -62,7 +62,7 @@ class GpuMatrix:
         return given | {"x": functional.pad(x, (0, self._width - self.inputs)).contiguous()}
 
     def multiply(self, prepared: dict[str, Any], y: Tensor) -> None:
-        """Splits are summed in a fixed order, so a result is the same at every run."""
+        """Write the product to `y`. Splits are summed in a fixed order, so a result is the same at every run."""
         launcher, rows, pairs = self._launcher, len(y), max(1, self._arguments["pairs"])
         tiles, is_few = triton.cdiv(self.outputs, _OUTS), rows <= FEW_ROWS
         wanted_splits = triton.cdiv(_PROGRAMS_A_PROCESSOR * launcher.processors, tiles) if is_few else 1
@@ -92,7 +92,7 @@ class GpuMatrix:
             torch.sum(parts, 0, out=y)
 
     def look_up(self, ids: Tensor) -> Tensor:
-        """Float32 rows. The caller has checked the ids."""
+        """Return rows of the matrix as float32. The caller has checked the ids."""
         launcher, width = self._launcher, padded(self.inputs)
         rows = launcher.empty(len(ids), width)
         grid = triton.cdiv(len(ids), FEW_ROWS), self._arguments["pairs"]

@@ -1,4 +1,4 @@
-"""The one template that decodes and multiplies, and the look-up of rows that shares its decoder.
+"""Multiply by a packed matrix and look up its rows, with one decoder for every format.
 
 Bytes:  a row is cut into an even number of chunks of STEP inputs. Its codes are split into planes of 8, 4, 2 and 1
         bits, low bits first. Byte k of a plane's line holds input k of 8 / width consecutive chunks, so that decoding
@@ -13,7 +13,7 @@ import triton.language as tl
 
 from taut.kernels.triton.inputs import nearest_tf32
 
-# Where a weight comes from.
+# These say where a weight comes from.
 CODES, PAIRS, MASKED, EXPONENTS, DENSE, NOTHING = map(tl.constexpr, range(6))
 
 
@@ -27,7 +27,7 @@ def _plane(
     WIDTH: tl.constexpr,
     LINE: tl.constexpr,
 ) -> tl.tensor:
-    """This plane's share of the codes of chunk 2 x pair + HALF."""
+    """Return this plane's share of the codes of chunk 2 x pair + HALF."""
     if BITS & WIDTH:
         start = 0
         if WIDTH < 8:
@@ -70,7 +70,7 @@ def _decode(
     STEP: tl.constexpr,
     ASSEMBLY: tl.constexpr,
 ) -> tl.tensor:
-    """[output][STEP]: int8 levels, floats, or the bits of BF16 weights as int16."""
+    """Decode a chunk as [output][STEP]: int8 levels, floats, or the bits of BF16 weights as int16."""
     chunk, lanes = 2 * pair + HALF, tl.arange(0, STEP)[None, :]
     if SOURCE == DENSE:
         columns = chunk * STEP + lanes
@@ -162,7 +162,7 @@ def multiply_kernel(
     OUTS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """y[split][row][output]. The type of x sets the arithmetic: int8 as on the CPU, bf16, or tf32."""
+    """Write y[split][row][output]. The type of x sets the arithmetic: int8 as on the CPU, bf16, or tf32."""
     row_numbers = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     out_numbers, split = tl.program_id(1) * OUTS + tl.arange(0, OUTS), tl.program_id(2)
     # Lanes beyond an edge repeat its last row, so that no load needs a mask.
@@ -232,7 +232,7 @@ def look_up_kernel(
     GROUP_CHUNKS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """The rows of the matrix, before its transform is undone."""
+    """Write rows of the matrix, before its transform is undone."""
     numbers, pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     outs = tl.load(ids + numbers, numbers < rows, 0).to(tl.int64)
     for half in tl.static_range(2):
@@ -252,7 +252,7 @@ def look_up_kernel(
 
 
 def table_assembly(table: tuple[int, ...], shift: int) -> str:
-    """PTX that turns the nibbles at `shift` in four bytes into their levels. A byte permutation picks among 8."""
+    """Return PTX that turns the nibbles at `shift` in four bytes into their levels. A permutation picks among 8."""
     words = [sum((level & 255) << 8 * at for at, level in enumerate(table[i : i + 4])) for i in range(0, 16, 4)]
     lines = [
         f"shr.u32 a, $1, {shift}",

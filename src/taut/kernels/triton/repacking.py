@@ -1,11 +1,14 @@
-"""From the layouts on disk to those that taut.kernels.triton.products reads. No code or scale is rounded."""
+"""Convert the layouts on disk to those that taut.kernels.triton.products reads. No code or scale is rounded."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from taut.errors import ModelError
+from taut.formats.affine import ShiftedMatrix, SteppedMatrix
 from taut.formats.dense import DenseMatrix
 from taut.formats.grouped import ALL_TILES, GroupedMatrix
 from taut.formats.levels import LevelMatrix
@@ -22,12 +25,12 @@ _EXPONENT_WINDOW = 15
 
 @dataclass
 class Repacked:
-    """The kernels' arguments of the same names."""
+    """A matrix as the kernels take it. Each field is their argument of the same name."""
 
     source: object
     step: int
     pairs: int
-    arithmetic: str = "bf16"  # Or int8, or tf32.
+    arithmetic: str = "bf16"  # May also be int8 or tf32.
     bits: int = 0
     group_chunks: int = 1
     base: int = 0
@@ -39,7 +42,7 @@ class Repacked:
         return cls(source, step, -(-inputs // (2 * step)))
 
     def in_chunks(self, rows: np.ndarray, line: int, multiple: int = 2) -> np.ndarray:
-        """[output][chunk][line], padded with zeros."""
+        """Rearrange rows as [output][chunk][line], padded with zeros."""
         chunks = -(-2 * self.pairs // multiple) * multiple
         rows = rows[:, : chunks * line]
         return np.pad(rows, ((0, 0), (0, chunks * line - rows.shape[1]))).reshape(len(rows), chunks, line)
@@ -56,7 +59,7 @@ class Repacked:
         self.arrays["codes"] = np.hstack(planes)
 
     def add_groups(self, group: int, scales: np.ndarray, offsets: np.ndarray | None) -> None:
-        """As [group][output], in fp16 where that is exact."""
+        """Add scales and offsets as [group][output], in fp16 where that is exact."""
         self.group_chunks = group // self.step
         extra = -(-2 * self.pairs // self.group_chunks) - scales.shape[1]
         for name, numbers in {"scales": scales, "offsets": offsets}.items():
@@ -67,7 +70,7 @@ class Repacked:
                 self.arrays[name] = np.pad(kept.T, ((0, max(0, extra)), (0, 0)))
 
     def add_kept(self, values: np.ndarray, *, nibbles: bool = False) -> None:
-        """A bit for each weight, where each chunk's values start, and the values that are not zero."""
+        """Add a bit for each weight, the start of each chunk's values, and the values that are not zero."""
         kept = values != 0
         counts, values = self.in_chunks(kept, self.step).sum(axis=2), np.append(values[kept], values.dtype.type(0))
         self.add_codes(kept.view(np.uint8), 1)
@@ -83,29 +86,9 @@ class Repacked:
 def repack(matrix: Matrix) -> Repacked:
     if matrix.outputs * matrix.inputs >> 31:
         raise _refuse(f"a matrix of {matrix.outputs:,} x {matrix.inputs:,}")
-    match matrix:
-        case GroupedMatrix():
-            return _grouped(matrix)
-        case LevelMatrix() if matrix.grid.scaling != "cubic":
-            return _levels(matrix)
-        case LosslessMatrix():
-            return _lossless(matrix.export(BF16).view(np.uint16))
-        case MaskedFloats():
-            repacked = Repacked.of(products.MASKED, matrix.inputs, _MASKED_STEP)
-            repacked.add_kept(to_bf16(matrix.decode()).view(np.int16))
-        case ListedMatrix():
-            repacked = Repacked(products.NOTHING, _FLOAT_STEP, 0, scale=matrix.scale)
-            repacked.add_outliers(matrix.ends, matrix.columns, matrix.values)
-        case DenseMatrix(values=values):
-            is_bf16 = values.dtype == BF16
-            repacked = Repacked.of(products.DENSE, matrix.inputs, _FLOAT_STEP if is_bf16 else _FLOAT_STEP // 2)
-            repacked.arithmetic = "bf16" if is_bf16 else "tf32"
-            repacked.arrays["values"] = (
-                values.view(np.int16) if is_bf16 else values if values.itemsize <= 4 else matrix.decode()
-            )
-        case _:
-            raise _refuse(f"{matrix.label} weights")
-    return repacked
+    if type(matrix) not in _REPACKERS:
+        raise _refuse(f"{matrix.label} weights")
+    return _REPACKERS[type(matrix)](matrix)
 
 
 def _refuse(what: str) -> ModelError:
@@ -136,6 +119,8 @@ def _grouped(matrix: GroupedMatrix) -> Repacked:
 
 
 def _levels(matrix: LevelMatrix) -> Repacked:
+    if matrix.grid.scaling == "cubic":
+        raise _refuse(f"{matrix.label} weights")
     grid, rows, (scales, zeros) = matrix.grid, slice(matrix.outputs), matrix.scales_and_zeros()
     repacked = Repacked.of(products.CODES, matrix.inputs, math.gcd(grid.group, _FLOAT_STEP // 2))
     repacked.add_codes(unpack_codes(matrix.codes)[rows], grid.bits)
@@ -144,8 +129,9 @@ def _levels(matrix: LevelMatrix) -> Repacked:
     return repacked
 
 
-def _lossless(bits: np.ndarray) -> Repacked:
-    """12 bits: a byte of sign and mantissa, and a nibble for the commonest run of exponents. The rest are outliers."""
+def _lossless(matrix: LosslessMatrix) -> Repacked:
+    """Keep a byte of sign and mantissa, and a nibble for the commonest run of exponents. The rest become outliers."""
+    bits = matrix.export(BF16).view(np.uint16)
     repacked, exponents = Repacked.of(products.EXPONENTS, bits.shape[1], _FLOAT_STEP), bits >> 7 & 255
     counts = np.bincount(exponents[:: max(1, bits.size >> 20)].ravel(), minlength=256)
     repacked.base = int(np.convolve(counts[1:], np.ones(_EXPONENT_WINDOW), "valid").argmax())
@@ -156,3 +142,39 @@ def _lossless(bits: np.ndarray) -> Repacked:
     ends = np.cumsum(np.bincount(rows, minlength=len(bits)))
     repacked.add_outliers(ends, columns, bits[rows, columns].view(np.int16))
     return repacked
+
+
+def _masked_floats(matrix: MaskedFloats) -> Repacked:
+    repacked = Repacked.of(products.MASKED, matrix.inputs, _MASKED_STEP)
+    repacked.add_kept(to_bf16(matrix.decode()).view(np.int16))
+    return repacked
+
+
+def _listed(matrix: ListedMatrix) -> Repacked:
+    repacked = Repacked(products.NOTHING, _FLOAT_STEP, 0, scale=matrix.scale)
+    repacked.add_outliers(matrix.ends, matrix.columns, matrix.values)
+    return repacked
+
+
+def _dense(matrix: DenseMatrix) -> Repacked:
+    values, is_bf16 = matrix.values, matrix.values.dtype == BF16
+    repacked = Repacked.of(products.DENSE, matrix.inputs, _FLOAT_STEP if is_bf16 else _FLOAT_STEP // 2)
+    repacked.arithmetic = "bf16" if is_bf16 else "tf32"
+    if values.itemsize > 4:
+        values = matrix.decode()
+    repacked.arrays["values"] = values.view(np.int16) if is_bf16 else values
+    return repacked
+
+
+# Classes are looked up exactly, so a new format is refused by name even if it derives from one of these.
+_REPACKERS: dict[type[Matrix], Callable[[Any], Repacked]] = {
+    DenseMatrix: _dense,
+    GroupedMatrix: _grouped,
+    ShiftedMatrix: _grouped,
+    SteppedMatrix: _grouped,
+    MaskedCodes: _grouped,
+    LevelMatrix: _levels,
+    LosslessMatrix: _lossless,
+    MaskedFloats: _masked_floats,
+    ListedMatrix: _listed,
+}
