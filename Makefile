@@ -3,16 +3,22 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
+# Folders are listed too, so that removing a file also causes a build.
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake csrc)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo smoke test test-emulated emulators test-sanitized test-triton interpret-triton compile-triton lint format setup
+.PHONY: build demo smoke test test-emulated emulators test-sanitized test-triton interpret-triton compile-triton lint format setup
 
-demo: $(VENV)/built
+demo: build
 	$(BIN)/taut compress $(DEMO_MODEL) -o build/demo --force
 	$(BIN)/taut run build/demo "Explain in a few sentences why the sky is blue." --max-tokens 120
 
+# Builds only this CPU's fastest tier, while the dependencies install. Run it again after editing a kernel.
+build:
+	@$(MAKE) --no-print-directory --silent --jobs 2 $(VENV)/dependencies $(VENV)/built-native
+
 # On a fresh clone this runs before the development tools can hold back or supply any dependency.
-smoke: $(VENV)/built
+smoke: build
 	$(BIN)/taut run tests/golden/folder-v1 "a" --max-tokens 2
 
 test: setup
@@ -59,17 +65,37 @@ format: setup
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-setup: $(VENV)/built $(VENV)/tools
+# Builds every tier, and installs the development tools.
+setup: $(VENV)/dependencies $(VENV)/built $(VENV)/tools
 
 $(VENV)/builder:
+	@echo "Making $(VENV), with the build tools"
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet scikit-build-core nanobind cmake ninja
+	$(BIN)/pip install --quiet --no-compile scikit-build-core nanobind cmake ninja
 	touch $@
 
-$(VENV)/built: $(VENV)/builder pyproject.toml CMakeLists.txt $(CXX_FILES)
-	$(BIN)/pip install --quiet --no-compile --no-build-isolation --config-settings build-dir=build/python --editable .
+LIST_DEPENDENCIES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")
+$(VENV)/dependencies: $(VENV)/builder pyproject.toml
+	@echo "Installing taut's dependencies"
+	$(BIN)/python -c '$(LIST_DEPENDENCIES)' >$@.txt
+	$(BIN)/pip install --quiet --no-compile --requirement $@.txt
 	touch $@
 
-$(VENV)/tools: $(VENV)/builder requirements-dev.txt
+# Each of these two builds replaces the other, but they share their object files. Without MAKEFLAGS, Ninja uses every
+# core whatever --jobs says.
+INSTALL_TAUT := MAKEFLAGS= $(BIN)/pip install --verbose --no-deps --no-compile --no-build-isolation \
+	--config-settings build-dir=build/python --editable .
+
+$(VENV)/built-native: $(VENV)/builder $(BUILD_INPUTS)
+	@echo "Compiling the kernels for this CPU"
+	rm -f $(VENV)/built
+	TAUT_TIERS=native $(INSTALL_TAUT)
+	touch $@
+
+$(VENV)/built: $(VENV)/builder $(BUILD_INPUTS)
+	TAUT_TIERS=all $(INSTALL_TAUT)
+	touch $@ $(VENV)/built-native
+
+$(VENV)/tools: $(VENV)/dependencies requirements-dev.txt
 	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
 	touch $@

@@ -1,4 +1,4 @@
-"""Builds the sdist and the wheel, and runs the main jobs from each and from git, in clean environments elsewhere."""
+"""Build the sdist and the wheel, and run the main jobs from each and from git, in clean environments elsewhere."""
 
 import argparse
 import os
@@ -27,6 +27,8 @@ def check(programs: Path, model: str) -> str:
     output_of(programs / "taut", "potential", "md", "starter", "Cu", "--steps", 10, "-o", "cu.extxyz")
     home = Path(output_of(programs / "python", "-c", "import taut; print(taut.__path__[0])").strip())
     assert home.is_relative_to(programs.parent) and (home / "py.typed").exists(), home
+    tiers = output_of(programs / "python", "-c", "from taut.kernels import cpu; print(*cpu.supported_tiers())").split()
+    assert tiers[-1] == "portable", f"the package has only the tiers {tiers}"
     for module, extra in NEEDS_EXTRA.items():
         said = subprocess.run([programs / "python", "-c", f"import {module}"], capture_output=True, text=True).stderr
         assert f"pip install 'taut[{extra}]'" in said, said

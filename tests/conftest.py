@@ -69,7 +69,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="session")
 def cpu(request):
-    """Each instruction set in turn."""
+    """Yield a device for each tier that was built and that this CPU runs."""
     if not stand_ins(request.config):
         yield Cpu(request.param, 2)
         return

@@ -1,4 +1,4 @@
-"""A stand-in for Cpu that sends its records to tests/native/replay.cpp, running under qemu-user or a sanitizer."""
+"""Stand in for Cpu by sending records to tests/native/replay.cpp, which runs under qemu-user or a sanitizer."""
 
 import subprocess
 from pathlib import Path
@@ -10,7 +10,7 @@ from taut.store.dtypes import raw_bytes
 
 BUILD = Path(__file__).parents[1] / "build"
 _ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
-# Name: emulator, the folder that `make test-emulated` builds, and the tier that must be chosen.
+# Each name has an emulator, the folder that `make test-emulated` builds, and the tier that must be chosen.
 EMULATED = {
     "haswell": (["qemu-x86_64", "-cpu", "Haswell"], "python", "avx2"),
     "nehalem": (["qemu-x86_64", "-cpu", "Nehalem"], "python", "portable"),
@@ -24,7 +24,7 @@ class EmulatedCpu:
 
     @classmethod
     def named(cls, name):
-        """One of EMULATED, or SANITIZER:TIER, which `make test-sanitized` builds."""
+        """Start one of EMULATED, or a SANITIZER:TIER that `make test-sanitized` builds."""
         if name not in EMULATED:
             sanitizer, tier = name.split(":")
             # The thread sanitizer of GCC 12 needs addresses that are not randomized.

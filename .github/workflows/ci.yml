@@ -17,4 +17,11 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/ccache
+          key: ccache-${{ hashFiles('CMakeLists.txt', 'cmake/**', 'csrc/**') }}
+          restore-keys: ccache-
       - run: bash .ci/run
+        env:
+          CCACHE_MAXSIZE: 300M

@@ -8,6 +8,7 @@ from packed import KINDS, random_grouped
 from steps import product
 
 from taut.errors import ModelError
+from taut.formats.grouped import GroupedMatrix
 from taut.formats.stored import MATRICES_KEY, SHARED_KEY, describe_matrices, read_matrices
 from taut.kernels.cpu import choose_cpu
 from taut.store.tensor_file import TensorFile, file_bytes, write_tensors
@@ -41,7 +42,7 @@ def places(value, path=()):
 
 @pytest.mark.parametrize("key", [MATRICES_KEY, SHARED_KEY])
 def test_a_changed_description_is_refused_or_runs(stored, key):
-    """No other error, and no crash."""
+    """Check that it causes no other error, and no crash."""
     file, refused = TensorFile(stored[0]), 0
     whole, descriptions = json.loads(file.metadata[key]), json.loads(file.metadata[MATRICES_KEY])
     for *parents, last in list(places(whole))[1:]:
@@ -69,3 +70,10 @@ def test_an_unknown_layout_asks_for_an_upgrade_and_endless_nesting_is_refused(st
         file.metadata[MATRICES_KEY] = json.dumps({"w": description})
         with pytest.raises(ModelError, match=complaint):
             read_matrices(file)
+
+
+def test_two_classes_cannot_have_one_layout():
+    with pytest.raises(TypeError, match="GroupedMatrix already has the layout"):
+
+        class Other(GroupedMatrix, layout="grouped-16x32"):
+            pass
