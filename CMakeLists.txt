@@ -42,7 +42,9 @@ taut_choose_tiers()
 
 # A family is a folder of csrc. GAINS lists the extending tiers whose instructions its kernels use. On the other
 # extending tiers it borrows the library of the tier below.
-taut_family(linear GAINS avx512vnni avx512vbmi2 amx)
+taut_family(linear_int8 GAINS avx512vnni avx512vbmi2 amx)
+taut_family(linear_fp32 GAINS avx512vbmi2)
+taut_family(linear)
 taut_family(attention GAINS avx512vnni)
 taut_family(potential)
 taut_family(rowwise)

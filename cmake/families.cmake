@@ -1,8 +1,10 @@
 # Defines the commands with which CMakeLists.txt lists the instruction-set tiers and the kernel families.
 
-# Fusing a multiply and an add at the compiler's whim would let two loops round differently.
 function(taut_target name)
   target_include_directories(${name} PRIVATE csrc)
+  # A target's sources are one compile unit, which halves the time. Their private names must therefore differ.
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  # Fusing a multiply and an add at the compiler's whim would let two loops round differently.
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
 endfunction()
 
@@ -38,12 +40,11 @@ function(taut_choose_tiers)
   set(built_tiers ${built_tiers} PARENT_SCOPE)
 endfunction()
 
-# Compiles the .cpp files directly in a folder of csrc, for any CPU. They form one unit, which halves the time.
+# Compiles the .cpp files directly in a folder of csrc, for any CPU.
 function(taut_host_code folder)
   file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
   add_library(host_${folder} OBJECT ${sources})
   taut_target(host_${folder})
-  set_target_properties(host_${folder} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(host_${folder} PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
   set(host_libraries ${host_libraries} host_${folder} PARENT_SCOPE)
 endfunction()

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "fitting/contract.h"
+#include "linear_int8/contract.h"
 #include "rowwise/contract.h"
 #include "runtime/device.h"
 
@@ -51,7 +52,7 @@ void round_matrix(Device& device, const Record& record) {
 }
 
 void transform_rows(Device& device, const Record& record) {
-    const LinearKernels& linear = device.kernels<LinearKernels>();
+    const Int8Kernels& linear = device.kernels<Int8Kernels>();
     const size_t rows = record.integer("rows"), size = record.integer("columns"), width = round_up(size, kUnitInputs);
     const Transform transform = linear.read_transform(record, size);
     const float* input = record.array<float>("values", rows * size);
@@ -66,7 +67,7 @@ void transform_rows(Device& device, const Record& record) {
 // Adds X^T X to the lower triangle, a slab of rows at a time, then mirrors it.
 void second_moment(Device& device, const Record& record) {
     const FittingKernels& kernels = device.kernels<FittingKernels>();
-    const auto multiply = device.kernels<LinearKernels>().multiply_int8;
+    const auto multiply = device.kernels<Int8Kernels>().multiply;
     const auto add = device.kernels<RowwiseKernels>().add;
     constexpr int kSlabGroups = 32, kSlabRows = kSlabGroups * kMomentGroup, kPanel = kMomentBlock * kPanelOutputs;
     const int rows = record.integer("rows"), columns = record.integer("columns");

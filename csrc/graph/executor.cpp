@@ -39,12 +39,12 @@ void Executor::check_maps() const {
 void Executor::map(std::span<const float> input, std::span<float> output, std::span<const float> bias,
                    Memory& working) {
     check_maps();
-    const size_t rows = input.size() / inputs(), turns = (rows + kMappedRows - 1) / kMappedRows;
+    const size_t rows = input.size() / inputs(), batches = (rows + kMappedRows - 1) / kMappedRows;
     require(input.size() == rows * inputs() && output.size() == rows * outputs(), "the rows have the wrong size");
     require(bias.empty() || bias.size() == size_t(outputs()), "the bias has the wrong size");
     ThreadPool::Region region(device_.pool);
-    for (size_t turn = 0; turn < turns; ++turn) {
-        const size_t first = rows * turn / turns, count = rows * (turn + 1) / turns - first;
+    for (size_t number = 0; number < batches; ++number) {
+        const size_t first = rows * number / batches, count = rows * (number + 1) / batches - first;
         working.reserve(working_bytes(count, region.threads()));
         map_rows(region, working, &input[first * inputs()], &output[first * outputs()], count);
         if (!bias.empty()) add_bias(region, bias.data());

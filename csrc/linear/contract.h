@@ -1,5 +1,5 @@
-// The linear family multiplies rows by a matrix in any storage. Its kernels trust their arguments, except read_matrix,
-// which checks every size in a record.
+// The linear family multiplies rows by a matrix in any storage. Other families bring the storages and their kernels,
+// and add each to the device as a ReadStorage. Kernels trust their arguments.
 #pragma once
 
 #include "runtime/basics.h"
@@ -13,10 +13,11 @@ constexpr int kUnitInputs = 32;    // This is the shortest run of codes that fil
 constexpr int kPanelOutputs = 64;  // This many outputs are decoded together when many rows share them.
 constexpr int kStreamRows = 4;     // Up to this many rows, weights go from memory straight to registers.
 constexpr int kMaxGroup = 256;
+constexpr int kLevelBytes = 512;
 // Unless 16 divides an operand's rows, a product may read this many bytes past its end.
 constexpr int kOperandPadding = 16 * kMaxGroup;
 
-// These say how a group's scale is stored. Records give them by name, and kernels/storage.cpp has the table.
+// These say how a group's scale is stored. Records give them by name, and kernels/storage.h has the table.
 enum class Scaling : int32_t { f16, f32, e8m0, e4m3, nested, cubic, stepped };
 
 // Holds a layout of docs/formats.md, or a row-major float matrix at any alignment. Each storage uses only some fields.
@@ -31,7 +32,7 @@ struct Matrix {
     const uint8_t* scales;
     const uint8_t* zeros;  // Integer codes may have these.
     const uint16_t *coarse_scales, *coarse_offsets;
-    const uint8_t* levels;  // Holds two tables of 256 bytes, or 16 floats.
+    const uint8_t* levels;  // Holds kLevelBytes: two tables of bytes, or 16 floats.
     const uint8_t* runs;    // Holds what has no fixed length. Each tile's run begins at its entry of `starts`.
     const uint64_t* starts;
     size_t run_bytes;
@@ -75,17 +76,14 @@ struct CheckedMatrix {
     bool is_list = false;          // A list of weights costs far less than a full matrix of its shape.
 };
 
-struct LinearKernels {
-    static constexpr char kFamily[] = "linear";
+// Checks a storage's own fields of a record, and chooses its kernels. The matrix already has its shape, bias, scale and
+// levels, and borrows the record's arrays.
+using ReadStorage = void (*)(const Record&, CheckedMatrix&);
 
-    // Throws unless the record names a known storage and has all its arrays. The result borrows them.
-    CheckedMatrix (*read_matrix)(const Record&);
-    // Reads a record's "channel_scales" and "block".
-    Transform (*read_transform)(const Record&, int inputs);
-    // Applies a transform, without rounding. `output` holds the row padded to a multiple of 32.
-    void (*transform_row)(const Transform&, const float* input, int size, float* output);
-    // Multiplies by 8-bit grouped codes, for a caller that lays out both sides itself.
-    Multiply* multiply_int8;
+// The name is the one that a matrix's class gives in taut.formats.matrix.NativeForm.
+struct NamedStorage {
+    const char* name;
+    ReadStorage read;
 };
 
 }  // namespace taut

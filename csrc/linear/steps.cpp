@@ -22,7 +22,7 @@ struct Product {
 
 // Holds a program's matrices, and the memory for the operands of one step at a time.
 struct Matrices final : StepState {
-    explicit Matrices(const Device& device) : kernels(device.kernels<LinearKernels>()) {}
+    explicit Matrices(const Device&) {}
 
     const CheckedMatrix& named_by(const Record& record, size_t index) const {
         if (index >= record.matrices.size() || size_t(record.matrices[index]) >= all.size())
@@ -48,7 +48,6 @@ struct Matrices final : StepState {
         layout.take(operands.sums, rows * widest_step.groups);
     }
 
-    const LinearKernels& kernels;
     std::vector<CheckedMatrix> all;
     int token_limit = INT32_MAX, position_limit = INT32_MAX, widest_input = 0;
     OperandOffset widest_step{};
@@ -56,9 +55,20 @@ struct Matrices final : StepState {
 };
 
 void add_matrix(Executor& executor, const Record& record) {
+    const std::string& storage = record.name("storage");
+    const ReadStorage read = executor.device().find<ReadStorage>(storage);
+    if (!read) record.fail("storage " + storage, "is unknown");
     Matrices& matrices = executor.state<Matrices>();
-    const int inputs = matrices.all.emplace_back(matrices.kernels.read_matrix(record)).matrix.inputs;
-    matrices.widest_input = std::max(matrices.widest_input, round_up(inputs, kUnitInputs));
+    CheckedMatrix& checked = matrices.all.emplace_back();
+    Matrix& matrix = checked.matrix;
+    matrix.outputs = record.integer("outputs");
+    matrix.inputs = record.integer("inputs");
+    matrix.bias = record.optional_array<float>("bias", matrix.outputs);
+    matrix.scale = float(record.number("scale"));
+    matrix.levels = record.array<uint8_t>("levels", kLevelBytes);
+    read(record, checked);
+    for (const auto& [name, array] : record.arrays) checked.bytes += array.size();
+    matrices.widest_input = std::max(matrices.widest_input, round_up(matrix.inputs, kUnitInputs));
 }
 
 void add_embed(Executor& executor, const Record& record) {

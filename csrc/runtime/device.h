@@ -40,7 +40,7 @@ class Device {
     // A handler is a Job, a MakeProgram, or a type that another layer defines, such as the executor's AddStep.
     template <class Handler>
     void add(const std::string& kind, std::type_identity_t<Handler> handler) {
-        if (find<Handler>(kind)) throw std::logic_error("two families handle the record kind " + kind);
+        if (find<Handler>(kind)) throw std::logic_error("two handlers are registered as " + kind);
         handlers_.emplace(kind, handler);
     }
 

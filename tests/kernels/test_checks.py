@@ -11,7 +11,7 @@ from taut.fit.feedback import no_feedback
 from taut.fit.rounding import round_columns
 from taut.formats.grouped import Grid
 from taut.graph.lowering import lower, with_selection
-from taut.kernels.cpu import choose_cpu
+from taut.kernels.cpu import choose_cpu, supported_tiers
 from taut.kernels.program import matrix_record
 from taut.lm.models.source import open_source
 from taut.lm.state.kv_cache import KvCache
@@ -106,5 +106,5 @@ def test_a_bad_column_order_is_refused(order):
 
 def test_an_impossible_tier_is_refused(monkeypatch):
     monkeypatch.setenv("TAUT_KERNELS", "sse9")
-    with pytest.raises(InputError, match=r"sse9.*portable"):
+    with pytest.raises(InputError, match=f"sse9.*{supported_tiers()[-1]}"):
         choose_cpu()

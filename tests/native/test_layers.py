@@ -36,7 +36,8 @@ def allowed_includes(name):
         return (f"{folder}/", *BELOW[folder])
     contracts = [f"{family}/contract.h" for family in GAINS]
     if "/kernels/" in name:  # A library of kernels links nothing else, so it takes only what headers define.
-        return (f"{folder}/kernels/", *contracts, "simd/", "runtime/basics.h", "runtime/record.h")
+        shared = ["linear/kernels/"] if folder.startswith("linear_") else []
+        return (f"{folder}/kernels/", *shared, *contracts, "simd/", "runtime/basics.h", "runtime/record.h")
     own = [other for other in SOURCES if other.startswith(f"{folder}/") and "/kernels/" not in other]
     return (*own, *contracts, "runtime/", "graph/")
 

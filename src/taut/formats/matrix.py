@@ -17,7 +17,7 @@ LAYOUTS: dict[str, type["Matrix"]] = {}
 
 @dataclass(frozen=True)
 class NativeForm:
-    """The fields of a matrix record. The storage of this name, in csrc/linear/kernels, checks and reads them."""
+    """The fields of a matrix record. The storage of this name, in csrc/linear_*/kernels, checks and reads them."""
 
     storage: str
     arrays: dict[str, np.ndarray]

@@ -1,7 +1,7 @@
 // y = x * W^T for a few listed weights in each row.
 // Speed:  the operand is [input][row], so the lanes are rows of the batch and a weight costs one load.
 // Twin:   taut.formats.masked.ListedMatrix.decode.
-#include "linear/kernels/blocks.h"
+#include "linear_fp32/kernels/operands.h"
 
 namespace taut {
 namespace {

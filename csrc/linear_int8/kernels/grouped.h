@@ -7,9 +7,10 @@
 // Twin:   taut.formats.grouped.GroupedMatrix.decode.
 #pragma once
 
-#include "linear/kernels/byte_panel.h"
+#include "linear_int8/kernels/byte_panel.h"
+#include "linear_int8/kernels/checks.h"
 #ifdef TAUT_HAS_AMX
-#include "linear/kernels/amx_panel.h"
+#include "linear_int8/kernels/amx_panel.h"
 #endif
 
 namespace taut {

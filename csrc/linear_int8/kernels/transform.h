@@ -1,9 +1,11 @@
-// Prepares the inputs of a product. For integer codes they are scaled, transformed and rounded to int8.
+// Prepares the inputs of a product: it scales the channels, applies a block Hadamard transform, and rounds to int8.
 // Twin: taut.formats.transform.Transform and taut.formats.grouped.round_inputs.
+#pragma once
+
 #include <bit>
 #include <cmath>
 
-#include "linear/kernels/storage.h"
+#include "linear/contract.h"
 #include "simd/simd.h"
 
 namespace taut {
@@ -35,7 +37,7 @@ TAUT_INLINE void hadamard_pass(float* data, int size, int stride, Before before)
 }
 
 // Works in place and is orthonormal. `width` and `block` are multiples of 32; the tail takes smaller powers of two.
-void hadamard(float* data, int width, int block) {
+inline void hadamard(float* data, int width, int block) {
     for (int size; width > 0 && block > 1; data += size, width -= size) {
         size = std::min(block, int(std::bit_floor(unsigned(width))));
         float norm = 1 / std::sqrt(float(size));
@@ -51,7 +53,7 @@ void hadamard(float* data, int width, int block) {
     }
 }
 
-void transform_row(const Transform& transform, const float* input, int size, float* output) {
+inline void transform_row(const Transform& transform, const float* input, int size, float* output) {
     const int width = round_up(size, kUnitInputs);
     const float* channel_scales = transform.channel_scales;
     for (int at = 0; at < width; at += kLanes) {
@@ -61,8 +63,8 @@ void transform_row(const Transform& transform, const float* input, int size, flo
     if (channel_scales) hadamard(output, width, transform.block);
 }
 
-void prepare_int8(const Matrix& matrix, const Transform& transform, const float* input, const Operand& operand, int row,
-                  float* scratch) {
+inline void prepare_int8(const Matrix& matrix, const Transform& transform, const float* input, const Operand& operand,
+                         int row, float* scratch) {
     const int width = round_up(matrix.inputs, kUnitInputs), group = matrix.group;
     transform_row(transform, input, matrix.inputs, scratch);
     for (int first = 0, entry = row; first < width; first += group, entry += operand.rows) {
@@ -83,15 +85,6 @@ void prepare_int8(const Matrix& matrix, const Transform& transform, const float*
         operand.scales[entry] = peak / top;
         operand.sums[entry] = int32_t(sum_lanes(sums)[0]);
     }
-}
-
-void prepare_floats(const Matrix& matrix, const Transform&, const float* input, const Operand& operand, int row,
-                    float*) {
-    const int inputs = matrix.inputs;
-    float* chunk = reinterpret_cast<float*>(operand.data) + size_t(row) * kDenseChunk;
-    for (int first = 0; first < inputs; first += kDenseChunk, chunk += size_t(operand.rows) * kDenseChunk)
-        for (int at = 0; at < kDenseChunk; at += kLanes)
-            store(chunk + at, load_some(input + first + at, inputs - first - at));
 }
 
 }  // namespace taut

@@ -1,6 +1,6 @@
 // The storage "lossless" keeps every bit of BF16 weights, and shortens only their exponents.
 // Twin:   taut.formats.lossless.LosslessMatrix.decode.
-#include "linear/kernels/widened.h"
+#include "linear_fp32/kernels/widened.h"
 
 namespace taut {
 namespace {

@@ -5,7 +5,7 @@
 // Twin:   taut.formats.dense.DenseMatrix.decode.
 #include <bit>
 
-#include "linear/kernels/blocks.h"
+#include "linear_fp32/kernels/operands.h"
 
 namespace taut {
 namespace {

@@ -1,6 +1,6 @@
 // The storage "paired" has one code for two weights, which is vector quantization in two dimensions.
 // Twin:   taut.formats.grouped.GroupedMatrix.levels.
-#include "linear/kernels/grouped.h"
+#include "linear_int8/kernels/grouped.h"
 
 namespace taut {
 namespace {

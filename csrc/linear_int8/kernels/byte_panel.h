@@ -1,8 +1,8 @@
 // This is the product of grouped.h for many rows. Codes are decoded into a panel in L1, which all rows then share.
 #pragma once
 
-#include "linear/kernels/byte_readers.h"
-#include "linear/kernels/group_scales.h"
+#include "linear_int8/kernels/byte_readers.h"
+#include "linear_int8/kernels/group_scales.h"
 
 namespace taut {
 
@@ -28,6 +28,48 @@ struct BytePanel {
     const uint8_t* upcoming;
     size_t pace;
 };
+
+template <bool kFullRange, int kRows>
+__attribute__((noinline)) void multiply_block(BytePanel& panel, const Operand& x, int row, float* totals) {
+    const size_t stride = panel.group_size;
+    const uint8_t* upcoming = panel.upcoming;
+    const size_t pace = panel.pace;
+    size_t entry = size_t(panel.first_group) * x.rows + row;
+    for (int quad = 0, group = 0; quad < panel.quads; quad += stride / 4, ++group, entry += x.rows) {
+        for (size_t at = 0; at < kRows * stride; at += 64) prefetch(x.data + (entry + kRows) * stride + at);
+        for (int first = 0; first < kPanelVectors; first += kBlockVectors) {
+            Ints sums[kRows][kBlockVectors];
+            TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+                TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) sums[r][v] =
+                    initial_sum(panel.zero, x.sums[entry + r]);
+            }
+            const uint8_t* inputs = x.data + entry * stride;
+            const uint8_t* const end = inputs + std::min<size_t>(stride, 4 * (panel.quads - quad));
+            const Words* weights = &panel.weights[quad][first];
+            do {
+                TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+                    Words quad_inputs = splat_quad(inputs + r * stride);
+                    TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+                        sums[r][v] = dot<kFullRange>(sums[r][v], weights[v], quad_inputs);
+                    }
+                }
+                prefetch_to_l2(upcoming += pace), prefetch_to_l2(upcoming += pace);
+                inputs += 4, weights += kPanelVectors;
+            } while (inputs != end);
+            Floats scales[kBlockVectors];
+            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) scales[v] = panel.scales[group][first + v];
+            const float* input_scales = x.scales + entry;
+            TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+                Floats input_scale = splat(input_scales[r]);
+                TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+                    float* total = totals + r * kPanelOutputs + (first + v) * kLanes;
+                    store(total, fma(to_floats(sums[r][v]), scales[v] * input_scale, load<Floats>(total)));
+                }
+            }
+        }
+    }
+    panel.upcoming = upcoming;
+}
 
 // Decodes the next `units` units of a tile into its columns of a panel, which start at `weights`.
 // With kSigned, a byte is the level itself.
@@ -65,8 +107,13 @@ TAUT_INLINE void load_scales(const Matrix& matrix, BytePanel& panel, int first_t
 
 // Gives a panel its scales, and multiplies all rows by it.
 template <bool kFullRange>
-void multiply_byte_panel(const Matrix&, const Operand& x, BytePanel&, int first_tile, int tiles, bool finishes,
-                         Rows output, float* totals);
+__attribute__((noinline)) void multiply_byte_panel(const Matrix& matrix, const Operand& x, BytePanel& panel,
+                                                   int first_tile, int tiles, bool finishes, Rows output,
+                                                   float* totals) {
+    load_scales(matrix, panel, first_tile, tiles);
+    multiply_rows(matrix, x.rows, first_tile, tiles, panel.first_group == 0, finishes, Upcoming(), output, totals,
+                  [&](int row, auto count, float* sums) { multiply_block<kFullRange, count>(panel, x, row, sums); });
+}
 
 // A short panel repeats its last tile.
 template <class Reader>

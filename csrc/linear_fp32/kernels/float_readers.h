@@ -9,6 +9,7 @@
 
 namespace taut {
 
+constexpr int kHalfUnit = 16;  // This is the smallest group.
 constexpr int kReadAhead = 2048;
 
 // Serves the layouts whose units are kUnitBytes long, with a run of further values for each tile.

@@ -1,6 +1,8 @@
 // The storage "grouped" has codes of 1 to 8 bits, in bit planes.
 // Twin:   taut.formats.grouped.GroupedMatrix.levels.
-#include "linear/kernels/grouped.h"
+#include "linear_int8/kernels/grouped.h"
+
+#include "linear_int8/contract.h"
 
 namespace taut {
 namespace {
@@ -35,8 +37,13 @@ const Storage grouped("grouped", read_grouped);
 
 }  // namespace
 
-void multiply_int8(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* scratch) {
-    multiply_grouped<PlaneReader<8>>(matrix, x, first, last, output, scratch);
+// The family's table is here because its product for other families is this storage's.
+const void* taut_kernels() {
+    static const Int8Kernels kKernels{.storages = Storage::all(),
+                                      .read_transform = read_transform,
+                                      .transform_row = transform_row,
+                                      .multiply = multiply_grouped<PlaneReader<8>>};
+    return &kKernels;
 }
 
 }  // namespace taut

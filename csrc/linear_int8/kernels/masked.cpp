@@ -1,7 +1,6 @@
-// The storages "masked codes" and "masked bfloat16" have a bit for each weight, and only the values that are kept.
-// Twins:  taut.formats.masked.MaskedCodes.levels and MaskedFloats.decode.
-#include "linear/kernels/grouped.h"
-#include "linear/kernels/widened.h"
+// The storage "masked codes" has a bit for each weight, and only the codes that are kept.
+// Twin:   taut.formats.masked.MaskedCodes.levels.
+#include "linear_int8/kernels/grouped.h"
 
 namespace taut {
 namespace {
@@ -46,21 +45,6 @@ struct MaskReader {
     }
 };
 
-// A unit is eight masks. The run holds the low bytes, and the high ones lie matrix.run_bytes further on.
-struct MaskedFloatReader : RunReader<64> {
-    size_t high_offset;
-
-    explicit MaskedFloatReader(const Matrix& matrix) : RunReader(matrix), high_offset(matrix.run_bytes) {}
-
-    TAUT_INLINE void read(Place& place, int quad, int v, Floats (&weights)[4]) const {
-        if (v == 0) prefetch(place.run.at + kReadAhead / 2), prefetch(place.run.at + high_offset + kReadAhead / 2);
-        if (v == 0 && quad == 0) prefetch(place.unit + kReadAhead / 4);
-        const uint64_t mask = read_mask(place.unit, quad, v);
-        const Words high = expand_bytes(place.run.at + high_offset, mask, Words{});
-        widen_quad(high, place.run.take(mask), weights);
-    }
-};
-
 void read_masked_codes(const Record& record, CheckedMatrix& checked) {
     const int bits = checked.matrix.bits = record.integer("bits", 1, 8);
     require(bits % 4 == 0, "masked codes have 4 or 8 bits");
@@ -69,13 +53,7 @@ void read_masked_codes(const Record& record, CheckedMatrix& checked) {
     (bits == 4 ? use_byte_reader<MaskReader<4>> : use_byte_reader<MaskReader<8>>)(record, checked);
 }
 
-void read_masked_floats(const Record& record, CheckedMatrix& checked) {
-    read_units(record, checked.matrix, 1);
-    read_runs(record, checked.matrix, 2);
-    use_float_reader<MaskedFloatReader>(checked);
-}
-
-const Storage masked_codes("masked codes", read_masked_codes), masked_floats("masked bfloat16", read_masked_floats);
+const Storage masked_codes("masked codes", read_masked_codes);
 
 }  // namespace
 }  // namespace taut

@@ -3,7 +3,8 @@
 // Order:  both loops add the inputs in rising order, as dense.cpp does, so lossless weights give the very same sums.
 #pragma once
 
-#include "linear/kernels/float_readers.h"
+#include "linear_fp32/kernels/float_readers.h"
+#include "linear_fp32/kernels/operands.h"
 
 namespace taut {
 
@@ -65,8 +66,18 @@ __attribute__((noinline)) void widen_tile(const Reader& __restrict reader, typen
 }
 
 // Multiplies all rows by a decoded panel. From here on the product knows no format.
-void multiply_float_panel(const Matrix&, const Operand& x, const float* panel, int first_tile, int tiles, int input,
-                          Rows output, float* totals);
+__attribute__((noinline)) inline void multiply_float_panel(const Matrix& matrix, const Operand& x, const float* panel,
+                                                           int first_tile, int tiles, int input, Rows output,
+                                                           float* totals) {
+    const int depth = std::min(kDenseChunk, round_up(matrix.inputs, kUnitInputs) - input);
+    auto multiply = [&](int row, auto count, float* sums) {
+        const float* inputs = reinterpret_cast<const float*>(x.data) + size_t(input) * x.rows + row * kDenseChunk;
+        for (int at = 0; at < count * kDenseChunk; at += 16) prefetch_to_l2(inputs + 16 * kDenseChunk + at);
+        accumulate_panel<count>(sums, inputs, kDenseChunk, depth, panel);
+    };
+    multiply_rows(matrix, x.rows, first_tile, tiles, input == 0, input + kDenseChunk >= matrix.inputs, Upcoming(),
+                  output, totals, multiply);
+}
 
 template <class Reader>
 void panel_widened(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* totals) {

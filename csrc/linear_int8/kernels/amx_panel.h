@@ -5,7 +5,7 @@
 // Bounds: a short block of rows reads on, into kOperandPadding at the most, and ignores those sums.
 #pragma once
 
-#include "linear/kernels/byte_panel.h"
+#include "linear_int8/kernels/byte_panel.h"
 
 namespace taut {
 

@@ -1,6 +1,6 @@
 // The storage "levels" has codes of 2 to 8 bits that stand for any floats.
 // Twin:   taut.formats.levels.LevelMatrix.decode.
-#include "linear/kernels/widened.h"
+#include "linear_fp32/kernels/widened.h"
 
 namespace taut {
 namespace {

@@ -1,0 +1,39 @@
+// Checks the fields that all storages of integer codes have.
+#pragma once
+
+#include "linear_int8/kernels/group_scales.h"
+#include "linear_int8/kernels/transform.h"
+
+namespace taut {
+
+inline Transform read_transform(const Record& record, int inputs) {
+    const int block = record.integer("block");
+    require(block == 1 || (block >= kUnitInputs && std::has_single_bit(unsigned(block))),
+            "a Hadamard block must be 1, or a power of two from 32");
+    return {record.array<float>("channel_scales", inputs), block};
+}
+
+// Reads the scales, offsets and input transform, and gives the matrix int8 operands.
+inline void read_integer_groups(const Record& record, CheckedMatrix& checked) {
+    Matrix& matrix = checked.matrix;
+    read_scales(record, matrix, kUnitInputs, kMaxGroup);
+    const size_t groups = tiles_of(matrix) * kTileOutputs * ceil_div(matrix.inputs, matrix.group);
+    matrix.zeros = record.optional_array<uint8_t>("zeros", groups);
+    if (matrix.scaling == Scaling::stepped) {
+        require(matrix.inputs % (kCoarseGroups * matrix.group) == 0, "stepped scales need whole coarse groups");
+        matrix.coarse_scales = record.array<uint16_t>("coarse_scales", groups / kCoarseGroups);
+        if (matrix.zeros) matrix.coarse_offsets = record.array<uint16_t>("coarse_offsets", groups / kCoarseGroups);
+    } else {
+        require(matrix.scaling == Scaling::f16 || matrix.scaling == Scaling::e8m0,
+                "integer codes have fp16, E8M0 or stepped scales");
+    }
+    Transform& transform = checked.transform;
+    if (record.arrays.count("channel_scales")) transform = read_transform(record, matrix.inputs);
+    transform.input_bits = record.integer("input_bits", 2, 8);
+    transform.wide_groups = record.integer("wide_groups", 0);
+    transform.group = matrix.group;
+    checked.prepare = prepare_int8;
+    checked.operand_row_bytes = round_up(round_up(matrix.inputs, matrix.group), 64);
+}
+
+}  // namespace taut
