@@ -81,7 +81,7 @@ def test_every_view_is_checked(program):
         ("tables 0", ints(0, 108, 216), "wrong size"),
         ("selection 0", ints(9, 8, 16, 2, 4, 2), "selection"),
         ("selection 0", ints(8, 8, 16, 0, 4, 2), "selection"),
-        ("selection 0", ints(8, 8, 16, 2, 4, 2), "digest"),
+        ("selection 0", ints(8, 8, 16, 2, 4, 2), "sparse_index"),
         ("observed", np.zeros(143, np.float32), "wrong size"),
     ],
 )

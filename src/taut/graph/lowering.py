@@ -15,7 +15,7 @@ from taut.graph.values import Linear, Value
 from taut.graph.weights import Weights
 from taut.kernels.program import Record, matrix_record
 
-# A cache gives each step with state the numbers and arrays that describe that state to the kernels.
+# A cache gives each step with state the numbers, arrays and names that describe that state to the kernels.
 StateFields = Mapping[Step, tuple[Mapping[str, float], Mapping[str, np.ndarray]]]
 
 
@@ -78,6 +78,7 @@ def _bind(steps: Sequence[Step], weights: Weights, threads: int, states: StateFi
                 raise TypeError(f"The step {type(step).__name__} has state, and no cache keeps it.")
             record.numbers |= states[step][0]
             record.arrays |= states[step][1]
+            record.names |= states[step][2]
         if isinstance(step, Experts):
             parts.append(lower_product(matrix_of(step.router)))
             parts += [lower(own.steps, weights, [own.buffers[0], own.result], threads) for own in step.experts]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, get_args
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -173,7 +173,7 @@ class Activate(Step):
     properties = Properties("row")
 
     def record(self, weights: Weights) -> Record:
-        return Record("activate", {"function": get_args(Function).index(self.function), "limit": self.limit})
+        return Record("activate", {"limit": self.limit}, names={"function": self.function})
 
 
 @dataclass(frozen=True)

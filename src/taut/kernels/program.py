@@ -20,7 +20,9 @@ A program is a list of them. Buffers and matrices are numbered in the order of t
     experts    input, output                           chosen, normalized; takes the parts before it: a router, experts
     select     whatever later steps read
 
-taut.lm.generate.engine builds the `batch` record that runs such a program. A potential is a program of its own
+A new row step needs no line here: its class in taut.graph.steps says what its record holds.
+
+taut.graph.executor builds the `batch` record that runs such a program. A potential is a program of its own
 kind, which taut.potential.runtime.cpu_operator builds.
 """
 

@@ -13,14 +13,13 @@ from torch.nn import functional
 
 from taut.kernels.program import Record
 
-# The order is that of taut.graph.steps.Function.
-_ACTIVATIONS: list[Callable[[Tensor, float], Tensor]] = [
-    lambda x, _: functional.silu(x),
-    lambda x, _: functional.gelu(x),
-    lambda x, _: functional.gelu(x, approximate="tanh"),
-    lambda x, _: functional.relu(x),
-    lambda x, limit: limit * torch.tanh(x / limit),
-]
+_ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "silu": lambda x, _: functional.silu(x),
+    "gelu": lambda x, _: functional.gelu(x),
+    "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
+    "relu": lambda x, _: functional.relu(x),
+    "tanh": lambda x, limit: limit * torch.tanh(x / limit),
+}
 
 
 def row_function(record: Record, upload: Callable[[np.ndarray], Tensor] = torch.tensor) -> Callable[..., Tensor]:
@@ -33,7 +32,7 @@ def row_function(record: Record, upload: Callable[[np.ndarray], Tensor] = torch.
             size = [numbers["size"]]
             return lambda x: norm(x.unflatten(1, [-1, *size]), size, **held, eps=numbers["epsilon"]).flatten(1)
         case "activate":
-            function, limit = _ACTIVATIONS[numbers["function"]], numbers["limit"]
+            function, limit = _ACTIVATIONS[record.names["function"]], numbers["limit"]
             return lambda x, *gated: function(x, limit) * gated[0] if gated else function(x, limit)
         case "add":
             return lambda left, right: torch.add(left, right, alpha=numbers["factor"])

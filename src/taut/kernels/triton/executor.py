@@ -93,7 +93,7 @@ class Program:
                 frequencies = torch.stack([*map(self._launcher.upload, tables)])
                 return lambda batch: _angles(batch, frequencies) * numbers["factor"]
             case "attend":
-                attention = Attention(self._launcher, numbers, self._tables)
+                attention = Attention(self._launcher, record, self._tables)
                 self._tables += attention.kv_heads
                 return lambda batch, q, k, v, angles=None: attention(batch.cache, q, k, v, angles)
             case "experts":

@@ -24,7 +24,7 @@ class KvCache(Cache):
 
     @property
     def fields(self) -> StateFields:
-        return {layer.step: (layer.numbers, layer.arrays) for layer in self.layout.layers}
+        return {layer.step: (layer.numbers, layer.arrays, layer.names) for layer in self.layout.layers}
 
     def new_states(self) -> list[State]:
         pages = KvPages(self.pool, self.layout, self.device)

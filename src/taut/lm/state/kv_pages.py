@@ -161,7 +161,7 @@ class KvPages(State):
             given = layer.arrays | {"lines": lines, "slots": np.ascontiguousarray(slots, np.int32), "angles": angles}
             tokens, pages = {"keys": keys, "values": values}, {"pages": self.pool.memory}
             read, written = (tokens, pages) if kind == "write_pages" else (pages, tokens)
-            self._device.run_job(Record(kind, layer.numbers | sizes, given | read, written))
+            self._device.run_job(Record(kind, layer.numbers | sizes, given | read, written, names=layer.names))
 
     def read(self, layer: Layer, rows: slice, slots: np.ndarray, angles: np.ndarray | None = None) -> list[np.ndarray]:
         """Return the keys and values in these slots of some of a layer's tables, as [slot][table][dimension]."""

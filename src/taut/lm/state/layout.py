@@ -13,7 +13,7 @@ from taut.kernels.program import floats
 
 LINE_BYTES = 64
 SIDES = ("keys", "values")
-# As native code numbers them, with the bits of a packed value. Palu's latents use the encoding f16.
+# Each encoding packs a value in this many bits. Palu's latents use the encoding f16.
 VALUE_BITS = {"f16": 16, "q8": 8, "q4": 4, "qjl": 2}
 
 
@@ -36,6 +36,7 @@ class Layer:
     tables: slice  # There is a page table for each KV head, or for each group that shares latents.
     observed: slice  # These are its columns among the queries of all layers.
     numbers: dict[str, float]
+    names: dict[str, str]
     arrays: dict[str, np.ndarray] = field(repr=False)
     page_bytes: tuple[int, int]  # These are the sizes of an open and of a packed page.
 
@@ -56,7 +57,7 @@ class Layout:
     def _add(self, step: Attend, rope: Rope | None, bases: Bases | None) -> None:
         heads = step.heads
         tables, key_width, value_width = heads.kv, heads.size, heads.size
-        numbers: dict[str, float] = {"encoding": list(VALUE_BITS).index(self.encoding), "head_size": heads.size}
+        numbers: dict[str, float] = {"head_size": heads.size}
         arrays = {"sketch": sketch_matrix(heads.size)} if self.encoding == "qjl" else {}
         if bases:
             tables, key_width, value_width = len(bases.keys), bases.keys.shape[2], bases.values.shape[2]
@@ -65,7 +66,8 @@ class Layout:
         numbers |= {"key_width": key_width, "value_width": value_width}
         rows = slice(self.tables, self.tables + tables)
         columns = slice(self.observed_width, self.observed_width + heads.queries * heads.size)
-        self.layers.append(Layer(step, rope, rows, columns, numbers, arrays, self._sizes(key_width, value_width)))
+        names, sizes = {"encoding": self.encoding}, self._sizes(key_width, value_width)
+        self.layers.append(Layer(step, rope, rows, columns, numbers, names, arrays, sizes))
         self.tables, self.observed_width = rows.stop, columns.stop
 
     def _sizes(self, key_width: int, value_width: int) -> tuple[int, int]:

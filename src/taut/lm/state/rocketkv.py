@@ -64,7 +64,7 @@ class RocketKV(Eviction):
 
     def reserve(self, count: int, segment: Segment | None) -> None:
         if self.index and segment:
-            segment.state |= {"digest": self.index.data, "selection": self.index.settings}
+            segment.state |= {"sparse_index": self.index.data, "selection": self.index.settings}
 
     def fork(self) -> Self:
         other = super().fork()

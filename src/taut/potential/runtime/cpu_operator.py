@@ -42,7 +42,7 @@ class OperatorBuilder:
             "narrow": narrow,
             "wide": invariants.layout.wide,
             "modes": architecture.modes,
-            "slots": invariants.backward.registers,
+            "registers": invariants.backward.registers,
             "invariants": count,
             "features": features.shape[1],
             "tanh": architecture.activation == "tanh",

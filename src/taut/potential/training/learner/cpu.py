@@ -81,7 +81,7 @@ class CpuLearner(Learner):
         def backward(loss: Prediction) -> None:
             force_grads = np.zeros((len(forces), 4), np.float32)
             force_grads[:, :3] = loss.forces
-            output_grads = {"force_pulls": force_grads, "virial_pulls": np.repeat(loss.virials, batch.sizes, axis=0)}
+            output_grads = {"force_grads": force_grads, "virial_grads": np.repeat(loss.virials, batch.sizes, axis=0)}
             input_grads, entry_rates = invariants.double_backward(inputs, entry_grads, edges.rates(output_grads))
             slope_grads = np.zeros_like(network.slopes)
             slope_grads[:, :count] = entry_rates * self._scale

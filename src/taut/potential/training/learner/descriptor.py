@@ -9,8 +9,6 @@ from taut.potential.formulas.invariants import MOMENTS, ROOTS, MomentLayout, mat
 from taut.potential.formulas.register_code import RegisterCode
 from taut.potential.training.frames import Batch
 
-_PASSES = ("moments", "forces", "rates", "tables")
-
 
 class EdgePasses:
     """The native passes over a batch's edges.
@@ -38,7 +36,7 @@ class EdgePasses:
     def _run(self, name: str, given: dict[str, np.ndarray], **shapes: tuple[int, ...]) -> list[np.ndarray]:
         results = {result: np.zeros(shape, np.float32) for result, shape in shapes.items()}
         arrays = self._arrays | {key: floats(values) for key, values in given.items()}
-        self._device.run_job(Record("edges", self._numbers | {"pass": _PASSES.index(name)}, arrays, results))
+        self._device.run_job(Record("edges", self._numbers, arrays, results, names={"pass": name}))
         return list(results.values())
 
     def moments(self) -> np.ndarray:
@@ -46,7 +44,7 @@ class EdgePasses:
 
     def forces(self, grads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the forces and each centre's virial (xx yy zz xy xz yz) from the energy's gradients in the moments."""
-        forces, virials = self._run("forces", {"pulls": grads}, forces=(self._atoms, 4), virials=(self._atoms, 6))
+        forces, virials = self._run("forces", {"grads": grads}, forces=(self._atoms, 4), virials=(self._atoms, 6))
         return forces[:, :3], virials
 
     def rates(self, output_grads: dict[str, np.ndarray]) -> np.ndarray:
@@ -67,7 +65,7 @@ class EdgePasses:
             "table_gradients": self._arrays["narrow_table"].shape,
             "pair_gradients": self._arrays["narrow_pairs"].shape,
         }
-        return self._run("tables", output_grads | {"pulls": grads, "loss_pulls": loss_grads}, **shapes)
+        return self._run("tables", output_grads | {"grads": grads, "loss_grads": loss_grads}, **shapes)
 
 
 class InvariantPasses:
@@ -101,8 +99,8 @@ class InvariantPasses:
     def _run(self, *given: np.ndarray) -> np.ndarray:
         (registers, arrays), values = self._codes[len(given) - 1], np.concatenate(given, axis=1, dtype=np.float32)
         results = np.empty((len(values), len(arrays["outputs"])), np.float32)
-        numbers: dict[str, float] = {"slots": registers, "atoms": len(values), "inputs": values.shape[1]}
-        self._device.run_job(Record("slots", numbers, arrays | {"values": values}, {"results": results}))
+        numbers: dict[str, float] = {"registers": registers, "atoms": len(values), "inputs": values.shape[1]}
+        self._device.run_job(Record("registers", numbers, arrays | {"values": values}, {"results": results}))
         return results
 
     def entries(self, inputs: np.ndarray) -> np.ndarray:
