@@ -32,7 +32,8 @@ void Executor::add_step(const Record& record) {
 
 void Executor::add_row_step(const Record& record, ReadRowStep read) {
     if (record.views.size() > kMaxRowViews) record.fail("views", "are too many");
-    add_row_work([this, views = all_views(record), function = read(record)](int row, int worker) {
+    const std::vector<View> views = all_views(record);
+    add_row_work([this, views, function = read(record)](int row, int worker) {
         float* starts[kMaxRowViews];
         for (size_t index = 0; index < views.size(); ++index) starts[index] = at(views[index], row, worker);
         function(starts);

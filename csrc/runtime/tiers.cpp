@@ -21,10 +21,14 @@ constexpr Library kLibraries[] = {
 }  // namespace
 
 std::vector<std::string> supported_tiers() {
-    std::vector<std::string> tiers;
-    for (const Library& library : kLibraries)
-        if (std::string_view(library.family) == kLibraries[0].family && os::cpu_runs(library.tier))
-            tiers.push_back(library.tier);
+    // The answer is kept, since asking the CPU is slow in a virtual machine.
+    static const std::vector<std::string> tiers = [] {
+        std::vector<std::string> found;
+        for (const Library& library : kLibraries)
+            if (std::string_view(library.family) == kLibraries[0].family && os::cpu_runs(library.tier))
+                found.push_back(library.tier);
+        return found;
+    }();
     return tiers;
 }
 

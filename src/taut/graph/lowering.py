@@ -16,7 +16,7 @@ from taut.graph.weights import Weights
 from taut.kernels.program import Record, matrix_record
 
 # A cache gives each step with state the numbers, arrays and names that describe that state to the kernels.
-StateFields = Mapping[Step, tuple[Mapping[str, float], Mapping[str, np.ndarray]]]
+StateFields = Mapping[Step, tuple[Mapping[str, float], Mapping[str, np.ndarray], Mapping[str, str]]]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ Bytes:  pages have the CPU's sizes and numbers, in an order that suits a GPU. An
         A packed one has keys, then values: a word for each channel with a BF16 offset above a BF16 step, then codes as
         [slot][padded dimension]. At 4 bits, the slots s and s + 32 share a byte.
 Needs:  pieces, which are runs of one sequence's new tokens that lie in one page. PIECE_FIELDS lists their numbers.
-Twin:   taut.graph.torch_executor for open pages, and taut.lm.state.reference.round_channels for packed ones.
+Twin:   taut.graph.torch_executor for open pages, and taut.lm.state.reference_attention for packed ones.
 """
 
 import math
