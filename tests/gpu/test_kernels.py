@@ -11,10 +11,12 @@ from steps import product
 from triton.runtime import interpreter
 
 import taut
+from taut.formats.dense import DenseMatrix
 from taut.graph.steps import Heads
 from taut.kernels.triton import gpu as gpu_module
 from taut.kernels.triton import matrix
 from taut.kernels.triton.products import table_assembly
+from taut.kernels.triton.repacking import repack
 
 # Alignment changes only what the compiler makes of a kernel.
 RUNNABLE = CHECKS if triton.knobs.runtime.interpret else CHECKS | ALIGNED_CHECKS
@@ -104,3 +106,11 @@ def test_the_check_on_first_use_finds_a_wrong_or_broken_kernel(gpu, monkeypatch)
     monkeypatch.setattr(matrix, "transform", None)
     with pytest.raises(taut.TautError, match=r"cannot run \(TypeError"):
         gpu_module.check_kernels(gpu.launcher)
+
+
+def test_a_format_without_a_repacker_is_refused_even_if_its_base_class_has_one():
+    class Future(DenseMatrix):
+        label = "future"
+
+    with pytest.raises(taut.ModelError, match="no GPU kernel for future weights"):
+        repack(Future.of(np.ones((2, 2), np.float32)))

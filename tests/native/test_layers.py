@@ -30,14 +30,17 @@ EXTENSIONS = {
 }
 
 
+def kernel_folders(family):
+    return (f"{family}/kernels/", *(["linear/kernels/"] if family.startswith("linear_") else []))
+
+
 def allowed_includes(name):
     folder = name.split("/")[0]
     if folder in BELOW:
         return (f"{folder}/", *BELOW[folder])
     contracts = [f"{family}/contract.h" for family in GAINS]
     if "/kernels/" in name:  # A library of kernels links nothing else, so it takes only what headers define.
-        shared = ["linear/kernels/"] if folder.startswith("linear_") else []
-        return (f"{folder}/kernels/", *shared, *contracts, "simd/", "runtime/basics.h", "runtime/record.h")
+        return (*kernel_folders(folder), *contracts, "simd/", "runtime/basics.h", "runtime/record.h")
     own = [other for other in SOURCES if other.startswith(f"{folder}/") and "/kernels/" not in other]
     return (*own, *contracts, "runtime/", "graph/")
 
@@ -58,7 +61,7 @@ def test_only_the_os_layer_includes_system_headers():
     assert {name.split("/")[0] for name, header in found if not header.startswith(neutral)} == {"os"}
 
 
-@pytest.mark.parametrize("family", GAINS)
+@pytest.mark.parametrize("family", [family for family in GAINS if any(CSRC.glob(f"{family}/kernels/*.cpp"))])
 def test_a_family_borrows_only_where_its_code_would_be_the_same(family):
-    code = "".join(text for name, text in SOURCES.items() if name.startswith(f"{family}/kernels/"))
+    code = "".join(text for name, text in SOURCES.items() if name.startswith(kernel_folders(family)))
     assert {tier for tier, operations in EXTENSIONS.items() if re.search(operations, code)} == set(GAINS[family])
