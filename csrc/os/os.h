@@ -1,5 +1,5 @@
-// Declares everything that native code needs from the operating system. A port replaces only the sources in this
-// folder.
+// Declares everything that native code needs from the operating system.
+// A port replaces only the sources in this folder.
 #pragma once
 
 #include <cstddef>

@@ -2,7 +2,7 @@
 // Order:  a query meets the pages in rising order, in segments that are joined in rising order, and a hidden slot adds
 //         exactly zero. It reads its own page and the first one open, and the others packed if the encoding packs. So
 //         its result depends on neither the queries beside it nor the threads that share the segments.
-// Twin:   taut.graph.torch_executor, and taut.lm.state.reference for the packed encodings.
+// Twin:   taut.graph.torch_executor, and taut.lm.state.reference_attention for the packed encodings.
 #include "attention/kernels/latents.h"
 #include "attention/kernels/packed_pages.h"
 #include "attention/kernels/sparse_index.h"

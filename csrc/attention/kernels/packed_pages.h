@@ -2,7 +2,7 @@
 // A page's steps are folded into the query, which is then rounded to 8 bits; so are the page's softmax weights. Both
 // roundings multiply only a code's distance from the middle. The offsets' share is added in floats.
 // Speed:  bound by memory for one query, so each load also fetches the same line of the next page.
-// Twin:   taut.lm.state.reference.
+// Twin:   taut.lm.state.reference_attention.
 #pragma once
 
 #include "attention/kernels/packing.h"

@@ -5,7 +5,7 @@
 //         the other channels and of those, and the signs of the two sketches.
 // Codes:  a word holds 32 / bits steps of the sum that attention takes, so four at a time go into a byte dot product.
 //         Keys have a word for each slot side by side, and values one for each channel.
-// Twin:   taut.lm.state.reference.
+// Twin:   taut.lm.state.reference_attention.
 #pragma once
 
 #include <cmath>

@@ -2,7 +2,7 @@
 // Bytes:  see SparseIndex in contract.h. A row is the fp32 scales of a key and a value, then their codes:
 //         number = offset + step * scale * code. With 4 bits, byte i holds channel i below channel i + padded / 2.
 // Speed:  bound by memory, in scattered reads, so rows are fetched a block before their turn.
-// Twin:   taut.lm.state.reference.
+// Twin:   taut.lm.state.reference_attention.
 #pragma once
 
 #include "attention/kernels/softmax.h"

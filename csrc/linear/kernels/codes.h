@@ -1,5 +1,5 @@
-// Reads what the packed layouts share: bit planes, runs of variable length and scales. docs/formats.md has the bit
-// order.
+// Reads what the packed layouts share: bit planes, runs of variable length and scales.
+// docs/formats.md has the bit order.
 #pragma once
 
 #include "linear/kernels/blocks.h"
@@ -28,8 +28,8 @@ TAUT_INLINE Words read_codes(const uint8_t* unit, int quad) {
            read_plane<kBits, kQuads, 1>(unit, quad);
 }
 
-// Points into a tile's run of values. One `keep_inside` for each unit is enough, since kRunPadding bytes follow the
-// last.
+// Points into a tile's run of values.
+// One `keep_inside` for each unit is enough, since kRunPadding bytes follow the last run.
 struct Run {
     const uint8_t* at;
 

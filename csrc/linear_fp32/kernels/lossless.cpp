@@ -7,8 +7,8 @@ namespace {
 
 constexpr int kLosslessLines = 11;
 
-// A unit has three planes of exponent codes, then a byte of sign and mantissa for each weight. Code 0 takes a byte of
-// the run.
+// A unit has three planes of exponent codes, then a byte of sign and mantissa for each weight.
+// Code 0 takes a byte of the run.
 struct LosslessReader : RunReader<64 * kLosslessLines> {
     Words exponents;
 

@@ -41,7 +41,7 @@ class AmxProduct {
 
     // A short panel repeats its last tile.
     template <class Reader>
-    void run(int first, int last) {
+    __attribute__((noinline)) void run(int first, int last) {
         const Reader reader(matrix_);
         const GroupedShape shape(matrix_);
         const int span = kMaxGroup / matrix_.group * shape.group_units;

@@ -1,7 +1,7 @@
 // Computes an atom's moments over its narrow channels, and its energy's gradient along each edge. A lane is an edge.
 // Order:  the two envelope sums, degree 0, then [channel][monomial] for each higher degree. Directions enter as the
-//         monomials of taut.potential.formulas.harmonics; the register code turns those into harmonics, once for each
-//         atom.
+//         monomials of taut.potential.formulas.harmonics.
+//         The register code turns those into harmonics, once for each atom.
 // Twin:   taut.potential.runtime.reference.
 #pragma once
 
