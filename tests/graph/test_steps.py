@@ -52,7 +52,7 @@ def test_only_a_row_step_takes_its_input_one_row_at_a_time(original):
     def is_per_worker(kind):
         source = open_source(original)
         plan = Plan.mapping(8, lambda plan, x: plan.apply(kind, [plan.activate("relu", x)], 8))
-        states = {plan.steps[-1]: ({}, {})}
+        states = {plan.steps[-1]: ({}, {}, {})}
         return lower(plan.steps, source.weights, [plan.buffers[0], plan.result], 1, states)[2].numbers["per_worker"]
 
     assert (is_per_worker(Novel), is_per_worker(Recurrent)) == (1, 0)
