@@ -13,7 +13,7 @@ from packed import random_grouped, search_for, weights_of
 from steps import Steps, attention, on_the_input_grid, product
 
 from taut.fit import reference
-from taut.fit.feedback import error_feedback, no_feedback
+from taut.fit.gptq import error_feedback, no_feedback
 from taut.fit.rounding import search_codes
 from taut.fit.statistics import row_factors, second_moment
 from taut.fit.transforms import transform_rows

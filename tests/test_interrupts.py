@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 import taut
 from taut.fit import lapack
 from taut.fit.factoring import LowRank
-from taut.fit.feedback import no_feedback
+from taut.fit.gptq import no_feedback
 from taut.fit.rotated import Rotated
 from taut.fit.rounding import round_columns, scale_factors
 from taut.interrupts import interruptible

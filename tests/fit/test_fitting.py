@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from taut.errors import TautWarning
 from taut.fit.allocation import Frontier, allocate_bits
-from taut.fit.feedback import error_feedback
+from taut.fit.gptq import error_feedback
 from taut.fit.rounding import round_columns, scale_factors
 from taut.fit.statistics import row_factors, second_moment
 from taut.formats.grouped import Grid

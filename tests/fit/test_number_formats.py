@@ -11,9 +11,9 @@ from fitting import WEIGHTS, correlated, fitted, normal, site_of, squared_error
 from taut.fit import conversion, low_bit_activations
 from taut.fit.conversion import Absmax, Microscaled, NormalFloat, Nvfp4, Posit, SmallFloat, nearest_codes
 from taut.fit.cubic import Cubic, curve
-from taut.fit.gptq_pass import gptq_pass, inverse_factor
 from taut.fit.higgs import Higgs
 from taut.fit.low_bit_activations import NarrowInputs, OutlierBlocks, group_for_ratio
+from taut.fit.pruning_pass import inverse_factor, pruning_pass
 from taut.fit.spqr import Spqr
 from taut.formats.grouped import powers_of_two
 from taut.formats.levels import LevelMatrix
@@ -145,7 +145,7 @@ def test_the_pass_is_gptq():
     for j in range(200):
         expected[:, j:] -= np.outer((expected[:, j] - np.rint(expected[:, j])) / upper[j, j], upper[j, j:])
     columns = np.pad(WEIGHTS.T, ((0, 24), (0, 0)))
-    gptq_pass(columns, inverse_factor(moment.astype(np.float32), 0.01, "w"), lambda j: np.rint(columns[j]))
+    pruning_pass(columns, inverse_factor(moment.astype(np.float32), 0.01, "w"), lambda j: np.rint(columns[j]))
     assert (np.rint(columns[:200].T) == np.rint(expected)).all(axis=1).mean() > 0.9
 
 

@@ -7,7 +7,7 @@ import pytest
 from packed import KINDS, random_grouped
 
 from taut.errors import InputError
-from taut.fit.feedback import no_feedback
+from taut.fit.gptq import no_feedback
 from taut.fit.rounding import round_columns
 from taut.formats.grouped import Grid
 from taut.graph.lowering import lower, with_selection

@@ -3,7 +3,7 @@ import pytest
 from packed import search_for
 
 from taut.fit import reference
-from taut.fit.feedback import error_feedback, no_feedback
+from taut.fit.gptq import error_feedback, no_feedback
 from taut.fit.rounding import search_codes
 from taut.fit.statistics import row_factors, second_moment
 from taut.fit.transforms import transform_moment

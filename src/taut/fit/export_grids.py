@@ -8,7 +8,7 @@ import numpy as np
 from taut.errors import ModelError
 from taut.fit.conversion import divided, float_grid, to_half
 from taut.fit.exact import Lossless
-from taut.fit.feedback import Feedback, error_feedback, no_feedback
+from taut.fit.gptq import Feedback, error_feedback, no_feedback
 from taut.fit.method import Method, Site
 from taut.fit.rotated import DAMPING, LOOKED_UP_DAMPING
 from taut.fit.rounding import Rounded, ScaleSearch, scale_factors, search_codes

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from taut.fit.feedback import Feedback, error_feedback
+from taut.fit.gptq import Feedback, error_feedback
 from taut.fit.method import Method, Site
 from taut.fit.rotated import DAMPING, GROUPS, Rotated
 from taut.fit.rounding import quantize

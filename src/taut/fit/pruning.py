@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from taut.fit.conversion import divided, to_half
-from taut.fit.gptq_pass import BLOCK_COLUMNS, gptq_pass, inverse_factor
 from taut.fit.method import Method, Site
+from taut.fit.pruning_pass import BLOCK_COLUMNS, inverse_factor, pruning_pass
 from taut.fit.rotated import Rotated
 from taut.fit.rounding import normalized
 from taut.fit.transforms import balancing_transform
@@ -154,7 +154,7 @@ class Pruned(Method):
             levels[j] = np.clip(np.rint(divided(columns[j], steps[j // GROUP])), -half, half - 1) * mask[j]
             return np.asarray(levels[j] * steps[j // GROUP])
 
-        gptq_pass(columns, factor, settle)
+        pruning_pass(columns, factor, settle)
         return Sparse(levels[:inputs].T, mask[:inputs].T, steps.T, self.bits, GROUP, scale, transform)
 
     def _prepare(self, site: Site) -> tuple[Transform | None, np.ndarray]:

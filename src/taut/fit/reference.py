@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from taut.fit.feedback import Feedback
+from taut.fit.gptq import Feedback
 from taut.fit.rounding import Rounded, ScaleSearch
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from taut.fit.feedback import Feedback, error_feedback, no_feedback
+from taut.fit.gptq import Feedback, error_feedback, no_feedback
 from taut.fit.method import Method, Site
 from taut.fit.rounding import quantize
 from taut.fit.transforms import balancing_transform, transform_moment

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taut.fit.feedback import Feedback
+from taut.fit.gptq import Feedback
 from taut.fit.statistics import column_energy, largest_size
 from taut.fit.transforms import transform_rows
 from taut.formats.grouped import Grid, GroupedMatrix, pack_scales

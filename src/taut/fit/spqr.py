@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from taut.fit.conversion import divided, float_grid
-from taut.fit.gptq_pass import gptq_pass, inverse_factor
 from taut.fit.method import Method, Site
+from taut.fit.pruning_pass import inverse_factor, pruning_pass
 from taut.fit.rounding import normalized
 from taut.formats.composite import Blocks, Chain, Gather
 from taut.formats.levels import HALF_UNIT, LevelMatrix, pack_nested
@@ -62,7 +62,7 @@ class Spqr(Method):
             outliers[j] = np.where(np.square(miss) * costs[j] > limit, miss, 0)
             return np.asarray(columns[j] - miss + outliers[j])
 
-        gptq_pass(columns, factor, settle)
+        pruning_pass(columns, factor, settle)
         grid = float_grid(f"{self.bits}-bit SpQR", np.arange(1 << self.bits, dtype=np.float32), _GROUP, "nested")
         dense = LevelMatrix(outputs, inputs, grid, scale, pack_codes(codes.T, self.bits), np.stack(nested, axis=1))
         listed = ListedMatrix.of(outliers[:inputs].T, scale)

@@ -7,7 +7,7 @@ import numpy as np
 
 from taut.errors import InputError
 from taut.fit.allocation import Frontier
-from taut.fit.feedback import no_feedback
+from taut.fit.gptq import no_feedback
 from taut.fit.rotated import Rotated
 from taut.fit.rounding import round_columns, scale_factors
 from taut.formats.grouped import GroupedMatrix

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from taut.fit import lapack
-from taut.fit.feedback import error_feedback
+from taut.fit.gptq import error_feedback
 from taut.formats.transform import pad_square
 
 BLOCK_COLUMNS = 128
@@ -22,7 +22,7 @@ def inverse_factor(moment: np.ndarray, damping: float, name: str) -> np.ndarray:
     return np.asarray(inverse / np.sqrt(feedback.importance)[:, None])
 
 
-def gptq_pass(columns: np.ndarray, factor: np.ndarray, settle: Callable[[int], np.ndarray]) -> None:
+def pruning_pass(columns: np.ndarray, factor: np.ndarray, settle: Callable[[int], np.ndarray]) -> None:
     """Replace each column j by `settle(j)`, and let the later columns absorb the difference.
 
     `columns` is [input][output]. Updates are batched: when j is a multiple of 16, the columns up to the next multiple
