@@ -62,7 +62,10 @@ def compress(
     ] = None,
     kv: Annotated[
         list[str] | None,
-        typer.Option(metavar="METHOD", help="Also calibrate the KV cache method palu or kvtc. May be repeated."),
+        typer.Option(
+            metavar="METHOD",
+            help="Also calibrate palu (for `run --kv palu`) or kvtc (for `run --kv-store`). May be repeated.",
+        ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR.")] = False,
     threads: Threads = None,

@@ -27,7 +27,9 @@ Think = Annotated[
     ),
 ]
 Seed = Annotated[int | None, typer.Option(help="The random seed, which makes sampling reproducible.")]
-Stop = Annotated[list[str] | None, typer.Option(help="Stop generating at this text. You may give several.")]
+Stop = Annotated[
+    list[str] | None, typer.Option(metavar="TEXT", help="Stop generating at this text. You may give several.")
+]
 JsonSchema = Annotated[
     str | None,
     typer.Option(

@@ -54,11 +54,12 @@ class Conversion(Method):
     """A method that rounds each group to the nearest levels of a table, which a subclass supplies with its scales."""
 
     @abstractmethod
-    def grid(self, inputs: int) -> FloatGrid: ...
+    def grid(self, inputs: int) -> FloatGrid:
+        """Return the levels, the group size and the type of the scales, for rows of this length."""
 
     @abstractmethod
     def convert(self, groups: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Return the codes, and then each stored parameter as [output][group][1]."""
+        """Return the codes for weights of [output][group][input], then each stored parameter as [output][group][1]."""
 
     def tensor_scale(self, peak: float, levels: np.ndarray) -> float:
         return matrix_scale(peak / float(levels.max()) / 256)

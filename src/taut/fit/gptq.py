@@ -3,6 +3,9 @@
 Write the Hessian as H = U D U^T, with U unit upper triangular. The loss e H e^T of a row's error e is then the sum over
 columns of D[j] (e[j] + sum over i < j of e[i] U[i, j])^2. So each column in turn is rounded toward the value that
 cancels the errors made before it.
+
+The Hessian comes from `Site.moment` in method.py. `search_codes` in rounding.py then runs the feedback, in the kernel
+csrc/fitting/kernels/rounding.h.
 """
 
 import warnings

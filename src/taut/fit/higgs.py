@@ -19,7 +19,7 @@ from taut.formats.transform import Transform
 from taut.store.slabs import slabs
 
 _TOP_LEVEL = 63
-_CELLS = 384  # The table that finds the nearest point has this many along each axis, two for each level.
+_CELLS = 384  # The table that finds the nearest point has this many cells along each axis, two for each level.
 
 
 def _normal_points(count: int, dimensions: int) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""Run GPTQ's pass over the columns, for methods that also decide which weights to prune or to keep exact."""
+"""Run GPTQ's pass over the columns in NumPy, for SparseGPT and SpQR.
+
+They also decide which weights to prune or to keep exact. Plain GPTQ runs in a native kernel instead: see gptq.py.
+"""
 
 from collections.abc import Callable
 

@@ -32,7 +32,7 @@ def tensor_step(rows: np.ndarray, top: int) -> float:
 class Slim(Method):
     pattern: str = "2:4"
     bits: int = 4
-    rank_share: float = 0.1  # Of the matrix's smaller side.
+    rank_share: float = 0.1  # The rank is this share of the matrix's smaller side.
     factor_bits: int = 8
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Compute the statistics of weights and activations that the methods need."""
+"""Compute GPTQ's Hessian, and the other statistics of weights and activations that the methods need."""
 
 import numpy as np
 
@@ -38,9 +38,9 @@ def row_factors(inputs: np.ndarray, cap: float) -> np.ndarray:
 
 
 def second_moment(inputs: np.ndarray, factors: np.ndarray, device: Device) -> np.ndarray:
-    """Return X^T X of the rows times their factors. They are rounded to int8, which adds far less noise than damping.
+    """Return the Hessian X^T X, where X is the rows times their factors.
 
-    Twin: taut.fit.reference.second_moment.
+    X is rounded to int8, which adds far less noise than damping does. Twin: taut.fit.reference.second_moment.
     """
     rows, columns = inputs.shape
     moment = np.zeros((columns, columns), np.float32)

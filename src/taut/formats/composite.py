@@ -11,7 +11,7 @@ from taut.interrupts import interruptible
 
 @dataclass(frozen=True, eq=False)
 class RowMap(Matrix):
-    """A map so cheap that it runs while a row is prepared for the next product. It only occurs before one."""
+    """A cheap map that runs while a row is prepared for a product. It must be followed by a product."""
 
     def decode(self) -> np.ndarray:
         return self.follow(np.eye(self.outputs, dtype=np.float32))

@@ -1,4 +1,4 @@
-"""Small integers in int32 words, from the low bits up, as GPTQ, AWQ and compressed-tensors pack them."""
+"""Pack small integers into int32 words, from the low bits up, as GPTQ, AWQ and compressed-tensors do."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ def word_count(count: int, bits: int) -> int:
 
 
 def unpack_words(words: np.ndarray, bits: int, count: int) -> np.ndarray:
-    """Along each row. A number may lie across two words."""
+    """Unpack the first `count` integers of each row. A number may lie across two words."""
     data = np.ascontiguousarray(words).view(np.uint8)
     if 8 % bits == 0:
         parts = [data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]

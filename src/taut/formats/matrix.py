@@ -43,7 +43,8 @@ class Matrix(ABC):
         self.check()
 
     @abstractmethod
-    def check(self) -> None: ...
+    def check(self) -> None:
+        """Raise ValueError, naming what was found, unless the fields agree. They may come from a damaged file."""
 
     @property
     @abstractmethod

@@ -1,1 +1,1 @@
-"""The door to native code."""
+"""Run records on a device: a CPU through the native kernels, or a GPU through Triton."""

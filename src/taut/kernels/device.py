@@ -17,7 +17,7 @@ MAX_THREADS = 1024
 
 
 class Device(ABC):
-    tier: str  # Names its kernels.
+    tier: str  # Names the instruction set, or the GPU.
     threads: int  # Counts the CPU's threads.
     is_gpu = False
 

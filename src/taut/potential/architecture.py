@@ -62,7 +62,7 @@ class Architecture:
     hidden: tuple[int, ...]
     activation: str
     charge_state: bool = False
-    default_state: tuple[int, int] | None = None  # Charge and multiplicity.
+    default_state: tuple[int, int] | None = None  # Holds the charge and the multiplicity.
     floor: float = 0.0  # If set, shorter distances are smoothly clamped to this before the radial network.
 
     def __post_init__(self) -> None:

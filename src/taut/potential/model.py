@@ -8,7 +8,7 @@ import numpy as np
 
 from taut.potential.architecture import CHARGES, OPTIONAL, Architecture
 
-State = tuple[int, int] | None  # Charge and multiplicity, for a model that takes them.
+State = tuple[int, int] | None  # Holds the charge and the multiplicity, for a model that takes them.
 UNTRAINED = ("mean", "stddev", "fitted_energies", "reference_energies", "closest")
 
 

@@ -11,7 +11,7 @@ from taut.store.memory_copies import fit_in_memory, unchanged
 from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, read_object, refuse_lfs_pointer
 
-# In transformers' order of preference. Any other weight file in the folder is ignored.
+# These are in transformers' order of preference. Any other weight file in the folder is ignored.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 

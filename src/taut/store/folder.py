@@ -21,7 +21,7 @@ from taut.store.text import FETCH_AGAIN, read_object
 FORMAT_VERSION = 3
 _SUBFOLDER_VERSION = 4  # Only a folder with named templates gets this, so that earlier releases still open the others.
 MANIFEST = "taut.json"
-# Not model.safetensors: a loader that does not know the format must find no weights, rather than wrong ones.
+# The name is not model.safetensors, so a loader that does not know the format finds no weights instead of wrong ones.
 WEIGHTS = "weights.safetensors"
 CARD = "README.md"
 POTENTIAL = "potential.json"  # Only the folder of an interatomic potential has it.
@@ -33,7 +33,7 @@ NAMED_TEMPLATES = "additional_chat_templates"  # This subfolder has a NAME.jinja
 class Manifest:
     files: dict[str, dict[str, Any]]  # Holds each file's size and checksum, or {} if its owner may edit it.
     about: dict[str, Any]  # Says how the model was made, and what was measured.
-    version: int = 1  # The oldest format version that can describe this folder.
+    version: int = 1  # This is the oldest format version that can describe this folder.
 
 
 def is_taut_folder(folder: Path) -> bool:

@@ -13,7 +13,8 @@ from taut.interrupts import interruptible
 from taut.store.checkpoint import ENTRY_FILES, read_index
 from taut.store.folder import CARD, MANIFEST, NAMED_TEMPLATES, WEIGHTS
 
-_REVISION = re.compile(r"(?!.*\.\.)[^\s\x00-\x1f/~^:?*\[\\][^\s\x00-\x1f~^:?*\[\\]*")  # What git allows in a reference.
+# This matches what git allows in a reference.
+_REVISION = re.compile(r"(?!.*\.\.)[^\s\x00-\x1f/~^:?*\[\\][^\s\x00-\x1f~^:?*\[\\]*")
 _HUB_NAME = re.compile(rf"\w[\w.-]*(/\w[\w.-]*)?(@{_REVISION.pattern})?", re.ASCII)
 # A model runs without these.
 _OPTIONAL_FILES = ("LICENSE", "NOTICE", CARD, "pytorch_model.bin.index.json", NAMED_TEMPLATES)

@@ -20,7 +20,7 @@ from taut.system.files import large_temporary_folder
 from taut.system.memory import MemoryMap, map_file, page_out, prefer_huge_pages
 
 ALIGNMENT = 64
-MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.
 
 
 class TensorFile:

@@ -35,7 +35,7 @@ class WrittenFiles:
                     self.entries = {name: {} for name in (WEIGHTS, MODULE, POTENTIAL)}
 
     def is_model(self) -> bool:
-        """Return whether the folder holds a model, even a damaged one. A manifest copied among other files is none."""
+        """Return whether the folder holds a model, even a damaged one. A stray copy of a manifest does not count."""
         if not self.entries:
             return False
         is_alone = [path.name for path in self._folder.iterdir()] == [MANIFEST]

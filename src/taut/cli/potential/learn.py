@@ -22,7 +22,9 @@ Steps = Annotated[
     int | None, typer.Option(metavar="N", help="Train for this many steps instead, which makes the run reproducible.")
 ]
 BatchAtoms = Annotated[int, typer.Option(metavar="ATOMS", help="Batch size in atoms, summed over all ranks.")]
-Rate = Annotated[float | None, typer.Option(help="The peak learning rate.")]
+Rate = Annotated[
+    float | None, typer.Option(help="The peak learning rate.  [default: 0.005, or 0.0003 when fine-tuning]")
+]
 Seed = Annotated[int, typer.Option(help="Random seed for the initial weights, the validation split and the shuffling.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR, or another run's checkpoint.")]
 
@@ -113,7 +115,7 @@ def distill(
     minutes: Minutes = None,
     steps: Steps = None,
     temperature: Annotated[
-        float, typer.Option(metavar="K", help="Highest temperature of the MD that samples training frames.")
+        float, typer.Option(metavar="K", help="Highest temperature of the MD that samples training frames, in kelvin.")
     ] = 2000.0,
     batch: BatchAtoms = 200,
     rate: Rate = None,

@@ -31,7 +31,9 @@ Charge = Annotated[
 Multiplicity = Annotated[
     int | None, typer.Option(help="Spin multiplicity, for a model that takes one.  [default: as for --charge]")
 ]
-Key = Annotated[str | None, typer.Option(metavar="KEY", help="Read this label only from this key of the data.")]
+Key = Annotated[
+    str | None, typer.Option(metavar="KEY", help="The data's key for this label.  [default: any of the usual keys]")
+]
 
 
 def named_keys(*keys: str | None) -> dict[str, str]:

@@ -87,7 +87,8 @@ def md(
     steps: Annotated[int, typer.Option(help="Total number of steps, including those of a resumed run.")],
     ensemble: Annotated[str, typer.Option(metavar="nve|nvt|npt", help="The thermodynamic ensemble.")] = "nvt",
     temperature: Annotated[
-        float | None, typer.Option(metavar="K", help="Target temperature, or the initial one in nve.  [default: 300]")
+        float | None,
+        typer.Option(metavar="K", help="Target temperature in kelvin, or the initial one in nve.  [default: 300]"),
     ] = None,
     pressure: Annotated[float, typer.Option(metavar="GPA", help="Target pressure for npt, in GPa.")] = 0.0,
     timestep: Annotated[float, typer.Option(metavar="FS", help="Time step, in femtoseconds.")] = 1.0,

@@ -9,7 +9,7 @@ from taut.kernels.device import PAGE_SLOTS
 from taut.kernels.program import Record
 from taut.kernels.triton.attention import PIECE_FIELDS, Cache
 
-_NO_TABLES = np.zeros((0, 2, 0), np.int32)  # A program without attention has none.
+_NO_TABLES = np.zeros((0, 2, 0), np.int32)  # A program without attention has no page tables.
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ def check_kernels(launcher: Launcher) -> None:
                 found, expected = y.cpu().numpy(), matrix.multiply(x)
         except MemoryError:
             raise
-        except Exception as problem:  # Triton and the driver raise every kind.
+        except Exception as problem:  # Triton and the driver raise errors of every type.
             detail = (str(problem).strip().splitlines() or [""])[-1]
             raise TautError(f"A GPU kernel cannot run ({type(problem).__name__}: {detail:.300}). {advice}") from problem
         if not (error := np.linalg.norm(found - expected) / np.linalg.norm(expected)) < _CHECK_TOLERANCE:

@@ -13,7 +13,7 @@ from torch import Tensor
 from taut.kernels.triton.launcher import Launcher
 
 _MAX_IMAGES = 1 << 17
-_MAX_CANDIDATES = 1 << 19  # For one atom.
+_MAX_CANDIDATES = 1 << 19  # One atom may have this many candidate neighbours.
 _CANDIDATES_AT_ONCE = 1 << 24
 
 
@@ -107,4 +107,4 @@ class NeighbourList:
             counts.append(torch.bincount(centres[near] - start, minlength=len(own) // 9))
             listed.append(others[near].int())
         self.starts = torch.cat([keys.new_zeros(1), *counts]).cumsum(0)
-        self.listed = torch.cat([*listed, self.owners[:1]])  # Never empty, so that it has an address.
+        self.listed = torch.cat([*listed, self.owners[:1]])  # An empty tensor would have no address.

@@ -52,7 +52,7 @@ class Pairs:
     first: str
     between: str
     last: str
-    empty: str  # Replaces all of that when there are no arguments.
+    empty: str  # A call without arguments has this text in place of the pairs.
     string_opening: str
     string_closing: str
     other_opening: str

@@ -47,7 +47,7 @@ def keys_and_values(
 
 
 class Moment:
-    """A moment sums the outer products of rows that arrive in batches."""
+    """A second moment sums the outer products of rows that arrive in batches."""
 
     def __init__(self, width: int, dtype: type = np.float64) -> None:
         self.count, self.sum = 0, np.zeros(width)

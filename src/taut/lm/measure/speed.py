@@ -148,7 +148,7 @@ def _products(step: Step) -> list[tuple[Linear, float]]:
 
 
 def measure_limits(engine: Engine, speed: Speed) -> Limits:
-    rows, token_bytes, work = speed.prompt, 0.0, [0.0, 0.0]  # It counts multiply-adds in fp32 and in int8.
+    rows, token_bytes, work = speed.prompt, 0.0, [0.0, 0.0]  # Counts the multiply-adds in fp32 and in int8.
     for step in with_selection(engine.plan.steps):
         if isinstance(step, Select):
             rows = 1

@@ -100,7 +100,7 @@ class ChatTemplate:
         except RecursionError:
             raise InputError("The messages are nested too deeply for the chat template. Flatten them.") from None
         except InputError as problem:
-            if effort and "reasoning_effort" in template.variables and with_level:  # It may know other levels.
+            if effort and "reasoning_effort" in template.variables and with_level:  # The level may be the problem.
                 return self.apply(messages, tools, options, with_level=False)
             raise InputError(unescaped(str(problem))[:1000]) from None
         text = _left_open(text) if continues else text

@@ -96,7 +96,7 @@ class ReplyText:
         stops: StopStrings,
         kept: str = "",
     ) -> None:
-        """The reply continues the text of `context`. Special tokens that are part of `kept` are shown too."""
+        """Start a reply that continues the text of `context`. Special tokens in `kept` are shown too."""
         self.end_tokens, self._stops, self._kept = end_tokens, stops, kept
         self._special = tokenizer.hidden_tokens
         self._detokenizer = Detokenizer(tokenizer, context)

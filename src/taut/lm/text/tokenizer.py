@@ -11,7 +11,7 @@ import tokenizers
 from taut.errors import InputError, ModelError
 from taut.store.text import FETCH_AGAIN, read_object, read_text
 
-_PIECE_CHARACTERS = 16_384  # Encoding so many takes some milliseconds and megabytes.
+_PIECE_CHARACTERS = 16_384  # Encoding a piece of this length takes a few milliseconds and megabytes.
 
 
 def has_tokenizer(folder: Path) -> bool:

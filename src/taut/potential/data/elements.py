@@ -76,7 +76,7 @@ def element_of_type(source: Path, what: str, names: Sequence[str], mass: float |
 
 def _element_of_mass(source: Path, what: str, mass: float) -> str:
     distances = np.abs(atomic_masses - mass)
-    distances[0] = np.inf  # ASE's dummy element.
+    distances[0] = np.inf  # Number 0 is ASE's dummy element.
     rounding = 0.5 if mass == round(mass, 0) else 0.1 if mass == round(mass, 1) else 0
     near = [chemical_symbols[number] for number in np.flatnonzero(distances <= max(rounding, _OLDER_TABLES))]
     if distances.min() <= _EXACT and (len(near) == 1 or not rounding):

@@ -42,7 +42,7 @@ _HARMONICS: dict[int, list[tuple[float, dict[str, int]]]] = {
     ],
 }
 
-# [m][row][column]: the symmetric traceless matrix that a degree-2 vector stands for.
+# These are the symmetric traceless matrices that a degree-2 vector stands for, as [m][row][column].
 QUADRUPOLES = np.array(
     [
         [[0, 1, 0], [1, 0, 0], [0, 0, 0]],

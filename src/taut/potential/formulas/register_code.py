@@ -19,7 +19,7 @@ class RegisterCode:
     registers: int
     # The caller fills each key's register with (x + constant)^(-1/2), where x is in the value's register.
     roots: dict[int, int]
-    sums: dict[int, list[Term]] = field(default_factory=dict)  # Keyed by the output register, in running order.
+    sums: dict[int, list[Term]] = field(default_factory=dict)  # Maps each output register to its sum, in running order.
 
     def allocate(self, count: int) -> list[int]:
         self.registers += count

@@ -25,20 +25,20 @@ from taut.potential.data.reference_energies import element_shares, fit_constants
 _RATIO = 15  # An outlier's error is this many times the median, both of all frames and of the similar ones.
 # No smaller error is an outlier. The units are eV/atom, eV/Å, and eV/atom of virial.
 _MIN_ERROR = {"energy": 0.1, "forces": 1.0, "stress": 0.3}
-_MIN_FRAME_ENERGY = 1.0  # In eV. One strained bond can give a small molecule a large error for each atom.
+_MIN_FRAME_ENERGY = 1.0  # It is in eV. One strained bond can give a small molecule a large error for each atom.
 # No structure explains a larger error, unless it is compressed or charged. The units are those of _MIN_ERROR.
 _PHYSICAL_LIMIT = {"energy": 15.0, "forces": 50.0, "stress": 50.0}
 _SIMILAR_FRAMES, _CLOSEST_FRAMES, _MAX_COMPARED = 15, 3, 5000
 _RANGE, _SHELLS = 5.0, np.arange(1.0, 5.0, 0.5)  # Angstrom.
 
-Pairs = dict[str, tuple[np.ndarray, np.ndarray]]  # Labelled and predicted values, by kind.
+Pairs = dict[str, tuple[np.ndarray, np.ndarray]]  # Maps a kind of label to its labelled and predicted values.
 
 
 @dataclass(frozen=True)
 class Outlier:
-    frame: int  # Its index among the frames that were compared.
+    frame: int  # This is its index among the frames that were compared.
     kind: str
-    error: float  # In eV/atom, eV/Å or eV/Å³. For forces and stress, it is the worst component's error.
+    error: float  # It is in eV/atom, eV/Å or eV/Å³. For forces and stress, it is the worst component's error.
     usual_error: float  # This is the median over all frames.
 
     def data(self, places: Sequence[Place]) -> dict[str, str | float]:
@@ -48,8 +48,8 @@ class Outlier:
 
 @dataclass(frozen=True)
 class _Geometry:
-    features: np.ndarray  # Scaled so that frames that differ by less than 1 in each are alike.
-    limit_factor: float  # The factor by which compression and charge raise the physical limits.
+    features: np.ndarray  # Frames are alike if each of these differs by less than 1.
+    limit_factor: float  # Compression and charge raise the physical limits by this factor.
 
 
 def frame_errors(pairs: Pairs) -> list[float]:

@@ -21,11 +21,11 @@ class Report:
     """A comparison of the compressed float32 model with its untabulated float64 source, in eV and Å."""
 
     source: str
-    energy_error_max: float  # In eV/atom.
+    energy_error_max: float  # eV/atom
     force_error_max: float
     force_error_rms: float
     largest_force: float
-    atom_steps_per_s: float  # Measured on one thread.
+    atom_steps_per_s: float  # It is measured on one thread.
     speed_up: float
 
 

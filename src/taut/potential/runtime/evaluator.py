@@ -24,7 +24,7 @@ class Result:
     energy: float
     energies: np.ndarray
     forces: np.ndarray
-    virial: np.ndarray  # 3 x 3: minus the volume times the stress.
+    virial: np.ndarray  # This is minus the volume times the stress, as 3 x 3.
     virials: np.ndarray | None = None  # [atom][3][3]. An edge's virial is assigned to the neighbour.
 
 
@@ -87,7 +87,7 @@ class Evaluator:
         if atom_virials:
             results["virials"] = np.empty((count, 3, 3))
         if self._counts_neighbours:
-            results["neighbours"] = np.full(count, -1, np.int32)  # Filled only when the neighbour list is built.
+            results["neighbours"] = np.full(count, -1, np.int32)  # Only a build of the neighbour list fills it.
         if count:
             self._prepare(numbers, state)
             arrays = {

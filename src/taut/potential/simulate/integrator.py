@@ -148,6 +148,7 @@ class Integrator:
             raise InputError(f"At step {self.step}: {problem}") from None
 
     def _velocity_scale(self, random: np.random.Generator) -> float:
+        """Return the thermostat's factor on the velocities for one step."""
         if not (kinetic := self.kinetic_energy):
             return 1
         kept = math.exp(-self.settings.timestep / self.settings.thermostat_time)
@@ -156,6 +157,7 @@ class Integrator:
         return math.copysign(math.sqrt(along**2 + fresh * 2 * random.gamma((self._degrees_of_freedom - 1) / 2)), along)
 
     def _cell_scale(self) -> float:
+        """Return the barostat's factor on the cell's lengths for one step."""
         rate = _COMPRESSIBILITY * self.settings.timestep / self.settings.barostat_time
         strain = rate * (self.pressure - self.settings.pressure * units.GPa)
         strain += math.sqrt(2 * self._thermal_energy * rate / self.volume) * self._random.normal()

@@ -38,7 +38,7 @@ class SavedState:
     frames: int
     log_bytes: int
     text_bytes: int  # Gives the length of an extended XYZ trajectory.
-    ending: str  # A checksum of the end of the trajectory.
+    ending: str  # Holds a checksum of the end of the trajectory.
     positions: np.ndarray
     velocities: np.ndarray
     cell: np.ndarray

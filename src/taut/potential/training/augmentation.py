@@ -35,7 +35,7 @@ def is_long(data: Dataset, architecture: Architecture, atoms_to_draw: float) -> 
 
 def pseudo_labelled_frames(given: Dataset, student: Architecture, seed: int, device: Device) -> list[Frame]:
     data = Dataset(student.elements, student.cutoff)
-    data.add([dataclasses.replace(frame) for frame in given.frames])  # The teacher judges the stresses for itself.
+    data.add([dataclasses.replace(frame) for frame in given.frames])  # The teacher checks their stresses anew.
     atoms = len(data.training) * data.mean_size
     architecture = dataclasses.replace(student, channels=32, degree=4, hidden=(64, 64))
     options = Options(steps=round(_TEACHER_EPOCHS * atoms / Options.batch), seed=seed)

@@ -19,7 +19,7 @@ class Soap:
         torch.ones(1).sqrt()  # MKL's first call is inexact if two threads make it, and a run would then not repeat.
         flats = [torch.zeros_like(values) for _ in range(4)]
         self._rotated, self._first, self._second, self._decay = flats
-        self.state = {"first": self._first, "second": self._second}  # Updated in place.
+        self.state = {"first": self._first, "second": self._second}  # These are updated in place.
         self._matrices = []
         for index, (gradient, rotated, first, second, decays) in enumerate(
             zip(*map(views, [gradients, *flats]), strict=True)

@@ -27,7 +27,7 @@ _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.t
 @dataclass(frozen=True)
 class Located:
     base: Path  # Holds config.json and the weights.
-    adapter: Path | None  # May hold an adapter.
+    adapter: Path | None  # Holds the adapter, if there is one.
     overlay: Overlay | None = None
 
     @property

@@ -10,7 +10,7 @@ from taut.lm.models.config import Config
 from taut.store.text import read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # In PEFT's order of preference.
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT prefers the first.
 MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload(), save that model, and give taut the result."
 
 _APPLIED = {

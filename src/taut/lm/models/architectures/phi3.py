@@ -16,7 +16,7 @@ def phi3(config: Config, weights: Weights) -> Plan:
     widths = [count * heads.size for count in (heads.queries, heads.kv, heads.kv)]
     settings = rope_settings(config.with_defaults(original_max_position_embeddings=4096))
     if settings.values.get("rope_type", settings.values.get("type")) in ("su", "yarn"):
-        settings.values["rope_type"] = "longrope"  # The first releases used those names for it.
+        settings.values["rope_type"] = "longrope"  # The first releases had other names for LongRoPE.
     rope = read_rope(settings, heads.size, plan.context, partial=True)
     embedding, head = parts.embedding_and_head(config, weights, hidden, "model.embed_tokens")
 

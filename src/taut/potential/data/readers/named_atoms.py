@@ -51,7 +51,7 @@ def read_pdb(path: Path) -> Iterator[Atoms]:
 def _parse_pdb_frame(path: Path, settings: dict[str, str], rows: list[str]) -> Atoms:
     if len({row[16] for row in rows} - {" "}) > 1:
         raise InputError(f"{path} has alternate locations for some atoms. Keep one location of each.")
-    if settings.get("CRYST1", "").split()[1:4] == ["1.000"] * 3:  # The standard way to say that there is no cell.
+    if settings.get("CRYST1", "").split()[1:4] == ["1.000"] * 3:  # In PDB files, this means no cell.
         del settings["CRYST1"]
     stated = [plain_symbol(row[76:78].strip().capitalize()) for row in rows]
     unstated = [row for row, symbol in zip(rows, stated, strict=True) if not symbol]

@@ -49,7 +49,7 @@ def _find_names(path: Path, title: str, count: int) -> list[str]:
         is_acronym = len(word) > 2 and word.isalpha() and word.isupper()
         if word[0].isupper() and not is_acronym and all(atomic_numbers.get(symbol) for symbol in symbols):
             names += symbols
-    names = names if len(names) == count else list(dict.fromkeys(names))  # As in "Cu, from Cu.cif".
+    names = names if len(names) == count else list(dict.fromkeys(names))  # A title may read "Cu, from Cu.cif".
     if len(names) != count:
         raise UnknownElementError(f"it has no line of element names, and its title does not name exactly {count}")
     warnings.warn(

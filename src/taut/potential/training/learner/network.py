@@ -30,7 +30,8 @@ class NetworkPass:
         self._weights, self._tanh = weights, architecture.activation == "tanh"
         self._names = [f"layers.{index}." for index in range(len(architecture.hidden))]
         self._inputs: list[np.ndarray] = []
-        self._curves: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # Value, slope and tanh of each activation.
+        # Holds the value, the slope and the tanh of each activation.
+        self._curves: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         for at in self._names:
             z = x @ weights[at + "weight"]
             z += weights[at + "bias"]
