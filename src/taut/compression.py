@@ -13,7 +13,7 @@ from taut.kernels.device import Device
 from taut.lm.compression.cache_files import read_cache_methods
 from taut.lm.compression.compressor import LanguageModelCompressor
 from taut.lm.models.source import engine_refusal, locate_source, open_located, read_config
-from taut.recipes.choice import read_choice
+from taut.recipes.choice import Choice, read_choice
 from taut.recipes.compressor import Compressor
 from taut.recipes.pipeline import run_pipeline
 from taut.report.progress import Progress
@@ -64,16 +64,22 @@ def compress(
     data = None if calibration is None else as_path("The calibration file", calibration)
     if data and not data.exists():
         raise InputError(f"Cannot read {data}: there is no such file. Give a text file saved as UTF-8.")
-    with _open_compressor(model, data, cache_methods, chosen, progress or (lambda stage, share: None)) as compressor:
+    progress = progress or (lambda stage, share: None)
+    with _open_compressor(model, choice, data, cache_methods, chosen, progress) as compressor:
         return run_pipeline(compressor, choice, destination, force=force)
 
 
 def _open_compressor(
-    model: str | os.PathLike[str], data: Path | None, cache_methods: list[str], device: Device, progress: Progress
+    model: str | os.PathLike[str],
+    choice: Choice | None,
+    data: Path | None,
+    cache_methods: list[str],
+    device: Device,
+    progress: Progress,
 ) -> contextlib.AbstractContextManager[Compressor[Any]]:
-    """Choose the compressor by the model's config."""
+    """Choose the compressor by the model's config. Refuse what that rules out before any weights are fetched."""
 
-    def vet(folder: Path) -> None:
+    def check_config(folder: Path) -> None:
         if not (refusal := engine_refusal(folder)):
             read_config(folder)
             return
@@ -81,15 +87,15 @@ def _open_compressor(
         if cache_methods:
             raise InputError(f"{reason}, so its layers are packed for PyTorch. That takes no kv. Leave it out.")
         require_extra("transformers", f"{reason}. Packing its layers", "torch", "transformers")
-        from taut.nn.pretrained_compressor import check_original
+        from taut.nn.pretrained_compressor import check_before_loading
 
-        check_original(folder)
+        check_before_loading(folder, choice)
 
-    located = locate_source(model, vet)
+    located = locate_source(model, check_config)
     if not engine_refusal(located.base):
         source = open_located(model, located)
         return contextlib.nullcontext(LanguageModelCompressor(source, data, device, progress, cache_methods))
-    vet(located.base)  # Only a Hub model has been vetted so far.
+    check_config(located.base)  # Locating checks only a Hub model.
     from taut.nn.pretrained_compressor import open_compressor
 
     return open_compressor(model, data, device, progress)

@@ -1,6 +1,6 @@
 """A step's declared properties decide how it is lowered, and no code passes over a step that it does not know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from taut.graph.lowering import Select, lower, with_selection
 from taut.graph.plan import Plan
 from taut.graph.steps import Properties, Step, UnknownStepError
 from taut.graph.torch_executor import run_steps
+from taut.graph.values import Linear
 from taut.kernels.cpu import choose_cpu
 from taut.kernels.program import Record
 from taut.lm.exchange.gguf_model import Description
@@ -56,6 +57,30 @@ def test_only_a_row_step_takes_its_input_one_row_at_a_time(original):
         return lower(plan.steps, source.weights, [plan.buffers[0], plan.result], 1, states)[2].numbers["per_worker"]
 
     assert (is_per_worker(Novel), is_per_worker(Recurrent)) == (1, 0)
+
+
+@dataclass(frozen=True)
+class Multiplying(Novel):
+    linear: Linear
+
+    properties = Properties("own")
+
+    @property
+    def matrices(self):
+        return (self.linear,)
+
+
+def test_each_use_of_a_matrix_keeps_its_own_bias(original):
+    weights, plain = open_source(original).weights, Linear("tied", "other", 8, 8)
+    bias = np.arange(8, dtype=np.float32)
+    weights.checkpoint.tensors |= {"tied.weight": np.eye(8, dtype=np.float32), "tied.bias": bias}
+    plan = Plan.mapping(
+        8, lambda plan, x: plan.apply(Multiplying, [plan.linear(x, plain)], 8, replace(plain, bias=True))
+    )
+    records = lower(plan.steps, weights, [plan.buffers[0], plan.result])
+    first, second = (record.arrays for record in records if "values" in record.arrays)
+    assert "bias" not in first
+    np.testing.assert_array_equal(second["bias"][:8], bias)
 
 
 def test_a_step_with_state_needs_a_cache(original):

@@ -1,8 +1,12 @@
 """Budgets and resuming for PyTorch modules."""
 
 import json
+import pickle
 import re
+import shutil
+from collections import UserDict
 from copy import deepcopy
+from dataclasses import dataclass, fields
 from functools import partial
 
 import pytest
@@ -10,6 +14,7 @@ import tiny
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import taut
 import taut.nn
@@ -112,6 +117,40 @@ def test_a_module_in_memory_keeps_its_size_and_spends_it_where_it_matters(tmp_pa
     assert all(parameter.grad is None for parameter in module.parameters())
 
 
+@dataclass
+class Result:
+    label: str
+    parts: UserDict
+
+
+class Wrapped(Branches):
+    """This module recomputes its layers in the backward pass, and returns its tensors inside a dataclass."""
+
+    def forward(self, x):
+        strong, other = checkpoint(super().forward, x, use_reentrant=False)
+        return Result("", UserDict(strong=strong, other=other))
+
+
+def test_a_budget_is_the_same_however_the_module_is_called_or_made():
+    def widths(module, samples):
+        taut.nn.compress(module, bits=5, calibration=samples)
+        return [layer.kernel.matrix.grid.bits for layer in module.modules() if isinstance(layer, taut.nn.PackedLinear)]
+
+    expected = widths(Branches(), ROWS[:2])
+    assert len({*expected}) > 1
+    assert widths(Wrapped(), ROWS[:2]) == expected
+    with torch.inference_mode():
+        assert widths(Branches(), [UserDict(x=rows.clone()) for rows in ROWS[:2]]) == expected
+
+
+def test_bits_count_the_layers_that_are_packed_already(tmp_path):
+    module = Branches()
+    count = sum(parameter.numel() for parameter in module.parameters())
+    taut.nn.compress(module.other, recipe="q4")
+    taut.nn.save(taut.nn.compress(module, bits=5, calibration=ROWS[:2]), tmp_path / "out")
+    assert 4.6 < 8 * size_of(tmp_path / "out") / count <= 5
+
+
 def test_a_budget_does_not_shrink_a_layers_output():
     torch.manual_seed(0)
     original, gains = nn.Linear(128, 512, bias=False), []
@@ -139,6 +178,7 @@ def test_a_budget_that_cannot_be_measured_is_refused_and_changes_nothing():
     for module, options, complaint in [
         (Branches(), {}, "no calibration is given"),
         (Branches(), {"recipe": "q4", "calibration": ROWS}, "Both recipe and bits"),
+        (Branches(), {"calibration": [*ROWS[:2], ROWS[2].T]}, "fails on calibration input 2"),
         (detached, {"calibration": ROWS}, "no gradient reaches"),
         (broken, {"calibration": ROWS}, "backpropagation, which fails"),
     ]:
@@ -176,6 +216,42 @@ def test_a_kl_limit_holds_and_needs_a_distribution(bert, text, tmp_path):
     ):
         with pytest.raises(taut.InputError, match="not such a distribution"):
             compress(tiny.save(model, tmp_path / "model"), tmp_path / "other", max_kl=0.1)
+
+
+def test_a_failing_backward_pass_is_found_before_anything_is_fitted(bert, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise NotImplementedError("no derivative")
+
+    monkeypatch.setattr(torch.autograd, "grad", refuse)
+    with pytest.raises(taut.InputError, match="no derivative"):
+        compress(bert, tmp_path / "out", bits=9)
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("recipe", ["slicegpt", "hybrid-sparse"])
+def test_a_recipe_for_language_models_is_refused_before_any_weights_are_fetched(bert, tmp_path, monkeypatch, recipe):
+    folder, wanted = tmp_path / "snapshot", []
+    folder.mkdir()
+    shutil.copy(bert / "config.json", folder)
+
+    def download(_, allow_patterns, **__):
+        wanted.extend(allow_patterns)
+        return folder
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    for model in (folder, "someone/bert"):
+        with pytest.raises(taut.InputError, match="whole language model"):
+            compress(model, tmp_path / "out", recipe=recipe)
+    assert ("config.json" in wanted, "model.safetensors" in wanted) == (True, False)
+
+
+@pytest.mark.parametrize("kind", [taut.Report, taut.ModuleReport])
+def test_a_report_that_the_first_release_pickled_still_loads(kind):
+    values = {field.name: field.type(1) for field in fields(kind) if field.name != "kl" or kind is taut.Report}
+    old = kind(**values)
+    object.__setattr__(old, "__dict__", values)
+    stored = pickle.dumps(old, protocol=0).replace(kind.__module__.encode(), b"taut.lm.compression.report")
+    assert pickle.loads(stored) == kind(**values)
 
 
 def interrupt_at(wanted):

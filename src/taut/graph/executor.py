@@ -86,7 +86,8 @@ class Executor:
     ) -> None:
         """Run any number of independent rows through a program without state. An Embed step looks up the `ids`."""
         count = len(outputs[0])
-        for start in range(0, count, max(1, size := batch_size(count))):
+        size = max(1, batch_size(count))
+        for start in range(0, count, size):
             rows, length = slice(start, start + size), min(size, count - start)
             segment = Segment([0] * length if ids is None else ids[rows], 0, length)
             self.run([segment], [array[rows] for array in inputs], [array[rows] for array in outputs], {})

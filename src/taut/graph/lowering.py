@@ -82,7 +82,7 @@ def _bind(steps: Sequence[Step], weights: Weights, threads: int, states: StateFi
         if isinstance(step, Experts):
             parts.append(lower_product(matrix_of(step.router)))
             parts += [lower(own.steps, weights, [own.buffers[0], own.result], threads) for own in step.experts]
-        matrices = [(matrix_of(linear), None) for linear in step.matrices]
+        matrices = [(matrix_of(linear), weights.bias(linear)) for linear in step.matrices]
         yield Operation(record, step.properties, step.inputs, step.outputs, matrices, parts)
 
 
@@ -91,11 +91,11 @@ def link(
 ) -> list[Record]:
     """Number the buffers and matrices, the external buffers first. `after_copy` follows each copy of a whole matrix."""
     records, buffers = _assign_buffers(operations, external)
-    matrices: dict[Matrix, int] = {}
+    matrices: dict[tuple[Matrix, int], int] = {}  # The uses of a tied matrix share a record if they share a bias.
     for operation in operations:
         for matrix, bias in operation.matrices:
-            if matrix not in matrices:
-                matrices[matrix] = len(matrices)
+            if (matrix, id(bias)) not in matrices:
+                matrices[matrix, id(bias)] = len(matrices)
                 records.append(matrix_record(matrix, bias))
                 if isinstance(matrix, DenseMatrix) and not matrix.values.flags.c_contiguous:
                     after_copy()
@@ -103,7 +103,7 @@ def link(
             records += [Record("part", {"records": len(part)}), *part]
         record = operation.record
         record.views = [(buffers[v.buffer], v.offset, v.width) for v in (*operation.inputs, *operation.outputs)]
-        record.matrices = [matrices[matrix] for matrix, _ in operation.matrices]
+        record.matrices = [matrices[matrix, id(bias)] for matrix, bias in operation.matrices]
         records.append(record)
     return records
 

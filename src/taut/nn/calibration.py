@@ -30,21 +30,24 @@ def list_samples(calibration: Iterable[Any] | None) -> list[Any]:
     return samples
 
 
-def call(module: nn.Module, sample: Any) -> Any:
+def arguments_of(sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the positional and the keyword arguments that a sample stands for."""
     if isinstance(sample, Mapping):
-        return module(**sample)
-    return module(*sample) if isinstance(sample, tuple | list) else module(sample)
+        return (), {**sample}
+    return (*sample,) if isinstance(sample, tuple | list) else (sample,), {}
 
 
-def run_sample(module: nn.Module, sample: Any, number: int) -> None:
-    """Run the module on one sample, and explain a failure."""
-    try:
-        call(module, sample)
-    except MODULE_ERRORS as problem:
-        raise InputError(
-            f"The module fails on calibration input {number} ({type(problem).__name__}: {problem!s:.300}). "
-            "Give each as a tensor, a tuple of arguments or a mapping of keyword arguments, without labels."
-        ) from problem
+def run_samples(module: nn.Module, samples: Sequence[Any]) -> None:
+    """Run the module on each sample, and explain a failure."""
+    for number, sample in enumerate(samples):
+        args, kwargs = arguments_of(sample)
+        try:
+            module(*args, **kwargs)
+        except MODULE_ERRORS as problem:
+            raise InputError(
+                f"The module fails on calibration input {number} ({type(problem).__name__}: {problem!s:.300}). "
+                "Give each as a tensor, a tuple of arguments or a mapping of keyword arguments, without labels."
+            ) from problem
 
 
 @contextlib.contextmanager
@@ -110,5 +113,4 @@ class LayerInputs:
             for target in targets:
                 for layer in (layer for layer in target.layers if not isinstance(layer, nn.Embedding)):
                     hooks.enter_context(layer.register_forward_pre_hook(hook_for(target), with_kwargs=True))
-            for number, sample in enumerate(self._samples if targets else []):
-                run_sample(self._module, sample, number)
+            run_samples(self._module, self._samples if targets else [])

@@ -9,11 +9,11 @@ from torch import nn
 
 from taut.errors import InputError
 from taut.formats.matrix import Matrix
-from taut.nn.calibration import list_samples
+from taut.nn.calibration import evaluating, list_samples, run_samples
 from taut.nn.files import most_folder_bytes, write_small_files
 from taut.nn.fitting import DEFAULT_RECIPE, ModuleFitter, check_recipe
 from taut.nn.kernel import Kernel, torch_cpu
-from taut.nn.layers import guard_saving, untie
+from taut.nn.layers import Packed, guard_saving, untie
 from taut.nn.sensitivity import probe_losses
 from taut.nn.targets import by_layer, inventory_of
 from taut.nn.widths import MODULE_WIDTHS
@@ -43,6 +43,8 @@ def compress(
     Without it, every layer is fitted to its weights alone.
     """
     choice = read_choice(recipe, size, bits) or RECIPES[DEFAULT_RECIPE]
+    if isinstance(choice, Recipe):
+        check_recipe(choice)
     fitter, samples = ModuleFitter(module), list_samples(calibration)
     assignment = _within(choice, fitter, samples) if isinstance(choice, Budget) else _assign(choice, fitter)
     matrices = fitter.fit(assignment.methods, samples)
@@ -56,7 +58,6 @@ def compress(
 
 
 def _assign(recipe: Recipe, fitter: ModuleFitter) -> Assignment:
-    check_recipe(recipe)
     inventory = inventory_of(fitter.targets)
     assignment = recipe.assign(inventory)
     warn_of_fallbacks(assignment.methods, inventory.linears())
@@ -74,9 +75,17 @@ def _within(budget: Budget, fitter: ModuleFitter, samples: Sequence[Any]) -> Ass
     def folder_bytes(matrices: Mapping[str, Matrix]) -> int:
         return most_folder_bytes(module, by_layer(fitter.targets, matrices), partial(write_small_files, module))
 
-    weight_count = sum(parameter.numel() for parameter in module.parameters())
+    weight_count = _weight_count(module)
     allocator = Allocator(inventory_of(fitter.targets), MODULE_WIDTHS, folder_bytes)
     limit = budget.max_bytes(weight_count) or 0
     allocator.check(limit, fitter.name, weight_count)
+    with evaluating(module):
+        run_samples(module, samples)  # The probe skips some samples, and so would misnumber a bad one.
     frontier = allocator.frontier(probe_losses(fitter, samples), torch_cpu())
     return Assignment(budget.name, allocator.within_size(frontier, limit))
+
+
+def _weight_count(module: nn.Module) -> int:
+    """Count the parameters, and the weights of any layers that are packed already."""
+    kernels = {layer.kernel for layer in module.modules() if isinstance(layer, Packed)}
+    return sum(weight.numel() for weight in module.parameters()) + sum(k.outputs * k.inputs for k in kernels)

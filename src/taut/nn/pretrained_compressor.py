@@ -30,7 +30,7 @@ from taut.nn.tensors import checksum_of
 from taut.nn.widths import MODULE_WIDTHS
 from taut.recipes.assignment import Assignment, Inventory
 from taut.recipes.catalogue import RECIPES
-from taut.recipes.choice import Budget
+from taut.recipes.choice import Budget, Choice
 from taut.recipes.compressor import Compressor, Fitted
 from taut.recipes.recipe import Recipe
 from taut.recipes.rewrites import Rewrite
@@ -47,6 +47,14 @@ from taut.store.workspace import key_of
 _RANDOM_SAMPLES = 4
 _HELD_OUT_EVERY = 5  # One in this many calibration inputs is held out.
 _HELD_OUT_DATA = "others"  # The report calls held-out calibration inputs this.
+
+
+def check_before_loading(folder: Path, choice: Choice | None) -> None:
+    """Raise the errors that the recipe and the config are enough to find."""
+    if isinstance(choice, Recipe):
+        check_recipe(choice)
+    with quietly():
+        _original_config(folder)
 
 
 @contextlib.contextmanager
@@ -73,9 +81,10 @@ class PretrainedCompressor(Compressor[Fitted]):
     ) -> None:
         self.name, self.device, self.default_recipe = os.fspath(model), device, RECIPES[DEFAULT_RECIPE]
         self._progress, self._calibration_name = progress, calibration.name if calibration else ""
-        self._located = located = locate_with_adapter(model, CARRIED_PATTERNS, check_original)
+        with _without_repeated_warnings():  # The caller has located the model once, without its tokenizer's files.
+            self._located = located = locate_with_adapter(model, CARRIED_PATTERNS, _original_config)
         self._public_name = public_name(self.name, located.folder, is_local=located.is_local(model))
-        self._model, extra, self._config_changes = open_original(located, check_original(located.base))
+        self._model, extra, self._config_changes = open_original(located, _original_config(located.base))
         self._kind = type(self._model).__name__
         if extra:
             problem = f"{self._kind} does not use {len(extra)} of the stored tensors, such as {extra[0]}."
@@ -109,9 +118,8 @@ class PretrainedCompressor(Compressor[Fitted]):
             )
 
     def inventory(self, rewrite: Rewrite | None = None) -> Inventory:
-        return inventory_of(
-            self._fitter.targets
-        )  # check_recipe lets only optional rewrites pass, and they are skipped.
+        """List the matrices. A rewrite that has passed `check_recipe` is optional, and is skipped."""
+        return inventory_of(self._fitter.targets)
 
     def check_weights(self, packed_bytes: int | None) -> int:
         """Estimate the disk space. ModuleFitter has checked the weights already."""
@@ -176,8 +184,8 @@ class PretrainedCompressor(Compressor[Fitted]):
         """Return the original in fp32."""
         if self._is_float32:
             return self._model
-        with warnings.catch_warnings(action="ignore", category=TautWarning):  # They were given the first time.
-            return open_original(self._located, check_original(self._located.base), dtype=torch.float32)[0]
+        with _without_repeated_warnings():
+            return open_original(self._located, _original_config(self._located.base), dtype=torch.float32)[0]
 
     def measure(self, fitted: Fitted, folder: Path) -> ModuleReport:
         self._fitter.warn_of_lost_zeros(fitted.assignment.name, fitted.matrices)
@@ -210,12 +218,17 @@ class PretrainedCompressor(Compressor[Fitted]):
         )
 
 
+def _without_repeated_warnings() -> contextlib.AbstractContextManager[object]:
+    """Silence taut's warnings while a model is opened again, since the first time gave them."""
+    return warnings.catch_warnings(action="ignore", category=TautWarning)
+
+
 def _load_again(folder: Path) -> Any:
-    with warnings.catch_warnings(action="ignore", category=TautWarning):  # They were given for the original.
+    with _without_repeated_warnings():
         return load_pretrained(folder)
 
 
-def check_original(folder: Path) -> Any:
+def _original_config(folder: Path) -> Any:
     """Return the config, unless the model is compressed already."""
     config = None if is_taut_folder(folder) else read_config(folder)
     if config is None or getattr(config, QUANTIZATION_KEY, None):

@@ -8,8 +8,8 @@ layer, where it meets the layer's error. Each row of weights has an independent 
 import contextlib
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from torch.utils import _pytree
 
 from taut.errors import InputError, ModelError
 from taut.formats.matrix import Matrix
-from taut.nn.calibration import MODULE_ERRORS, call, evaluating
+from taut.nn.calibration import MODULE_ERRORS, arguments_of, evaluating
 from taut.nn.fitting import ModuleFitter
 from taut.nn.kernel import Kernel
 from taut.nn.layers import is_pretrained
@@ -64,6 +64,8 @@ def probe_losses(
 ) -> dict[str, float]:
     """Fit a probe, and measure its errors on other samples than it was fitted to, as the final error will be."""
     fitted_on, others = (_some(samples[::2], _PROBE_SAMPLES), samples[1::2] or samples) if calibrated else ([], samples)
+    with evaluating(fitter.module):
+        _gradients(fitter, others[0], torch.Generator())  # If backpropagation fails, it does so before the long fit.
     methods = {target.name: PROBE for target in fitter.targets}
     probe = fitter.fit(methods, fitted_on, folder, partial(progress, "Probing"))
     return measure_losses(fitter, probe, _some(others, GRADIENT_SAMPLES), partial(progress, "Measuring sensitivity"))
@@ -96,7 +98,7 @@ def measure_losses(
             advance(number / len(samples))
     sums = {name: total for name, total in sums.items() if total != 0}
     if not sums:
-        raise _no_gradient(fitter, "no gradient reaches its layers from its first floating-point output")
+        raise _no_gradient(fitter, "no gradient reaches its layers from the first float tensor that it returns")
     if not math.isfinite(sum(sums.values())):
         raise ModelError(f"{fitter.name} gives values that are not finite. Check its weights and the calibration data.")
     # Other inputs or outputs may depend on a layer that no gradient reached, so it counts as a typical one.
@@ -124,21 +126,39 @@ def _gradients(
                 hook = partial(record, target)
                 hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True, prepend=True))
         try:
-            # Autograd refuses tensors that were made in inference mode, but takes copies of them.
-            output = _first_output(call(fitter.module, _pytree.tree_map_only(torch.Tensor, torch.clone, sample)))
+            output = _first_output(_differentiable_call(fitter.module, sample))
             if output is None or not output.requires_grad or not calls:
                 return [], 0
+            forward = [*calls]  # Gradient checkpointing calls the layers again during the backward pass.
             draw = _draw(output.detach(), random, as_logits=predicts_distribution(fitter.module))
-            gradients = torch.autograd.grad(output, [made.tap for made in calls], draw, allow_unused=True)
+            gradients = torch.autograd.grad(output, [made.tap for made in forward], draw, allow_unused=True)
         except MODULE_ERRORS as problem:
             raise _no_gradient(fitter, f"{type(problem).__name__}: {problem!s:.300}") from problem
-    reached = [(made, gradient) for made, gradient in zip(calls, gradients, strict=True) if gradient is not None]
+    reached = [(made, gradient) for made, gradient in zip(forward, gradients, strict=True) if gradient is not None]
     return reached, math.prod(output.shape[:-1])
+
+
+def _differentiable_call(module: nn.Module, sample: Any) -> Any:
+    """Call the module with copies of any tensors that were made in inference mode, since autograd refuses those."""
+    args, kwargs = _pytree.tree_map_only(torch.Tensor, torch.clone, arguments_of(sample))
+    state = (*module.named_parameters(), *module.named_buffers())
+    copies = {name: tensor.clone() for name, tensor in state if tensor.is_inference()}
+    return torch.func.functional_call(module, copies, args, kwargs) if copies else module(*args, **kwargs)
+
+
+def _tensors_in(result: Any) -> Iterator[torch.Tensor]:
+    if isinstance(result, torch.Tensor):
+        yield result
+    elif isinstance(result, Mapping | tuple | list):
+        for part in result.values() if isinstance(result, Mapping) else result:
+            yield from _tensors_in(part)
+    elif is_dataclass(result):
+        yield from _tensors_in([getattr(result, field.name) for field in fields(result)])
 
 
 def _first_output(result: Any) -> torch.Tensor | None:
     """Return the first floating-point tensor. Skip a scalar if there is another, since labels put the loss first."""
-    floats = [x for x in _pytree.tree_leaves(result) if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    floats = [x for x in _tensors_in(result) if x.is_floating_point()]
     return min(floats, key=lambda x: x.ndim == 0, default=None)
 
 

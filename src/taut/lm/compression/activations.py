@@ -45,7 +45,8 @@ class Activations:
         runner = StepRunner(self._plan.steps[self._reached : index], weights, self._device, [*self._values], [*new])
         start = 0
         for text in self._texts:
-            rows = slice(start, start := start + len(text))
+            rows = slice(start, start + len(text))
+            start = rows.stop
             inputs, outputs = ([array[rows] for array in arrays.values()] for arrays in (self._values, new))
             runner.run([Feed(runner.new_sequence(), text, len(text))], inputs, outputs)
         self._values = {value: (self._values | new)[value] for value in live}
