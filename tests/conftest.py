@@ -80,7 +80,7 @@ def cpu(request):
 
 @pytest.fixture(scope="session")
 def original(tmp_path_factory):
-    """A tiny Llama with a tokenizer and a chat template. Do not change it; `copy` is for that."""
+    """Save a tiny Llama with a tokenizer and a chat template. A test that changes it takes a `copy` first."""
     return tiny.save(tiny.build(), tmp_path_factory.mktemp("original"))
 
 
@@ -93,7 +93,7 @@ def compressed(original, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def prepared(tmp_path_factory):
-    """A compressed tiny Llama with a context of 1,024, a template with tools, and what Palu and KVTC need."""
+    """Compress a tiny Llama with a context of 1,024, a template with tools, and the files for Palu and KVTC."""
     source, folder = tmp_path_factory.mktemp("long"), tmp_path_factory.mktemp("served") / "tiny"
     tiny.save(tiny.build(max_position_embeddings=1024), source)
     tiny.save_tokenizer(source, template=tiny.TOOLS_TEMPLATE)
@@ -104,7 +104,7 @@ def prepared(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def potential(tmp_path_factory):
-    """The folder of a random Nano for Cu, Ni and O."""
+    """Save a random Nano potential for Cu, Ni and O."""
     return potentials.save(potentials.random_model(), tmp_path_factory.mktemp("potential") / "nano")
 
 
@@ -115,5 +115,5 @@ def copy(tmp_path):
 
 @pytest.fixture
 def short_sampled_text(monkeypatch):
-    """Make `taut.compress` sample a quarter of its usual calibration text, which is enough for a tiny model."""
+    """Make `taut.compress` sample a quarter of its usual calibration text. Do not use it to judge accuracy."""
     monkeypatch.setattr(texts, "SAMPLED_CHUNKS", texts.SAMPLED_CHUNKS // 4)

@@ -1,7 +1,7 @@
 """Import the libraries once, then fork a process for each command that commands.py sends.
 
 Each child runs `python -m taut` and exits through the interpreter's normal shutdown. Of taut, only what every command
-imports is loaded here, so a command still has to import the rest. PyTorch is not loaded, since most commands lack it.
+imports is loaded here, so a command still has to import the rest. PyTorch is left out, since few commands use it.
 """
 
 import gc

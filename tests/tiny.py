@@ -1,4 +1,4 @@
-"""Two-layer transformers models with random weights, and what tests do with them."""
+"""Build, save and edit two-layer transformers models with random weights."""
 
 import json
 
@@ -11,7 +11,7 @@ import transformers
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-VOCABULARY = 270  # Three special tokens, 256 bytes, and rows that only pad the embedding.
+VOCABULARY = 270  # It holds three special tokens, 256 bytes, and rows that only pad the embedding.
 BOS, EOS, END_OF_TURN = 0, 1, 2
 TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content }}<end>\n{% endfor %}"
@@ -29,7 +29,7 @@ PROSE = "".join(f"Line {number} tells how {number * 37 % 101} ferries crossed at
 
 
 def build(model_type="llama", **settings):
-    """No size is a multiple of a tile or a group, and no norm or bias has its neutral value."""
+    """Build a model in which no size is a multiple of a tile or a group, and no norm or bias is neutral."""
     if model_type == "gpt2":
         sizes = {"n_embd": 72, "n_inner": 172, "n_layer": 2, "n_head": 4, "n_positions": 160}
     else:
@@ -97,7 +97,7 @@ def reference_logits(folder, tokens):
 
 
 def relative_error(found, expected):
-    """Of the worst row."""
+    """Return the relative error of the worst row."""
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
     assert found.shape == expected.shape
     return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
