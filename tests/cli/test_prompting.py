@@ -1,6 +1,7 @@
 """What `run` and `chat` make of standard input, of the model's sampling settings and of its reasoning."""
 
 import inspect
+import json
 import re
 import subprocess
 import sys
@@ -67,20 +68,42 @@ def test_reasoning_can_be_turned_off(original, copy):
     ("options", "message"),
     [
         ({"prompt": "Hi", "json_schema": "{'a': 1}"}, "--json-schema is not valid JSON"),
-        ({"prompt": "Hi", "json_schema": "absent"}, "Cannot read absent"),
+        ({"prompt": "Hi", "json_schema": "absent"}, "'absent', which is neither a file nor"),
         ({"prompt": "Hi", "json_schema": "null"}, "null holds null"),
         ({"prompts": "blank"}, "blank has no prompts"),
         ({"prompts": "long"}, "long, line 3: The prompt has"),
+        ({"prompts": "absent"}, "Cannot read absent"),
+        ({"prompts": "cut"}, "cut, line 2 is not valid JSON"),
+        ({"prompts": "other.jsonl"}, 'other.jsonl, line 1 is .*question.* either a "prompt"'),
+        ({"prompts": "turns", "raw": True}, "turns, line 1 has messages, which cannot be used with --raw"),
     ],
 )
 def test_a_bad_schema_or_file_of_prompts_is_named(original, tmp_path, monkeypatch, capsys, options, message):
     monkeypatch.chdir(tmp_path)
-    for name, text in {"null": "null", "blank": " \n", "long": "Hi\n\n" + "a" * 200}.items():
+    files = {"null": "null", "blank": " \n", "long": "Hi\n\n" + "a" * 200, "cut": '{"prompt": "Hi"}\n{"prompt": "H'}
+    files |= {"other.jsonl": '{"question": "Hi"}', "turns": '{"messages": [{"role": "user", "content": "Hi"}]}'}
+    for name, text in files.items():
         (tmp_path / name).write_text(text)
     defaults = {name: each.default for name, each in inspect.signature(generate.run).parameters.items()}
     with pytest.raises(taut.InputError, match=message):
         generate.run(**defaults | {"folder": str(original)} | options)
     assert not capsys.readouterr().out
+
+
+def test_prompts_may_be_json_lines_whose_fields_are_kept(original):
+    asked = [{"id": 7, "prompt": "Two\nlines", "seed": 1}, {"messages": [{"role": "user", "content": "Hi"}]}]
+    given = "".join(json.dumps(line) + "\r" for line in asked)
+    status, printed, said = command("run", original, "--prompts", "-", "--max-tokens", 12, given=given)
+    assert status == 0 and "sets seed, which taut only copies" in said
+    for line, fields, text in zip(printed.splitlines(), asked, ["Two\nlines", "Hi"], strict=True):
+        assert json.loads(line).items() > (fields | {"reply": answer(original, text)[:-1]}).items()
+
+
+def test_piped_text_goes_before_each_prompt_of_a_file(original, tmp_path):
+    (tmp_path / "questions").write_text("Who?\r\n\r\nWhy?\r\n", "utf-16")
+    printed = output("run", original, "--prompts", tmp_path / "questions", "--max-tokens", 12, given="Notes\n")
+    replies = [json.loads(line)["reply"] + "\n" for line in printed.splitlines()]
+    assert replies == [answer(original, f"Notes\n\n{question}") for question in ("Who?", "Why?")]
 
 
 def test_a_plain_run_imports_nothing_of_the_server_or_of_grammars(original):

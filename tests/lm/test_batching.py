@@ -4,13 +4,16 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
+import pydantic
 import pytest
 import tiny
 from serving import Gate, wait_until
 
 import taut
 from taut.lm.generate import shared_scheduler
+from taut.lm.generate.sampling import Sampler
 from taut.lm.state.kv_pages import KvPages
 from taut.lm.text.reply import ReplyText
 
@@ -107,6 +110,54 @@ def test_ctrl_c_in_a_shared_step_harms_no_other_reply(model, monkeypatch, owner,
     with pytest.raises(KeyboardInterrupt):
         model.generate("b", stop="never", **SAMPLED)
     assert "".join([*pieces, *other]) == expected == model.generate("a", **SAMPLED)
+
+
+def test_a_signal_handler_may_generate_in_the_middle_of_a_step(model, monkeypatch):
+    expected, paused = model.generate("a", **SAMPLED), model.stream("a", **SAMPLED)
+    pieces, real, nested = [next(paused)], KvPages.advance, []
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        nested.append(model.generate("a", **SAMPLED))
+        pieces.extend(islice(paused, 4))
+        real(*arguments)
+
+    monkeypatch.setattr(KvPages, "advance", interrupted)
+    assert [model.generate("a", **SAMPLED)] == nested == [expected] == ["".join([*pieces, *paused])]
+
+
+def test_a_reply_that_fails_is_named_and_its_error_holds_no_cache(model, monkeypatch):
+    real = Sampler.choose
+
+    def choose(sampler, logits, history, allowed):
+        if len(history) > 200:
+            raise taut.InputError("It fails.")
+        return real(sampler, logits, history, allowed)
+
+    monkeypatch.setattr(Sampler, "choose", choose)
+    model.generate("z", max_tokens=1)
+    one_page = model._engine.used_bytes
+    with pytest.raises(taut.InputError, match=r"^prompts\[1\]: It fails") as kept:
+        model.batch(["a", "b" * 300], max_tokens=2)
+    assert kept.value and model._engine.used_bytes == one_page
+
+
+def test_warnings_about_a_schema_say_what_is_wrong_at_the_line_of_the_call(model):
+    schema = {"type": "object", "properties": {"a": {"anyOf": [{"typ": "string"}]}}, "required": ["a"], "x-own": 1}
+    with pytest.warns(taut.TautWarning) as caught:
+        model.batch(["a"], json_schema=schema, max_tokens=1)
+    assert {warning.filename for warning in caught} == {__file__}
+    assert str(caught[0].message).endswith("constrain nothing: 'typ'.")
+    assert str(caught[-1].message).startswith("The reply to prompts[0] reached max_tokens")
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [(pydantic.BaseModel, "give its `model_json_schema"), ({"enum": []}, "cannot be used: Unsatisfiable")],
+)
+def test_a_bad_schema_is_explained(model, schema, message):
+    with pytest.raises(taut.InputError, match=message):
+        model.stream("a", json_schema=schema)
 
 
 @pytest.mark.parametrize("exact_rewind", [True, False])

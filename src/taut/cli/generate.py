@@ -15,7 +15,8 @@ import typer
 import taut
 from taut.cli import options
 from taut.cli.output import note, printable
-from taut.cli.standard_input import read_input, with_piped_input
+from taut.cli.prompt_file import Line, read_prompts
+from taut.cli.standard_input import is_standard_input, read_input, with_piped_input
 from taut.errors import InputError
 from taut.lm.model import DEFAULT_MAX_TOKENS, Model
 from taut.lm.text.chat import Messages
@@ -84,6 +85,11 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def _read_schema(given: str) -> object:
     is_inline = given.lstrip().startswith("{") or given == "true"
+    if not is_inline and not as_path("--json-schema", given).exists():
+        raise InputError(
+            f"--json-schema is {given!r:.200}, which is neither a file nor a JSON object. "
+            "Give a schema in either form, or {} for any JSON."
+        )
     text = given if is_inline else read_text(as_path("--json-schema", given))
     name = "--json-schema" if is_inline else given
     try:
@@ -93,16 +99,6 @@ def _read_schema(given: str) -> object:
     if schema is None:
         raise InputError(f"{name} holds null; give a JSON schema as an object, or {{}} for any JSON.")
     return schema
-
-
-def _read_prompts(path: str) -> dict[str, str]:
-    """Return each line that is not blank, under the name by which an error refers to it."""
-    name, text = ("Standard input", read_input()) if path == "-" else (path, read_text(as_path("--prompts", path)))
-    lines = enumerate(text.replace("\r\n", "\n").split("\n"), 1)
-    prompts = {f"{name}, line {number}": line for number, line in lines if line.strip()}
-    if not prompts:
-        raise InputError(f"{name} has no prompts. Give one on each line.")
-    return prompts
 
 
 def _show(reply: Reply, shared: _Shared) -> str:
@@ -132,7 +128,8 @@ def run(
         str | None,
         typer.Option(
             metavar="FILE",
-            help="Answer each line of this file (- is standard input) as a prompt, in batches, and print JSON Lines.",
+            help="Answer many prompts in batches, and print JSON Lines. Each line of FILE is a prompt, or a JSON "
+            "object with a prompt or messages. - is standard input.",
         ),
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, even if the model can chat.")] = False,
@@ -149,7 +146,7 @@ def run(
         raise InputError(f"{flag} needs the chat template, and --raw turns that off. Give only one of them.")
     started = time.monotonic()
     chosen = shared.reply_options(recommended_sampling=recommended_sampling)
-    lines = {} if prompts is None else _read_prompts(prompts)
+    lines = [] if prompts is None else read_prompts(prompts)
     model = shared.load(folder)
     plain = raw or (shared.system is None and not shared.think and not model.has_chat_template)
     if plain:
@@ -162,9 +159,19 @@ def run(
         text = read_input() if prompt == "-" else with_piped_input(prompt, started)
         _show(model.stream(request(text), **chosen), shared)
         return
-    with closing(model._complete_all({name: request(line) for name, line in lines.items()}, chosen)) as replies:
-        for line, whole in zip(lines.values(), replies, strict=True):
-            print(json.dumps({"prompt": line, "reply": whole.parts.content, "finish_reason": whole.finish}), flush=True)
+    piped = "" if is_standard_input(str(prompts)) else with_piped_input("", started)
+
+    def request_of(line: Line) -> str | Messages:
+        if isinstance(line.prompt, str):
+            return request(f"{piped}\n\n{line.prompt}" if piped else line.prompt)
+        if raw or piped or shared.system is not None:
+            other = "--raw" if raw else "piped text" if piped else "--system"
+            raise InputError(f"{line.name} has messages, which cannot be used with {other}. Give only one of them.")
+        return line.prompt
+
+    with closing(model._complete_all({line.name: request_of(line) for line in lines}, chosen)) as replies:
+        for line, whole in zip(lines, replies, strict=True):
+            print(line.answered(whole.parts.content, whole.finish), flush=True)
 
 
 @_with_shared_options

@@ -4,6 +4,7 @@ import os
 import stat
 import sys
 import time
+from pathlib import Path
 
 from taut.cli.output import note
 from taut.errors import InputError
@@ -18,6 +19,14 @@ def read_input() -> str:
     if len(data) > _MOST_BYTES:
         raise InputError(f"Standard input has more than the limit of {_MOST_BYTES:,} bytes. Give a shorter text.")
     return data.decode("utf-8-sig", "surrogateescape")
+
+
+def is_standard_input(path: str) -> bool:
+    """Say whether a path is - or another name for standard input, such as /dev/stdin."""
+    try:
+        return path == "-" or os.path.samestat(Path(path).stat(), os.fstat(0))
+    except OSError:
+        return False
 
 
 def with_piped_input(prompt: str, started: float) -> str:

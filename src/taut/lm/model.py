@@ -1,9 +1,10 @@
 """Load a language model, and generate text with it from Python."""
 
 import os
+import sys
 import warnings
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -15,6 +16,7 @@ from taut.lm.generate.cache_settings import open_engine, open_offloading, read_s
 from taut.lm.generate.drafts import Speculation, open_draft
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.generation import Client, Event, Generation
+from taut.lm.generate.json_schema import checked_schema, unknown_keywords
 from taut.lm.generate.memory import Memory
 from taut.lm.generate.prefix_cache import Offloading, PrefixCache
 from taut.lm.generate.reply_parser import ReplyParser
@@ -63,12 +65,27 @@ def _chat_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value not in (None, False, {})}
 
 
-def _text_of(whole: Event, options: Mapping[str, Any]) -> str:
+def _warn(message: str) -> None:
+    """Warn at the caller's own line, however deep in taut this is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("taut."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TautWarning, stacklevel=level)
+
+
+def _text_of(whole: Event, options: Mapping[str, Any], name: str = "The reply") -> str:
     """Return a whole reply's text. Its caller gets no finish reason, so warn of JSON that was cut short."""
     if whole.finish == "length" and options.get("json_schema") is not None:
-        message = "The reply reached max_tokens or the model's context before its JSON was complete."
-        warnings.warn(message, TautWarning, stacklevel=3)
+        _warn(f"{name} reached max_tokens or the model's context before its JSON was complete.")
     return whole.parts.content
+
+
+@contextmanager
+def _blaming(prompt_name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as problem:
+        raise InputError(f"{prompt_name}: {problem}") from None
 
 
 class Model:
@@ -99,9 +116,9 @@ class Model:
     def encode(self, prompt: str | Messages, **options: Unpack[TemplateOptions]) -> list[int]:
         """Return the token ids that `stream` starts from: those of plain text, or of messages in the chat template."""
         _check_names(options, TemplateOptions)
-        return self._prompts.encode(self._rendered(prompt, options, stacklevel=3))
+        return self._prompts.encode(self._rendered(prompt, options))
 
-    def _rendered(self, prompt: str | Messages, options: Mapping[str, Any], stacklevel: int) -> str | Rendered:
+    def _rendered(self, prompt: str | Messages, options: Mapping[str, Any]) -> str | Rendered:
         """Apply the chat template to messages. Plain text stays as it is."""
         given = _chat_options(options)
         if isinstance(prompt, str):
@@ -110,8 +127,7 @@ class Model:
             return prompt
         rendered = self._prompts.render(prompt, None, ChatOptions(**given))
         if rendered.unused:
-            unused = ", ".join(rendered.unused)
-            warnings.warn(f"The model's chat template has no use for {unused}.", TautWarning, stacklevel=stacklevel)
+            _warn(f"The model's chat template has no use for {', '.join(rendered.unused)}.")
         return rendered
 
     @cached_property
@@ -157,27 +173,30 @@ class Model:
             raise InputError(f"prompts is {prompts!r:.60}; give a list of texts, or a list of lists of messages.")
         named = {f"prompts[{index}]": prompt for index, prompt in enumerate(prompts)}
         with closing(self._complete_all(named, options)) as replies:
-            return [_text_of(whole, options) for whole in replies]
+            pairs = zip(named, replies, strict=True)
+            return [_text_of(whole, options, f"The reply to {name}") for name, whole in pairs]
 
     def _complete_all(
         self, prompts: Mapping[str, str | Messages], options: Mapping[str, Any]
     ) -> Generator[Event, None, None]:
         """Check every prompt, and then yield their whole replies in order. An error gives the bad prompt's key."""
-        self._prepare_tokens([0], options, plain=True, chat=False)  # A bad option is no prompt's fault.
+        self._prepare_tokens([0], options, plain=True, chat=False)  # A bad option's error names no prompt.
         prepared = []
         for name, prompt in prompts.items():
-            try:
-                prepared.append(self._prepare(prompt, options, stacklevel=5))
-            except InputError as problem:
-                raise InputError(f"{name}: {problem}") from None
-        return self._scheduler.complete(prepared)
+            with _blaming(name):
+                prepared.append(self._prepare(prompt, options))
+        with closing(self._scheduler.complete(prepared)) as replies:
+            for name in prompts:
+                with _blaming(name):
+                    whole = next(replies)
+                yield whole
 
     def _reply(self, tokens: list[int], options: Mapping[str, Any], *, plain: bool, chat: bool) -> Reply:
         """Stream the reply to a prompt that is already encoded."""
         return Reply(self._scheduler.stream(self._prepare_tokens(tokens, options, plain=plain, chat=chat)))
 
-    def _prepare(self, prompt: str | Messages, options: Mapping[str, Any], stacklevel: int = 4) -> NewGeneration:
-        rendered = self._rendered(prompt, options, stacklevel)
+    def _prepare(self, prompt: str | Messages, options: Mapping[str, Any]) -> NewGeneration:
+        rendered = self._rendered(prompt, options)
         tokens = self._prompts.encode(rendered, self.context_length)
         if isinstance(rendered, str):
             return self._prepare_tokens(tokens, options, plain=True, chat=False)
@@ -195,7 +214,7 @@ class Model:
     ) -> NewGeneration:
         """Check the options, and return a function that starts the reply.
 
-        A `plain` reply continues the prompt's text. A `chat` reply also ends at the tokenizer's end token.
+        A `plain` reply continues the prompt's text. A `chat` reply also stops at the tokenizer's EOS token.
         """
         _check_names(options, Options)
         given = {**(self._recommended if options.get("recommended_sampling") else {}), **options}
@@ -235,9 +254,11 @@ class Model:
     def _constraint(self, schema: object, rendered: Rendered | None, options: Mapping[str, Any]) -> "Constraint":
         # These import llguidance, which a reply without a schema does not wait for.
         from taut.lm.calls.grammars import ReplyFormat
-        from taut.lm.generate.grammar import checked_schema, may_reason_first
+        from taut.lm.generate.grammar import may_reason_first
 
-        content, template = checked_schema(schema, "json_schema"), self._prompts.template
+        content, template = checked_schema(schema), self._prompts.template
+        if unknown := ", ".join(map(repr, sorted(unknown_keywords(content)))):
+            _warn(f"json_schema has keys that are not JSON Schema keywords, and so constrain nothing: {unknown:.200}.")
         reply_format = ReplyFormat(content)
         if template and rendered and may_reason_first(rendered, ChatOptions(**_chat_options(options)), is_limited=True):
             reply_format = ReplyFormat(content, reasoning=template.reasoning, is_reasoning=rendered.is_reasoning)

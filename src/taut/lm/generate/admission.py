@@ -6,10 +6,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from taut.kernels.device import PAGE_SLOTS
 from taut.lm.generate.drafts import SPECULATION_ROWS, Drafter
 from taut.lm.generate.generation import Client, Generation
-from taut.lm.generate.memory import Memory
+from taut.lm.generate.memory import HEADROOM_TOKENS, Memory
 from taut.lm.generate.prefix_cache import Work
 from taut.lm.state.sequence import Sequence
 
@@ -32,7 +31,7 @@ class Stream:
         self.turn_start = len(self.generation.tokens)
 
     def has_had_turn(self, share: float) -> bool:
-        """Say whether its turn is over. A turn lasts for at least this share of the length at which it began."""
+        """Say whether its turn is over. A turn adds at least `share` times as many tokens as the stream had before."""
         return len(self.generation.tokens) - self.turn_start >= max(_TURN_TOKENS, share * self.turn_start)
 
     @property
@@ -117,19 +116,19 @@ class Admission:
         return Counter(stream.generation.client for stream in self.running)
 
     def _next_in_line(self) -> list[Stream]:
-        """Return the first stream of the requests that have the fewest in the batch, and one that may overtake it."""
+        """Return the streams to try next. The request with the fewest streams in the batch goes first."""
         if not (ready := [stream for stream in self.waiting if not stream.generation.client.is_behind]):
             return []
         places = self._places()
         line = sorted(ready, key=lambda stream: places[stream.generation.client])
-        # A reply that waits for a long one to end must not keep those that have not begun waiting too.
+        # A paused reply may have to wait for a long one to end. A reply that has not begun may then overtake it.
         is_stuck = line[0].generation.generated and any(stream.has_had_turn(0) for stream in self.running)
         return line[:1] + ([stream for stream in line if not stream.generation.generated][:1] if is_stuck else [])
 
     def _make_place_for(self, newcomer: Stream) -> bool:
         """Pause streams until the newcomer fits. Requests share the batch evenly, and take turns if it is too small."""
         while self.running:
-            if self._claimed() + self._claim(newcomer, PAGE_SLOTS) > self._memory.limit:
+            if self._claimed() + self._claim(newcomer, HEADROOM_TOKENS) > self._memory.limit:
                 # Turns that grow with a stream's length keep the cost of all repeated prefills linear.
                 share = 1.0 if newcomer.generation.generated else 1 / 16
             elif len(self.running) >= self._max_streams:

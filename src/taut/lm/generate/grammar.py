@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-import json
+import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -39,18 +39,6 @@ class SchemaError(InputError):
         self.param = param
 
 
-def checked_schema(schema: object, param: str) -> Schema:
-    """Return a copy of a JSON schema that was given in Python. True allows any JSON, as {} does."""
-    if schema is True:
-        return {}
-    if not isinstance(schema, Mapping):
-        raise SchemaError(f"{param} is {schema!r:.60}; give a JSON schema as an object, or {{}} for any JSON.", param)
-    try:
-        return dict(json.loads(json.dumps(dict(schema), allow_nan=False, ensure_ascii=False).encode()))
-    except (TypeError, ValueError, RecursionError) as problem:
-        raise SchemaError(f"{param} cannot be written as JSON: {problem}. Correct it.", param) from None
-
-
 def may_reason_first(rendered: Rendered, options: ChatOptions, *, is_limited: bool) -> bool:
     """Say whether reasoning may come before a constrained answer.
 
@@ -66,7 +54,9 @@ def _compiles_safely(grammar: str) -> bool:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return matcher.get_error().strip().partition("\n")[0].rstrip(".")[:300]
+    """Return llguidance's complaint, without its place in a grammar that the user never sees."""
+    reason = matcher.get_error().strip().partition("\n")[0].rstrip(".")
+    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|^NoExtensionBias$", "", reason)[:300]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from taut.lm.generate.engine import Engine
 from taut.lm.generate.prefix_cache import Idle, PrefixCache, Work, run_through
 from taut.lm.state.sequence import UNLIMITED, Sequence
 
+HEADROOM_TOKENS = PAGE_SLOTS  # A reply joins the batch only if there is room for it to grow by this much.
 _MOST_IDLE = 256
 
 
@@ -30,6 +31,9 @@ class Memory:
 
     def make_room_to_restore(self) -> None:
         """Make room for one chunk of an offloaded conversation."""
+
+    def make_room_to_draft(self, count: int) -> None:
+        """Make room for `count` more tokens in the draft model's cache."""
 
     def on_start(self) -> None:
         """Drop the last conversation, since a new one has taken what it can share."""
@@ -59,8 +63,10 @@ class CappedMemory(Memory):
         return sum(engine.used_bytes for engine in self._engines)
 
     def claim(self, length: int, sequence: Sequence | None = None) -> int:
-        engine, *drafts = self._engines
-        return engine.peak_bytes(length, sequence) + sum(draft.bytes_for(length + PAGE_SLOTS) for draft in drafts)
+        return self._engines[0].peak_bytes(length, sequence) + self._draft_bytes(length)
+
+    def _draft_bytes(self, length: int) -> int:
+        return sum(draft.bytes_for(length + PAGE_SLOTS) for draft in self._engines[1:])
 
     def make_room(self, growth: Callable[[], int]) -> None:
         while self.prefixes.idle and (self.used + growth() > self.limit or len(self.prefixes.idle) > _MOST_IDLE):
@@ -70,6 +76,10 @@ class CappedMemory(Memory):
         from taut.lm.state.kvtc import CHUNK_TOKENS  # Only a model with a prompt store needs this module.
 
         self.make_room(lambda: self.claim(2 * CHUNK_TOKENS))
+
+    def make_room_to_draft(self, count: int) -> None:
+        if self._engines[1:]:
+            self.make_room(lambda: self._draft_bytes(count))
 
     def on_start(self) -> None:
         pass

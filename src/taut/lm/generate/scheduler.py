@@ -9,7 +9,6 @@ import numpy as np
 
 from taut.errors import TautError
 from taut.graph.executor import BATCH_ROWS
-from taut.kernels.device import PAGE_SLOTS
 from taut.lm.generate.admission import Admission, Stream
 from taut.lm.generate.drafts import SPECULATION_ROWS, Drafter, Speculation
 from taut.lm.generate.engine import Engine, Feed
@@ -148,8 +147,7 @@ class Scheduler:
             most_drafted = min(most_drafted, generation.max_tokens - generation.generated - 1, sequence.draft_limit())
         if most_drafted > 0:
             stream.drafter = stream.drafter or Drafter(self.engine.plan.vocabulary, self._speculation)
-            if draft := self._speculation.draft:
-                self.memory.make_room(lambda: draft.bytes_for(min(len(generation.tokens), BATCH_ROWS) + PAGE_SLOTS))
+            self.memory.make_room_to_draft(min(len(generation.tokens), BATCH_ROWS))
             if drafted := stream.drafter.propose(generation.tokens, most_drafted):
                 sequence.snapshot()
                 tokens += drafted
@@ -170,7 +168,7 @@ class Scheduler:
 
 
 def _second_long_prompt(long: list[Stream]) -> list[Stream]:
-    """Choose a long prompt to prefill beside the first: one of the other request that has the least left to prefill."""
+    """Choose a long prompt to prefill beside the first. It comes from the other request with the least to prefill."""
     uncached: Counter[Client] = Counter()
     for stream in long:
         uncached[stream.generation.client] += stream.uncached

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from itertools import islice
+from itertools import count, islice
 
 from taut.lm.generate.generation import Client, Event, Generation
 from taut.lm.generate.scheduler import Scheduler
@@ -17,7 +17,9 @@ from taut.system.process import call_in_forked_children
 
 NewGeneration = Callable[[Client], Generation]
 BATCH_REPLIES = 32  # One call has at most this many replies in progress, which bounds its KV cache.
-_STREAM_READ_AHEAD = 2  # A stream rides along in other callers' steps until it has this many unread pieces.
+_STREAM_READ_AHEAD = 2  # Other callers' steps advance a stream until it has this many unread pieces.
+_LONGEST_SLEEP_SECONDS = 1  # A signal handler that generates could make a thread miss its wake-up.
+_epochs = count()  # Each scheduler gets its own number.
 
 
 class _Inbox(Client):
@@ -50,11 +52,12 @@ class _Order:
         self._taken += 1
         event = self.events.popleft()
         if event.error:
-            raise event.error
+            raise event.error.with_traceback(None)  # The step's frames would keep the whole batch's cache.
         return event
 
     def start(self) -> Generation:
         """Return a new generation, which has caught up with any earlier one."""
+        self.cancel()
         inbox = _Inbox(self._wants_pieces)
         generation = self._new_generation(inbox)
         generation.send = inbox.events.append
@@ -72,11 +75,19 @@ class _Order:
             self._generation.cancelled = True
 
 
+class _Turn:
+    """A turn is one thread's right to run the scheduler."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.nested: SharedScheduler | None = None  # This serves calls that interrupt a step, as from a signal handler.
+
+
 class SharedScheduler:
     """Any thread may ask this for replies. Nothing is computed unless some thread is waiting."""
 
     def __init__(self, new_scheduler: Callable[[], Scheduler]) -> None:
-        self._new_scheduler, self._epoch = new_scheduler, 0
+        self._new_scheduler = new_scheduler
         self._start_afresh()
         _instances.add(self)
 
@@ -88,9 +99,9 @@ class SharedScheduler:
 
     def _replace_scheduler(self) -> None:
         self._scheduler = self._new_scheduler()
-        self._epoch += 1
+        self._epoch = next(_epochs)
         self._has_cancelled = False  # Whoever has the turn must retire these replies before giving it up.
-        self._turn: object | None = None  # This is set while a thread runs the scheduler.
+        self._turn: _Turn | None = None  # This is set while a thread runs the scheduler.
 
     def stream(self, new_generation: NewGeneration) -> Generator[str, None, FinishReason]:
         """Yield the pieces of a reply as they are asked for, and return why it ended."""
@@ -132,6 +143,10 @@ class SharedScheduler:
             self._cancel(active)
 
     def _run_until(self, is_ready: Callable[[], bool], orders: list[_Order]) -> None:
+        turn = self._turn
+        if turn and turn.thread == threading.get_ident():  # It would wait for itself.
+            turn.nested = turn.nested or SharedScheduler(self._new_scheduler)
+            turn.nested._run_until(is_ready, orders)
         while not is_ready():
             with self._lock:
                 epoch = self._epoch
@@ -147,7 +162,7 @@ class SharedScheduler:
         self._sleepers += 1
         try:
             if not is_ready():
-                self._changed.wait()
+                self._changed.wait(_LONGEST_SLEEP_SECONDS)
         finally:
             self._sleepers -= 1
 
@@ -168,7 +183,7 @@ class SharedScheduler:
 
         `epoch` numbers the scheduler that has the caller's orders. Steps of another would never make it ready.
         """
-        turn = object()
+        turn = _Turn()
         try:
             with self._lock:
                 if self._turn or epoch not in (self._epoch, None):

@@ -63,7 +63,7 @@ def _client_left() -> ApiError:
 
 async def _read_body(receive: Receive, reservation: Reservation) -> bytes:
     body, length, has_more = bytearray(), 0, True
-    # A client that is cut off while it sends would never read the answer, so a little more is let in and dropped.
+    # A client that is cut off while it sends never reads the error. So a little more is read, and dropped.
     while has_more and length <= 32 * MOST_REQUEST_BYTES:
         with reservation.waiting_for_client():
             message = await receive()
@@ -108,7 +108,7 @@ class Replying(Response):
                     watcher.cancel()
         except ApiError as error:
             error.__traceback__ = error.__context__ = None  # Their cycles would keep the job until the next collection.
-            # Once the response has begun, only a client that has left can be told that it is over without a wait.
+            # Ending a response that has begun could block on a client that does not read, unless it has left.
             if not (relay and relay.has_begun):
                 await error_response(error)(scope, receive, send)
             elif error.status == 499:
@@ -180,7 +180,7 @@ class _Relay:
         client.written += 1
         if client.posted - client.written >= MOST_UNREAD_EVENTS:
             self._worker.wake()
-        if client.written % 16 == 0:  # Neither a full queue nor an open socket makes this task give way.
+        if client.written % 16 == 0:  # While events and the socket are both ready, this task never yields.
             await asyncio.sleep(0)
         return item
 

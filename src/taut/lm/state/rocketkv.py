@@ -1,4 +1,4 @@
-"""RocketKV (Behnam et al., 2025) evicts tokens by the last queries' attention, and then reads only a few a step."""
+"""RocketKV (Behnam et al., 2025) evicts tokens by the last queries' attention, and attends sparsely to the rest."""
 
 import bisect
 import copy

@@ -6,7 +6,7 @@ import numpy as np
 
 from taut.lm.state.layout import LINE_BYTES, round_up
 
-INDEX_STEPS = 16  # One standard deviation has this many steps.
+INDEX_STEPS = 16  # The keys' bounds are quantized to this many levels per standard deviation.
 
 
 @dataclass(frozen=True)
