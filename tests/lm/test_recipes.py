@@ -45,6 +45,15 @@ def biased(tmp_path_factory):
     )
 
 
+@pytest.fixture(scope="module")
+def whole_blocks(tmp_path_factory):
+    """Other tools' formats need rows of whole blocks, and would leave the matrices of `biased` as they are."""
+    model = tiny.build(hidden_size=256, intermediate_size=256, num_hidden_layers=1, attention_bias=True, mlp_bias=True)
+    for parameter in (parameter for parameter in model.parameters() if parameter.ndim == 2):
+        parameter *= (72 / 256) ** 0.5  # Activations then have the size that they have in `biased`.
+    return tiny.save(model.to(torch.bfloat16), tmp_path_factory.mktemp("whole blocks"))
+
+
 def logits_of(source):
     engine = Engine(source.plan, source.weights, choose_cpu())
     return engine.forward(Feed(engine.new_sequence(), TOKENS[:60], 60))
@@ -54,10 +63,10 @@ def typical_error(found, expected):
     return np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
-@pytest.mark.filterwarnings("ignore:The rows of some matrices:taut.TautWarning")
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_stored_model_runs_as_its_twin_and_its_export_do(biased, text, tmp_path, name):
-    report = taut.compress(biased, tmp_path / "out", recipe=name, calibration=text)
+def test_a_stored_model_runs_as_its_twin_and_its_export_do(biased, whole_blocks, text, tmp_path, name):
+    model = whole_blocks if name.startswith("gguf") or name.endswith("a16") else biased
+    report = taut.compress(model, tmp_path / "out", recipe=name, calibration=text)
     source = open_source(tmp_path / "out")
     assert report.recipe == name
     assert source.weights.packed.keys() == source.plan.linears().keys()
