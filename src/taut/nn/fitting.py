@@ -1,6 +1,6 @@
 """Fit each layer of a module to the inputs that it gets. Hooks find them, since a module has no plan to walk."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,22 +64,28 @@ class ModuleFitter:
             inputs = LayerInputs(self.module, calibrated, samples)
             # Each batch is fitted to what it gets from the layers of earlier batches, which are packed by then.
             for batch in [[target for target in self.targets if target not in inputs.row_counts], *inputs.batches()]:
-                rows = inputs.collect(batch) if any(target.name not in matrices for target in batch) else {}
-                site = None
-                for target in batch:
-                    parts = rows.pop(target, [])
-                    if target.name in matrices:
-                        target.pack(Kernel(matrices[target.name]))
-                        continue
-                    site = self._site(target, parts, site)
-                    kernel = Kernel(methods[target.name].fit(site.readers[0], site))
-                    target.pack(kernel)
-                    matrices[target.name] = kernel.matrix
+                for target, matrix in self._pack_batch(batch, inputs, methods, matrices):
+                    matrices[target.name] = matrix
                     if paths:
-                        save_matrices(paths[target], {target.name: kernel.matrix})
+                        save_matrices(paths[target], {target.name: matrix})
                     done += target.size
                     advance(done / total)
         return matrices
+
+    def _pack_batch(
+        self, batch: Sequence[Target], inputs: LayerInputs, methods: Mapping[str, Method], saved: Mapping[str, Matrix]
+    ) -> Iterator[tuple[Target, Matrix]]:
+        """Pack each target, and yield those that had to be fitted. No inputs outlive the batch."""
+        rows = inputs.collect(batch) if any(target.name not in saved for target in batch) else {}
+        site = None
+        for target in batch:
+            if target.name in saved:
+                target.pack(Kernel(saved[target.name]))
+                continue
+            site = self._site(target, rows.pop(target, []), site)
+            kernel = Kernel(methods[target.name].fit(site.readers[0], site))
+            target.pack(kernel)
+            yield target, kernel.matrix
 
     def _site(self, target: Target, parts: list[np.ndarray], previous: Site | None) -> Site:
         device = self._gpu or gpu_of(target.layers[0].get_parameter("weight")) or torch_cpu()
