@@ -70,7 +70,7 @@ struct CheckedMatrix {
     Transform transform{};
     Prepare* prepare = nullptr;
     Multiply* multiply = nullptr;
-    LookUp* look_up = nullptr;     // Null if the storage cannot be an embedding.
+    LookUp* look_up = nullptr;     // It is null if the storage cannot be an embedding.
     size_t bytes = 0;              // A product reads this many.
     size_t operand_row_bytes = 0;  // This is a multiple of 64.
     bool is_list = false;          // A list of weights costs far less than a full matrix of its shape.

@@ -1,4 +1,4 @@
-// Chooses codes with error feedback: each weight is rounded after the errors of the earlier ones have moved it.
+// Runs GPTQ's error feedback: each weight is rounded after the errors of the earlier ones have moved it.
 // Every candidate scale of a group is run through that whole loop, and the one with the least loss is kept.
 // Speed:  outputs are independent, so they fill the lanes; arrays here are [visit][kPanelOutputs].
 // Twin:   taut.fit.reference.search_codes.

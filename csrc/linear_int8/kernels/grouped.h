@@ -19,6 +19,7 @@ namespace taut {
 // Zen 3 gains 4 to 9% from four.
 inline int useful_streams() { return !os::cpu_is_amd() ? 8 : kLanes == 16 ? 2 : 4; }
 
+// This is the decode loop, for up to four rows.
 template <class Reader, int kRows>
 __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operand& x, int first, int last,
                                               Rows output) {

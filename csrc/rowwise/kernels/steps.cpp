@@ -1,5 +1,5 @@
 // Holds the stateless steps. Each is a kernel for one row, a function that checks its record, and an entry in kSteps.
-// Twins:  taut.graph.torch_executor, and taut.formats.composite for "gather" and "couple".
+// Twins:  taut.kernels.torch_steps.
 #include <cmath>
 
 #include "rowwise/contract.h"

@@ -1,1 +1,1 @@
-"""The general runtime: a model is a plan of steps, which is lowered to records and run on a device."""
+"""Describe a model as a plan of steps, lower it to records, and run those on a device."""

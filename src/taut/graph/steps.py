@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from taut.errors import ModelError
 from taut.graph.values import Linear, Value
 from taut.graph.weights import Weights
 from taut.kernels.program import Record
@@ -60,11 +61,11 @@ class Step(ABC):
         return {}
 
 
-class UnknownStepError(TypeError):
+class UnknownStepError(ModelError):
     """Code that tells the kinds of step apart raises this, so that a new kind is never passed over in silence."""
 
     def __init__(self, step: Step, task: str) -> None:
-        super().__init__(f"{task} does not know the step {type(step).__name__}.")
+        super().__init__(f"{task} does not know this model's step {type(step).__name__}. Use another recipe or format.")
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Language models: running, measuring and compressing them."""
+"""Run, measure and compress language models."""

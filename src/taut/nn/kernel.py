@@ -30,7 +30,7 @@ _kernels: "weakref.WeakValueDictionary[int, Kernel]" = weakref.WeakValueDictiona
 
 @functools.cache
 def torch_team() -> int:
-    """The address of GOMP_parallel in torch's OpenMP runtime, or 0. Our own threads would fight with its idle ones."""
+    """Return the address of torch's GOMP_parallel, or 0. Our own threads would fight with its idle ones."""
     return function_address(Path(torch.__file__).parent / "lib", "torch_cpu", "GOMP_parallel")
 
 

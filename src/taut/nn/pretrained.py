@@ -37,7 +37,7 @@ def explaining(what: str, advice: str) -> Iterator[None]:
         yield
     except (TautError, MemoryError):
         raise
-    except Exception as problem:  # transformers raises every kind.
+    except Exception as problem:  # transformers raises errors of every type.
         detail = (str(problem).strip().splitlines() or [type(problem).__name__])[0].rstrip(".")
         raise ModelError(f"{what} ({detail:.300}). {advice}") from None
 

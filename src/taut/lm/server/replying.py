@@ -25,7 +25,7 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",
 }
 _WRITE_BYTES = 65_536
-_GATHERED_EVENTS = 64  # A reply that is not streamed wakes the event loop only after so many.
+_GATHERED_EVENTS = 64  # A reply that is not streamed wakes the event loop only after this many events.
 _BULKY_LOGPROBS = 2_000  # More take too long to encode on the event loop.
 # The output is ASCII, since some clients split lines at Unicode's other line ends.
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
