@@ -126,6 +126,7 @@ struct BoundProgram {
 NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);  // Daemon threads may hold a model when Python exits.
     Unlocked::empty_function = nb::eval("lambda: None", nb::dict()).release().ptr();
+    nb::exception<LoadError>(module, "LoadError", nb::module_::import_("taut.errors").attr("TautError"));
     module.def("supported_tiers", supported_tiers);
     module.def("cpu_runs", os::cpu_runs);
     module.def("watch_signal", os::watch_signal);

@@ -24,6 +24,11 @@ struct Family {
     explicit Family(void (*add_kinds)(Device&));
 };
 
+// Says that a library of kernels is missing or damaged, or that this CPU cannot run it.
+struct LoadError : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
 class Device {
    public:
     // `folder` holds the libraries of kernels.
@@ -32,9 +37,10 @@ class Device {
     void run_job(const Record&);
     std::unique_ptr<Program> compile(std::span<const Record>);
 
+    // Returns a family's function table. The first call loads its library, so a program pays only for those it uses.
     template <class Table>
     const Table& kernels() const {
-        return *static_cast<const Table*>(tables_.at(Table::kFamily));
+        return *static_cast<const Table*>(table_of(Table::kFamily));
     }
 
     // A handler is a Job, a MakeProgram, or a type that another layer defines, such as the executor's AddStep.
@@ -55,7 +61,10 @@ class Device {
     ThreadPool pool;
 
    private:
-    std::map<std::string, const void*> tables_;
+    const void* table_of(const char* family) const;
+
+    const std::string folder_, tier_;
+    mutable std::map<std::string, const void*> tables_;
     std::multimap<std::string, std::any> handlers_;
 };
 

@@ -32,13 +32,6 @@ std::vector<std::string> supported_tiers() {
     return tiers;
 }
 
-std::vector<std::string> kernel_families() {
-    std::vector<std::string> families;
-    for (const Library& library : kLibraries)
-        if (std::string_view(library.tier) == kLibraries[0].tier) families.push_back(library.family);
-    return families;
-}
-
 const void* load_kernels(const std::string& folder, const std::string& tier, const std::string& family) {
     if (!os::cpu_runs(tier.c_str())) throw std::runtime_error("this CPU cannot run the " + tier + " kernels");
     for (const Library& library : kLibraries) {

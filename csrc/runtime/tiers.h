@@ -12,9 +12,6 @@ namespace taut {
 // Returns the tiers that were built and that this CPU runs, fastest first.
 std::vector<std::string> supported_tiers();
 
-// Returns the names of the families that have kernels.
-std::vector<std::string> kernel_families();
-
 // Returns a family's function table. Throws if the CPU lacks the tier, or if `folder` lacks its library.
 const void* load_kernels(const std::string& folder, const std::string& tier, const std::string& family);
 

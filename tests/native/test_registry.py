@@ -1,14 +1,15 @@
-"""Check that native code refuses, by name, every kind and name that it does not know."""
+"""Check that native code refuses, by name, every kind, name and library that it does not have."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from packed import random_grouped
 
-from taut.errors import InputError
+from taut.errors import InputError, TautError
 from taut.kernels import _native
-from taut.kernels.cpu import choose_cpu
+from taut.kernels.cpu import Cpu, choose_cpu, supported_tiers
 from taut.kernels.program import Record, matrix_record
 
 BUFFER = Record("buffer", {"width": 8, "external": True, "per_worker": False})
@@ -41,3 +42,21 @@ def test_a_tier_that_was_not_built_is_refused(monkeypatch):
     monkeypatch.setenv("TAUT_KERNELS", "portable")
     with pytest.raises(InputError, match="portable kernels were left out of this build"):
         choose_cpu()
+
+
+def test_a_library_is_loaded_on_first_use_and_a_missing_one_is_named(tmp_path, monkeypatch):
+    libraries = list(Path(_native.__file__).parent.glob("libtaut_*"))
+    monkeypatch.setattr(_native, "__file__", str(tmp_path / "_native"))
+    tier = supported_tiers()[0]
+    with pytest.raises(TautError, match=f"Cannot load the {tier} kernels: .*libtaut_.*Install taut again"):
+        Cpu(tier, 1)
+
+    for library in libraries:
+        if library.name.startswith(("libtaut_linear", "libtaut_rowwise")):
+            (tmp_path / library.name).symlink_to(library)
+    cpu = Cpu(tier, 1)
+    cpu.compile([BUFFER, MATRIX, ACTIVATE])
+    with pytest.raises(TautError, match=r"libtaut_potential_.*Install taut again"):
+        cpu.compile([Record("potential")])
+    with pytest.raises(TautError, match=r"libtaut_probes_.*Install taut again"):
+        cpu.arithmetic_peak(integer=True)

@@ -36,12 +36,7 @@ class Cpu(Device):
         """Load a tier. `team` may be the address of a GOMP_parallel, whose threads then do the work."""
         self.tier = tier
         self.threads = threads
-        try:
-            self._device: _native.Device = _extension().Device(
-                str(Path(_extension().__file__).parent), tier, threads, team
-            )
-        except RuntimeError as problem:
-            raise TautError(f"Cannot load the {tier} kernels: {problem}. Install taut again.") from None
+        self._device: _native.Device = _extension().Device(str(Path(_extension().__file__).parent), tier, threads, team)
 
     @property
     def host(self) -> "Cpu":
