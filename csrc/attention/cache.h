@@ -32,7 +32,7 @@ class Cache final : public StepState {
     struct Tables {
         const int32_t *lines, *slots;  // [table][open, packed][page], and the slots in use in each table.
         size_t length;
-        SparseIndex sparse_index;               // This is the first table's.
+        SparseIndex sparse_index;               // Points at the first table's index.
         std::vector<const float*> past_angles;  // Each layer with latents has an entry.
     };
     struct QueryBlock {

@@ -17,7 +17,7 @@ namespace {
 static_assert(int(Fault::coincident) == TAUT_COINCIDENT && int(Fault::not_finite) == TAUT_NOT_FINITE);
 thread_local std::string last_error, last_output;
 
-// The tiers lie beside this library.
+// Loads only the potential family, whose libraries lie beside this one.
 const PotentialKernels& choose_kernels() {
     const std::string folder = os::folder_of_library(reinterpret_cast<void*>(&taut_potential_open));
     const char* named = std::getenv("TAUT_KERNELS");

@@ -26,8 +26,8 @@ typedef struct {
 
     /* These are added to, by site. The caller sends ghosts' shares to their owners. The last two may be null. */
     double *forces, *energies;
-    double*
-        virials; /* Each site has nine, row-major: minus the offset times the gradient, at the far end of each edge. */
+    /* Each site has nine, row-major: minus the offset times the gradient, at the far end of each edge. */
+    double* virials;
 } taut_frame;
 
 enum { TAUT_FINE, TAUT_COINCIDENT, TAUT_NOT_FINITE, TAUT_FAILED = -1 };

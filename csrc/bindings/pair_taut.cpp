@@ -179,7 +179,7 @@ class PairTaut : public Pair {
     // Every rank calls refuse at once, while one rank may call stop.
     [[noreturn]] void refuse(const std::string& message) { error->all(FLERR, "Pair style taut: " + message); }
     [[noreturn]] void stop(const std::string& message) {
-        if (comm->nprocs == 1) refuse(message);  // That ends without MPI_Abort.
+        if (comm->nprocs == 1) refuse(message);  // With one rank, this avoids MPI_Abort.
         error->one(FLERR, "Pair style taut: " + message);
     }
     void warn(const std::string& message) { error->warning(FLERR, "Pair style taut: " + message); }

@@ -127,7 +127,7 @@ void Experts::run_experts(ThreadPool::Region& region, ExpertMemory& memory) {
     };
     int done = 0;
     for (int left = memory.starts[count_]; left; left -= rows_of(busy[done++])) {
-        const bool few_rows = rows_of(busy[done]) <= kStreamRows;  // Then every expert takes the same time.
+        const bool few_rows = rows_of(busy[done]) <= kStreamRows;  // With few rows, all take equally long.
         if (few_rows ? (int(busy.size()) - done) % threads == 0 : 2 * threads * rows_of(busy[done]) <= left) break;
         apply(region, 0, busy[done]);
     }

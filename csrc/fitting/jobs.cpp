@@ -95,7 +95,7 @@ void second_moment(Device& device, const Record& record) {
         region.run(groups, [&](int group, int) { kernels.quantize_columns(slab, group); });
         Matrix matrix{};
         matrix.outputs = columns, matrix.inputs = groups * kMomentGroup, matrix.bits = 8, matrix.group = kMomentGroup;
-        matrix.data = slab.codes, matrix.scales = group_scales.as(), matrix.scale = 1;
+        matrix.data = slab.codes, matrix.scaling = Scaling::f16, matrix.scales = group_scales.as(), matrix.scale = 1;
         region.run(blocks, [&](int task, int worker) {
             const int block = blocks - 1 - task, begin = block * kMomentBlock;
             const int end = std::min(begin + kMomentBlock, columns);

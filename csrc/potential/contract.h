@@ -39,7 +39,7 @@ struct Layer {
     bool skips;                       // Output o also receives input o % inputs.
     const float *forward, *backward;  // [block of kNetworkRows results][depth][kNetworkRows]
     const float *bias, *gain;
-    int input_registers, output_registers, slope_registers, gradient_registers;  // The gradient is that of the inputs.
+    int input_registers, output_registers, slope_registers, gradient_registers;  // The last holds the input gradient.
 };
 
 // For a pair of elements, holds the shortest distance that the model was trained on, and a repulsive core inside that.
@@ -51,7 +51,7 @@ struct Guard {
 // "Narrow" channels feed the angular moments; the "wide" ones beyond them feed degree 0 alone.
 struct Potential {
     int elements, narrow, wide, modes;
-    int channels[kMaxDegree + 1];  // Counts them by degree, with 0 above the top one.
+    int channels[kMaxDegree + 1];  // Counts the channels of each degree. Unused degrees have 0.
     float cutoff;
     int intervals;
 

@@ -7,7 +7,7 @@ namespace taut {
 namespace {
 
 constexpr int kMaxChunkTiles = 5, kMaxHalo = 1 << 16;
-constexpr int kWantedHalo = 1 << 13;  // Above it, a chunk is split for as long as it can be.
+constexpr int kWantedHalo = 1 << 13;  // A chunk with a larger halo is split, if it can be.
 constexpr double kMaxCoordinate = 1e8, kMaxSites = 2e9;
 
 // Turns ranges of points into chunks, on one thread.

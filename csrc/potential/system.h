@@ -20,7 +20,7 @@ class System final : public Program {
    private:
     struct Results {
         Vector* forces;
-        double *energies, *virials;  // These go by atom, and the virials may be null.
+        double *energies, *virials;  // Both are indexed by atom. The virials may be null.
     };
     struct Worker {
         TileScratch scratch;

@@ -68,7 +68,7 @@ void run_register_function(Device& device, const Record& record) {
     require(all_below(outputs, registers), "an output names no register");
     RegisterFunction function{};
     function.code = read_register_code(record, "code", registers);
-    function.atoms = record.integer("atoms"),
+    function.atoms = record.integer("atoms");
     function.inputs = record.integer("inputs", 2, registers - kMomentRegisters);
     function.outputs = int(outputs.size()), function.output_registers = outputs.data();
     function.values = record.array<float>("values", size_t(function.atoms) * function.inputs);

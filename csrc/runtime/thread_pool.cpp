@@ -44,8 +44,8 @@ const struct ForkGuard {
 
 // A job ends when its tasks are done, not when every thread has turned up, so a descheduled worker delays no one.
 struct ThreadPool::Crew {
-    alignas(64) std::atomic<uint64_t> tickets{
-        0};  // The high half counts the job's tasks, and the low half is the next one.
+    // The high half counts the job's tasks, and the low half is the next one.
+    alignas(64) std::atomic<uint64_t> tickets{0};
     const void* body = nullptr;
     void (*call)(const void*, int, int) = nullptr;
     alignas(64) std::atomic<int> unfinished{0};

@@ -157,7 +157,7 @@ class EdgeLearner {
 
     void tables(int atom, const float* grads, const float* loss_grads) {
         move(atom, [&](int first, const Geometry& geometry, const MovingShapes& moving) {
-            Floats* const gradients = channels_;  // They are the loss's, in each channel's value and slope.
+            Floats* const gradients = channels_;  // These are loss gradients for each channel's value and slope.
             std::fill_n(gradients, 2 * potential_.narrow, Floats{});
             moving.each([&](int channel, int moment, const MovingShapes::Dual* shapes, auto count) {
                 constexpr int kCount = count;

@@ -30,7 +30,7 @@ struct Network {
             const Floats weight = splat(potential.readout[output]);
             TAUT_UNROLL for (int v = 0; v < kVectors; ++v) {
                 totals[v] = fma(weight, registers[last->output_registers + output][v], totals[v]);
-                registers[last->output_registers + output][v] = weight;  // Its gradient takes its place.
+                registers[last->output_registers + output][v] = weight;  // The gradient replaces the output.
             }
         }
         TAUT_UNROLL for (int v = 0; v < kVectors; ++v) store(energies + v * kLanes, totals[v]);
