@@ -10,7 +10,8 @@ from taut.formats.grouped import GroupedMatrix
 from taut.recipes.allocator import WIDTHS, Widths
 from taut.store.dtypes import widen
 
-# A second-order estimate is too low for errors as large as those of 2 bits. This factor was chosen on ViT.
+# A second-order estimate is too low for errors as large as those of 2 bits. This factor was tuned on ViT, which
+# the benchmarks of budgets therefore leave out.
 _TWO_BIT_PENALTY = 3.0
 _MOST_GAIN = 1.25
 
