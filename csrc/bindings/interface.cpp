@@ -1,6 +1,7 @@
 #include "bindings/interface.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <cstdlib>
 #include <sstream>
@@ -81,6 +82,9 @@ struct taut_potential {
 
 taut_potential* taut_potential_open(const char* bytes, size_t size) try {
     std::istringstream input(std::string(bytes, size));
+    // The first release's plugin also passes the lines of facts that come before the records.
+    if (!std::isalpha(input.peek()))
+        for (std::string line; std::getline(input, line) && !line.empty();) continue;
     RecordStream stream(input);
     std::vector<Record> records;
     while (auto record = stream.read()) records.push_back(*record);

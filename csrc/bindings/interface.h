@@ -1,5 +1,6 @@
 /* This is the potential for a simulation code that has its own neighbour list and ghost atoms. It uses one thread and
-   no Python. This interface is private to taut: the LAMMPS pair style is compiled again whenever it changes. */
+   no Python. This interface is private to taut, but keep it compatible: LAMMPS_PLUGIN_PATH may name a pair style that
+   an earlier release compiled. */
 #pragma once
 
 #include <stddef.h>

@@ -1,5 +1,6 @@
 """Test pair_style taut in the real LAMMPS, on one rank and on two."""
 
+import ctypes
 import dataclasses
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -16,10 +18,13 @@ from commands import command, output
 from potentials import ELEMENTS, VECTORS
 
 import taut
+from taut.kernels import _native
 from taut.potential import Calculator
 from taut.potential.data.sample_structures import rattled_crystal
 from taut.potential.lammps import check, plugin
 from taut.potential.lammps.check import find_program
+from taut.potential.lammps.emit import emit
+from taut.system import libraries
 
 pytestmark = pytest.mark.usefixtures("cache")
 COLUMNS = "fx fy fz c_energy c_plain[*] c_centroid[*]"
@@ -218,6 +223,15 @@ def test_one_command_rebuilds_and_checks(tmp_path):
     for options, message in (["--lmp", other], "is LAMMPS 29 Aug 2024"), (["--headers", tmp_path], "has no pair.h"):
         status, _, errors = command("potential", "lammps", *options)
         assert (status, message in errors) == (1, True), errors
+
+
+def test_the_first_releases_plugin_still_opens_a_model():
+    library = ctypes.CDLL(str(Path(_native.__file__).with_name(libraries.file_name("taut_potential"))))
+    library.taut_potential_open.restype = ctypes.c_void_p
+    printed = emit("starter", "", "", "Cu")  # That plugin passes all of this, and later ones only the records.
+    opened = library.taut_potential_open(printed, ctypes.c_size_t(len(printed)))
+    assert opened
+    library.taut_potential_close(ctypes.c_void_p(opened))
 
 
 def test_lammps_still_starts_without_a_compiler(tmp_path):
