@@ -10,7 +10,6 @@ import typer
 import taut
 from taut.cli.options import Device, Json, Threads
 from taut.cli.output import note, print_json, print_rows, printable, progress_display
-from taut.report.reports import ModuleReport, report_data, report_rows
 
 Original = Annotated[
     str,
@@ -73,6 +72,8 @@ def compress(
     as_json: Json = False,
 ) -> None:
     """Quantize a model, and report its size, quality and speed. The same command resumes an interrupted run."""
+    from taut.report.reports import ModuleReport, report_data, report_rows
+
     with progress_display() as progress:
         report = taut.compress(
             model,

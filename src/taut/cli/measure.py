@@ -14,14 +14,10 @@ from taut.kernels.choice import choose_device
 from taut.kernels.cpu import choose_cpu
 from taut.lm.generate.cache_settings import IN_MEMORY, CacheSettings, open_engine, open_offloading, read_settings
 from taut.lm.generate.engine import Engine
-from taut.lm.measure import evaluation
-from taut.lm.measure.description import describe
-from taut.lm.measure.speed import measure_limits, measure_offloading, measure_speed
 from taut.lm.models.architectures import UnsupportedModelError
 from taut.lm.models.source import Source, open_source
 from taut.lm.state.layout import SIDES
 from taut.lm.text.prompts import Prompts
-from taut.report.reports import report_from, report_rows
 from taut.store.hub import as_path
 from taut.store.staging import check_file_destination, staged_file
 
@@ -54,6 +50,9 @@ def info(folder: Folder, as_json: Json = False) -> None:
 
     For a compressed model, this also shows the size, accuracy and speed that were measured when it was compressed.
     """
+    from taut.lm.measure.description import describe
+    from taut.report.reports import report_from, report_rows
+
     try:
         facts = describe(open_source(folder))
     except UnsupportedModelError:
@@ -121,6 +120,7 @@ def evaluate(
     This compares the model's next-token predictions with those of --reference, as llama-perplexity does. A KL
     divergence of 0 means that they are identical. Without --reference, it measures the loss that the --kv options add.
     """
+    from taut.lm.measure import evaluation
     from taut.lm.measure.needles import hide_needles, needles_found
 
     chosen, path, settings = (
@@ -195,6 +195,8 @@ def bench(
     The tests are those of llama-bench. Each speed is also shown as a share of the machine's measured limit, which is
     arithmetic throughput for prefill and memory bandwidth for decode.
     """
+    from taut.lm.measure.speed import measure_limits, measure_offloading, measure_speed
+
     chosen, settings, source = (
         choose_device(device, threads),
         read_settings(kv, kv_budget, kv_policy, kv_store),
