@@ -28,7 +28,7 @@ def _fork_server():
 def command(*arguments, given=""):
     """Run `taut` with `given` on its standard input. Return its exit status, output and errors."""
     with tempfile.NamedTemporaryFile() as printed, tempfile.NamedTemporaryFile() as errors:
-        request = [*map(str, arguments)], given.encode(), printed.name, errors.name, Path.cwd(), dict(os.environ)
+        request = [*map(str, arguments)], os.fsencode(given), printed.name, errors.name, Path.cwd(), dict(os.environ)
         _fork_server().send(request)
         return _fork_server().recv(), printed.read().decode(), errors.read().decode()
 

@@ -78,6 +78,13 @@ def cpu(request):
     emulated.close()
 
 
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """Give the test a cache folder of its own, and return where GGUF files are repacked."""
+    monkeypatch.setenv("TAUT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "gguf"
+
+
 @pytest.fixture(scope="session")
 def original(tmp_path_factory):
     """Save a tiny Llama with a tokenizer and a chat template. A test that changes it takes a `copy` first."""

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 import packed
+from ggml_blocks import random_rows
 from packed import random_grouped, search_for, weights_of
-from steps import Steps, attention, on_the_input_grid, product
+from steps import Steps, attention, on_the_input_grid, product, sharing_model
 
 from taut.fit import reference
 from taut.fit.gptq import error_feedback, no_feedback
@@ -18,12 +19,15 @@ from taut.fit.rounding import search_codes
 from taut.fit.statistics import row_factors, second_moment
 from taut.fit.transforms import transform_rows
 from taut.formats.dense import DenseMatrix
+from taut.formats.ggml.repack import to_matrix
+from taut.formats.ggml.types import GGML_NAMES
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.lossless import LosslessMatrix
 from taut.formats.transform import Transform
+from taut.graph.attention import Heads, QueryGrowth, Rope
 from taut.graph.plan import Plan
-from taut.graph.steps import Heads, Rope
-from taut.graph.torch_executor import _as_cached_keys, _as_cached_values, _rotate, run_steps
+from taut.graph.torch_attention import as_cached_keys, as_cached_values, rotate
+from taut.graph.torch_executor import run_steps
 from taut.graph.values import Linear
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.state.layout import VALUE_BITS
@@ -103,6 +107,17 @@ def check_product(gpu, make, row_counts=(3, 67), aligned=False):
         yield Comparison(steps.native(x), matrix.multiply(x) + bias, tolerance, on_hardware)
 
 
+def check_gguf_blocks(gpu, name):
+    """The GPU rounds each 32 inputs by their largest alone, and multiplies groups of 16 in BF16."""
+    random = np.random.default_rng(0)
+    matrix = to_matrix(GGML_NAMES[name], random_rows(random, name, 75, 512))
+    for rows in (3, 67):
+        x = on_the_input_grid(random, rows, matrix.inputs)
+        on_hardware = BF16_ROUNDING * (matrix.grid.group == 16)
+        yield Comparison(product(gpu, matrix).native(x), x @ matrix.decode().T, EXACT, on_hardware)
+    yield from check_look_up(gpu, lambda *_: matrix)
+
+
 def check_look_up(gpu, make, aligned=False):
     shape = ALIGNED_SHAPE if aligned else (75, 301)
     matrix, ids = make(np.random.default_rng(0), *shape), [74, 0, 5, 5, *range(20, 35)]
@@ -123,37 +138,49 @@ def _attention_twin(steps, arrays, encoding):
     import torch
 
     step, count = steps.plan.steps[-1], len(arrays[0])
-    queries, keys, values = (torch.tensor(x).unflatten(1, (-1, step.heads.size)).transpose(0, 1) for x in arrays)
-    if len(step.inputs) > 3:
-        angles = run_steps(steps.plan.steps[:1], steps.weights, [0] * count)[step.inputs[3].buffer]
-        queries, keys = _rotate(queries, angles), _rotate(keys, angles)
-    cached, mixed = [_as_cached_keys(keys).numpy(), _as_cached_values(values).numpy()], []
+    counts = (step.heads.queries, step.heads.kv, step.heads.kv, step.heads.queries)
+    queries, keys, values, *latent = (
+        torch.tensor(x).unflatten(1, (heads, -1)).transpose(0, 1) for x, heads in zip(arrays, counts, strict=False)
+    )
+    if step.angles:
+        angles = run_steps(steps.plan.steps[:1], steps.weights, [0] * count)[step.angles.buffer]
+        queries, keys = rotate(queries, angles), rotate(keys, angles)
+    queries = torch.cat([queries, *latent], dim=2).unflatten(0, (step.heads.kv, -1)).numpy()
+    cached, mixed = [as_cached_keys(keys).numpy(), as_cached_values(values).numpy()], []
     for token in range(count):
-        if token % 64 == 0 and token > 64 and encoding != "f16":
+        if token % 64 == 0 and token > 64:
             for page in (head[token - 64 : token] for side in cached for head in side):
                 offsets, sizes, codes = round_channels(page, VALUE_BITS[encoding])
                 page[:] = offsets + sizes * codes
         seen = slice(max(0, token + 1 - (step.window or count)), token + 1)
-        scores = (
-            queries[:, token].numpy().reshape(step.heads.kv, -1, step.heads.size) @ cached[0][:, seen].mT * step.scale
-        )
+        scores = queries[:, :, token] @ np.concatenate(cached[: 1 + len(latent)], axis=2)[:, seen].mT * step.scale
         shares = np.exp(scores - scores.max(axis=2, keepdims=True))
         mixed.append((shares / shares.sum(axis=2, keepdims=True) @ cached[1][:, seen]).ravel())
     return np.array(mixed)
 
 
-def check_attention(gpu, heads, rotary, window, encoding):
+def check_attention(gpu, heads, rotary, window, encoding, **options):
     """In runs that start inside pages, fill them exactly and cross them, and then in a fork."""
-    steps, arrays = attention(gpu, heads, rotary, window, 134, encoding=encoding)
+    steps, arrays = attention(gpu, heads, rotary, window, 134, encoding, **options)
     sequence, found = steps.executor.new_sequence(), []
     for start, stop in [(0, 70), (70, 127), (127, 128), (128, 133)]:
         found.append(steps.native(*(x[start:stop] for x in arrays), sequence=sequence))
     fork = sequence.fork()
     steps.native(*(x[:1] for x in arrays), sequence=sequence)
     found.append(steps.native(*(x[133:] for x in arrays), sequence=fork))
-    yield Comparison(
-        np.vstack(found), _attention_twin(steps, arrays, encoding), 1e-4 if encoding == "f16" else FLIPS, TF32
-    )
+    if encoding == "f16":
+        yield Comparison(np.vstack(found), steps.twin(*arrays), 1e-4, TF32)
+    else:
+        yield Comparison(np.vstack(found), _attention_twin(steps, arrays, encoding), FLIPS, TF32)
+
+
+def check_shared_pages(gpu):
+    """The second layer reads the first one's pages, and runs only on the wanted rows of two sequences."""
+    plan, weights = sharing_model()
+    engine, texts = Engine(plan, weights, gpu), [[*range(66)], [*range(80, 73, -1)]]
+    found = engine.forward(Feed(engine.new_sequence(), texts[0], 4), Feed(engine.new_sequence(), texts[1], 1))
+    first, second = (run_steps(plan.steps, weights, text)[plan.result.buffer].numpy() for text in texts)
+    yield Comparison(found, np.vstack([first[-4:], second[-1:]]), 1e-3, TF32)
 
 
 def random_language_model(width, inner, heads, layers, vocabulary, make):
@@ -238,6 +265,7 @@ _ATTENTIONS = [
     (Heads(2, 2, 18), 6, 40, "q8"),
     (Heads(3, 1, 128), 128, None, "q4"),
     (Heads(1, 1, 256), 0, 70, "q4"),
+    (Heads(1, 1, 512), 128, None, "f16"),
 ]
 _POTENTIALS = {
     "nano with its core": {"guarded": True},
@@ -245,7 +273,9 @@ _POTENTIALS = {
     "air": {"variant": "air"},
     "128 channels of degree 4": {"channels": 128, "degree": 4, "modes": 2},
 }
+_GGUF_TYPES = ("Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q6_K", "IQ4_XS", "MXFP4", "NVFP4", "Q1_0")
 CHECKS = {
+    **{f"GGUF's {name}": partial(check_gguf_blocks, name=name) for name in _GGUF_TYPES},
     **{f"product, {name}": partial(check_product, make=make) for name, make in MATRICES.items()},
     **{
         f"look-up, {name}": partial(check_look_up, make=make)
@@ -262,6 +292,22 @@ CHECKS = {
         )
         for case in _ATTENTIONS
     },
+    "attention, every option": partial(
+        check_attention,
+        heads=Heads(4, 2, 16),
+        rotary=16,
+        window=None,
+        encoding="f16",
+        cap=3.0,
+        sinks="sinks",
+        chunk=50,
+        query_growth=QueryGrowth(0.3, 20, 1),
+    ),
+    "attention, latent": partial(check_attention, heads=Heads(2, 1, 64, 512), rotary=64, window=None, encoding="f16"),
+    "attention, packed latent": partial(
+        check_attention, heads=Heads(3, 1, 6, 40), rotary=6, window=None, encoding="q4"
+    ),
+    "attention, shared pages": check_shared_pages,
     "decoding": check_decoding,
     **{
         f"rounding, {kind}": partial(check_rounding, kind=kind, calibrated=kind != 3)

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from taut.lm.server.runner import _Server
 from taut.lm.server.service import Service
 from taut.lm.server.settings import ServerSettings
+from taut.loading import open_in_transformers
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -113,12 +114,12 @@ class Gate:
 
 @contextlib.contextmanager
 def running(folder, **options):
-    service, ready = Service(ServerSettings(str(folder), threads=1, **options)), threading.Event()
+    service, ready = Service(ServerSettings(str(folder), threads=1, **options), open_in_transformers), threading.Event()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client, server = Client(listener.getsockname()[1]), _Server(service, ready.set)
         client.worker, client.scheduler, client.server = service.worker, service.worker.scheduler, server
-        client.gate = Gate(client.scheduler.engine)
+        client.service, client.gate = service, Gate(client.scheduler.engine)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:

@@ -3,8 +3,8 @@
 import numpy as np
 from packed import weights_of
 
+from taut.graph.attention import Heads, QueryGrowth, Rope
 from taut.graph.plan import Plan
-from taut.graph.steps import Rope
 from taut.graph.torch_executor import run_steps
 from taut.graph.values import Linear
 from taut.lm.generate.engine import Feed, StepRunner
@@ -38,15 +38,30 @@ class Steps:
         ].numpy()
 
 
-def attention(cpu, heads, rotary, window, tokens=150, **cache):
+def attention(cpu, heads, rotary, window, tokens=150, encoding="f16", bases=None, **options):
     """One attention step, and random queries, keys and values for it."""
     rope = Rope(tuple(0.7 ** np.arange(rotary // 2)), factor=1.1) if rotary else None
-    widths = [count * heads.size for count in (heads.queries, heads.kv, heads.kv)]
-    steps = Steps(
-        cpu, weights_of(), widths, lambda plan, *qkv: plan.attend(qkv, heads, rope=rope, window=window), **cache
-    )
+    widths = [heads.queries * heads.size, heads.kv * heads.size, heads.kv * heads.value_size]
+    widths += [heads.queries * heads.latent] * bool(heads.latent)
+    weights = weights_of({"sinks": np.linspace(-2, 5, heads.queries, dtype=np.float32)})
+
+    def build(plan, *qkv):
+        plan.attend(qkv, heads, rope=rope, window=window, **options)
+
+    steps = Steps(cpu, weights, widths, build, encoding, bases)
     random = np.random.default_rng(0)
     return steps, [random.normal(size=(tokens, width)).astype(np.float32) for width in widths]
+
+
+def sharing_model(window=None):
+    """Three attention layers on slices of an embedding. The last two read the first one's pages."""
+    plan, heads, rope = Plan(4096), Heads(2, 1, 16), Rope(tuple(0.7 ** np.arange(8)))
+    x, keys, values = plan.embed(Linear("table", "embedding", 90, 64)).split(32, 16, 16)
+    x = plan.attend([x, keys, values], heads, rope=rope, window=window)
+    first, growth = plan.steps[-1], QueryGrowth(0.5, 3)
+    for _ in range(2):
+        x = plan.attend([plan.add(x, x, 3.0)], heads, rope=rope, window=window, query_growth=growth, shared=first)
+    return plan, weights_of({"table.weight": np.random.default_rng(0).normal(size=(90, 64)).astype(np.float32)})
 
 
 def product(cpu, matrix, bias=None):

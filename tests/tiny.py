@@ -1,5 +1,6 @@
 """Build, save and edit two-layer transformers models with random weights."""
 
+import copy
 import json
 
 import numpy as np
@@ -30,6 +31,10 @@ PROSE = "".join(f"Line {number} tells how {number * 37 % 101} ferries crossed at
 
 def build(model_type="llama", **settings):
     """Build a model in which no size is a multiple of a tile or a group, and no norm or bias is neutral."""
+    return randomized(transformers.AutoModelForCausalLM, config_of(model_type, **settings))
+
+
+def config_of(model_type, **settings):
     if model_type == "gpt2":
         sizes = {"n_embd": 72, "n_inner": 172, "n_layer": 2, "n_head": 4, "n_positions": 160}
     else:
@@ -47,10 +52,14 @@ def build(model_type="llama", **settings):
             "logits_scaling": 2.0,
         }
     ids = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(model_type, **(sizes | ids | settings))
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(sizes | ids | settings))
+
+
+def randomized(auto_class, config):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    for parameter in model.parameters():
+    model = auto_class.from_config(config).eval().requires_grad_(False)
+    learned = [buffer for name, buffer in model.named_buffers() if name.endswith(("_scalar", "correction_bias"))]
+    for parameter in [*model.parameters(), *learned]:
         if parameter.ndim == 1:
             parameter += 0.2 * torch.randn_like(parameter)
         else:

@@ -1,4 +1,4 @@
-// Adds the steps "angles" and "attend" to the executor, and the jobs that move tokens into and out of pages.
+// Adds the steps "angles" and "attend" to the executor.
 #include <cmath>
 
 #include "attention/cache.h"
@@ -38,28 +38,29 @@ void add_angles(Executor& executor, const Record& record) {
 }
 
 void add_attend(Executor& executor, const Record& record) {
-    executor.require_whole_batch(record);
     Cache& cache = executor.state<Cache>();
-    const bool rotates = record.views.size() > 4;
-    const View angles = executor.view(record, rotates ? 3 : 0);
+    const int latent = record.integer("latent", 0);
+    const size_t inputs = latent ? 4 : 3;
+    const bool rotates = record.views.size() > inputs + 1;
+    const View angles = executor.view(record, rotates ? inputs : 0);
     const Cache::Layer layer = cache.add_layer(record, rotates ? angles.width : 0);
+    if (layer.writes) executor.require_whole_batch(record);
     const int size = layer.shape.head_size, stride = layer.shape.head_stride;
     const View queries = executor.view(record, 0, (layer.heads - 1) * stride + size);
-    const View keys = executor.view(record, 1, (layer.kv_heads - 1) * stride + size);
-    const View values = executor.view(record, 2, keys.width);
-    const View output = executor.view(record, 3 + rotates, layer.heads * size);
+    const View keys = executor.view(record, 1, latent ? size : (layer.kv_heads - 1) * stride + size);
+    const View values = executor.view(record, 2, latent ? latent : keys.width);
+    const View latent_queries = latent ? executor.view(record, 3, layer.heads * latent) : queries;
+    const View output = executor.view(record, inputs + rotates, layer.heads * layer.shape.value_size());
     executor.add_phase([=, &executor, &cache](ThreadPool::Region& region) {
-        const AttentionRows rows{executor.rows_of(queries), executor.rows_of(keys), executor.rows_of(values),
-                                 executor.rows_of(angles), executor.rows_of(output)};
-        cache.attend(region, layer, rows, executor.scratch());
+        const AttentionRows rows{executor.rows_of(queries),        executor.rows_of(keys),   executor.rows_of(values),
+                                 executor.rows_of(latent_queries), executor.rows_of(angles), executor.rows_of(output)};
+        cache.attend(region, layer, rows, executor.batch().rows, executor.scratch());
     });
 }
 
 const Family attention([](Device& device) {
     device.add<AddStep>("angles", add_angles);
     device.add<AddStep>("attend", add_attend);
-    device.add<Job>("write_pages", run_page_job);
-    device.add<Job>("read_pages", run_page_job);
 });
 
 }  // namespace

@@ -5,9 +5,9 @@
 // Twin:   taut.graph.torch_executor.
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <numeric>
 
+#include "experts/router.h"
 #include "graph/executor.h"
 #include "linear/contract.h"
 #include "rowwise/contract.h"
@@ -40,52 +40,42 @@ class Experts {
     // Each part maps rows. The first is the router.
     Experts(const RowwiseKernels&, const Record&, std::vector<std::unique_ptr<Executor>> parts);
     int width() const { return width_; }
-    void run(ThreadPool::Region&, ExpertMemory&, Rows input, Rows output, int rows);
+    int router_width() const { return parts_[0]->inputs(); }
+    void run(ThreadPool::Region&, ExpertMemory&, Rows input, Rows router_input, Rows output, int rows);
 
    private:
-    void choose(float* scores, int* experts, float* shares) const;
     void run_experts(ThreadPool::Region&, ExpertMemory&);
 
     const RowwiseKernels& kernels_;
     std::vector<std::unique_ptr<Executor>> parts_;
-    int count_, chosen_, width_;
-    bool normalized_;
+    int count_;
+    RouterRule rule_;
+    int chosen_, width_;
+    bool scales_input_;
 };
 
 Experts::Experts(const RowwiseKernels& kernels, const Record& record, std::vector<std::unique_ptr<Executor>> parts)
-    : kernels_(kernels), parts_(std::move(parts)), count_(int(parts_.size()) - 1) {
-    chosen_ = record.integer("chosen", 1, std::min(count_, 1024)), normalized_ = record.flag("normalized");
-    width_ = parts_[0]->inputs();
+    : kernels_(kernels), parts_(std::move(parts)), count_(int(parts_.size()) - 1), rule_(record, count_) {
+    chosen_ = rule_.chosen(), width_ = parts_[1]->inputs(), scales_input_ = record.flag("scales_input");
     require(parts_[0]->outputs() == count_, "a router scores every expert");
     for (int expert = 1; expert <= count_; ++expert)
         require(parts_[expert]->inputs() == width_ && parts_[expert]->outputs() == width_, "an expert keeps the width");
 }
 
-// A NaN score makes every share NaN, but the chosen experts still exist.
-void Experts::choose(float* scores, int* experts, float* shares) const {
-    const float peak = *std::max_element(scores, scores + count_);
-    float all = 0, taken = 0;
-    for (int expert = 0; expert < count_; ++expert) all += std::exp(scores[expert] - peak);
-    for (int rank = 0; rank < chosen_; ++rank) {
-        experts[rank] = int(std::max_element(scores, scores + count_) - scores);
-        taken += shares[rank] = std::exp(std::exchange(scores[experts[rank]], -INFINITY) - peak);
-    }
-    for (int rank = 0; rank < chosen_; ++rank) shares[rank] /= normalized_ && !std::isnan(all) ? taken : all;
-}
-
-void Experts::run(ThreadPool::Region& region, ExpertMemory& memory, Rows input, Rows output, int rows) {
-    const size_t choices = size_t(rows) * chosen_;
-    memory.rows.reserve(std::bit_ceil(choices * width_ * sizeof(float)));
+void Experts::run(ThreadPool::Region& region, ExpertMemory& memory, Rows input, Rows router_input, Rows output,
+                  int rows) {
+    const size_t choices = size_t(rows) * chosen_, routed = router_width();
+    memory.rows.reserve(std::bit_ceil(std::max(choices * width_, rows * routed) * sizeof(float)));
     memory.workers.resize(region.threads());
     memory.workers[0].reserve(std::bit_ceil(parts_[0]->working_bytes(rows, region.threads())));
     memory.scores.resize(size_t(rows) * count_), memory.shares.resize(choices);
     memory.experts.resize(choices), memory.places.resize(choices);
     const Rows grouped{memory.rows.as<float>(), size_t(width_)};
 
-    for_rows(region, rows, [&](int row) { std::copy_n(input[row], width_, grouped[row]); });
+    for_rows(region, rows, [&](int row) { std::copy_n(router_input[row], routed, grouped.data + row * routed); });
     parts_[0]->map_rows(region, memory.workers[0], grouped.data, memory.scores.data(), rows);
     for_rows(region, rows, [&](size_t row) {
-        choose(&memory.scores[row * count_], &memory.experts[row * chosen_], &memory.shares[row * chosen_]);
+        rule_.choose(&memory.scores[row * count_], &memory.experts[row * chosen_], &memory.shares[row * chosen_]);
     });
 
     // This counting sort leaves expert e with the places from starts[e] to starts[e + 1].
@@ -95,8 +85,15 @@ void Experts::run(ThreadPool::Region& region, ExpertMemory& memory, Rows input, 
     for (size_t choice = 0; choice < choices; ++choice)
         memory.places[choice] = memory.starts[memory.experts[choice] + 1]++;
     for_rows(region, rows, [&](size_t row) {
-        for (int rank = 0; rank < chosen_; ++rank)
-            std::copy_n(input[row], width_, grouped[memory.places[row * chosen_ + rank]]);
+        for (size_t choice = row * chosen_; choice < (row + 1) * chosen_; ++choice) {
+            float* own = grouped[memory.places[choice]];
+            if (scales_input_) {
+                std::fill_n(own, width_, 0.0f);
+                kernels_.add(own, input[row], std::exchange(memory.shares[choice], 1.0f), own, width_);
+            } else {
+                std::copy_n(input[row], width_, own);
+            }
+        }
     });
 
     run_experts(region, memory);
@@ -140,9 +137,13 @@ void Experts::run_experts(ThreadPool::Region& region, ExpertMemory& memory) {
 void add_experts(Executor& executor, const Record& record) {
     const RowwiseKernels& kernels = executor.device().kernels<RowwiseKernels>();
     const auto experts = std::make_shared<Experts>(kernels, record, executor.take_parts());
-    const View input = executor.view(record, 0, experts->width()), output = executor.view(record, 1, input.width);
+    const bool has_router_input = record.views.size() > 2;
+    const View input = executor.view(record, 0, experts->width());
+    const View routed = executor.view(record, has_router_input, experts->router_width());
+    const View output = executor.view(record, 1 + has_router_input, input.width);
     executor.add_phase([=, &executor, &memory = executor.state<ExpertMemory>()](ThreadPool::Region& region) {
-        experts->run(region, memory, executor.rows_of(input), executor.rows_of(output), executor.batch().rows);
+        experts->run(region, memory, executor.rows_of(input), executor.rows_of(routed), executor.rows_of(output),
+                     executor.batch().rows);
     });
 }
 

@@ -12,13 +12,13 @@ constexpr int kTileOutputs = 16;   // A packed matrix stores this many outputs s
 constexpr int kUnitInputs = 32;    // This is the shortest run of codes that fills whole vectors.
 constexpr int kPanelOutputs = 64;  // This many outputs are decoded together when many rows share them.
 constexpr int kStreamRows = 4;     // Up to this many rows, weights go from memory straight to registers.
-constexpr int kMaxGroup = 256;
+constexpr int kMinGroup = 16, kMaxGroup = 256;
 constexpr int kLevelBytes = 512;
 // Unless 16 divides an operand's rows, a product may read this many bytes past its end.
 constexpr int kOperandPadding = 16 * kMaxGroup;
 
 // These say how a group's scale is stored. Records give them by name, and kernels/storage.h has the table.
-enum class Scaling : int32_t { f16, f32, e8m0, e4m3, nested, cubic, stepped };
+enum class Scaling : int32_t { f16, f32, e8m0, e4m3, nested, cubic, stepped, nibbles };
 
 // Holds a layout of docs/formats.md, or a row-major float matrix at any alignment. Each storage uses only some fields.
 struct Matrix {
@@ -30,10 +30,10 @@ struct Matrix {
     Scaling scaling;
     int scale_bytes;  // A tile takes this many for each group.
     const uint8_t* scales;
-    const uint8_t* zeros;  // Integer codes may have these.
-    const uint16_t *coarse_scales, *coarse_offsets;
-    const uint8_t* levels;  // Holds kLevelBytes: two tables of bytes, or 16 floats.
-    const uint8_t* runs;    // Holds what has no fixed length. Each tile's run begins at its entry of `starts`.
+    const uint8_t* zeros;                            // Integer codes may have these.
+    const uint16_t *coarse_scales, *coarse_offsets;  // Without `zeros`, each group has an offset of its own.
+    const uint8_t* levels;                           // Holds kLevelBytes: two tables of bytes, or 16 floats.
+    const uint8_t* runs;  // Holds what has no fixed length. Each tile's run begins at its entry of `starts`.
     const uint64_t* starts;
     size_t run_bytes;
     const uint32_t* ends;  // Says where each output's listed weights end.

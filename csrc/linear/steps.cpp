@@ -150,7 +150,8 @@ void add_project(Executor& executor, const Record& record) {
         });
         const OperandOffset offset = sharer == products.end() ? used : sharer->offset;
         if (sharer == products.end()) {
-            used.bytes += next.operand_row_bytes, used.groups += ceil_div(input.width, kUnitInputs);
+            const int group = next.transform.group ? std::min(next.transform.group, kUnitInputs) : kUnitInputs;
+            used.bytes += next.operand_row_bytes, used.groups += ceil_div(input.width, group);
             executor.add_row_work([=, &executor, &matrices](int row, int worker) {
                 next.prepare(next.matrix, next.transform, executor.at(input, row, worker),
                              matrices.operand(offset, executor.batch().rows), row, executor.scratch()[worker]);

@@ -32,6 +32,9 @@ TAUT_INLINE Words load_table(const void* from) { return Words(_mm256_broadcastsi
 TAUT_INLINE Words look_up_bytes(Words table, Words at) {
     return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(at)));
 }
+TAUT_INLINE Ints load_i8(const void* from) {
+    return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
 TAUT_INLINE Words load_u8(const void* from) {
     return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
@@ -43,6 +46,12 @@ TAUT_INLINE Floats look_up_floats(const void* table, Words at) {
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, __m256i(at)), _mm256_permutevar8x32_ps(high, __m256i(at)),
                             __m256(at << 28));
 }
+
+#define TAUT_HAS_PAIR_SUMS
+TAUT_INLINE Words pair_sums(Words weights, Words inputs) {
+    return Words(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs)));
+}
+TAUT_INLINE Ints join_pairs(Words sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
 
 template <bool kFullRange>
 TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {

@@ -35,6 +35,7 @@ TAUT_INLINE Words look_up_bytes(Words table, Words at) {
     return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(at)));
 }
 
+TAUT_INLINE Ints load_i8(const void* from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
 TAUT_INLINE Words load_u8(const void* from) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 TAUT_INLINE uint64_t zero_bytes(Words v) { return _mm512_testn_epi8_mask(__m512i(v), __m512i(v)); }
 TAUT_INLINE Floats look_up_floats(const void* table, Words at) {
@@ -79,6 +80,12 @@ TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
 }
 #else
 constexpr int kFullRangeZero = 0;
+
+#define TAUT_HAS_PAIR_SUMS
+TAUT_INLINE Words pair_sums(Words weights, Words inputs) {
+    return Words(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs)));
+}
+TAUT_INLINE Ints join_pairs(Words sums) { return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
 
 template <bool kFullRange>
 TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {

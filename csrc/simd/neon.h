@@ -32,6 +32,9 @@ TAUT_INLINE void store_i8(void* to, Ints v) {
 }
 TAUT_INLINE Words load_table(const void* from) { return load<Words>(from); }
 TAUT_INLINE Words look_up_bytes(Words table, Words at) { return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(at))); }
+TAUT_INLINE Ints load_i8(const void* from) {
+    return Ints(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))));
+}
 TAUT_INLINE Words load_u8(const void* from) {
     return Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
 }

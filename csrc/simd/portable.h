@@ -60,6 +60,11 @@ TAUT_INLINE void store_i8(void* to, Ints v) {
     for (int lane = 0; lane < kLanes; ++lane) static_cast<int8_t*>(to)[lane] = int8_t(v[lane]);
 }
 
+TAUT_INLINE Ints load_i8(const void* from) {
+    const int8_t* bytes = static_cast<const int8_t*>(from);
+    return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 TAUT_INLINE Words load_u8(const void* from) {
     const uint8_t* bytes = static_cast<const uint8_t*>(from);
     return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
@@ -101,6 +106,8 @@ __attribute__((noinline)) inline uint64_t zero_bytes(Words v) {
 
 // Adds each lane's four byte products to its sum, exactly. Inputs lie in -127..127; weights in 0..127
 // unless kFullRange.
+// A tier that does this in two steps may offer them, and define TAUT_HAS_PAIR_SUMS. pair_sums(weights, inputs) reads
+// the weights as unsigned, and gives a saturated int16 for each two products. join_pairs adds a lane's two int16.
 template <bool kFullRange>
 TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
     using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));

@@ -121,8 +121,8 @@ TAUT_INLINE Floats exp2(Floats x) {
     x = min(splat(100), max(splat(-100), x));
     Floats shifted = x + kRounder, fraction = x - (shifted - kRounder);
     Floats power = splat(1.5403530e-4f);
-    for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 2.4022651e-1f, 6.9314718e-1f, 1.0f})
-        power = fma(power, fraction, splat(term));
+    constexpr float kTerms[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 2.4022651e-1f, 6.9314718e-1f, 1.0f};
+    TAUT_UNROLL for (float term : kTerms) power = fma(power, fraction, splat(term));
     return power * Floats((Words(shifted) + 127) << 23);
 }
 constexpr float kLog2E = 1.44269504f;

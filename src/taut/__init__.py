@@ -8,8 +8,9 @@ from taut.errors import InputError, ModelError, OutputError, TautError, TautWarn
 if TYPE_CHECKING:
     from taut.compression import compress
     from taut.fit.product import FactoredProduct, factored_product
-    from taut.lm.model import Model, load
+    from taut.lm.model import Model
     from taut.lm.text.reply import Reply
+    from taut.loading import load
     from taut.report.reports import ModuleReport, Report
 
 __all__ = [
@@ -36,7 +37,7 @@ _HOMES = {
     "ModuleReport": "taut.report.reports",
     "Report": "taut.report.reports",
     "Model": "taut.lm.model",
-    "load": "taut.lm.model",
+    "load": "taut.loading",
     "Reply": "taut.lm.text.reply",
 }
 

@@ -1,25 +1,35 @@
 """Implement `taut.compress`: read the arguments, choose a compressor for the model, and run the pipeline."""
 
 import contextlib
+import importlib.util
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from taut.errors import InputError, OutputError
+from taut.errors import InputError, ModelError, OutputError, TautError, TautWarning
 from taut.extras import require_extra
 from taut.kernels.choice import choose_device
 from taut.kernels.device import Device
 from taut.lm.compression.cache_files import read_cache_methods
 from taut.lm.compression.compressor import LanguageModelCompressor
+from taut.lm.models.adapters.locating import Located
+from taut.lm.models.former_modules import folder_was_module
+from taut.lm.models.gguf.locating import LocatedGguf
 from taut.lm.models.source import engine_refusal, locate_source, open_located, read_config
 from taut.recipes.choice import Choice, read_choice
 from taut.recipes.compressor import Compressor
 from taut.recipes.pipeline import run_pipeline
+from taut.recipes.recipe import Recipe
 from taut.report.progress import Progress
 from taut.report.reports import ModuleReport, Report
+from taut.store.folder import is_taut_folder
+from taut.store.hf_config import CONFIG, QUANTIZATION_KEY
 from taut.store.hub import as_path, with_revision
+from taut.store.module_folder import CARRIED_PATTERNS
 from taut.store.staging import check_destination
+from taut.store.text import read_object
 
 
 def compress(
@@ -33,12 +43,13 @@ def compress(
     max_kl: float | None = None,
     calibration: str | os.PathLike[str] | None = None,
     kv: str | Sequence[str] | None = None,
+    text_only: bool = False,
     force: bool = False,
     threads: int | None = None,
     device: str = "cpu",
     progress: Progress | None = None,
 ) -> Report | ModuleReport:
-    """Compress `model`, a folder or a name on the Hugging Face Hub, into the folder `output`.
+    """Compress `model`, a folder, a GGUF file or a name on the Hugging Face Hub, into the folder `output`.
 
     `revision` is a branch, a tag or a commit on the Hub, which may also be given as "NAME@REVISION". A PEFT adapter
     is merged into its base model.
@@ -46,7 +57,8 @@ def compress(
     Give at most one of: `recipe`, a name or a TOML file; `size` for the whole folder, in bytes or like "92MB"; `bits`
     per weight; and `max_kl`, a limit on the KL divergence from the original. `calibration` is text, a data set or a
     folder of them. Without it, a language model generates its own. `kv` prepares the KV cache methods that need
-    calibration: "palu", "kvtc", or a list of both.
+    calibration: "palu", "kvtc", or a list of both. `text_only` leaves out a multimodal model's vision and audio
+    towers, which only transformers uses.
     `force` replaces a taut model in `output`. `progress` is called with a stage's name and the share of that
     stage that is done. The same call resumes one that was killed or interrupted. `device`, "cpu" or "cuda", runs
     the calibration and the fitting.
@@ -57,18 +69,28 @@ def compress(
     """
     model = with_revision(model, revision)
     choice, cache_methods = read_choice(recipe, size, bits, max_kl), read_cache_methods(kv)
+    if not isinstance(text_only, bool):
+        raise InputError(f"text_only is {text_only!r:.40}; give True or False.")
     chosen, destination = choose_device(device, threads), as_path("The output", output)
     if os.path.realpath(destination) == os.path.realpath(as_path("The model", model)):
         raise OutputError(f"The output {destination} is the model's own folder. Choose another one.")
     check_destination(destination, force=force)
+    if destination.suffix.lower() == ".gguf":
+        warnings.warn(
+            f"{destination} will be a taut folder. For a GGUF file, compress with a recipe such as gguf-q4_k, and then "
+            "run `taut export DIR --to gguf`.",
+            TautWarning,
+            stacklevel=2,
+        )
     data = None if calibration is None else as_path("The calibration file", calibration)
     if data and not data.exists():
         raise InputError(f"Cannot read {data}: there is no such file. Give a text file saved as UTF-8.")
     progress = progress or (lambda stage, share: None)
-    with _open_compressor(model, choice, data, cache_methods, chosen, progress) as compressor:
+    with _open_compressor(model, choice, data, cache_methods, chosen, progress, text_only=text_only) as compressor:
         return run_pipeline(compressor, choice, destination, force=force)
 
 
+@contextlib.contextmanager
 def _open_compressor(
     model: str | os.PathLike[str],
     choice: Choice | None,
@@ -76,26 +98,83 @@ def _open_compressor(
     cache_methods: list[str],
     device: Device,
     progress: Progress,
-) -> contextlib.AbstractContextManager[Compressor[Any]]:
+    *,
+    text_only: bool,
+) -> Iterator[Compressor[Any]]:
     """Choose the compressor by the model's config. Refuse what that rules out before any weights are fetched."""
+    engine_option = "kv" if cache_methods else "text_only" if text_only else None
 
     def check_config(folder: Path) -> None:
         if not (refusal := engine_refusal(folder)):
-            read_config(folder)
+            if engine_option or not _may_be_module(folder):
+                read_config(folder)
             return
         reason = f"{model} is {refusal.kind}, which taut's engine does not run"
-        if cache_methods:
-            raise InputError(f"{reason}, so its layers are packed for PyTorch. That takes no kv. Leave it out.")
+        if engine_option:
+            raise InputError(
+                f"{reason}, so its layers are packed for PyTorch. That takes no {engine_option}. Leave it out."
+            )
         require_extra("transformers", f"{reason}. Packing its layers", "torch", "transformers")
         from taut.nn.pretrained_compressor import check_before_loading
 
         check_before_loading(folder, choice)
 
-    located = locate_source(model, check_config)
-    if not engine_refusal(located.base):
-        source = open_located(model, located)
-        return contextlib.nullcontext(LanguageModelCompressor(source, data, device, progress, cache_methods))
-    check_config(located.base)  # Locating checks only a Hub model.
-    from taut.nn.pretrained_compressor import open_compressor
+    located, problem = _locate(model, check_config), None
+    if engine_refusal(located.base):
+        check_config(located.base)  # Locating checks only a Hub model.
+    else:
+        may_be_module = not engine_option and _may_be_module(located.base)
+        try:
+            source = open_located(model, located)
+            engine = LanguageModelCompressor(source, data, device, progress, cache_methods, text_only=text_only)
+        except ModelError as error:
+            if not may_be_module:
+                raise
+            problem = error
+        if not problem and not (may_be_module and (problem := _rule_for_module(choice, engine))):
+            yield engine
+            return
+    from taut.nn.pretrained_compressor import check_before_loading, open_compressor
 
-    return open_compressor(model, data, device, progress)
+    with contextlib.ExitStack() as stack:
+        try:
+            check_before_loading(located.base, choice)
+            compressor = stack.enter_context(open_compressor(model, data, device, progress))
+        except TautError as error:
+            raise problem or error from None  # If neither can read the model, the engine says best why.
+        if problem:
+            instead = "Instead, its layers are packed for PyTorch, and `taut run` will use transformers."
+            warnings.warn(f"taut's engine cannot take {model}: {problem} {instead}", TautWarning, stacklevel=2)
+        yield compressor
+
+
+def _locate(model: str | os.PathLike[str], check_config: Callable[[Path], None]) -> Located:
+    """Find the model, with the files that only transformers reads if its folder will carry those."""
+    located = locate_source(model, check_config)
+    if isinstance(located, LocatedGguf) or engine_refusal(located.base) or not folder_was_module(located.base):
+        return located
+    with warnings.catch_warnings(action="ignore", category=TautWarning):  # The first time gave them.
+        return locate_source(model, check_config, CARRIED_PATTERNS)
+
+
+def _may_be_module(folder: Path) -> bool:
+    """Say whether a model of one of the engine's types may still be packed for PyTorch, as the first release did."""
+    if is_taut_folder(folder) or read_object(folder / CONFIG).get(QUANTIZATION_KEY) or not folder_was_module(folder):
+        return False
+    return all(map(importlib.util.find_spec, ("torch", "transformers")))
+
+
+def _rule_for_module(choice: Choice | None, engine: LanguageModelCompressor) -> ModelError | None:
+    """Return the problem, if a recipe's rules name layers that only the PyTorch module has."""
+    if not isinstance(choice, Recipe) or not choice.rules:
+        return None
+    inventory = engine.inventory()
+    linears = [*inventory.linears().values(), *inventory.towers]
+    if not (unmatched := [rule for rule in choice.rules if not rule.select(linears, inventory)]):
+        return None
+    from taut.nn.pretrained_compressor import packable_names
+
+    names = packable_names(engine.source.folder)
+    if not all(rule.matches(names) for rule in choice.rules):
+        return None
+    return ModelError(f"the rule for {unmatched[0].layers!r} in {choice.name} names no matrix that it compresses.")

@@ -13,10 +13,11 @@ from taut.errors import InputError, TautError
 from taut.extras import require_extra
 from taut.graph.executor import BATCH_ROWS
 from taut.lm.generate.engine import Feed
+from taut.lm.generate.snapshots import SnapshotPlan
 from taut.lm.measure.evaluation import log_softmax
-from taut.lm.model import load
 from taut.lm.state.sequence import shared_length
 from taut.lm.text.chat import ChatOptions
+from taut.loading import load
 
 try:
     require_extra("lm-eval", "taut.harness", "lm_eval")
@@ -104,9 +105,17 @@ class TautLM(TemplateLM):
             return 0.0, True
         tokens, sequence = ((context or [self.prefix_token_id]) + continuation)[-self.max_length - 1 :], self._sequence
         first = len(tokens) - len(continuation) - 1  # Scoring starts at this position.
-        sequence.rewind(min(first, shared_length(np.array(sequence.tokens), np.array(tokens))))
+        shared = min(first, shared_length(np.array(sequence.tokens), np.array(tokens)))
+        sequence.rewind(shared)
         sequence.prompt_length = first + 1
         sequence.expect(len(tokens) - 1)
+        # The next request often has the same context, or the same examples before it.
+        snapshots = SnapshotPlan()
+        snapshots.add_parting(shared)
+        snapshots.start(sequence, first, is_kept=len(continuation) > sequence.rewind_reach)
+        while (stop := snapshots.next_stop(sequence)) <= first:
+            self._engine.forward(Feed(sequence, tokens[len(sequence.tokens) : stop], 0))
+            snapshots.after_batch(sequence)
         total, is_greedy = 0.0, True
         for start in range(first, len(tokens) - 1, BATCH_ROWS):
             targets = tokens[start + 1 : start + 1 + BATCH_ROWS]

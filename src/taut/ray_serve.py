@@ -14,6 +14,7 @@ from taut.extras import require_extra
 from taut.lm.server.app import create_app
 from taut.lm.server.service import Service
 from taut.lm.server.settings import GRACE_SECONDS, ServerSettings
+from taut.loading import open_in_transformers
 
 require_extra("ray", "taut.ray_serve", "ray")
 
@@ -36,7 +37,7 @@ class _Forward(Response):
 
 class _Replica:
     def __init__(self, settings: ServerSettings) -> None:
-        self._service = Service(settings)
+        self._service = Service(settings, open_in_transformers)
         self._app = create_app(self._service)
 
     async def __call__(self, request: Request) -> Response:

@@ -106,7 +106,8 @@ def test_piped_text_goes_before_each_prompt_of_a_file(original, tmp_path):
     assert replies == [answer(original, f"Notes\n\n{question}") for question in ("Who?", "Why?")]
 
 
-def test_a_plain_run_imports_nothing_of_the_server_or_of_grammars(original):
+def test_a_plain_run_imports_nothing_of_the_server_of_grammars_or_of_other_models(original):
     line = [sys.executable, "-X", "importtime", "-m", "taut", "run", original, "Hi", "--max-tokens", "1"]
     imported = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stderr
     assert "scheduler" in imported and not re.search("llguidance|prometheus|fastapi", imported)
+    assert not re.search(r"ggml\.\w|recurrent|gguf\.(families|reader)|architectures\.(gemma|mamba2|deepseek)", imported)

@@ -1,8 +1,6 @@
 """GGUF files hold the folder's weights exactly, by the gguf package's decoder and, given --llama-cpp, in llama.cpp."""
 
 import json
-import subprocess
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -12,45 +10,17 @@ import tokenizers
 import torch
 from commands import command
 from fitting import fitted
-from scipy.special import log_softmax
+from gguf_files import SMALL
+from gguf_models import assert_llama_cpp_agrees
 
 import taut
 from taut.fit.export_grids import CurvedBlocks, PlainBlocks, PlainGroups, SteppedBlocks
 from taut.lm.exchange.export import export_model
 from taut.lm.exchange.gguf_blocks import encode, kind_of
-from taut.lm.models.prequantized import Integers, repack
+from taut.lm.models.prequantized.repacking import Integers, repack
 from taut.lm.models.source import open_source
 
 WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1}
-SMALL = {"hidden_size": 128, "intermediate_size": 96, "max_position_embeddings": 512}
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-GEMMA = {"head_dim": 64, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
-FACTORS = {"short_factor": np.linspace(1, 2, 16).tolist(), "long_factor": np.linspace(2, 30, 16).tolist()}
-# The model's type, its settings, and what its config says of rotations.
-MODELS = {
-    "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 64}, {"rope_theta": 5e5}),
-    "llama, linear": ("llama", {"tie_word_embeddings": True}, {"rope_scaling": {"type": "linear", "factor": 4}}),
-    "llama 3": ("llama", {}, {"rope_scaling": {"rope_type": "llama3", **LLAMA3}}),
-    "llama, odd yarn": ("llama", {}, {"rope_scaling": YARN | {"beta_fast": 4, "attention_factor": 1.3}}),
-    "mistral": ("mistral", {"sliding_window": None}, {}),
-    "qwen2, yarn": ("qwen2", {}, {"rope_scaling": YARN}),
-    "qwen3": ("qwen3", {"head_dim": 64}, {}),
-    "gemma3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 24, "final_logit_softcapping": 2.0}, {}),
-    "phi3": ("phi3", {}, {"partial_rotary_factor": 0.75}),
-    "phi3, long": ("phi3", {"original_max_position_embeddings": 40}, {"rope_scaling": {"type": "longrope", **FACTORS}}),
-    "gpt_neox": ("gpt_neox", {}, {}),
-    "gpt_neox, tied": (
-        "gpt_neox",
-        {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True},
-        {},
-    ),
-    "gpt2": ("gpt2", {"n_embd": 128, "n_inner": 96, "n_positions": 512}, {}),
-    "granite": ("granite", {}, {}),
-    "granitemoe": ("granitemoe", {}, {}),
-    "mixtral": ("mixtral", {}, {}),
-    "qwen3_moe": ("qwen3_moe", {"moe_intermediate_size": 64}, {}),
-}
 
 
 @pytest.fixture(scope="module")
@@ -155,44 +125,6 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(original, copy, tmp_path):
     taut.compress(source, tmp_path / "out", recipe="lossless")
     with pytest.raises(taut.OutputError, match="pre-tokenizer Whitespace"):
         export(tmp_path / "out", tmp_path / "model.gguf")
-
-
-def run_llama_cpp(programs, file, text, size=256):
-    """The first chunk's tokens, and the log-probabilities of its second half."""
-    record = file.with_suffix(".kld")
-    line = [Path(programs) / "llama-perplexity", "-m", file, "-f", text, "-c", size, "-b", size, "--chunks", 1, "-t", 1]
-    done = subprocess.run(
-        [*map(str, line), "--kl-divergence-base", record], capture_output=True, text=True, errors="replace"
-    )
-    assert done.returncode == 0, done.stderr[-2000:]
-    _, vocabulary, _, *tokens = np.fromfile(record, np.int32, 3 + size, offset=8).tolist()
-    rows = np.fromfile(record, np.uint16, offset=20 + 4 * size).reshape(size // 2 - 1, -1)
-    steps, least = rows[:, :4].copy().view(np.float32).T[..., None]
-    return tokens, least + steps * rows[:, 4 : 4 + vocabulary]
-
-
-def assert_llama_cpp_agrees(programs, folder, file, text):
-    model = taut.load(folder)
-    tokens, found = run_llama_cpp(programs, file, text)
-    assert tokens == model.encode(text.read_text())[:256]
-    expected = log_softmax(model.logits(tokens[:255])[128:], axis=1)
-    # The median, since a near tie between two experts may go either way.
-    assert np.median(np.abs(found - expected).max(axis=1)) < 0.02 * expected.std()
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_every_architecture_goes_out_whole(tmp_path, text, request, name):
-    model_type, settings, rope = MODELS[name]
-    model = tiny.build(model_type, **({} if model_type == "gpt2" else SMALL) | settings)
-    source = tiny.save(model, tmp_path / "model")
-    if rope:
-        tiny.edit_json(source / "config.json", "rope_parameters", **rope)
-    taut.compress(source, tmp_path / "out", recipe="lossless")
-    reader = export(tmp_path / "out", tmp_path / "model.gguf")
-    added = (tiny.VOCABULARY + 8) * 128 if name == "gpt_neox, tied" else 0  # A head and biases, which llama.cpp needs.
-    assert sum(t.n_elements for t in reader.tensors if "rope" not in t.name) == model.num_parameters() + added
-    if programs := request.config.getoption("--llama-cpp"):
-        assert_llama_cpp_agrees(programs, tmp_path / "out", tmp_path / "model.gguf", text)
 
 
 def test_a_sentencepiece_tokenizer_goes_out_with_scores_for_its_merges(tmp_path, text, request):

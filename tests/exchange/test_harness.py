@@ -10,6 +10,7 @@ import pytest
 import tiny
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
+from scheduling import FORGETFUL, save_forgetful
 
 import taut
 from taut.harness import TautLM
@@ -80,3 +81,14 @@ def test_the_command_runs_a_local_task(compressed, tmp_path):
     right = np.array(scores)[:, 0].reshape(6, 3).argmax(axis=1) == [question["gold"] for question in QUESTIONS]
     (results,) = tmp_path.glob("results*.json")
     assert json.loads(results.read_text())["results"]["ferries"]["acc,none"] == pytest.approx(right.mean())
+
+
+@pytest.mark.parametrize("name", FORGETFUL)
+def test_choices_and_questions_share_their_context_through_snapshots(tmp_path, name):
+    folder, examples = str(save_forgetful(name, tmp_path)), tiny.PROSE[:500]
+    requests = [(examples + 60 * question, 150 * choice) for question in "abcd" for choice in "xyz"]
+    model, fed = TautLM(folder), []
+    forward = model._engine.forward
+    model._engine.forward = lambda feed: fed.append(len(feed.tokens)) or forward(feed)
+    assert ask(model, "loglikelihood", *requests)[-1:] == ask(TautLM(folder), "loglikelihood", requests[-1])
+    assert sum(fed) <= 2 * 500 + 4 * 60 + 12 * 150

@@ -208,11 +208,22 @@ def test_a_quantized_router_is_decoded(tmp_path):
 def test_nothing_is_rounded_twice(compressed, tmp_path):
     with pytest.raises(taut.OutputError, match=r"rounding it again.*--recipe w4a16"):
         export_model(compressed, tmp_path / "ct", lambda _: None, "compressed-tensors")
-    quantized(tmp_path / "model", "gptq")
+    model = tiny.build(**SIZES, vocab_size=272, tie_word_embeddings=True).half()
+    quantized(tmp_path / "model", "gptq", model=model, endings=("_proj.weight", "tokens.weight"))
     for wish in ({"recipe": "q3"}, {"bits": 4}):
         with pytest.raises(taut.ModelError, match="already quantized, with gptq, and rounding it again"):
             taut.compress(tmp_path / "model", tmp_path / "out", **wish)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.usefixtures("short_sampled_text")
+def test_a_recipe_applies_to_what_is_not_quantized_yet(tmp_path):
+    weights = quantized(tmp_path / "model", "gptq", desc_act=True)
+    with pytest.warns(taut.TautWarning, match="only these are compressed: model.embed_tokens, lm_head"):
+        report = taut.compress(tmp_path / "model", tmp_path / "out", recipe="q3")
+    packed = open_source(tmp_path / "out").weights.packed
+    assert all(np.array_equal(packed[name].decode(), expected) for name, expected in weights.items())
+    assert (report.recipe, packed["lm_head"].label) == ("q3", "4-bit codes")
 
 
 @pytest.mark.parametrize(

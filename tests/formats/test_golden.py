@@ -17,6 +17,7 @@ from taut.store.folder import FORMAT_VERSION
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 LATER = ["folder-v2", "folder-v2-lossless", "folder-v2-sliced", "folder-v3", "folder-v3-shifted"]
+LATER += ["folder-v3-subblocks"]
 
 
 def assert_logits(folder, expected):
@@ -51,6 +52,11 @@ def test_a_module_opens_whole():
     layers = torch.nn.Sequential(torch.nn.Linear(20, 40), torch.nn.LayerNorm(40), torch.nn.Linear(40, 9))
     found = taut.nn.load(GOLDEN / "module-v3", layers)(torch.arange(20.0).cos()).detach().numpy()
     assert np.linalg.norm(found - np.load(GOLDEN / "module-v3.npy")) < 0.03 * np.linalg.norm(found)
+
+
+def test_a_module_with_packed_experts_opens_whole():
+    found, expected = taut.nn.load(GOLDEN / "module-v5")(torch.arange(3, 9)[None]), np.load(GOLDEN / "module-v5.npy")
+    assert np.linalg.norm(found.logits[0].detach().numpy() - expected) < 0.03 * np.linalg.norm(expected)
 
 
 def test_a_pickled_module_still_finds_its_classes():

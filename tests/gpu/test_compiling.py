@@ -1,5 +1,6 @@
 """Compiles every launch that the checks make, for two generations of GPU, and reads what came out."""
 
+import itertools
 import re
 import subprocess
 from functools import partial
@@ -11,7 +12,7 @@ import triton
 from gpu_checks import ALIGNED_CHECKS, CHECKS, check_attention, check_look_up, check_potential, check_product
 from triton.backends.compiler import GPUTarget
 
-from taut.graph.steps import Heads
+from taut.graph.attention import Heads
 from taut.kernels.triton.edges import NO_PAIR
 from taut.kernels.triton.gpu import Gpu
 from taut.kernels.triton.launcher import Launcher
@@ -86,10 +87,13 @@ def further_checks():
                 name = f"{check.__name__}, {bits} bits in groups of {group}"
                 yield name, partial(check, make=make)
                 yield f"aligned {name}", partial(check, make=make, aligned=True)
-    for size in (16, 32, 64, 80, 96, 128, 256):
+    for size in (16, 32, 64, 80, 96, 128, 256, 512):
         for encoding in ("f16", "q8", "q4"):
             settings = {"heads": Heads(2, 1, size), "rotary": size, "window": None, "encoding": encoding}
             yield f"attention, {encoding}, {size}", partial(check_attention, **settings)
+    for latent, encoding in itertools.product((256, 512), ("f16", "q8", "q4")):
+        settings = {"heads": Heads(2, 1, 64, latent), "rotary": 64, "window": None, "encoding": encoding}
+        yield f"latent attention, {encoding}, {latent}", partial(check_attention, **settings)
     for channels in (8, 16, 32, 64, 128):
         for degree in (2, 3, 4):
             yield (

@@ -12,7 +12,7 @@ from triton.runtime import interpreter
 
 import taut
 from taut.formats.dense import DenseMatrix
-from taut.graph.steps import Heads
+from taut.graph.attention import Heads
 from taut.kernels.triton import gpu as gpu_module
 from taut.kernels.triton import matrix
 from taut.kernels.triton.products import table_assembly

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import tiny
+import tiny_families
 import torch
 from ase import Atoms
 from gpu_checks import check_decoding
@@ -25,6 +26,7 @@ from taut.kernels.cpu import choose_cpu
 from taut.kernels.triton.neighbours import NeighbourList
 from taut.lm.server.service import Service
 from taut.lm.server.settings import ServerSettings
+from taut.loading import open_in_transformers
 from taut.potential.data.labels import Labels
 from taut.potential.data.sample_structures import rattled_crystal
 from taut.potential.runtime import gpu_operator
@@ -49,6 +51,12 @@ def test_an_architecture_matches_transformers(gpu, tmp_path, model_type):
     assert relative_error(found, tiny.reference_logits(folder, TOKENS[:7])) < (0.02 if gpu.launcher.is_real else 2e-3)
 
 
+def test_latent_attention_matches_transformers(gpu, tmp_path):
+    model = tiny_families.build("deepseek_v3", num_hidden_layers=1)
+    found = taut.load(tiny.save(model, tmp_path), device="cuda").logits(TOKENS[:7])
+    assert relative_error(found, tiny_families.logits_of(model, TOKENS[:7])) < (0.02 if gpu.launcher.is_real else 2e-3)
+
+
 def test_the_commands_run_a_compressed_folder_as_the_cpu_does(gpu, compressed, tmp_path):
     on_cpu = taut.load(compressed)
     assert relative_error(taut.load(compressed, device="cuda:0").logits(TOKENS[:9]), on_cpu.logits(TOKENS[:9])) < 0.03
@@ -63,7 +71,7 @@ def test_the_commands_run_a_compressed_folder_as_the_cpu_does(gpu, compressed, t
     assert json.loads(scores)["kl"] < 1e-6
     speed = json.loads(printed("bench", compressed, "--prompt", 1, "--generate", 0, "--repetitions", 1, "--json"))
     assert speed["kernels"] == gpu.tier
-    service = Service(ServerSettings(str(compressed), device="cuda"))
+    service = Service(ServerSettings(str(compressed), device="cuda"), open_in_transformers)
     assert service.worker.scheduler.engine.device.is_gpu
 
 

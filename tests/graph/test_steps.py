@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from taut.graph.executor import Executor
-from taut.graph.gradients import walk_back
+from taut.graph.gradients.walk import walk_back
 from taut.graph.lowering import Select, lower, with_selection
 from taut.graph.plan import Plan
 from taut.graph.steps import Properties, Step, UnknownStepError
@@ -14,7 +14,7 @@ from taut.graph.torch_executor import run_steps
 from taut.graph.values import Linear
 from taut.kernels.cpu import choose_cpu
 from taut.kernels.program import Record
-from taut.lm.exchange.gguf_model import Description
+from taut.lm.exchange.gguf_file import export_gguf
 from taut.lm.generate.engine import Engine
 from taut.lm.models.slicing import check_sliceable
 from taut.lm.models.source import open_source
@@ -89,7 +89,7 @@ def test_a_step_with_state_needs_a_cache(original):
         Engine(source.plan, source.weights, choose_cpu())
 
 
-def test_every_dispatcher_fails_on_an_unknown_step(original):
+def test_every_dispatcher_fails_on_an_unknown_step(original, tmp_path):
     source = with_last(original, Novel)
     plan, weights, last = source.plan, source.weights, source.plan.steps[-1]
     with pytest.raises(ValueError, match="novel"):
@@ -101,7 +101,7 @@ def test_every_dispatcher_fails_on_an_unknown_step(original):
         lambda: run_steps([Recurrent(last.inputs, last.outputs)], weights, [1], {last.inputs[0]: rows}),
         lambda: [*walk_back(plan, weights, {last.inputs[0].buffer: rows}, rows, choose_cpu())],
         lambda: check_sliceable(plan, source.name),
-        lambda: Description(source),
+        lambda: export_gguf(source, tmp_path / "model.gguf", print),
     ):
         with pytest.raises(UnknownStepError, match=r"Novel|Recurrent"):
             dispatch()

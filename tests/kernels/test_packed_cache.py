@@ -8,7 +8,7 @@ import pytest
 from steps import attention
 from tiny import relative_error
 
-from taut.graph.steps import Heads
+from taut.graph.attention import Heads
 from taut.kernels.cpu import Cpu, supported_tiers
 from taut.lm.state import reference_attention
 from taut.lm.state.kv_pages import KvPages
@@ -21,17 +21,19 @@ SHAPES = {
     "odd head size": (Heads(2, 2, 18), 18, None),
     "partial rotation": (Heads(1, 1, 80), 20, None),
     "window over pages": (Heads(2, 1, 32), 32, 100),
+    "latent": (Heads(8, 1, 18, latent=72), 18, None),
 }
 CUTS = [0, 1, 63, 64, 127, 128, 129, 130, 134, 191, 193, 259, 260]
 
 
-def scaled_queries(steps, queries):
+def scaled_queries(steps, queries, *latent):
     """[token][head][dimension], as the twins take them."""
     layer = steps.executor.kv.layout.layers[0]
     cosine, sine = np.split(angles_of(layer.rope, np.arange(len(queries)), False)[:, None], 2, axis=2)
     half = cosine.shape[2]
     a, b, rest = np.split(queries.reshape(len(queries), -1, layer.step.heads.size), [half, 2 * half], axis=2)
-    turned = np.concatenate([a * cosine - b * sine, b * cosine + a * sine, rest], axis=2)
+    latent = [part.reshape(*a.shape[:2], -1) for part in latent]
+    turned = np.concatenate([a * cosine - b * sine, b * cosine + a * sine, rest, *latent], axis=2)
     return turned * np.float32(layer.step.scale * math.log2(math.e))
 
 
@@ -47,8 +49,10 @@ def in_pieces(steps, qkv, cuts):
     return np.vstack([steps.native(*(x[a:b] for x in qkv), sequence=sequence) for a, b in itertools.pairwise(cuts)])
 
 
-@pytest.mark.parametrize("encoding", ["q8", "q4", "qjl"])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("shape", "encoding"),
+    [case for case in itertools.product(SHAPES, ["q8", "q4", "qjl"]) if case != ("latent", "qjl")],
+)
 def test_a_packed_cache_matches_the_twin_however_the_tokens_arrive(cpu, encoding, shape):
     heads, _, window = SHAPES[shape]
     plain, qkv = attention(cpu, *SHAPES[shape], tokens=260)
@@ -56,7 +60,7 @@ def test_a_packed_cache_matches_the_twin_however_the_tokens_arrive(cpu, encoding
     qkv[2] += 1
     _, keys, values = cached(plain, qkv)
     steps, _ = attention(cpu, *SHAPES[shape], encoding=encoding)
-    found, queries = steps.native(*qkv), scaled_queries(steps, qkv[0])
+    found, queries = steps.native(*qkv), scaled_queries(steps, qkv[0], *qkv[3:])
     assert np.array_equal(in_pieces(steps, qkv, CUTS), found)
     assert np.array_equal(found[:128], plain.native(*qkv)[:128])
     for head, mixed in enumerate(np.hsplit(found, heads.queries)):
@@ -84,9 +88,16 @@ def test_a_packed_page_reads_back_within_half_a_step(cpu, encoding, bits):
 
 
 @pytest.mark.parametrize("encoding", ["f16", "q4"])
-@pytest.mark.parametrize("window", [None, 600])
-def test_threads_that_share_a_head_change_nothing(cpu, encoding, window):
-    steps, qkv = attention(cpu, Heads(2, 1, 16), 16, window, tokens=1100, encoding=encoding)
+@pytest.mark.parametrize(
+    ("heads", "window", "options"),
+    [
+        (Heads(2, 1, 16), None, {}),
+        (Heads(2, 1, 16), 600, {}),
+        (Heads(2, 1, 16, 16), None, {"chunk": 700, "sinks": "sinks"}),
+    ],
+)
+def test_threads_that_share_a_head_change_nothing(cpu, encoding, heads, window, options):
+    steps, qkv = attention(cpu, heads, 16, window, tokens=1100, encoding=encoding, **options)
     found = in_pieces(steps, qkv, [0, 510, 511, 514, 515, 1020, 1030, 1031, 1099, 1100])
     assert np.array_equal(found, steps.native(*qkv))
     if encoding == "f16":

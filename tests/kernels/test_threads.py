@@ -9,6 +9,9 @@ import pytest
 from tiny import TOKENS
 
 import taut
+from taut.kernels.cpu import Cpu, supported_tiers
+from taut.lm.generate.engine import Engine, Feed
+from taut.lm.models.source import open_source
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler interfaces")
 
@@ -34,8 +37,10 @@ def test_eight_threads_on_one_cpu_finish(compressed):
 
 @linux_only
 def test_idle_workers_sleep(compressed):
+    source, tier = open_source(compressed), supported_tiers()[0]
     before = set(Path("/proc/self/task").iterdir())
-    taut.load(compressed, threads=5).logits(TOKENS[:100])
+    engine = Engine(source.plan, source.weights, Cpu(tier, 5))  # A shared pool may have started already.
+    engine.forward(Feed(engine.new_sequence(), TOKENS[:100]))
     workers = set(Path("/proc/self/task").iterdir()) - before
     assert len(workers) == 4
 

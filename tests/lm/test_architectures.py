@@ -128,7 +128,7 @@ def test_a_head_that_differs_from_its_embedding_is_not_tied(original, copy):
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"model_type": "mamba2"}, "'mamba2'.*llama"),
+        ({"model_type": "spiral"}, "Neither.*spiral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_scaling": {"type": "spiral"}}, "spiral"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),

@@ -9,7 +9,7 @@ from tiny import PROSE, TOKENS
 import taut
 from taut.formats.dense import DenseMatrix
 from taut.graph import torch_executor
-from taut.graph.gradients import walk_back
+from taut.graph.gradients.walk import walk_back
 from taut.graph.steps import Embed
 from taut.graph.weights import Weights
 from taut.kernels.cpu import choose_cpu

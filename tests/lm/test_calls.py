@@ -73,6 +73,7 @@ CALL = '{"name": "tide", "arguments": {"code": "</tool_call>"}}'
         (f" [{CALL}]", " ", 1),
         (f"{CALL}; {CALL}", "", 2),
         (f"[TOOL_CALLS] [{CALL}]", "", 1),
+        (f"<|python_start|>{CALL}<|python_end|>", "", 1),
         ('<|python_tag|>{"parameters": {"code": "</tool_call>"}, "type": "function", "name": "tide"}', "", 1),
         (json.dumps({"name": "tide", "arguments": '{"code": "</tool_call>"}'}), "", 1),
         *(
@@ -225,3 +226,36 @@ def test_a_template_may_take_tools_in_its_system_message_and_show_no_calls(tmp_p
     assert dialect.template.render(messages, tools) == f'[system][{{"name": "tide"}}]<end>[assistant]{made}<end>'
     ids = dialect.template.encode(messages, tools)
     assert [token for token in ids if token in dialect.tokenizer.hidden_tokens] == [2, 259, 260, 2]
+
+
+def test_tools_are_described_in_the_system_message_where_a_template_only_writes_calls(tmp_path):
+    """As DeepSeek V3's first does, it needs null content, and closes the list only after several calls."""
+    text = (
+        "{% for m in messages %}[{{ m.role }}]{% if m.content is none %}<calls>{% for call in m.tool_calls %}"
+        "<call>{{ call.function.name + '<sep>' + call.function.arguments }}</call>{{ '</calls>' if not loop.first }}"
+        "{% endfor %}{% else %}{{ m.content }}{% endif %}<end>{% endfor %}"
+    )
+    dialect = Dialect(tmp_path, text=text, special=["<calls>"])
+    tools = [{"type": "function", "function": {"name": "tide", "description": "<calls>"}}]
+    messages = dialect.tool_template.adapt([{"role": "system", "content": "Hi<end>"}, *history("a")], tools)
+    shown = dialect.template.render(messages, tools)
+    assert shown.startswith("[system]Hi<end>\n\n## Tools") and json.dumps([tools[0]["function"]]) in shown
+    assert '<calls><call>FUNCTION_NAME<sep>{"PARAMETER": "VALUE"}</call></calls><end>' in shown
+    assert '[assistant]<calls><call>tide<sep>{"code": "a"}</call><end>' in shown
+    ids = dialect.template.encode(messages, tools)
+    assert [token for token in ids if token in dialect.tokenizer.hidden_tokens] == [259, 2, 259, 2, 2]
+    reply = "<calls><call>tide<sep>{}</call><call>tide.now<sep>{}</call></calls>"
+    assert find([dialect.tool_template.form], reply) == ("", [("tide", {}), ("tide.now", {})])
+
+
+def test_text_beside_a_call_joins_the_reasoning_where_a_template_would_take_it_for_the_answer(tmp_path):
+    text = (
+        "{{ tools }}{% for m in messages if m.role != 'tool' %}[{{ m.role }}]{{ m.reasoning_content }}"
+        "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>"
+        "{{ messages[-1].content if messages[-1].role == 'tool' }}{% endfor %}"
+        "{% if m.content %}{{ m.content }}<end>{% endif %}{% endfor %}"
+    )
+    dialect, (turn, result) = Dialect(tmp_path, text=text), history("a")
+    messages = dialect.tool_template.adapt([turn | {"content": "Looking.", "reasoning_content": "Hm."}, result], None)
+    call = '<tool_call>{"name": "tide", "arguments": {"code": "a"}}</tool_call>'
+    assert dialect.template.render(messages) == f"None[assistant]Hm.\n\nLooking.{call}A"

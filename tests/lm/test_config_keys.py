@@ -10,6 +10,8 @@ import warnings
 
 import pytest
 import tiny
+import tiny_families
+import tiny_hybrids
 import torch
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
@@ -31,6 +33,10 @@ SETTINGS = {
     "qwen3": QWEN | {"max_window_layers": 1, "head_dim": 24},
     "qwen3_moe": QWEN,
 }
+QUICK = {*SETTINGS, "gpt2", "gpt_neox", "granite", "granitemoe", "llama", "mixtral", "phi3"}  # The others need --slow.
+SETTINGS |= dict(tiny_families.FAMILIES.values())
+SETTINGS["smollm3"] = SETTINGS["smollm3"] | QWEN
+ONLY_WRAPPED = ("qwen3_vl_text", "qwen3_vl_moe_text")  # transformers has no class that generates with these alone.
 # Other values for the fields whose own value suggests none.
 OTHER_VALUES = {
     **dict.fromkeys(["hidden_act", "hidden_activation", "activation_function", "summary_activation"], "relu"),
@@ -45,7 +51,22 @@ OTHER_VALUES = {
     "label2id": {"no": 0, "yes": 1},
     "layer_types": ALTERNATING[::-1],
     "max_window_layers": 0,
+    "mlp_layer_types": ["dense", "dense"],
+    "q_lora_rank": 18,
     "mlp_only_layers": [0],
+    "moe_layers": [0],
+    **dict.fromkeys(["mlp_hidden_act", "mamba_hidden_act"], "relu"),
+    **{key: ["linear_attention", "mlp"] for key in ("layers_block_type", "mtp_layers_block_type")},
+    "full_attn_idxs": [0],
+    "mamba_ssm_cache_dtype": "float16",
+    "mlp_multipliers": [1.5, 0.7],
+    "moe_latent_size": 8,
+    "norm_eps": 0.01,
+    "position_embedding_type": "rope",
+    "ssm_multipliers": [1.5, 1.2, 0.9, 0.6, 0.3],
+    "time_step_limit": [0.2, 0.9],
+    "no_rope_layers": [0, 1],
+    "use_bidirectional_attention": "all",
     "problem_type": "regression",
     "rope_parameters": None,
     "summary_type": "last",
@@ -66,6 +87,7 @@ STRAY_KEYS = {
 }
 TRAINED = {"original_max_position_embeddings": 16}
 ROPES = {
+    "proportional": {"partial_rotary_factor": 0.25, "factor": 2.0},
     "default": {},
     "linear": {"factor": 2.0},
     "dynamic": {"factor": 2.0},
@@ -97,8 +119,11 @@ class Trial:
     """One set of weights, to run under many configs."""
 
     def __init__(self, model_type, folder):
-        self.model = tiny.build(model_type, **SETTINGS.get(model_type, {}))
+        build = tiny_hybrids.build if model_type in tiny_hybrids.SETTINGS else tiny.build
+        self.model = tiny_families.with_usual_scores(build(model_type, **SETTINGS.get(model_type, {})))
         self.folder = tiny.save(self.model, folder)
+        if model_type == "olmo_hybrid":
+            tiny.edit_tensors(folder, tiny_hybrids.split_convolutions)
         self.values = json.loads((folder / "config.json").read_text())
 
     def write(self, values):
@@ -107,7 +132,9 @@ class Trial:
     def reference(self):
         config = transformers.AutoConfig.from_pretrained(self.folder)
         config.return_dict = True
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, attn_implementation="eager"
+        ).eval()
         state = self.model.state_dict()
         if not torch.equal(*(table.weight for table in self.tables(self.model))):
             model.get_output_embeddings().weight = torch.nn.Parameter(self.model.get_output_embeddings().weight.clone())
@@ -123,6 +150,7 @@ class Trial:
         self.write(values)
         try:
             with warnings.catch_warnings(action="ignore"):  # Of unused tensors, which fewer layers leave.
+                read_config(self.folder)  # This raises where taut.load would fall back to transformers.
                 found = taut.load(self.folder, threads=1).logits(TOKENS)
         except taut.ModelError as refusal:
             return f"refused: {refusal}"
@@ -134,10 +162,10 @@ class Trial:
 
 
 def another_value(name, value):
-    if name in OTHER_VALUES:
-        return OTHER_VALUES[name]
     if isinstance(value, bool):
         return not value
+    if name in OTHER_VALUES:
+        return OTHER_VALUES[name]
     assert isinstance(value, int | float), f"Add a value for the new field {name} to OTHER_VALUES."
     return value / 2 + 0.01 if isinstance(value, float) else value // 2 or 2
 
@@ -148,7 +176,14 @@ def assert_used_or_refused(outcomes):
     assert [*outcomes.values()].count("same") >= len(outcomes) / 3
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK))
+        for name in ARCHITECTURES
+        if name not in ONLY_WRAPPED
+    ],
+)
 def trial(request, tmp_path_factory):
     return Trial(request.param, tmp_path_factory.mktemp(request.param))
 
@@ -166,8 +201,13 @@ def test_a_changed_field_is_used_or_refused(trial):
     for name in own_fields(config):
         # A saved list of layers would hide the keys that it follows from.
         values = {key: value for key, value in trial.values.items() if key != "layer_types" or "window_l" not in name}
+        if name == "layer_types":
+            values.pop("per_layer_config", None)  # It follows from them.
+            values |= {"global_head_dim": 32} if config.model_type.startswith("gemma4") else {}
         key = name if name in values else config.attribute_map.get(name, name)
-        outcomes[key] = trial.outcome(values | {key: another_value(name, getattr(config, name))})
+        outcomes[key] = trial.outcome(
+            values | {key: another_value(name, vars(config)[name if name in vars(config) else key])}
+        )
     # Without its window, transformers cannot run the layers that are listed as sliding.
     assert_used_or_refused(
         {key: each for key, each in outcomes.items() if (key, each[:7]) != ("use_sliding_window", "invalid")}
@@ -177,6 +217,8 @@ def test_a_changed_field_is_used_or_refused(trial):
 def test_a_key_from_another_class_is_treated_as_transformers_treats_it(trial):
     values = {key: value for key, value in trial.values.items() if key != "rope_parameters"}
     strays = STRAY_KEYS.keys() - {*own_fields(trial.model.config)}
+    if values["model_type"] == "olmo3":
+        strays.remove("rope_theta")  # The model has one base, which transformers gives to its global layers only.
     outcomes = {key: trial.outcome(values | {key: STRAY_KEYS[key]}) for key in sorted(strays)}
     assert_used_or_refused({key: each for key, each in outcomes.items() if not each.startswith("invalid")})
     assert all(outcomes[key].startswith("refused") for key in ("is_causal", "per_layer_config"))

@@ -1,17 +1,22 @@
 """Mixtures of experts: equal to transformers, and compressed with care for the experts that text seldom reaches."""
 
+import itertools
+
 import numpy as np
 import pytest
 import safetensors.torch
 import tiny
 import torch
+from ggml_blocks import random_rows
 from packed import KINDS, random_grouped, weights_of
 from steps import Steps
 from tiny import MIXTURES, TOKENS, reference_logits
 
 import taut
-from taut.graph.plan import Plan
-from taut.graph.routing import Routing
+from taut.formats.ggml.repack import to_matrix
+from taut.formats.ggml.types import GGML_NAMES
+from taut.graph.plan import Plan, RouterRule
+from taut.graph.routing import Routing, route
 from taut.graph.values import Linear
 from taut.kernels.cpu import Cpu, choose_cpu
 from taut.lm.exchange.export import export_model
@@ -40,7 +45,9 @@ def mixture(cpu, make, count=7, chosen=3, normalized=True, width=40, inner=24):
     router[0] += 0.5 * np.sign(router[0])
 
     def build(plan, x):
-        plan.mix(x, "experts", Linear("router", "router", count, width), experts, chosen, normalized=normalized)
+        plan.mix(
+            [x], "experts", Linear("router", "router", count, width), experts, chosen, RouterRule(normalized=normalized)
+        )
 
     return Steps(cpu, weights_of({"router.weight": router}, packed), [width], build)
 
@@ -62,6 +69,55 @@ def test_the_step_equals_its_twin_whatever_is_in_the_batch(cpu, make, chosen, no
     # Now and then an input rounds to the next int8 on one side alone.
     assert np.quantile(row_errors(whole, steps.twin(x)), 0.9) < 1e-4
     assert all(np.array_equal(steps.native(x[:rows]), whole[:rows]) for rows in (1, 2, 9))
+
+
+def test_experts_in_gguf_types_that_round_their_inputs_differently(cpu):
+    names = itertools.cycle(["IQ4_XS", "Q4_K", "Q6_K", "Q2_K", "MXFP4", "IQ4_NL", "Q5_1"])
+
+    def blocks(random, outputs, inputs):
+        name = next(names)
+        return to_matrix(GGML_NAMES[name], random_rows(random, name, outputs, inputs))
+
+    steps = mixture(cpu, blocks, 4, 2, width=256, inner=256)
+    x = np.random.default_rng(1).normal(size=(30, 256)).astype(np.float32)
+    whole = steps.native(x)
+    assert np.quantile(row_errors(whole, steps.twin(x)), 0.9) < 1e-4
+    assert all(np.array_equal(steps.native(x[:rows]), whole[:rows]) for rows in (1, 2, 9))
+
+
+RULES = [
+    RouterRule("sigmoid", factor=2.5, selection_bias="bias", groups=4, chosen_groups=2),
+    RouterRule("sigmoid", normalized=False, scales_input=True),
+    RouterRule(normalized=False, groups=3, chosen_groups=1),
+    RouterRule(expert_factors="factors", selection_bias="bias"),
+]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_each_router_rule_equals_its_twin_and_the_numpy_routing(cpu, rule):
+    random, count = np.random.default_rng(0), 12
+    shapes = {"router.weight": (count, 30), "router.bias": count, "bias": count, "factors": count}
+    shapes |= {f"{number}.weight": (count, count) for number in range(count)}
+    tensors = {name: random.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
+
+    def expert(number):
+        linear = Linear(str(number), "up", count, count)
+        return Plan.mapping(count, lambda plan, x: plan.activate("gelu", plan.linear(x, linear)))
+
+    def build(plan, *inputs):
+        plan.mix(inputs, "experts", Linear("router", "router", count, 30, True), [*map(expert, range(count))], 3, rule)
+
+    steps = Steps(cpu, weights_of(tensors), [count, 30], build)
+    x, routed = (random.normal(size=(70, width)).astype(np.float32) for width in (count, 30))
+    found, (step,) = steps.native(x, routed), steps.plan.steps
+    assert tiny.relative_error(found, steps.twin(x, routed)) < 1e-5
+    routing, expected = route(step, steps.weights, routed), np.zeros_like(x)
+    for number in range(count):
+        fed, factors = routing.feed(step, number, rows := np.flatnonzero(routing.chosen[:, number]), x)
+        expected[rows] += factors * torch.nn.functional.gelu(torch.tensor(fed @ tensors[f"{number}.weight"].T)).numpy()
+    assert tiny.relative_error(found, expected) < 1e-5
+    routed[3, 0] = np.nan
+    assert np.isnan(steps.native(x, routed)).any(axis=1).tolist() == [row == 3 for row in range(70)]
 
 
 def test_the_thread_count_changes_no_bit_and_a_nan_stays_in_its_row():

@@ -183,3 +183,15 @@ def test_python_stays_greedy_unless_it_is_asked(original, copy):
     assert model.chat(HI, recommended_sampling=True, top_k=3, **options) == plain.chat(
         HI, temperature=1.5, top_k=3, **options
     )
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_template_that_only_a_processor_has_is_used_and_carried(original, copy, tmp_path, name):
+    folder, messages = copy(original), [{"role": "user", "content": "Hi"}]
+    (folder / name).write_text(json.dumps({"chat_template": "{{ messages[0].content }}!"}))
+    assert taut.load(folder).encode(messages) == taut.load(original).encode(messages)
+    tiny.edit_json(folder / "tokenizer_config.json", "chat_template")
+    (tmp_path / "text").write_text(tiny.PROSE)
+    taut.compress(folder, tmp_path / "out", recipe="q8", calibration=tmp_path / "text", threads=1)
+    for model in map(taut.load, (folder, tmp_path / "out")):
+        assert model.encode(messages) == model.encode("Hi!")

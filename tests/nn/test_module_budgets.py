@@ -6,7 +6,7 @@ import re
 import shutil
 from collections import UserDict
 from copy import deepcopy
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from functools import partial
 
 import pytest
@@ -247,7 +247,7 @@ def test_a_recipe_for_language_models_is_refused_before_any_weights_are_fetched(
 
 @pytest.mark.parametrize("kind", [taut.Report, taut.ModuleReport])
 def test_a_report_that_the_first_release_pickled_still_loads(kind):
-    values = {field.name: field.type(1) for field in fields(kind) if field.name != "kl" or kind is taut.Report}
+    values = {field.name: field.type(1) for field in fields(kind) if field.default is MISSING}
     old = kind(**values)
     object.__setattr__(old, "__dict__", values)
     stored = pickle.dumps(old, protocol=0).replace(kind.__module__.encode(), b"taut.lm.compression.report")

@@ -251,8 +251,8 @@ def test_tool_calls_go_there_and_back(server):
         ({"messages": [{"role": "user"}]}, "messages[0].content", "missing"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "messages[0].content[0].type",
-            "image_url",
+            "messages[0].content[0]",
+            "an image",
         ),
         ({"messages": [*HI, {"role": "system", "content": ""}]}, "messages", "must be first"),
         ({"temperature": -1}, "temperature", "-1"),

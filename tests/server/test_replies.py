@@ -1,68 +1,20 @@
 """What a client receives when the model writes a given text."""
 
-import contextlib
 import json
 
 import dialects
 import openai
 import pytest
 import tiny
+from scripted import DAYS, HI, SCHEMA, STRICT, TOOLS, script, scripted_server
 from serving import running
 
 import taut
 from taut.lm.text.tokenizer import Tokenizer
 
-HI = [{"role": "user", "content": "Hi"}]
-DAYS = {"type": "object", "properties": {"days": {"enum": [1, 2]}}, "required": ["days"], "additionalProperties": False}
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": DAYS}} for name in ("tide", "ebb")]
-STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
-SCHEMA = {"type": "json_schema", "json_schema": {"name": "days", "schema": DAYS}}
-
 
 def call(name="tide", days=2):
     return f"<tool_call>\n<function={name}>\n<parameter=days>\n{days}\n</parameter>\n</function>\n</tool_call>"
-
-
-def script(engine, tokens):
-    """Make the model prefer `tokens`, and then its end token."""
-    forward = engine.forward
-
-    def scripted(*feeds):
-        logits = forward(*feeds)
-        for row, feed in zip(logits, [feed for feed in feeds if feed.wanted], strict=True):
-            row[[*tokens[len(feed.sequence.tokens) - feed.sequence.prompt_length :], tiny.EOS][0]] += 50
-        return logits
-
-    engine.forward = scripted
-
-
-@contextlib.contextmanager
-def scripted_server(folder, text, special):
-    tiny.save(tiny.build(max_position_embeddings=1024), folder)
-    tokenizer, tokens = dialects.save(folder, text, special), []
-    with running(folder, lookup=False) as server:
-        script(server.scheduler.engine, tokens)
-
-        def answer(reply, messages=HI, **options):
-            """Return the reasoning, content, calls and finish reason, which streaming must not change."""
-            tokens[:] = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
-            options = {"max_tokens": None} | options
-            (choice,) = server.chat(messages, **options).choices
-            made = [(c.function.name, json.loads(c.function.arguments)) for c in choice.message.tool_calls or []]
-            whole = getattr(choice.message, "reasoning_content", ""), choice.message.content or "", made
-            chunks = [chunk.choices[0] for chunk in server.chat(messages, stream=True, **options)]
-            calls = [each for chunk in chunks for each in chunk.delta.tool_calls or []]
-            assert [each.index for each in calls] == [*range(len(made))]
-            assert whole == (
-                "".join(getattr(chunk.delta, "reasoning_content", "") for chunk in chunks),
-                "".join(chunk.delta.content or "" for chunk in chunks),
-                [(each.function.name, json.loads(each.function.arguments)) for each in calls],
-            )
-            assert chunks[-1].finish_reason == choice.finish_reason
-            return *whole, choice.finish_reason
-
-        server.answer, server.tokenizer = answer, tokenizer
-        yield server
 
 
 @pytest.fixture(
@@ -236,6 +188,22 @@ def test_python_returns_only_the_json_after_reasoning(original, copy, opening):
     script(model._engine, tokens)
     assert model.chat(HI, **options) == written
     assert model.chat(HI, json_schema=DAYS, **options) == '{"days": 2}'
+
+
+def test_limited_json_switches_off_reasoning_that_the_template_opens_by_default(original, copy):
+    prompt = "{% if enable_thinking is false %}<think></think>{% else %}<think>{% endif %}"
+    dialects.save(folder := copy(original), dialects.template(prompt=prompt), ["<think>", "</think>"])
+    schema, model = {"enum": ["a"]}, taut.load(folder)
+    assert model.chat(HI, json_schema=schema, max_tokens=20) == '"a"'
+    with running(folder) as server:
+        limited = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+        assert server.chat(**limited).choices[0].message.content == '"a"'
+        assert server.chat(**limited, reasoning_effort="low").choices[0].message.reasoning_content
+
+
+def test_a_schema_beside_json_object_is_applied(server):
+    as_for_llama_cpp = {"type": "json_object", "schema": DAYS}
+    assert server.answer('{"days": 7}', response_format=as_for_llama_cpp, max_tokens=40)[1][-2:] in ("1}", "2}")
 
 
 def test_the_models_sampling_settings_fill_in_for_a_request(original, copy):

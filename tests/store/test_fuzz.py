@@ -72,15 +72,25 @@ def run_cache(folder):
     "".join(model._reply([*tokens, 5], {"max_tokens": 1}, plain=True, chat=False))
 
 
+def run_recurrent(folder):
+    tokens = np.load(GOLDEN / "cache-v2.npz")["tokens"].tolist()
+    model = taut.load(folder, kv_store=folder / "store")
+    "".join(model._reply([*tokens, 5], {"max_tokens": 1}, plain=True, chat=False))
+
+
 def run_potential(path):
     calculator = Calculator(path if (path / "taut.json").exists() else next(path.iterdir()))
     element = calculator._potential.model.architecture.elements[0]
     assert np.isfinite(calculator.get_forces(Atoms([element] * 2, [(0, 0, 0), (2, 0, 0)]))).all()
 
 
+STORES = {"folder-v2-cache": "conversations-v1", "folder-recurrent": "conversations-v2"}
 CASES = {
     **dict.fromkeys(["folder-v1", "folder-v2", "folder-v2-lossless", "folder-v2-sliced", "folder-v3"], run_model),
+    "folder-v3-subblocks": run_model,
+    "folder-v5-towers": run_model,
     "folder-v2-cache": run_cache,
+    "folder-recurrent": run_recurrent,
     **dict.fromkeys(["potential-v1", "nano.dp", "charge.pt"], run_potential),
 }
 
@@ -94,8 +104,8 @@ def try_damaged_copies(name, count, scratch):
         shutil.copy(VECTORS / name, folder) if "." in name else shutil.copytree(
             GOLDEN / name, folder, dirs_exist_ok=True
         )
-        if CASES[name] is run_cache:
-            shutil.copytree(GOLDEN / "conversations-v1", folder / "store")
+        if name in STORES:
+            shutil.copytree(GOLDEN / STORES[name], folder / "store")
         random, files = (
             np.random.default_rng(seed),
             [f for f in sorted(folder.rglob("*.*")) if re.search(r"json|tensors|kv|dp|pt", f.suffix)],

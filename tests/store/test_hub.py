@@ -41,7 +41,13 @@ def publish(monkeypatch, tmp_path):
         commits[name, revision] = commits[name, snapshot.name] = repository, snapshot
         return snapshot
 
+    def list_files(name, revision=None):
+        download(name, revision, [], None)
+        repository, _ = commits[name, revision or "main"]
+        return [str(path.relative_to(repository)) for path in repository.rglob("*") if path.is_file()]
+
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
     return start
 
 
@@ -60,11 +66,11 @@ def test_a_compressed_model_loads_by_name(publish, compressed):
     assert np.array_equal(taut.load("someone/model").logits([5, 6]), taut.load(compressed).logits([5, 6]))
 
 
-def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(publish, original, copy):
+def test_a_model_that_generates_no_text_is_refused_before_its_weights_are_fetched(publish, original, copy):
     repository = copy(original)
-    tiny.edit_json(repository / "config.json", model_type="mamba")
+    tiny.edit_json(repository / "config.json", model_type="mamba", architectures=["MambaModel"])
     snapshot = publish(repository)
-    with pytest.raises(taut.ModelError, match="mamba"):
+    with pytest.raises(taut.ModelError, match="MambaModel"):
         taut.load("someone/model")
     assert not (snapshot / "model.safetensors").exists()
 

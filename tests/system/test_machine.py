@@ -1,6 +1,7 @@
 """Cores and memory, on made-up /proc and /sys folders."""
 
 import os
+import resource
 
 import pytest
 
@@ -43,3 +44,10 @@ def test_a_containers_limit_counts(tmp_path):
     assert available_memory(tmp_path) == 5_120_000
     (tmp_path / "sys/fs/cgroup/pod/memory.max").write_text("4000000\n")
     assert available_memory(tmp_path) == 3_000_000
+
+
+def test_a_limit_on_resident_memory_counts(tmp_path, monkeypatch):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/status").write_text("RssAnon:\t    1000 kB\nRssFile:\t    2000 kB\n")
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: {resource.RLIMIT_RSS: (5_024_000, -1)}[kind])
+    assert available_memory(tmp_path) == 4_000_000

@@ -8,7 +8,7 @@ namespace taut {
 
 inline void to_latent(const Attention& job, const float* heads, const float* basis, int rank, float* latent) {
     const int size = job.head_size;
-    for_vector_blocks(rank / kLanes, [&](int first, auto count) {
+    for_vector_blocks<1>(rank / kLanes, [&](int first, auto count) {
         constexpr int kCount = count;
         Floats sums[1][kCount] = {};
         for (int head = 0; head < job.latents.heads; ++head)

@@ -18,9 +18,11 @@ struct PackedPage {
     uint8_t *value_ranges, *value_codes, *key_ranges, *key_codes;
     uint8_t *outlier_channels, *norms, *signs, *outlier_signs;  // QJL has these in place of the keys' ranges and codes.
 
-    PackedPage(uint8_t* bytes, const PageShape& shape) {
+    PageShape shape;
+
+    PackedPage(uint8_t* bytes, const PageShape& shape) : shape(shape) {
         value_ranges = bytes, value_codes = bytes + 4 * shape.padded();
-        key_ranges = bytes + shape.packed_value_bytes(), key_codes = key_ranges + 4 * shape.padded();
+        key_ranges = bytes + shape.packed_value_bytes(), key_codes = key_ranges + 4 * shape.padded_keys();
         outlier_channels = key_ranges, norms = key_ranges + kLineBytes, signs = norms + 4 * kPageSlots;
         outlier_signs = signs + shape.sketch_bits() * kPageSlots / 8;
     }
@@ -123,44 +125,52 @@ inline void sketch_keys(const Attention& job, float* keys, const PackedPage& pag
 inline void pack_page(const Attention& job, int number, float* scratch) {
     const Page open(job.table.open(number), job.shape);
     const PackedPage page(job.table.packed(number), job.shape);
-    const int padded = job.shape.padded(), bits = job.shape.value_bits();
-    float *keys = scratch, *values = keys + kPageSlots * padded, *by_channel = values + kPageSlots * padded;
-    for (int slot = 0; slot < kPageSlots; ++slot) load_slot(open, slot, keys + slot * padded, values + slot * padded);
+    const int padded = job.shape.padded(), width = job.shape.padded_keys(), bits = job.shape.value_bits();
+    float *keys = scratch, *values = keys + kPageSlots * width, *by_channel = values + kPageSlots * padded;
+    for (int slot = 0; slot < kPageSlots; ++slot) load_slot(open, slot, keys + slot * width, values + slot * padded);
 
     round_channels(values, padded, bits, page.value_ranges);
     pack_codes(page.value_codes, bits, kPageSlots, padded,
                [&](int slot, int at) { return round_to_ints(load<Floats>(values + slot * padded + at)); });
 
-    if (!job.shape.sketch_bits()) round_channels(keys, padded, bits, page.key_ranges);
+    if (!job.shape.sketch_bits()) round_channels(keys, width, bits, page.key_ranges);
     for (int slot = 0; slot < kPageSlots; slot += kLanes)
-        for (int at = 0; at < padded; at += kLanes) {
+        for (int at = 0; at < width; at += kLanes) {
             Floats square[kLanes];
-            TAUT_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load<Floats>(keys + (slot + i) * padded + at);
+            TAUT_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load<Floats>(keys + (slot + i) * width + at);
             transpose(square);
             TAUT_UNROLL for (int i = 0; i < kLanes; ++i) store(by_channel + (at + i) * kPageSlots + slot, square[i]);
         }
     if (job.shape.sketch_bits()) return sketch_keys(job, by_channel, page);
-    pack_codes(page.key_codes, bits, padded, kPageSlots,
+    pack_codes(page.key_codes, bits, width, kPageSlots,
                [&](int at, int slot) { return round_to_ints(load<Floats>(by_channel + at * kPageSlots + slot)); });
 }
 
+TAUT_INLINE Floats from_codes(Floats codes, const uint8_t* ranges, int bits) {
+    const Words range = load<Words>(ranges);
+    return high_half(range) + low_half(range) * (codes - middle_code(bits));
+}
+
+inline void load_value(const PackedPage& page, int slot, float* value) {
+    const int padded = page.shape.padded(), bits = page.shape.value_bits(), steps = 32 / bits;
+    const uint8_t *codes = page.value_codes + 4 * (slot / steps * padded), *ranges = page.value_ranges;
+    const uint32_t shift = code_shift(slot % steps, bits), mask = (1u << bits) - 1;
+    for (int at = 0; at < padded; at += kLanes)
+        store(value + at,
+              from_codes(to_floats(Ints(load<Words>(codes + 4 * at) >> shift & mask)), ranges + 4 * at, bits));
+}
+
 // Sketched keys cannot be read back, so this does not serve them.
-inline void load_slot(const PackedPage& page, const PageShape& shape, int slot, float* key, float* value) {
-    const int padded = shape.padded(), bits = shape.value_bits(), steps = 32 / bits;
+inline void load_slot(const PackedPage& page, int slot, float* key, float* value) {
+    const int width = page.shape.padded_keys(), bits = page.shape.value_bits(), steps = 32 / bits;
     const uint32_t mask = (1u << bits) - 1;
-    for (int first = 0; first < padded; first += steps) {
+    for (int first = 0; first < width; first += steps) {
         const uint32_t word = load<uint32_t>(page.key_codes + 4 * (first / steps * kPageSlots + slot));
         for (int step = 0; step < steps; ++step) key[first + step] = float(word >> code_shift(step, bits) & mask);
     }
-    for (int at = 0; at < padded; at += kLanes) {
-        auto number = [&](Floats code, const uint8_t* ranges) {
-            const Words range = load<Words>(ranges + 4 * at);
-            return high_half(range) + low_half(range) * (code - middle_code(bits));
-        };
-        const Words words = load<Words>(page.value_codes + 4 * (slot / steps * padded + at));
-        store(key + at, number(load<Floats>(key + at), page.key_ranges));
-        store(value + at, number(to_floats(Ints(words >> code_shift(slot % steps, bits) & mask)), page.value_ranges));
-    }
+    for (int at = 0; at < width; at += kLanes)
+        store(key + at, from_codes(load<Floats>(key + at), page.key_ranges + 4 * at, bits));
+    load_value(page, slot, value);
 }
 
 }  // namespace taut

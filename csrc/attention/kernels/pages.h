@@ -25,11 +25,23 @@ struct Page {
     uint16_t* key(int slot, int dimension) const { return keys + (slot / 16 * key_width + dimension) * 16 + slot % 16; }
 };
 
-// Calls body(first vector, vector count as a constant) over `vectors`, kBlockVectors at a time.
-template <class Body>
+// Calls body(first vector, vector count as a constant) over `vectors`, for a block of kRows rows. One or two rows take
+// four vectors at a time, since fewer sums would wait for each other.
+template <int kRows, class Body>
 TAUT_INLINE void for_vector_blocks(int vectors, Body body) {
-    for (int first = 0; first < vectors; first += kBlockVectors)
-        with_constant<kBlockVectors>(std::min(kBlockVectors, vectors - first), [&](auto count) { body(first, count); });
+    constexpr int kMost = kRows <= 2 ? 4 : kBlockVectors;
+    for (int first = 0; first < vectors; first += kMost)
+        with_constant<kMost>(std::min(kMost, vectors - first), [&](auto count) { body(first, count); });
+}
+
+// Does what for_row_blocks does, but shares the last two blocks' rows evenly, since a small block is slow.
+template <class Body>
+TAUT_INLINE void for_even_row_blocks(int rows, Body body) {
+    for (int row = 0, size; row < rows; row += size) {
+        const int left = rows - row;
+        size = left <= kBlockRows ? left : std::min(kBlockRows, ceil_div(left, 2));
+        with_constant<kBlockRows>(size, [&](auto count) { body(row, count); });
+    }
 }
 
 // Copies a head, zero-padded to a multiple of 32.
@@ -77,14 +89,20 @@ inline void store_key(const float* head, const Page& page, int slot) {
     page.key_scales[slot] = largest / 32767;
 }
 
+inline void load_value(const Page& page, int slot, float* value) {
+    const uint16_t* halves = page.values + slot * page.value_stride;
+    const float scale = page.value_scales[slot];
+    for (int at = 0, width = page.value_stride; at < width; at += kLanes)
+        store(value + at, load_f16(halves + at) * scale);
+}
+
 // Reads a slot's key and value, each zero-padded to a multiple of 16.
 inline void load_slot(const Page& page, int slot, float* key, float* value) {
     const uint16_t* codes = page.key(slot, 0);
     const float step = page.key_scales[slot];
     for (int at = 0; at < page.key_width; ++at) key[at] = int16_t(codes[16 * at]) * step;
     std::fill(key + page.key_width, key + round_up(page.key_width, 16), 0.0f);
-    for (int at = 0; at < page.value_stride; at += kLanes)
-        store(value + at, load_f16(page.values + slot * page.value_stride + at) * page.value_scales[slot]);
+    load_value(page, slot, value);
 }
 
 // `ahead` is how far on the next page lies, for the one block of rows that should fetch it.
@@ -97,7 +115,7 @@ TAUT_INLINE void fetch_ahead(const void* now, ptrdiff_t ahead) {
 template <int kRows, bool kFetch>
 __attribute__((noinline)) void score_open(const Page page, const float* left, size_t stride, int vectors,
                                           PageWeights* found, ptrdiff_t ahead) {
-    for_vector_blocks(vectors, [&](int first, auto count) {
+    for_vector_blocks<kRows>(vectors, [&](int first, auto count) {
         constexpr int kCount = count;
         Floats scores[kRows][kCount] = {};
         const uint16_t* keys[kCount];
@@ -122,7 +140,7 @@ __attribute__((noinline)) void mix_open(const Page page, PageWeights* weights, c
     for (int r = 0; r < kRows; ++r)
         for (int at = 0; at < slots; at += kLanes)
             store(weights[r] + at, load<Floats>(weights[r] + at) * load<Floats>(page.value_scales + at));
-    for_vector_blocks(page.value_stride / kLanes, [&](int first, auto count) {
+    for_vector_blocks<kRows>(page.value_stride / kLanes, [&](int first, auto count) {
         constexpr int kCount = count;
         auto place = [&](int r, int v) { return mixes + r * stride + (first + v) * kLanes; };
         Floats mix[kRows][kCount];

@@ -12,8 +12,10 @@ namespace taut {
 struct Sums {
     float* data;
     int width, stride;
+    float cap;  // It is in the units of the scores.
 
-    Sums(float* data, const Attention& job) : data(data), width(int(job.sum_floats()) - 32), stride(width + 32) {}
+    Sums(float* data, const Attention& job)
+        : data(data), width(int(job.sum_floats()) - 32), stride(width + 32), cap(job.cap * kLog2E) {}
     float* mix(int row) const { return data + row * stride; }
     float* peak(int row) const { return mix(row) + width; }
     float* total(int row) const { return peak(row) + 16; }
@@ -48,6 +50,13 @@ struct Visible {
 
 // Turns one query's scores into weights, exactly zero for a hidden slot. Returns the factor for its earlier mix.
 __attribute__((noinline)) inline float soften(float* scores, Visible range, int vectors, const Sums& sums, int row) {
+    if (const float cap = sums.cap) {
+        const float slope = -2 * kLog2E / cap;
+        for (float* at = scores; at < scores + vectors * kLanes; at += kLanes) {
+            const Floats fall = exp2(load<Floats>(at) * slope);
+            store(at, (1 - fall) / (1 + fall) * cap);
+        }
+    }
     auto over = [&](int count, auto keep) {
         const Floats old_peak = load<Floats>(sums.peak(row));
         Floats peak = old_peak;
@@ -70,6 +79,12 @@ __attribute__((noinline)) inline float soften(float* scores, Visible range, int 
         const Ints slots = lane_numbers() + v * kLanes;
         return slots >= range.begin ? (slots < range.end ? seen : hidden) : hidden;
     });
+}
+
+// Returns the factor that turns a query's mix into its output. A sink is a score without a value.
+inline Floats normalizer(const Sums& sums, int row, const float* sink) {
+    const Floats total = sum_lanes(load<Floats>(sums.total(row)));
+    return 1 / (sink ? total + exp2(*sink * kLog2E - load<Floats>(sums.peak(row))) : total);
 }
 
 }  // namespace taut

@@ -20,7 +20,15 @@ class PanelRounder {
           originals_(scratch),
           targets_(originals_ + kMaxGroup * kPanelOutputs),
           codes_(targets_ + kMaxGroup * kPanelOutputs),
-          errors_(codes_ + kMaxGroup * kPanelOutputs) {}
+          errors_(codes_ + kMaxGroup * kPanelOutputs),
+          lowest_(job.levels[0]),
+          highest_(job.levels[job.level_count - 1]),
+          consecutive_(highest_ - lowest_ == job.level_count - 1) {
+        const int count = std::min(job.level_count, kTableLevels);
+        std::copy_n(job.levels, count, table_);
+        for (int code = 1; code < kTableLevels; ++code)
+            boundaries_[code - 1] = splat(code < count ? table_[code - 1] + table_[code] : __builtin_inff());
+    }
 
     void run() {
         for (start_ = 0; start_ < job_.inputs; start_ += size_) {
@@ -34,6 +42,7 @@ class PanelRounder {
     }
 
    private:
+    static constexpr int kTableLevels = 16, kVisitedTogether = 4;
     using Block = Floats[kBlockVectors];
     struct Choice {
         Block scales, offsets;  // A weight is scale * level - offset.
@@ -69,35 +78,59 @@ class PanelRounder {
             });
     }
 
-    // Visits the group's columns; choose(j, v, target) returns the value that stands for the target.
+    // Visits the group's columns; choose(j, v, target) returns the value that stands for the target. A few columns take
+    // the earlier errors together, since one alone would wait for each sum. The terms still come in rising order.
     template <class Choose>
     TAUT_INLINE void visit_columns(int lane, Choose choose) {
+        int j = 0;
+        for (; j + kVisitedTogether <= size_; j += kVisitedTogether) visit_some<kVisitedTogether>(j, lane, choose);
+        for (; j < size_; ++j) visit_some<1>(j, lane, choose);
+    }
+
+    template <int kCount, class Choose>
+    TAUT_INLINE void visit_some(int first, int lane, Choose choose) {
         float* errors = errors_ + size_t(start_) * kPanelOutputs;
         auto at = [&](int j, int v) { return j * kPanelOutputs + lane + v * kLanes; };
-        for (int j = 0; j < size_; ++j) {
-            Floats target[1][kBlockVectors];
-            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) target[0][v] = load<Floats>(targets_ + at(j, v));
-            if (job_.feedback)
-                accumulate(target, feedback(j, start_), 0, j,
-                           [&](int i, int v) { return load<Floats>(errors + at(i, v)); });
+        Floats sums[kCount][kBlockVectors];
+        TAUT_UNROLL for (int r = 0; r < kCount; ++r) {
+            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) sums[r][v] = load<Floats>(targets_ + at(first + r, v));
+        }
+        const float* mixing = job_.feedback ? feedback(first, start_) : nullptr;
+        const size_t stride = job_.inputs;
+        if (mixing)
+            accumulate(sums, mixing, stride, first, [&](int i, int v) { return load<Floats>(errors + at(i, v)); });
+        TAUT_UNROLL for (int r = 0; r < kCount; ++r) {
+            const int j = first + r;
             TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-                store(errors + at(j, v), load<Floats>(originals_ + at(j, v)) - choose(j, v, target[0][v]));
+                const Floats error = load<Floats>(originals_ + at(j, v)) - choose(j, v, sums[r][v]);
+                store(errors + at(j, v), error);
+                if (!mixing) continue;
+                TAUT_UNROLL for (int later = r + 1; later < kCount; ++later) sums[later][v] =
+                    fma(splat(mixing[later * stride + j]), error, sums[later][v]);
             }
         }
+    }
+
+    // Counts the boundaries below a value, among kCount from `first`. The sum is a tree, so that nothing waits.
+    template <int kCount>
+    TAUT_INLINE Ints minus_boundaries_below(Floats twice, int first) const {
+        if constexpr (kCount == 1)
+            return twice > boundaries_[first];
+        else
+            return minus_boundaries_below<kCount / 2>(twice, first) +
+                   minus_boundaries_below<kCount - kCount / 2>(twice, first + kCount / 2);
     }
 
     // Returns the nearest level, or with kCode its number.
     template <bool kCode>
     TAUT_INLINE Floats nearest(Floats value) const {
-        const float* levels = job_.levels;
-        if (levels[job_.level_count - 1] - levels[0] == job_.level_count - 1) {
-            Floats level = round_nearest(min(max(value, splat(levels[0])), splat(levels[job_.level_count - 1])));
-            return kCode ? level - levels[0] : level;
+        if (consecutive_) {
+            Floats level = round_nearest(min(max(value, splat(lowest_)), splat(highest_)));
+            return kCode ? level - lowest_ : level;
         }
-        Floats found = splat(kCode ? 0 : levels[0]), twice = value + value;
-        for (int code = 1; code < job_.level_count; ++code)
-            found = twice > splat(levels[code - 1] + levels[code]) ? splat(kCode ? code : levels[code]) : found;
-        return found;
+        const Ints code = -(job_.level_count <= 8 ? minus_boundaries_below<7>(value + value, 0)
+                                                  : minus_boundaries_below<kTableLevels - 1>(value + value, 0));
+        return kCode ? to_floats(code) : look_up_floats(table_, Words(code));
     }
 
     template <bool kKeepCodes>
@@ -176,6 +209,10 @@ class PanelRounder {
     const Rounding job_;
     const int first_, outputs_;
     float *const originals_, *const targets_, *const codes_, *const errors_;
+    const float lowest_, highest_;
+    const bool consecutive_;
+    alignas(64) float table_[kTableLevels] = {};
+    Floats boundaries_[kTableLevels - 1];  // Each is twice the midpoint of two levels.
     int start_ = 0, size_ = 0;
 };
 

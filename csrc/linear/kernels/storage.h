@@ -26,10 +26,10 @@ struct NamedScaling {
     Scaling scaling;
     int bytes;  // A tile takes this many for each group.
 };
-constexpr NamedScaling kScalings[] = {{"f16", Scaling::f16, 32},        {"f32", Scaling::f32, 64},
-                                      {"e8m0", Scaling::e8m0, 16},      {"e4m3", Scaling::e4m3, 16},
-                                      {"nested", Scaling::nested, 20},  {"cubic", Scaling::cubic, 128},
-                                      {"stepped", Scaling::stepped, 16}};
+constexpr NamedScaling kScalings[] = {{"f16", Scaling::f16, 32},         {"f32", Scaling::f32, 64},
+                                      {"e8m0", Scaling::e8m0, 16},       {"e4m3", Scaling::e4m3, 16},
+                                      {"nested", Scaling::nested, 20},   {"cubic", Scaling::cubic, 128},
+                                      {"stepped", Scaling::stepped, 16}, {"nibbles", Scaling::nibbles, 16}};
 
 inline size_t tiles_of(const Matrix& matrix) { return ceil_div(matrix.outputs, kTileOutputs); }
 

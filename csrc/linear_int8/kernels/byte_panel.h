@@ -11,7 +11,7 @@ struct GroupedShape {
     explicit GroupedShape(const Matrix& matrix)
         : units(ceil_div(matrix.inputs, kUnitInputs)),
           groups(ceil_div(matrix.inputs, matrix.group)),
-          group_units(matrix.group / kUnitInputs) {}
+          group_units(ceil_div(matrix.group, kUnitInputs)) {}
     int units_in(int group) const { return std::min(group_units, units - group * group_units); }
 };
 
@@ -21,11 +21,11 @@ TAUT_INLINE Ints initial_sum(int zero, int32_t input_sum) { return int32_t(-uint
 // Holds a few groups of kPanelOutputs outputs, decoded. From here on the product knows no format.
 struct BytePanel {
     Words weights[kMaxGroup / 4][kPanelVectors];
-    Floats scales[kMaxGroup / kUnitInputs][kPanelVectors];
+    Floats scales[kMaxGroup / kMinGroup][kPanelVectors];
     int first_group, quads, group_size, zero;
     // The next tiles' codes are fetched from within the innermost loop, `pace` bytes twice an iteration. A burst of
     // prefetches anywhere else would stall the arithmetic just as the reads themselves would.
-    const uint8_t* upcoming;
+    const uint8_t *upcoming, *upcoming_end;
     size_t pace;
 };
 
@@ -76,12 +76,11 @@ __attribute__((noinline)) void multiply_block(BytePanel& panel, const Operand& x
 template <bool kSigned = false, class Reader>
 __attribute__((noinline)) void decode_tile(const Reader& __restrict reader, const uint8_t* unit,
                                            typename Reader::Place& given, int units, Words* __restrict weights) {
-    using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
     typename Reader::Place place = given;
     for (; units > 0; --units, unit += Reader::kUnitBytes, weights += kUnitQuads * kPanelVectors) {
         Words decoded[kUnitQuads][kTileVectors];
         reader.read(unit, place, 0, [&](int quad, int v, Words bytes) {
-            decoded[quad][v] = kSigned ? Words(Bytes(bytes) - uint8_t(Reader::kZero)) : bytes;
+            decoded[quad][v] = kSigned ? add_to_bytes(bytes, -Reader::kZero) : bytes;
         });
         TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) {
             TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[quad * kPanelVectors + v] = decoded[quad][v];
@@ -106,24 +105,31 @@ TAUT_INLINE void load_scales(const Matrix& matrix, BytePanel& panel, int first_t
 }
 
 // Gives a panel its scales, and multiplies all rows by it.
-template <bool kFullRange>
+template <class Block>
 __attribute__((noinline)) void multiply_byte_panel(const Matrix& matrix, const Operand& x, BytePanel& panel,
                                                    int first_tile, int tiles, bool finishes, Rows output,
                                                    float* totals) {
     load_scales(matrix, panel, first_tile, tiles);
     multiply_rows(matrix, x.rows, first_tile, tiles, panel.first_group == 0, finishes, Upcoming(), output, totals,
-                  [&](int row, auto count, float* sums) { multiply_block<kFullRange, count>(panel, x, row, sums); });
+                  [&](int row, auto count, float* sums) { Block::template multiply<count>(panel, x, row, sums); });
 }
+using PanelProduct = void(const Matrix&, const Operand&, BytePanel&, int, int, bool, Rows, float*);
+
+template <bool kFullRange>
+struct DotBlock {
+    template <int kRows>
+    static constexpr auto multiply = multiply_block<kFullRange, kRows>;
+};
 
 // A short panel repeats its last tile.
 template <class Reader>
-void panel_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* totals) {
-    const Reader reader(matrix);
+void panel_grouped(const Reader& reader, int zero, PanelProduct* multiply, const Matrix& matrix, const Operand& x,
+                   int first, int last, Rows output, float* totals) {
     const GroupedShape shape(matrix);
-    const int span_groups = kMaxGroup / matrix.group, span = span_groups * shape.group_units;
+    const int span_groups = kMaxGroup / matrix.group, span = span_groups * matrix.group / kUnitInputs;
     const size_t unit_bytes = Reader::kUnitBytes, tile_bytes = shape.units * unit_bytes;
     BytePanel panel;
-    panel.group_size = matrix.group, panel.zero = Reader::kZero;
+    panel.group_size = matrix.group, panel.zero = zero;
     const size_t unit_turns = size_t(ceil_div(x.rows, kBlockRows)) * kUnitQuads * kPanelVectors / kBlockVectors;
     panel.pace = std::min<size_t>(64, (kPanelTiles * unit_bytes + 2 * unit_turns - 1) / (2 * unit_turns));
     for (; first < last; first += kPanelTiles) {
@@ -140,7 +146,8 @@ void panel_grouped(const Matrix& matrix, const Operand& x, int first, int last, 
                             &panel.weights[0][t * kTileVectors]);
             const bool finishes = unit + units == shape.units;
             panel.upcoming = codes + kPanelTiles * (tile_bytes + unit * unit_bytes);
-            multiply_byte_panel<Reader::kFullRange>(matrix, x, panel, first, tiles, finishes, output, totals);
+            panel.upcoming_end = panel.upcoming + kPanelTiles * units * unit_bytes;
+            multiply(matrix, x, panel, first, tiles, finishes, output, totals);
         }
     }
 }

@@ -1,71 +1,66 @@
-// Reads what integer codes keep for each group: a scale, and for some formats an offset that is taken from every
-// weight. Twin: taut.formats.grouped.GroupedMatrix.group_scales and group_offsets.
+// Reads the scale that integer codes keep for each group. Twin: taut.formats.grouped.GroupedMatrix.group_scales.
 #pragma once
 
 #include "linear/kernels/codes.h"
 
 namespace taut {
 
-constexpr int kCoarseGroups = 8;  // This many stepped scales share a coarse one.
+// Returns how many stepped scales share a coarse one.
+inline int coarse_groups(const Matrix& matrix) { return matrix.group == kMinGroup ? 16 : 8; }
 
-// `at` counts outputs through [tile][group][16], as the fine arrays lie.
-TAUT_INLINE Floats load_coarse(const uint16_t* coarse, size_t at) {
-    return load_f16(coarse + at / (kCoarseGroups * kTileOutputs) * kTileOutputs + at % kTileOutputs);
+// Calls body(group, vector, the number of its first output) through [group][16].
+TAUT_INLINE void each_vector(int groups, auto body) {
+    _Pragma("GCC unroll 2") for (int group = 0; group < groups; ++group) {
+        TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) body(group, v, group * kTileOutputs + v * kLanes);
+    }
 }
 
-// Loads the scales of kLanes outputs, from number `at` on.
+// Fetches the span after the next.
+TAUT_INLINE void prefetch_span(const void* span, int bytes) {
+    for (int at = 0; at < bytes; at += 64) prefetch(static_cast<const uint8_t*>(span) + 2 * bytes + at);
+}
+
+// Loads the scales of kLanes outputs, from number `at` on. It counts through [tile][group][16], as the fine arrays lie.
 struct GroupScales {
     const uint8_t* data;
     const uint16_t* coarse;
     bool halves;
+    int coarse_shift, step_mask;
     explicit GroupScales(const Matrix& matrix)
-        : data(matrix.scales), coarse(matrix.coarse_scales), halves(matrix.scaling == Scaling::f16) {}
+        : data(matrix.scales),
+          coarse(matrix.coarse_scales),
+          halves(matrix.scaling == Scaling::f16),
+          coarse_shift(std::countr_zero(unsigned(coarse_groups(matrix) * kTileOutputs))),
+          step_mask(matrix.scaling == Scaling::nibbles ? 15 : -1) {}
     const uint8_t* address(size_t at) const { return data + (at << halves); }
+    TAUT_INLINE Floats load_coarse(const uint16_t* from, size_t at) const {
+        return load_f16(from + (at >> coarse_shift) * kTileOutputs + at % kTileOutputs);
+    }
     TAUT_INLINE Floats operator()(size_t at) const {
         if (halves) [[likely]]
             return load_f16(data + 2 * at);
-        return coarse ? to_floats(Ints(load_u8(data + at) << 24) >> 24) * load_coarse(coarse, at)
-                      : load_e8m0(data + at);
+        return coarse ? to_floats(load_i8(data + at) & step_mask) * load_coarse(coarse, at) : load_e8m0(data + at);
+    }
+
+    // Calls use(group, vector, scales) for `count` groups of a tile that share their coarse scales, and reads ahead.
+    TAUT_INLINE void each_of_span(size_t at, int count, auto use) const {
+        prefetch_span(address(at), count * kTileOutputs << halves);
+        if (halves) return each_vector(count, [&](int g, int v, int i) { use(g, v, load_f16(data + 2 * (at + i))); });
+        if (!coarse) return each_vector(count, [&](int g, int v, int i) { use(g, v, load_e8m0(data + at + i)); });
+        const auto shared = coarse_of_tile(coarse, at);
+        auto stepped = [&](int mask) __attribute__((always_inline)) {
+            each_vector(count,
+                        [&](int g, int v, int i) { use(g, v, to_floats(load_i8(data + at + i) & mask) * shared[v]); });
+        };
+        step_mask < 0 ? stepped(-1) : stepped(15);
+    }
+
+    TAUT_INLINE std::array<Floats, kTileVectors> coarse_of_tile(const uint16_t* from, size_t at) const {
+        std::array<Floats, kTileVectors> shared;
+        TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) shared[v] = load_coarse(from, at + v * kLanes);
+        prefetch(from + ((at >> coarse_shift) + 4) * kTileOutputs);
+        return shared;
     }
 };
-
-TAUT_INLINE Floats group_offsets(const Matrix& matrix, size_t at) {
-    const Floats unit = matrix.coarse_offsets ? load_coarse(matrix.coarse_offsets, at) : GroupScales(matrix)(at);
-    const Floats offsets = to_floats(Ints(load_u8(matrix.zeros + at))) * unit;
-    // The readers centre wide codes on zero, and with offsets those count from zero instead.
-    return matrix.bits <= 4 ? offsets : offsets - GroupScales(matrix)(at) * float(1 << (matrix.bits - 1));
-}
-
-// An offset meets only the sum of its group's inputs, so this is a second product with a column for each group.
-__attribute__((noinline)) inline void subtract_offsets(const Matrix& matrix, const Operand& x, int first, int last,
-                                                       Rows output) {
-    const int groups = ceil_div(matrix.inputs, matrix.group);
-    constexpr int kRowsAtOnce = std::max(1, 8 / kTileVectors);
-    for (int row = 0; row < x.rows; row += kRowsAtOnce)
-        with_constant<kRowsAtOnce>(x.rows - row, [&](auto count) {
-            constexpr int kRows = count;
-            for (int tile = first; tile < last; ++tile) {
-                Floats totals[kRows][kTileVectors] = {};
-                size_t at = size_t(tile) * groups * kTileOutputs;
-                for (int entry = row; entry < groups * x.rows; entry += x.rows, at += kTileOutputs) {
-                    Floats offsets[kTileVectors];
-                    TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) offsets[v] =
-                        group_offsets(matrix, at + v * kLanes);
-                    TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-                        const Floats sum = splat(x.scales[entry + r] * float(x.sums[entry + r]));
-                        TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) totals[r][v] =
-                            fma(offsets[v], sum, totals[r][v]);
-                    }
-                }
-                for (int r = 0; r < kRows; ++r)
-                    for (int v = 0, column = tile * kTileOutputs; v < kTileVectors && column < matrix.outputs;
-                         ++v, column += kLanes) {
-                        float* place = output[row + r] + column;
-                        const int left = matrix.outputs - column;
-                        store_some(place, load_some(place, left) - totals[r][v] * matrix.scale, left);
-                    }
-            }
-        });
-}
 
 }  // namespace taut

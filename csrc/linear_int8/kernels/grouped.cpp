@@ -1,36 +1,20 @@
 // The storage "grouped" has codes of 1 to 8 bits, in bit planes.
 // Twin:   taut.formats.grouped.GroupedMatrix.levels.
-#include "linear_int8/kernels/grouped.h"
-
 #include "linear_int8/contract.h"
+#include "linear_int8/kernels/small_groups.h"
 
 namespace taut {
 namespace {
-
-template <int kBits>
-struct PlaneReader : FixedLength<kBits> {
-    static constexpr bool kFullRange = kBits == 8;
-    static constexpr int kZero = kFullRange ? kFullRangeZero : kBits <= 4 ? kTableZero : 1 << (kBits - 1);
-    Words table;
-
-    explicit PlaneReader(const Matrix& matrix) : table(kBits <= 4 ? shifted_table(matrix.levels) : Words{}) {}
-
-    template <class Use>
-    TAUT_INLINE void read(const uint8_t* unit, auto&, int ahead, Use use) const {
-        if (ahead) this->fetch(unit + ahead);
-        TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) {
-            TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-                const Words codes = read_codes<kBits>(unit + v * kVectorBytes, quad);
-                use(quad, v, kBits <= 4 ? look_up_bytes(table, codes) : kZero ? codes : codes ^ 0x80808080u);
-            }
-        }
-    }
-};
 
 void read_grouped(const Record& record, CheckedMatrix& checked) {
     const int bits = checked.matrix.bits = record.integer("bits", 1, 8);
     read_units(record, checked.matrix, bits);
     with_constant<8>(bits, [&](auto known) { use_byte_reader<PlaneReader<known>>(record, checked); });
+    if (checked.matrix.group == kUnitInputs && (bits == 4 || bits == 5))
+        with_constant<5, 4>(bits, [&](auto known) {
+            if (CountingReader<known, 1>::reads(checked.matrix))
+                checked.multiply = multiply_small_groups<PlaneReader<known>, CountingReader<known, 1>>;
+        });
 }
 
 const Storage grouped("grouped", read_grouped);

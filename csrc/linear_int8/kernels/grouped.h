@@ -9,6 +9,10 @@
 
 #include "linear_int8/kernels/byte_panel.h"
 #include "linear_int8/kernels/checks.h"
+#include "linear_int8/kernels/group_offsets.h"
+#ifdef TAUT_HAS_PAIR_SUMS
+#include "linear_int8/kernels/pair_panel.h"
+#endif
 #ifdef TAUT_HAS_AMX
 #include "linear_int8/kernels/amx_panel.h"
 #endif
@@ -85,17 +89,32 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
 }
 
 template <class Reader>
+void multiply_panels(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* scratch) {
+#ifdef TAUT_HAS_AMX
+    if (Reader::kUnitGroups == 1 && x.rows >= AmxProduct::kLeastRows)
+        return AmxProduct(matrix, x, output, scratch).run<Reader>(first, last);
+#endif
+    Reader reader(matrix);
+    PanelProduct* product = multiply_byte_panel<DotBlock<Reader::kFullRange>>;
+    int zero = Reader::kZero;
+#ifdef TAUT_HAS_PAIR_SUMS
+    if constexpr (requires { reader.count_from_lowest(); }) {
+        const ByteRange range = reader.count_from_lowest();
+        zero = range.zero;
+        if (PanelProduct* faster = pair_product(matrix.group, range)) product = faster;
+    }
+#endif
+    panel_grouped(reader, zero, product, matrix, x, first, last, output, scratch);
+}
+
+template <class Reader>
 void multiply_grouped(const Matrix& matrix, const Operand& x, int first, int last, Rows output, float* scratch) {
     if (x.rows <= Reader::kMostRows)
         with_constant<Reader::kMostRows>(
             x.rows, [&](auto rows) { stream_grouped<Reader, rows>(matrix, x, first, last, output); });
-#ifdef TAUT_HAS_AMX
-    else if (x.rows >= AmxProduct::kLeastRows)
-        AmxProduct(matrix, x, output, scratch).run<Reader>(first, last);
-#endif
     else
-        panel_grouped<Reader>(matrix, x, first, last, output, scratch);
-    if (matrix.zeros) subtract_offsets(matrix, x, first, last, output);
+        multiply_panels<Reader>(matrix, x, first, last, output, scratch);
+    if (has_offsets(matrix)) subtract_offsets(matrix, x, first, last, output, scratch);
 }
 
 // Decodes one row of the matrix, and undoes the input transform.
@@ -109,13 +128,16 @@ void look_up_grouped(const Matrix& matrix, const Transform& transform, int index
     auto place = reader.start(tile);
     Words weights[kUnitQuads][kPanelVectors];
     for (int unit = 0; unit < shape.units; ++unit) {
-        const size_t at = (tile * shape.groups + unit / shape.group_units) * kTileOutputs + v * kLanes;
-        const float scale = GroupScales(matrix)(at)[lane] * matrix.scale;
-        const float offset = matrix.zeros ? group_offsets(matrix, at)[lane] * matrix.scale : 0;
         decode_tile(reader, matrix.data + (tile * shape.units + unit) * Reader::kUnitBytes, place, 1, weights[0]);
-        for (int k = 0; k < kUnitInputs; ++k)
-            scratch[unit * kUnitInputs + k] =
-                int8_t((weights[k / 4][v][lane] >> k % 4 * 8) - Reader::kZero) * scale - offset;
+        for (int start = 0; start < kUnitInputs; start += kUnitInputs / Reader::kUnitGroups) {
+            const size_t group = (unit * kUnitInputs + start) / matrix.group;
+            const size_t at = (tile * shape.groups + group) * kTileOutputs + v * kLanes;
+            const float scale = GroupScales(matrix)(at)[lane] * matrix.scale;
+            const float offset = has_offsets(matrix) ? GroupOffsets(matrix)(at)[lane] * matrix.scale : 0;
+            for (int k = start; k < start + kUnitInputs / Reader::kUnitGroups; ++k)
+                scratch[unit * kUnitInputs + k] =
+                    int8_t((weights[k / 4][v][lane] >> k % 4 * 8) - Reader::kZero) * scale - offset;
+        }
     }
     const float* channel_scales = transform.channel_scales;
     if (channel_scales) hadamard(scratch, shape.units * kUnitInputs, transform.block);
@@ -125,7 +147,7 @@ void look_up_grouped(const Matrix& matrix, const Transform& transform, int index
 // Reads the record's scales and input transform, and gives the matrix the kernels of this file.
 template <class Reader>
 void use_byte_reader(const Record& record, CheckedMatrix& checked) {
-    read_integer_groups(record, checked);
+    read_integer_groups(record, checked, Reader::kUnitGroups);
     checked.multiply = multiply_grouped<Reader>, checked.look_up = look_up_grouped<Reader>;
 }
 

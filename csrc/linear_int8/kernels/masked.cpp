@@ -10,7 +10,8 @@ template <int kBits>
 struct MaskReader {
     static constexpr bool kFullRange = kBits == 8;
     static constexpr int kZero = kFullRange ? kFullRangeZero : kTableZero;
-    static constexpr int kUnitBytes = 64, kMostStreams = kLanes == 16 ? 4 : 1, kMostRows = 1, kRuns = 8 / kBits;
+    static constexpr int kUnitBytes = 64, kUnitGroups = 1, kMostStreams = kLanes == 16 ? 4 : 1, kMostRows = 1,
+                         kRuns = 8 / kBits;
     struct Place {
         Run runs[kRuns];
     };

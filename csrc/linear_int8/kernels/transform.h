@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "linear/contract.h"
-#include "simd/simd.h"
+#include "simd/quads.h"
 
 namespace taut {
 
@@ -63,8 +63,23 @@ inline void transform_row(const Transform& transform, const float* input, int si
     if (channel_scales) hadamard(output, width, transform.block);
 }
 
-inline void prepare_int8(const Matrix& matrix, const Transform& transform, const float* input, const Operand& operand,
-                         int row, float* scratch) {
+// Returns the bits of a bound on the positive and on the negative part of any run of a unit. A run is the 8 inputs that
+// one int16 of pair_sums meets in four quads. Twin: taut.formats.subblocks.run_peaks.
+TAUT_INLINE int32_t run_peak_bits(const float* unit) {
+    Quad peaks{};
+    for (const float* half : {unit, unit + kUnitInputs / 2})
+        for (float sign : {1.f, -1.f}) {
+            auto part = [&](int quad) { return max(load<Quad>(half + 4 * quad) * sign, Quad{}); };
+            const Quad sums = (part(0) + part(2)) + (part(1) + part(3));
+            peaks = max(peaks, sums + Quad{sums[1], sums[0], sums[3], sums[2]});
+        }
+    return std::bit_cast<int32_t>(std::max(peaks[0], peaks[2]));
+}
+
+// With kByRuns a group is a unit, and its scale is large enough to keep the sums of its runs within int8 too.
+template <bool kByRuns>
+void prepare_int8(const Matrix& matrix, const Transform& transform, const float* input, const Operand& operand, int row,
+                  float* scratch) {
     const int width = round_up(matrix.inputs, kUnitInputs), group = matrix.group;
     transform_row(transform, input, matrix.inputs, scratch);
     for (int first = 0, entry = row; first < width; first += group, entry += operand.rows) {
@@ -72,6 +87,7 @@ inline void prepare_int8(const Matrix& matrix, const Transform& transform, const
         const float* values = scratch + first;
         Ints largest{};  // Comparing bits lets a NaN win, so it reaches the output.
         for (int at = 0; at < size; at += kLanes) largest = max(largest, magnitude_bits(load<Floats>(values + at)));
+        if constexpr (kByRuns) largest = max(largest, run_peak_bits(values) + Ints{});
         float peak = Floats(max_lanes(largest))[0];
         const float top = first < int64_t(transform.wide_groups) * group ? 127 : (1 << (transform.input_bits - 1)) - 1;
         float inverse = peak > 1e-30f ? top / peak : 0;

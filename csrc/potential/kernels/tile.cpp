@@ -4,18 +4,10 @@
 #include "potential/kernels/learning.h"
 #include "potential/kernels/moments.h"
 #include "potential/kernels/network.h"
+#include "simd/flush.h"
 
 namespace taut {
 namespace {
-
-// The fourth power of the envelope is subnormal near the cutoff, and x86 is a hundred times slower on such numbers.
-struct FlushToZero {
-#ifdef __x86_64__
-    const unsigned saved = __builtin_ia32_stmxcsr();
-    FlushToZero() { __builtin_ia32_ldmxcsr(saved | 0x8040); }
-    ~FlushToZero() { __builtin_ia32_ldmxcsr(saved); }
-#endif
-};
 
 class Block {
    public:
@@ -124,7 +116,7 @@ class Block {
 }  // namespace
 
 void evaluate_tile(const Potential& potential, const Tile& tile, float* scratch, size_t capacity, Totals& totals) {
-    [[maybe_unused]] const FlushToZero flush;
+    [[maybe_unused]] const FlushToZero flush;  // The fourth power of the envelope is subnormal near the cutoff.
     Block block(potential, tile, {scratch}, capacity, totals);
     for (int first = 0; first < tile.atoms; first += kBlockAtoms)
         block.run(first, std::min(kBlockAtoms, tile.atoms - first));
@@ -132,12 +124,12 @@ void evaluate_tile(const Potential& potential, const Tile& tile, float* scratch,
 
 void pass_over_edges(const Potential& potential, const EdgeBatch& batch, EdgePass pass, float* scratch,
                      size_t capacity) {
-    [[maybe_unused]] const FlushToZero flush;
+    [[maybe_unused]] const FlushToZero flush;  // The fourth power of the envelope is subnormal near the cutoff.
     EdgeLearner(potential, batch, {scratch}, capacity).run(pass);
 }
 
 void call_register_function(const RegisterFunction& function, float* scratch) {
-    [[maybe_unused]] const FlushToZero flush;
+    [[maybe_unused]] const FlushToZero flush;  // The fourth power of the envelope is subnormal near the cutoff.
     call(function, scratch);
 }
 

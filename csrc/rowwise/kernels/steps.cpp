@@ -22,8 +22,7 @@ struct Norm {
     const float* bias;  // May be null.
 };
 
-void normalize(const Norm& given, const float* input, float* output) {
-    const Norm norm = given;
+void normalize(const Norm norm, const float* input, float* output) {
     const int size = norm.size;
     Floats mean{};
     if (norm.centered) {
@@ -46,10 +45,16 @@ void normalize(const Norm& given, const float* input, float* output) {
 RowFunction read_normalize(const Record& record) {
     const int width = common_width(record, 2), size = record.integer("size");
     require(width % size == 0, "a norm must divide its input");
-    const Norm norm{size, record.flag("centered"), float(record.number("epsilon")), record.array<float>("weight", size),
-                    record.optional_array<float>("bias", size)};
+    // The runs share their weights, or else each has its own.
+    const int weights = record.array<float>("weight").size() == size_t(size) ? size : width;
+    const Norm norm{size, record.flag("centered"), float(record.number("epsilon")),
+                    record.array<float>("weight", weights), record.optional_array<float>("bias", weights)};
     return [=](float* const* views) {
-        for (int first = 0; first < width; first += size) normalize(norm, views[0] + first, views[1] + first);
+        Norm run = norm;
+        for (int first = 0; first < width; first += size) {
+            normalize(run, views[0] + first, views[1] + first);
+            if (weights > size) run.weight += size, run.bias += run.bias ? size : 0;
+        }
     };
 }
 
@@ -70,6 +75,9 @@ TAUT_INLINE Floats gelu_tanh(Floats x, float) {
     return times_sigmoid(x, x * fma(x * x, splat(0.07135482f), splat(1.5957691f)));
 }
 TAUT_INLINE Floats relu(Floats x, float) { return max(Floats{}, x); }
+TAUT_INLINE Floats relu2(Floats x, float) { return relu(x, 0) * relu(x, 0); }
+TAUT_INLINE Floats sigmoid(Floats x, float) { return times_sigmoid(splat(1), x); }
+TAUT_INLINE Floats identity(Floats x, float) { return x; }
 TAUT_INLINE Floats soft_cap(Floats x, float limit) { return times_sigmoid(splat(2 * limit), x * (2 / limit)) - limit; }
 
 template <Floats (*kFunction)(Floats x, float limit)>
@@ -84,11 +92,10 @@ struct Activation {
     const char* name;
     decltype(&activate<silu>) apply;
 };
-constexpr Activation kActivations[] = {{"silu", activate<silu>},
-                                       {"gelu", activate<gelu>},
-                                       {"gelu_tanh", activate<gelu_tanh>},
-                                       {"relu", activate<relu>},
-                                       {"tanh", activate<soft_cap>}};
+constexpr Activation kActivations[] = {{"silu", activate<silu>},           {"gelu", activate<gelu>},
+                                       {"gelu_tanh", activate<gelu_tanh>}, {"relu", activate<relu>},
+                                       {"relu2", activate<relu2>},         {"sigmoid", activate<sigmoid>},
+                                       {"identity", activate<identity>},   {"tanh", activate<soft_cap>}};
 
 RowFunction read_activate(const Record& record) {
     const bool is_gated = record.views.size() > 2;
@@ -97,6 +104,35 @@ RowFunction read_activate(const Record& record) {
     const float limit = float(record.number("limit"));
     return
         [=](float* const* views) { apply(limit, views[0], is_gated ? views[1] : nullptr, views[1 + is_gated], width); };
+}
+
+RowFunction read_clamped_swiglu(const Record& record) {
+    const int width = common_width(record, 3);
+    const float limit = float(record.number("limit")), slope = float(record.number("slope"));
+    return [=](float* const* views) {
+        for (int at = 0; at < width; at += kLanes) {
+            Floats gate = load_some(views[0] + at, width - at), up = load_some(views[1] + at, width - at);
+            gate = gate > limit ? splat(limit) : gate;  // These comparisons let a NaN through.
+            up = up > limit ? splat(limit) : up < -limit ? splat(-limit) : up;
+            store_some(views[2] + at, times_sigmoid(gate, gate * slope) * (up + 1), width - at);
+        }
+    };
+}
+
+RowFunction read_gate(const Record& record) {
+    const int width = record.view_width(2, record.view_width(0));
+    record.view_width(1, 1);
+    return [=](float* const* views) {
+        const Floats share = sigmoid(splat(*views[1]), 0);
+        for (int at = 0; at < width; at += kLanes)
+            store_some(views[2] + at, load_some(views[0] + at, width - at) * share, width - at);
+    };
+}
+
+RowFunction read_scale(const Record& record) {
+    const int width = common_width(record, 2);
+    const float* factors = record.array<float>("factors", width);
+    return [=](float* const* views) { activate<identity>(0, views[0], factors, views[1], width); };
 }
 
 void add(const float* left, const float* right, float factor, float* output, int size) {
@@ -148,8 +184,14 @@ RowFunction read_couple(const Record& record) {
 }
 
 constexpr RowStepKind kSteps[] = {
-    {"normalize", read_normalize}, {"activate", read_activate}, {"add", read_add},
-    {"gather", read_gather},       {"couple", read_couple},
+    {"normalize", read_normalize},
+    {"activate", read_activate},
+    {"add", read_add},
+    {"gather", read_gather},
+    {"couple", read_couple},
+    {"gate", read_gate},
+    {"scale", read_scale},
+    {"clamped_swiglu", read_clamped_swiglu},
 };
 
 }  // namespace

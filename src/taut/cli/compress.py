@@ -9,12 +9,15 @@ import typer
 
 import taut
 from taut.cli.options import Device, Json, Threads
-from taut.cli.output import note, print_json, print_rows, printable, progress_display
+from taut.cli.output import print_json, print_rows
+from taut.report.terminal import note, printable, progress_display
 
 Original = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A folder, or NAME[@REVISION] on the Hugging Face Hub. It may hold a PEFT adapter."
+        metavar="MODEL",
+        help="A folder, a GGUF file, or NAME[:GGUF_TAG][@REVISION] on the Hugging Face Hub. A folder may hold a PEFT "
+        "adapter.",
     ),
 ]
 OutputFolder = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
@@ -22,7 +25,8 @@ Calibration = Annotated[
     str | None,
     typer.Option(
         metavar="PATH",
-        help="Calibration text: a file, a data set or a folder of them.  [default: text that the model generates]",
+        help="Calibration text: a file, a data set or a folder of them.  "
+        "[default: text that the model generates, or a built-in text if memory is short]",
     ),
 ]
 
@@ -41,7 +45,7 @@ def compress(
         typer.Option(
             metavar="NAME",
             help="How to quantize: a recipe that `taut recipes` lists, or a .toml file.  "
-            "[default: q4, or q8 for a model that the engine does not run]",
+            "[default: q4; q8 for a model that the engine does not run; lossless for GPTQ, AWQ and quantized GGUF]",
         ),
     ] = None,
     size: Annotated[
@@ -66,6 +70,10 @@ def compress(
             help="Also calibrate palu (for `run --kv palu`) or kvtc (for `run --kv-store`). May be repeated.",
         ),
     ] = None,
+    text_only: Annotated[
+        bool,
+        typer.Option("--text-only", help="Leave out a multimodal model's vision and audio towers."),
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR.")] = False,
     threads: Threads = None,
     device: Device = "cpu",
@@ -83,6 +91,7 @@ def compress(
             bits=bits,
             max_kl=max_kl,
             kv=kv,
+            text_only=text_only,
             calibration=calibration,
             force=force,
             threads=threads,

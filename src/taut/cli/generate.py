@@ -14,13 +14,13 @@ import typer
 
 import taut
 from taut.cli import options
-from taut.cli.output import note, printable
 from taut.cli.prompt_file import Line, read_prompts
 from taut.cli.standard_input import is_standard_input, read_input, with_piped_input
 from taut.errors import InputError
 from taut.lm.model import DEFAULT_MAX_TOKENS, Model
 from taut.lm.text.chat import Messages
 from taut.lm.text.reply import Reply
+from taut.report.terminal import note, printable
 from taut.store.hub import as_path
 from taut.store.text import read_text
 from taut.system.streams import enable_line_editing
@@ -187,7 +187,7 @@ def chat(shared: _Shared, folder: options.Folder) -> None:
         enable_line_editing()
         note("/clear forgets the conversation; /exit or Ctrl-D leaves.")
 
-    while (line := _read_line("> " if interactive else "")) not in (None, "/exit", "/quit"):
+    while (line := _read_line("> " if interactive else "")) not in (None, "/exit", "/quit", "/bye"):
         if line == "/clear":
             messages = shared.opening()
         elif line:

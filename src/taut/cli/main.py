@@ -1,12 +1,13 @@
 """Run the command line. This is the one place where a failure becomes a message and an exit status."""
 
+import gc
 import os
 import sys
 import warnings
 
 from taut.cli.interrupts import exit_at_once_on_signals, unwinding_on_signals
-from taut.cli.output import printable
 from taut.errors import TautError, TautWarning
+from taut.report.terminal import printable
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: object) -> None:
@@ -16,8 +17,11 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: object) -
 
 def main() -> None:
     exit_at_once_on_signals()
+    gc.disable()  # What the imports create stays alive, so searching it for garbage only delays the start.
     from taut.cli.app import app  # Imported late, so that Ctrl-C is already handled while the commands load.
 
+    gc.freeze()
+    gc.enable()
     warnings.showwarning = _show_warning  # type: ignore[assignment]
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")

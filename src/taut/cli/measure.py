@@ -8,8 +8,7 @@ import typer
 
 from taut.cli import options
 from taut.cli.options import Folder, Json, Threads
-from taut.cli.output import note, print_json, print_rows, progress_display
-from taut.errors import InputError
+from taut.cli.output import print_json, print_rows
 from taut.kernels.choice import choose_device
 from taut.kernels.cpu import choose_cpu
 from taut.lm.generate.cache_settings import IN_MEMORY, CacheSettings, open_engine, open_offloading, read_settings
@@ -18,6 +17,7 @@ from taut.lm.models.architectures import UnsupportedModelError
 from taut.lm.models.source import Source, open_source
 from taut.lm.state.layout import SIDES
 from taut.lm.text.prompts import Prompts
+from taut.report.terminal import note, progress_display
 from taut.store.hub import as_path
 from taut.store.staging import check_file_destination, staged_file
 
@@ -35,12 +35,16 @@ def _language_model_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     methods = " and ".join(facts["cache_prepared_for"])
     prepared = methods and f"; prepared for {methods}"
     experts = [("Experts", f"{facts['experts']} per layer, {facts['experts_per_token']} active per token")]
+    cache = f"{facts['cache_bytes_per_token']:,} bytes per token in f16"
+    cache += f", and {facts['cache_bytes_at_full_context'] / 1e6:,.1f} MB at the full context{prepared}"
+    recurrent = [("Recurrent state", f"{facts['recurrent_state_bytes'] / 1e6:,.1f} MB for each conversation")]
     return [
         ("Architecture", f"{facts['architecture']}, {facts['layers']} layers, {facts['weights']:,} weights"),
         *(experts if facts["experts"] else []),
         ("Vocabulary", f"{facts['vocabulary']:,} tokens"),
         ("Context", f"{facts['context_length']:,} tokens"),
-        ("KV cache", f"{facts['cache_bytes_per_token']:,} bytes per token in f16{prepared}"),
+        *([("KV cache", cache)] if facts["cache_bytes_per_token"] else []),
+        *(recurrent if facts["recurrent_state_bytes"] else []),
         ("Chat template", "yes" if facts["chat_template"] else "no"),
     ]
 
@@ -63,8 +67,9 @@ def info(folder: Folder, as_json: Json = False) -> None:
         facts = describe_module(module)
     if as_json:
         return print_json(facts)
-    formats = facts["weights_by_format"]
-    if "packed_layers" in facts:
+    file = facts.get("gguf")
+    formats = file["weights_by_type"] if file else facts["weights_by_format"]
+    if "architecture" not in facts:
         rows = [("PyTorch module", f"{facts['packed_layers']} packed layers, {facts['weights']:,} weights")]
     else:
         rows = _language_model_rows(facts)
@@ -74,9 +79,12 @@ def info(folder: Folder, as_json: Json = False) -> None:
             ", ".join(f"{count / max(1, sum(formats.values())):.0%} {name}" for name, count in formats.items()),
         )
     )
-    size = ("Size", f"{facts['folder_bytes'] / 1e6:,.1f} MB, {facts['bits_per_weight']:.2f} bits per weight")
+    size = f"{facts['folder_bytes'] / 1e6:,.1f} MB, {facts['bits_per_weight']:.2f} bits per weight"
+    if file:
+        own = f"{file['type']}, {file['bytes'] / 1e6:,.1f} MB, {file['bits_per_weight']:.2f} bits per weight"
+        return print_rows([*rows, ("GGUF file", own), ("Repacked", f"{size}, in {file['copy']}")])
     report = report_from(facts["report"] or {})
-    print_rows(rows + (report_rows(report) if report else [size]))
+    print_rows(rows + (report_rows(report) if report else [("Size", size)]))
 
 
 def evaluate(
@@ -118,7 +126,8 @@ def evaluate(
     """Measure KL divergence and perplexity on your text.
 
     This compares the model's next-token predictions with those of --reference, as llama-perplexity does. A KL
-    divergence of 0 means that they are identical. Without --reference, it measures the loss that the --kv options add.
+    divergence of 0 means that they are identical. Without --reference, it measures the loss that the --kv options add,
+    or else only the perplexity.
     """
     from taut.lm.measure import evaluation
     from taut.lm.measure.needles import hide_needles, needles_found
@@ -128,11 +137,11 @@ def evaluate(
         as_path("--text", text),
         read_settings(kv, kv_budget, kv_policy, kv_store),
     )
-    if reference is None and settings.is_lossless and needles is None:
-        raise InputError("There is nothing to compare with. Give --reference, or a cache option such as --kv q4.")
     source = open_source(folder)
     other = source if reference is None else open_source(reference)
     scored = evaluation.read_chunks(source, other, path, chunks, context)
+    if reference is None and settings.is_lossless and needles is None:
+        return _print_perplexity(open_engine(source, chosen, settings), scored, as_json)
     if settings.budget and settings.budget >= len(scored[0]) - 1:
         note(
             f"Warning: Chunks of {len(scored[0]):,} tokens fit in the budget of {settings.budget:,}, so nothing is "
@@ -170,6 +179,17 @@ def evaluate(
             )
         )
     print_rows(rows)
+
+
+def _print_perplexity(engine: Engine, chunks: list[list[int]], as_json: bool) -> None:
+    from taut.lm.measure import evaluation
+
+    with progress_display() as progress:
+        perplexity, tokens = evaluation.perplexity_of(engine, chunks, partial(progress, "Scoring"))
+    if as_json:
+        return print_json({"perplexity": perplexity, "scored_tokens": tokens, "context": len(chunks[0])})
+    scored = f"{tokens:,} tokens, at the ends of chunks of {len(chunks[0]):,}"
+    print_rows([("Perplexity", f"{perplexity:.3f}"), ("Scored on", scored)])
 
 
 def bench(
@@ -263,10 +283,11 @@ def analyze(
     if found.tokens < found.width:
         note(f"Warning: {found.tokens:,} tokens are too few for {found.width:,} dimensions. Give more text.")
     if as_json:
-        return print_json({"text": found.text, "tokens": found.tokens, "width": found.width, "layers": found.layers})
-    print(f"Effective rank, as a share of {found.width:,} dimensions. Shorter bars compress better.\n")
+        facts = {"text": found.text, "tokens": found.tokens, "width": found.width}
+        return print_json(facts | {"layers": found.layers, "layer_numbers": found.layer_numbers})
+    print(f"Effective rank, as a share of up to {found.width:,} dimensions. Shorter bars compress better.\n")
     print(f"layer  {'keys':<37}values")
-    for number, layer in enumerate(found.layers):
+    for number, layer in zip(found.layer_numbers, found.layers, strict=True):
         shares = (layer[side]["effective_rank"] for side in SIDES)
         print(f"{number:>5}  " + "".join(f"{share:.2f} {'#' * round(30 * share):<32}" for share in shares).rstrip())
     note(f"\nThe charts are in {output}." if page else "\nAdd -o page.html for charts of the singular values.")

@@ -10,6 +10,7 @@ from typing import Any
 from taut.errors import InputError, TautWarning
 from taut.lm.model import Options
 from taut.lm.text.chat import Messages
+from taut.lm.text.media import attachments
 from taut.store.hub import as_path
 from taut.store.text import TextStream
 
@@ -48,6 +49,9 @@ def read_prompts(path: str) -> list[Line]:
     keys = {key for line in lines for key in line.fields}
     if unused := ", ".join(sorted(keys & _OPTION_KEYS)):
         message = f"{name} sets {unused}, which taut only copies to the output. Give options on the command line."
+        warnings.warn(message, TautWarning, stacklevel=1)
+    if media := ", ".join(sorted({key for line in lines for key in attachments(line.fields)})):
+        message = f"{name} has {media}, which taut only copies to the output, since it takes only text."
         warnings.warn(message, TautWarning, stacklevel=1)
     if replaced := " and ".join(sorted(keys & {"reply", "finish_reason"})):
         warnings.warn(f"{name} already has {replaced}, which the output replaces.", TautWarning, stacklevel=1)

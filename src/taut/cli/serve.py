@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from taut.cli import options
-from taut.cli.output import note
 from taut.lm.server.settings import ServerSettings
+from taut.report.terminal import note
 
 
 def serve(
@@ -43,9 +43,10 @@ def serve(
 ) -> None:
     """Serve a model with an OpenAI-compatible API. A request may have up to 4 MB."""
     from taut.lm.server import runner
+    from taut.loading import open_in_transformers
 
     limits = max_streams, max_queue, cache_memory, idle_seconds
     settings = ServerSettings(
         folder, name, api_key, *limits, draft, lookup, kv, kv_budget, kv_policy, kv_store, threads, device
     )
-    runner.serve(settings, host, port, note)
+    runner.serve(settings, open_in_transformers, host, port, note)

@@ -6,8 +6,9 @@ import sys
 import time
 from pathlib import Path
 
-from taut.cli.output import note
 from taut.errors import InputError
+from taut.lm.text.media import MediaError, media_in
+from taut.report.terminal import note
 from taut.system.streams import is_pipe, wait_until_readable
 
 _MOST_BYTES = 64_000_000
@@ -18,6 +19,8 @@ def read_input() -> str:
     data = sys.stdin.buffer.read(_MOST_BYTES + 1) if sys.stdin else b""
     if len(data) > _MOST_BYTES:
         raise InputError(f"Standard input has more than the limit of {_MOST_BYTES:,} bytes. Give a shorter text.")
+    if kind := media_in(data):
+        raise MediaError("Standard input", kind)
     return data.decode("utf-8-sig", "surrogateescape")
 
 

@@ -6,12 +6,14 @@ taut.interrupts. These functions call the same routines in the same way, and giv
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable
 
 import numpy as np
 from scipy.linalg import cython_lapack
 
 _PREFIXES = {np.dtype(np.float32): "s", np.dtype(np.float64): "d"}
+_FACTORING = threading.Lock()  # A factorization takes all of the library's threads, so those of experts take turns.
 
 
 @functools.cache
@@ -48,7 +50,8 @@ def _right_sides(matrix: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 def factor_in_place(matrix: np.ndarray) -> bool:
     """Replace a matrix in Fortran order by its lower Cholesky factor. Return False if it is not positive definite."""
-    succeeded = _call("potrf", matrix, b"L", len(matrix), matrix, len(matrix))
+    with _FACTORING:
+        succeeded = _call("potrf", matrix, b"L", len(matrix), matrix, len(matrix))
     for column in range(1, len(matrix)):
         matrix[:column, column] = 0
     return succeeded

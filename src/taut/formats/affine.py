@@ -76,11 +76,11 @@ class SteppedMatrix(GroupedMatrix, layout="stepped-16x32"):
         return bool(self.zeros.size)
 
     def group_scales(self, tiles: slice) -> np.ndarray:
-        return _times_coarse(self.scales[tiles], self.coarse_scales[tiles])
+        return times_coarse(self.scales[tiles], self.coarse_scales[tiles])
 
     def group_offsets(self, tiles: slice) -> np.ndarray | None:
-        return _times_coarse(self.zeros[tiles], self.coarse_offsets[tiles]) if self.zeros.size else None
+        return times_coarse(self.zeros[tiles], self.coarse_offsets[tiles]) if self.zeros.size else None
 
 
-def _times_coarse(steps: np.ndarray, coarse: np.ndarray) -> np.ndarray:
-    return untiled(steps * np.repeat(coarse.astype(np.float32), COARSE_GROUPS, axis=1))
+def times_coarse(steps: np.ndarray, coarse: np.ndarray) -> np.ndarray:
+    return untiled(steps * np.repeat(coarse.astype(np.float32), steps.shape[1] // coarse.shape[1], axis=1))

@@ -1,7 +1,9 @@
 """Define grouped codes for int8 arithmetic: weight = matrix scale x group scale x level[code]. See docs/formats.md."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from taut.store.dtypes import narrow
 
 MAX_TABLE_BITS = 4
 MAX_GROUP = 256
+NARROW_LEVELS = range(-64, 64)
 ALL_TILES = slice(None)
 _TILES_AT_ONCE = 64
 
@@ -29,11 +32,14 @@ class Grid:
         if self.bits not in widths or self.group not in range(UNIT_INPUTS, MAX_GROUP + 1, UNIT_INPUTS):
             raise ValueError(f"{self.bits} bits in groups of {self.group}")
         size = 2 << 2 * self.bits if self.paired else 1 << self.bits if self.bits <= MAX_TABLE_BITS else 0
-        if len(self.table) != size or any(level not in range(-64, 64) for level in self.table):
+        self.check_table(size, NARROW_LEVELS)
+
+    def check_table(self, size: int, allowed: range) -> None:
+        if len(self.table) != size or any(level not in allowed for level in self.table):
             raise ValueError(f"the level table {self.table!s:.80}")
 
     @classmethod
-    def of_integers(cls, bits: int, group: int) -> "Grid":
+    def of_integers(cls, bits: int, group: int) -> Self:
         half = 1 << bits - 1
         return cls(bits, group, tuple(range(-half, half)) if bits <= MAX_TABLE_BITS else ())
 
@@ -41,6 +47,10 @@ class Grid:
     def levels(self) -> np.ndarray:
         half = 1 << self.bits - 1
         return np.array(self.table or range(-half, half), np.float32)
+
+    @cached_property
+    def native_tables(self) -> list[np.ndarray]:
+        return np.split(np.array(self.table, np.int8), 1 + self.paired)
 
     def shapes(self, outputs: int, inputs: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Return the shapes of the stored codes and scales."""
@@ -112,9 +122,8 @@ class GroupedMatrix(Matrix, layout="grouped-16x32"):
         numbers |= {"input_bits": self.input_bits, "wide_groups": self.wide_groups}
         if self.transform:
             numbers["block"] = self.transform.block
-        tables = np.split(np.array(self.grid.table, np.int8), 1 + self.grid.paired)
         storage = "paired" if self.grid.paired else "grouped"
-        return NativeForm(storage, self.native_arrays(), numbers, {"scaling": self.scaling}, tables)
+        return NativeForm(storage, self.native_arrays(), numbers, {"scaling": self.scaling}, self.grid.native_tables)
 
     def levels(self, tiles: slice = ALL_TILES) -> np.ndarray:
         """Return the level of each weight, as [padded output][padded input]."""
@@ -162,17 +171,29 @@ class GroupedMatrix(Matrix, layout="grouped-16x32"):
 
     def multiply(self, rows: np.ndarray) -> np.ndarray:
         transformed = self.transform.apply(rows) if self.transform else pad_columns(rows)
-        rounded = round_inputs(transformed, self.grid.group, self.input_bits, self.wide_groups)
-        return np.asarray(rounded @ self._folded(ALL_TILES)[: self.outputs].T)
+        return np.asarray(self.rounded_inputs(transformed) @ self._folded(ALL_TILES)[: self.outputs].T)
+
+    def rounded_inputs(self, rows: np.ndarray) -> np.ndarray:
+        return round_inputs(rows, self.grid.group, self.input_bits, self.wide_groups)
 
 
-def round_inputs(rows: np.ndarray, group: int, bits: int = 8, wide_groups: int = 0) -> np.ndarray:
+def _largest_sizes(rows: np.ndarray) -> np.ndarray:
+    return np.asarray(np.abs(rows).max(axis=1))
+
+
+def round_inputs(
+    rows: np.ndarray,
+    group: int,
+    bits: int = 8,
+    wide_groups: int = 0,
+    find_peaks: Callable[[np.ndarray], np.ndarray] = _largest_sizes,
+) -> np.ndarray:
     """Round transformed inputs as the kernels do, with a symmetric grid for each group of a row."""
     rounded = np.zeros_like(rows)
     for start in range(0, rows.shape[1], group):
         top = 127 if start < wide_groups * group else (1 << bits - 1) - 1
         values = rows[:, start : start + group]
-        peak = np.abs(values).max(axis=1, keepdims=True)
+        peak = find_peaks(values)[:, None]
         inverse = np.divide(top, peak, out=np.zeros_like(peak), where=peak > 1e-30)
         rounded[:, start : start + group] = np.rint(values * inverse) * (peak / top)
     return rounded

@@ -8,7 +8,7 @@ import functools
 import importlib
 import json
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, fields
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -21,6 +21,7 @@ from taut.formats.composite import RowMap
 from taut.formats.grouped import Grid
 from taut.formats.levels import FloatGrid
 from taut.formats.matrix import LAYOUTS, Matrix
+from taut.formats.subblocks import SubblockGrid
 from taut.formats.transform import Transform
 from taut.store.dtypes import BF16, to_bf16, widen
 from taut.store.tensor_file import TensorFile
@@ -29,7 +30,7 @@ from taut.store.text import FETCH_AGAIN, parse_object
 MATRICES_KEY = "taut.matrices"
 SHARED_KEY = "taut.shared"
 _MAX_DEPTH = 8
-_hints = functools.cache(get_type_hints)
+_hints, _fields = functools.cache(get_type_hints), functools.cache(fields)
 
 
 @functools.cache
@@ -40,6 +41,11 @@ def all_layouts() -> dict[str, type[Matrix]]:
     return LAYOUTS
 
 
+@functools.cache
+def _layout_name(kind: type[Matrix]) -> str:
+    return next(name for name, known in LAYOUTS.items() if known is kind)
+
+
 def compact_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
@@ -47,9 +53,13 @@ def compact_json(value: object) -> str:
 def describe_matrices(matrices: Mapping[str, Matrix]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """Return the tensors and the metadata that store the matrices."""
     tensors: dict[str, np.ndarray] = {}
+    return tensors, describe_each(matrices.items(), tensors.__setitem__)
+
+
+def describe_each(matrices: Iterable[tuple[str, Matrix]], keep: Callable[[str, np.ndarray], None]) -> dict[str, str]:
+    """Hand each matrix's tensors to `keep` as it comes, and return the metadata of them all."""
     shared: dict[str, object] = {}
     numbers: dict[object, str] = {}
-    layout_names = {kind: name for name, kind in LAYOUTS.items()}
 
     def described(value: Any, name: str) -> dict[str, object]:
         changed = [field.name for field in fields(value) if not _is_default(getattr(value, field.name), field.default)]
@@ -58,24 +68,24 @@ def describe_matrices(matrices: Mapping[str, Matrix]) -> tuple[dict[str, np.ndar
     def encode(value: Any, name: str) -> object:
         match value:
             case np.ndarray():
-                tensors[name] = value
+                keep(name, value)
                 return None  # A tensor is named after its place, so its description says nothing.
             case Matrix():
                 parts = described(value, name).items()
-                return {"layout": layout_names[type(value)]} | {key: part for key, part in parts if part is not None}
+                return {"layout": _layout_name(type(value))} | {key: part for key, part in parts if part is not None}
             case Grid() | FloatGrid() | Transform():
                 if value not in numbers:
                     number = numbers[value] = str(len(numbers))
                     if isinstance(value, Transform):
-                        tensors[f"shared.{number}.channel_scales"] = to_bf16(value.channel_scales)
+                        keep(f"shared.{number}.channel_scales", to_bf16(value.channel_scales))
                     shared[number] = {"block": value.block} if isinstance(value, Transform) else described(value, "")
                 return numbers[value]
             case tuple():
                 return [encode(item, f"{name}.{index}") for index, item in enumerate(value)]
         return value
 
-    descriptions = {name: encode(matrix, name) for name, matrix in matrices.items()}
-    return tensors, {MATRICES_KEY: compact_json(descriptions), SHARED_KEY: compact_json(shared)}
+    descriptions = {name: encode(matrix, name) for name, matrix in matrices}
+    return {MATRICES_KEY: compact_json(descriptions), SHARED_KEY: compact_json(shared)}
 
 
 def _is_default(value: object, default: object) -> bool:
@@ -96,7 +106,7 @@ class _Reader:
             return description
         if get_origin(kind) is tuple and isinstance(description, list):
             return tuple(self.read(get_args(kind)[0], item, f"{name}.{i}", depth) for i, item in enumerate(description))
-        if kind in (Grid, FloatGrid, Transform) and isinstance(description, str):
+        if kind in (Grid, SubblockGrid, FloatGrid, Transform) and isinstance(description, str):
             if (description, kind) not in self._made:
                 self._made[description, kind] = self._read_shared(kind, description)
             return self._made[description, kind]
@@ -126,7 +136,7 @@ class _Reader:
         hints = _hints(kind)
         if not description.keys() <= hints.keys():
             raise ValueError("a malformed description")
-        wanted = [field.name for field in fields(kind) if field.default is MISSING or field.name in description]
+        wanted = [field.name for field in _fields(kind) if field.default is MISSING or field.name in description]
         return kind(**{key: self.read(hints[key], description.get(key), f"{name}.{key}", depth) for key in wanted})
 
 

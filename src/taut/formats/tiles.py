@@ -48,10 +48,15 @@ def _places(bits: int, quads: int) -> list[tuple[int, int, int, int, int]]:
 
 
 def to_planes(quads: np.ndarray, bits: int) -> np.ndarray:
-    lines = np.zeros((*quads.shape[:2], bits * quads.shape[2] // 8, 64), np.uint8)
-    for quad, line, in_byte, in_code, mask in _places(bits, quads.shape[2]):
-        lines[:, :, line] |= (quads[:, :, quad] >> in_code & mask) << in_byte
-    return lines
+    # With the quad as the first axis, every operation runs on one long array.
+    by_quad = np.ascontiguousarray(np.moveaxis(quads, 2, 0))
+    lines = np.zeros((bits * len(by_quad) // 8, *by_quad.shape[1:]), np.uint8)
+    for quad, line, in_byte, in_code, mask in _places(bits, len(by_quad)):
+        part = by_quad[quad] & mask << in_code  # No bit can then cross into another byte of a wider word.
+        words = part.view(np.uint64)
+        words = words << in_byte - in_code if in_byte >= in_code else words >> in_code - in_byte
+        lines[line] |= words.view(np.uint8)
+    return np.ascontiguousarray(np.moveaxis(lines, 0, 2))
 
 
 def from_planes(lines: np.ndarray, count: int = UNIT_QUADS) -> np.ndarray:
@@ -63,7 +68,12 @@ def from_planes(lines: np.ndarray, count: int = UNIT_QUADS) -> np.ndarray:
 
 def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
     """Rearrange uint8 [output][padded input] as [tile][unit][line][64]."""
-    return to_planes(to_quads(codes), bits)
+    if bits != 4:
+        return to_planes(to_quads(codes), bits)
+    # A line holds two quads. To join them first halves what is rearranged, which a large checkpoint waits for.
+    pairs = np.ascontiguousarray(codes).view(np.uint64) & np.uint64(0x0F0F0F0F0F0F0F0F)
+    pairs |= pairs >> np.uint64(28)
+    return to_quads(pairs.astype(np.uint32).view(np.uint8), 4)
 
 
 def unpack_codes(lines: np.ndarray) -> np.ndarray:

@@ -8,9 +8,10 @@ import numpy as np
 
 from taut.formats.dense import DenseMatrix
 from taut.formats.matrix import Matrix
+from taut.graph.attention import ProjectHeads
 from taut.graph.operations import Expansion, Operation, Product, runnable
 from taut.graph.plan import Experts
-from taut.graph.steps import Project, Properties, Step
+from taut.graph.steps import PlainProject, Project, Properties, Step
 from taut.graph.values import Linear, Value
 from taut.graph.weights import Weights
 from taut.kernels.program import Record, matrix_record
@@ -31,7 +32,7 @@ class Select(Step):
 
 def with_selection(steps: Sequence[Step]) -> list[Step]:
     """Drop the rows whose output is not wanted, after the last step that needs every row."""
-    cut = 1 + max(index for index, step in enumerate(steps) if step.properties.needs_all_rows)
+    cut = 1 + max(index for index, step in enumerate(steps) if step.needs_all_rows)
     written = {value.buffer: value for step in steps[:cut] for value in step.outputs}
     live = dict.fromkeys(written[v.buffer] for step in steps[cut:] for v in step.inputs if v.buffer in written)
     return [*steps[:cut], Select(tuple(live), ()), *steps[cut:]]
@@ -48,10 +49,10 @@ def lower(
     return link([*_bind(steps, weights, threads, states or {})], external, weights.checkpoint.release)
 
 
-def lower_product(matrix: Matrix) -> list[Record]:
+def lower_product(matrix: Matrix, bias: np.ndarray | None = None) -> list[Record]:
     """Return the program that maps each row of its first buffer through one matrix into its second."""
     x, y = Value(0, matrix.inputs), Value(1, matrix.outputs)
-    return link([*Expansion([x, y]).expand([Product(matrix, x, y)])], [x, y])
+    return link([*Expansion([x, y]).expand([Product(matrix, x, y, bias)])], [x, y])
 
 
 def _bind(steps: Sequence[Step], weights: Weights, threads: int, states: StateFields) -> Iterator[Operation]:
@@ -68,9 +69,16 @@ def _bind(steps: Sequence[Step], weights: Weights, threads: int, states: StateFi
         return found[linear.name]
 
     for step in steps:
-        if isinstance(step, Project):
+        if isinstance(step, Project | PlainProject):
             pairs = zip(step.linears, step.outputs, strict=True)
             yield from expansion.expand([Product(matrix_of(w), step.inputs[0], y, weights.bias(w)) for w, y in pairs])
+            continue
+        if isinstance(step, ProjectHeads):
+            (x,), (y,) = step.inputs, step.outputs
+            heads = [
+                (w, x.columns(read.start, w.inputs), y.columns(to.start, w.outputs)) for w, read, to in step.heads()
+            ]
+            yield from expansion.expand([Product(matrix_of(w), source, target) for w, source, target in heads])
             continue
         record, parts = step.record(weights), []
         if step.properties.has_state:
@@ -80,7 +88,7 @@ def _bind(steps: Sequence[Step], weights: Weights, threads: int, states: StateFi
             record.arrays |= states[step][1]
             record.names |= states[step][2]
         if isinstance(step, Experts):
-            parts.append(lower_product(matrix_of(step.router)))
+            parts.append(lower_product(matrix_of(step.router), weights.bias(step.router)))
             parts += [lower(own.steps, weights, [own.buffers[0], own.result], threads) for own in step.experts]
         matrices = [(matrix_of(linear), weights.bias(linear)) for linear in step.matrices]
         yield Operation(record, step.properties, step.inputs, step.outputs, matrices, parts)

@@ -1,5 +1,6 @@
 """Define the steps of a plan. Each declares its properties and the weights that it reads, and builds its record."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,12 +13,12 @@ from taut.graph.values import Linear, Value
 from taut.graph.weights import Weights
 from taut.kernels.program import Record
 
-Function = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
+Function = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity", "tanh"]
 
 
 @dataclass(frozen=True)
 class Properties:
-    """Lowering decides from these alone where a step runs, and on which rows.
+    """Lowering decides from these where a step runs.
 
     Consecutive steps of the "row" phase are fused, so that one row passes through all of them while it is in L1. A
     "product" reads its input in the row phase before it, and then multiplies all rows. Any other step has a phase of
@@ -28,11 +29,6 @@ class Properties:
     reads_tokens: bool = False  # It reads the batch's token ids or positions.
     has_state: bool = False  # A row depends on earlier tokens, which a cache remembers for each sequence.
     in_place: bool = False  # Its output may overwrite an input.
-
-    @property
-    def needs_all_rows(self) -> bool:
-        """Say whether the step must also run on rows whose output nobody wants."""
-        return self.reads_tokens or self.has_state
 
 
 @dataclass(frozen=True)
@@ -49,6 +45,11 @@ class Step(ABC):
     @abstractmethod
     def record(self, weights: Weights) -> Record:
         """Return the step's record. Lowering adds its views and matrices, and a cache adds the shape of its state."""
+
+    @property
+    def needs_all_rows(self) -> bool:
+        """Say whether the step must also run on rows whose output nobody wants."""
+        return self.properties.reads_tokens or self.properties.has_state
 
     @property
     def matrices(self) -> tuple[Linear, ...]:
@@ -90,62 +91,40 @@ def embed_record(factor: float = 1.0, *, by_position: bool = False) -> Record:
 
 
 @dataclass(frozen=True)
-class Rope:
-    """These are the frequencies of a rotary position embedding."""
-
-    frequencies: tuple[float, ...]
-    factor: float = 1.0  # It multiplies both the cosine and the sine.
-    # LongRoPE changes every position's angles once the sequence is longer than `long_after`.
-    long_frequencies: tuple[float, ...] | None = None
-    long_after: int | None = None
-    # An export needs the base of the unscaled frequencies, and the factor and trained length of a YaRN with defaults.
-    base: float = field(default=0.0, compare=False)
-    yarn: tuple[float, int] | None = field(default=None, compare=False)
-    context: int = field(default=0, compare=False)  # It is meant for at most this many positions.
-    is_dynamic: bool = field(default=False, compare=False)
-
-
-@dataclass(frozen=True)
-class Angles(Step):
-    """This step computes the RoPE cosines, then the sines, of each row's position."""
-
-    rope: Rope
-
-    properties = Properties("row", reads_tokens=True)
-
-    def record(self, weights: Weights) -> Record:
-        rope = self.rope
-        usual, long = np.array([rope.frequencies, rope.long_frequencies or rope.frequencies], np.float32)
-        return Record("angles", {"factor": rope.factor}, {"frequencies": usual, "long_frequencies": long})
-
-
-@dataclass(frozen=True)
 class Normalize(Step):
     """This step is a layer norm with a bias if it is `centered`, and an RMS norm otherwise."""
 
-    name: str
+    name: str  # An RMS norm without a name has no weights.
     size: int  # Each run of this many columns is normalized on its own.
     epsilon: float
     centered: bool
     weight_offset: float
     factor: float = 1.0
+    separate: bool = False  # Each run has weights of its own.
 
     properties = Properties("row")
 
+    @property
+    def weight_size(self) -> int:
+        return self.inputs[0].width if self.separate else self.size
+
     def gain(self, weights: Weights) -> np.ndarray:
         """Return the vector that multiplies the normalized row."""
-        gain = weights.vector(f"{self.name}.weight", self.size) + np.float32(self.weight_offset)
+        if not self.name:
+            return np.full(self.size, self.factor, np.float32)
+        gain = weights.vector(f"{self.name}.weight", self.weight_size) + np.float32(self.weight_offset)
         return np.asarray(gain * np.float32(self.factor))
 
     def record(self, weights: Weights) -> Record:
         arrays = {"weight": self.gain(weights)}
         if self.centered:
-            arrays["bias"] = weights.vector(f"{self.name}.bias", self.size)
+            arrays["bias"] = weights.vector(f"{self.name}.bias", self.weight_size)
         return Record("normalize", {"size": self.size, "centered": int(self.centered), "epsilon": self.epsilon}, arrays)
 
     @property
     def plain_tensors(self) -> Mapping[str, tuple[int, ...]]:
-        return {f"{self.name}.{part}": (self.size,) for part in ("weight", "bias")[: 1 + self.centered]}
+        parts = ("weight", "bias")[: 1 + self.centered] if self.name else ()
+        return {f"{self.name}.{part}": (self.weight_size,) for part in parts}
 
 
 @dataclass(frozen=True)
@@ -165,6 +144,22 @@ class Project(Step):
 
 
 @dataclass(frozen=True)
+class PlainProject(Step):
+    """This step is a Project whose matrices are never compressed, because they are tiny and steer much else."""
+
+    linears: tuple[Linear, ...]
+
+    properties = Properties("product")
+
+    def record(self, weights: Weights) -> Record:
+        return Record("project")
+
+    @property
+    def plain_tensors(self) -> Mapping[str, tuple[int, ...]]:
+        return {name: shape for linear in self.linears for name, shape in linear.tensors.items()}
+
+
+@dataclass(frozen=True)
 class Activate(Step):
     """This step applies a function to its first input, and multiplies by the second input if there is one."""
 
@@ -175,6 +170,68 @@ class Activate(Step):
 
     def record(self, weights: Weights) -> Record:
         return Record("activate", {"limit": self.limit}, names={"function": self.function})
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu(Step):
+    """This step is g * sigmoid(slope * g) * (u + 1), with g the gate clamped from above and u clamped on both sides."""
+
+    limit: float
+    slope: float
+
+    properties = Properties("row")
+
+    def record(self, weights: Weights) -> Record:
+        return Record("clamped_swiglu", {"limit": self.limit, "slope": self.slope})
+
+
+@dataclass(frozen=True)
+class Gate(Step):
+    """This step multiplies a row by the sigmoid of its second input, which is one number."""
+
+    properties = Properties("row")
+
+    def record(self, weights: Weights) -> Record:
+        return Record("gate")
+
+
+@dataclass(frozen=True)
+class Scale(Step):
+    """This step multiplies by a constant and by an optional tensor. Each is one number, or one for each column."""
+
+    factor: float | tuple[float, ...]
+    tensor: tuple[str, int] | None = None  # These are its name and its length.
+
+    properties = Properties("row")
+
+    def factors(self, weights: Weights) -> np.ndarray:
+        factors = np.full(self.inputs[0].width, self.factor, np.float32)
+        return factors * weights.vector(*self.tensor) if self.tensor else factors
+
+    def record(self, weights: Weights) -> Record:
+        return Record("scale", {}, {"factors": self.factors(weights)})
+
+    @property
+    def plain_tensors(self) -> Mapping[str, tuple[int, ...]]:
+        return {self.tensor[0]: (self.tensor[1],)} if self.tensor else {}
+
+
+@dataclass(frozen=True)
+class Gather(Step):
+    """This step copies the listed columns of its input."""
+
+    columns: tuple[int, ...] = field(repr=False)
+
+    properties = Properties("row")
+
+    def record(self, weights: Weights) -> Record:
+        return Record("gather", {}, {"sources": _column_array(self.columns)})
+
+
+@functools.lru_cache(16)
+def _column_array(columns: tuple[int, ...]) -> np.ndarray:
+    """Return one array for all the layers and experts that gather the same columns, so that it stays in cache."""
+    return np.array(columns, np.int32)
 
 
 @dataclass(frozen=True)
@@ -189,26 +246,3 @@ class Add(Step):
 
 def add_record(factor: float = 1.0) -> Record:
     return Record("add", {"factor": factor})
-
-
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    kv: int
-    size: int
-
-
-@dataclass(frozen=True)
-class Attend(Step):
-    """This step is causal attention. Its inputs are the queries, keys and values, and the angles if it uses RoPE."""
-
-    heads: Heads
-    head_stride: int
-    window: int | None
-    scale: float
-
-    properties = Properties("own", has_state=True)
-
-    def record(self, weights: Weights) -> Record:
-        numbers = {"heads": self.heads.queries, "kv_heads": self.heads.kv, "head_stride": self.head_stride}
-        return Record("attend", numbers | {"window": self.window or 0, "scale": self.scale})

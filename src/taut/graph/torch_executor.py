@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from torch.nn import functional
 
+from taut.graph.attention import Angles, Attend, ProjectHeads
 from taut.graph.plan import Experts
-from taut.graph.steps import Angles, Attend, Embed, Project, Step, UnknownStepError
+from taut.graph.recurrent import Recurrent
+from taut.graph.steps import Embed, PlainProject, Project, Step, UnknownStepError
+from taut.graph.torch_attention import attend
+from taut.graph.torch_recurrence import recur
 from taut.graph.values import Linear, Value
 from taut.graph.weights import Weights
-from taut.kernels.torch_steps import row_function
+from taut.kernels.torch_steps import mixing_function, row_function
 
 
 def run_steps(
@@ -20,7 +23,7 @@ def run_steps(
     buffers = {value.buffer: torch.tensor(array) for value, array in (given or {}).items()}
     for step in steps:
         inputs = [buffers[value.buffer][:, value.offset : value.offset + value.width] for value in step.inputs]
-        if isinstance(step, Project):
+        if isinstance(step, Project | PlainProject):
             results = [_multiply(inputs[0], linear, weights) for linear in step.linears]
         else:
             results = [_run_step(step, inputs, weights, torch.tensor(tokens))]
@@ -40,9 +43,15 @@ def _run_step(step: Step, inputs: list[torch.Tensor], weights: Weights, tokens: 
             angles = positions[:, None] * frequencies
             return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.factor
         case Experts():
-            return _mix(step, inputs[0], weights)
+            return _mix(step, inputs, weights)
+        case ProjectHeads():
+            return torch.cat(
+                [_multiply(inputs[0][:, read], linear, weights) for linear, read, _ in step.heads()], dim=1
+            )
         case Attend():
-            return _attend(step, inputs, positions)
+            return attend(step, inputs, weights)
+        case Recurrent():
+            return recur(step, inputs, weights)
     if step.properties.phase != "row":
         raise UnknownStepError(step, "The PyTorch executor")
     return row_function(step.record(weights))(*inputs)
@@ -54,43 +63,9 @@ def _multiply(x: torch.Tensor, linear: Linear, weights: Weights) -> torch.Tensor
     return product if bias is None else product + torch.tensor(bias)
 
 
-def _mix(step: Experts, x: torch.Tensor, weights: Weights) -> torch.Tensor:
-    shares, chosen = _multiply(x, step.router, weights).softmax(dim=1).topk(step.chosen)
-    shares = shares / shares.sum(dim=1, keepdim=True) if step.normalized else shares
-    mixed = torch.zeros_like(x)
-    for number, expert in enumerate(step.experts):
-        rows, ranks = torch.where(chosen == number)
-        if len(rows):
-            buffers = run_steps(expert.steps, weights, [0] * len(rows), {expert.buffers[0]: x[rows].numpy()})
-            mixed[rows] += shares[rows, ranks, None] * buffers[expert.result.buffer]
-    return mixed
+def _mix(step: Experts, inputs: list[torch.Tensor], weights: Weights) -> torch.Tensor:
+    def run_expert(number: int, x: torch.Tensor) -> torch.Tensor:
+        expert = step.experts[number]
+        return run_steps(expert.steps, weights, [0] * len(x), {expert.buffers[0]: x.numpy()})[expert.result.buffer]
 
-
-def _attend(step: Attend, inputs: list[torch.Tensor], positions: torch.Tensor) -> torch.Tensor:
-    queries, keys, values = (x.unfold(1, step.heads.size, step.head_stride).transpose(0, 1) for x in inputs[:3])
-    if len(inputs) > 3:
-        queries, keys = _rotate(queries, inputs[3]), _rotate(keys, inputs[3])
-    age = positions[:, None] - positions
-    visible = (age >= 0) & (age < (step.window or len(positions)))
-    mixed = functional.scaled_dot_product_attention(
-        queries, _as_cached_keys(keys), _as_cached_values(values), visible, scale=step.scale, enable_gqa=True
-    )
-    return mixed.transpose(0, 1).flatten(1)
-
-
-def _rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-    cosine, sine = angles.chunk(2, dim=1)
-    half = cosine.shape[1]
-    a, b, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
-    return torch.cat([a * cosine - b * sine, b * cosine + a * sine, rest], dim=-1)
-
-
-def _as_cached_keys(heads: torch.Tensor) -> torch.Tensor:
-    largest, top_code = heads.abs().amax(dim=-1, keepdim=True).clamp(min=2**-40), torch.tensor(32767.0)
-    return torch.round(heads * (top_code / largest)) * (largest / top_code)
-
-
-def _as_cached_values(heads: torch.Tensor) -> torch.Tensor:
-    exponent = torch.frexp(heads.abs().amax(dim=-1, keepdim=True)).exponent - 1
-    scale = torch.exp2(exponent.clamp(-24, 126).float())
-    return (heads / scale).half().float() * scale
+    return mixing_function(step.record(weights), run_expert)(inputs[0], _multiply(inputs[-1], step.router, weights))

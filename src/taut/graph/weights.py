@@ -1,24 +1,66 @@
 """Find a model's tensors under the names that its plan uses."""
 
+from collections.abc import Mapping
+from functools import cached_property
+
 import numpy as np
 
 from taut.errors import ModelError
 from taut.formats.dense import DenseMatrix
 from taut.formats.matrix import Matrix
+from taut.graph.lazy_matrices import LazyMatrices
 from taut.graph.values import Linear
 from taut.store.checkpoint import Checkpoint
 from taut.store.dtypes import FLOATS, same_bits, widen
 from taut.store.text import FETCH_AGAIN
 
+# A multimodal wrapper stores its text model under one of these. The second also goes before the head.
+WRAPPER_PREFIXES = ("model.language_model.", "language_model.")
+
+
+def wrapped_name(name: str, prefix: str) -> str:
+    if prefix.startswith("model."):
+        return prefix + name.removeprefix("model.") if name.startswith("model.") else name
+    return prefix + name
+
+
+def unwrapped_name(stored: str) -> str:
+    """Return the name that a tensor or a matrix of a wrapper has in the text model alone."""
+    if stored.startswith(WRAPPER_PREFIXES[0]):
+        return "model." + stored.removeprefix(WRAPPER_PREFIXES[0])
+    return stored.removeprefix(WRAPPER_PREFIXES[1])
+
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, packed: dict[str, Matrix] | None = None) -> None:
+    """These are a checkpoint's tensors under their stored names, and packed matrices under the names of the plan."""
+
+    def __init__(self, checkpoint: Checkpoint, packed: Mapping[str, Matrix] | None = None) -> None:
         self.checkpoint = checkpoint
-        self.packed = packed or {}
+        self.packed: Mapping[str, Matrix] = {} if packed is None else packed
+
+    def release(self) -> None:
+        """Give back the memory of all that has been read. It is read again when it is next needed."""
+        self.checkpoint.release()
+        if isinstance(self.packed, LazyMatrices):
+            self.packed.release()
 
     def stored_name(self, name: str) -> str:
-        # A model saved without its head drops the prefix: "h.0.ln_1" for "transformer.h.0.ln_1".
-        return name if name in self.checkpoint.tensors else name.partition(".")[2]
+        """Return the checkpoint's name for a tensor that a plan names as a text-only model with a head does."""
+        if name in self.checkpoint.tensors:
+            return name
+        # A model saved without its head drops the first word: "h.0.ln_1" for "transformer.h.0.ln_1".
+        headless = name.partition(".")[2]
+        spellings = (*(wrapped_name(name, prefix) for prefix in WRAPPER_PREFIXES), f"language_model.{headless}")
+        return next((each for each in spellings if each in self.checkpoint.tensors), headless)
+
+    def published_name(self, name: str) -> str:
+        """Return a plan's name for a tensor or a matrix with the prefix that it has in a wrapper's checkpoint."""
+        return wrapped_name(name, self._wrapper_prefix) if self._wrapper_prefix else name
+
+    @cached_property
+    def _wrapper_prefix(self) -> str | None:
+        names = self.checkpoint.tensors
+        return next((prefix for prefix in WRAPPER_PREFIXES if any(name.startswith(prefix) for name in names)), None)
 
     def _find(self, name: str) -> np.ndarray | None:
         return self.checkpoint.tensors.get(self.stored_name(name))
@@ -28,6 +70,10 @@ class Weights:
 
     def has_stack(self, tensor: str) -> bool:
         return f"{tensor.removesuffix('.weight')}.0" in self.packed or self._find(tensor) is not None
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        found = self._find(name)
+        return None if found is None else found.shape
 
     def same_matrix(self, first: str, second: str) -> bool:
         left, right = self._find(f"{first}.weight"), self._find(f"{second}.weight")
@@ -56,12 +102,12 @@ class Weights:
             )
 
     def dense(self, linear: Linear) -> np.ndarray:
-        """Return an uncompressed matrix as [output][input], without a copy."""
-        if stack := linear.stack:
-            return np.asarray(self.tensor(stack.tensor, stack.count, linear.outputs, linear.inputs)[stack.index])
-        if linear.transposed:
-            return self.tensor(linear.tensor, linear.inputs, linear.outputs).T
-        return self.tensor(linear.tensor, linear.outputs, linear.inputs)
+        """Return a matrix's floats as [output][input]. An uncompressed one is not copied."""
+        if linear.name in self.packed:
+            from taut.formats.decoding import decoded
+
+            return decoded(self.matrix(linear))
+        return linear.cut_from(self.tensor(linear.tensor, *linear.shape))
 
     def matrix(self, linear: Linear) -> Matrix:
         if packed := self.packed.get(linear.name):
@@ -73,4 +119,8 @@ class Weights:
         return widen(self.tensor(name, size))
 
     def bias(self, linear: Linear) -> np.ndarray | None:
-        return self.vector(f"{linear.name}.bias", linear.outputs) if linear.bias else None
+        if not linear.bias:
+            return None
+        name, shape = linear.bias_tensor
+        stored = self.tensor(name, *shape)
+        return widen(stored[linear.stack.index] if linear.stack else stored)

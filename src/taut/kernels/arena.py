@@ -20,6 +20,11 @@ class Arena(Protocol):
 
     def copy(self, sources: np.ndarray, targets: np.ndarray, sizes: np.ndarray) -> None: ...
 
+    def read(self, start: int, size: int) -> np.ndarray:
+        """Return a copy of these bytes, in the CPU's memory."""
+
+    def write(self, start: int, data: np.ndarray) -> None: ...
+
     def release(self, start: int, stop: int) -> None:
         """Let the system take back this range. Its contents may be lost."""
 
@@ -50,6 +55,12 @@ class HostArena:
         memory = self.view(len(self._mapping or b""))
         for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
             memory[target : target + size] = memory[source : source + size]
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        return self.view(start + size)[start : start + size].copy()
+
+    def write(self, start: int, data: np.ndarray) -> None:
+        self.view(start + len(data))[start : start + len(data)] = data
 
     def release(self, start: int, stop: int) -> None:
         if self._mapping:

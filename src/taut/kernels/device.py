@@ -14,6 +14,7 @@ from taut.system.machine import usable_cores
 PAGE_SLOTS = 64
 MAX_HEAD_SIZE = 512
 MAX_THREADS = 1024
+CHUNK = 16  # A recurrent step starts a chunk at each multiple of this position, as in csrc/recurrent/contract.h.
 
 
 class Device(ABC):

@@ -13,14 +13,14 @@ A program is a list of them. Buffers and matrices are numbered in the order of t
     gather     input, output                           none; sources
     couple     input, output                           rank; factors
     project    an input for each matrix, then outputs
-    attend     queries, keys, values, [angles], output heads, kv_heads, head_size, head_stride, window, scale,
-                                                       the name of its encoding, and the pages' shape from
-                                                       taut.lm.state.layout
+    attend     queries, keys, values,                  see Attend in taut.graph.attention, and for its pages
+               [latent queries], [angles], output      taut.lm.state.layout
     part                                               records: that many follow, a program that maps rows
-    experts    input, output                           chosen, normalized; takes the parts before it: a router, experts
+    experts    input, [router's input], output         see Experts in taut.graph.plan; it takes the parts before it,
+                                                       which are a router and the experts
     select     whatever later steps read
 
-A new row step needs no line here: its class in taut.graph.steps says what its record holds.
+A row step or a recurrent step needs no line here: its class in taut.graph says what its record holds.
 
 taut.graph.executor builds the `batch` record that runs such a program. A potential is a program of its own
 kind, which taut.potential.runtime.cpu_operator builds.

@@ -1,33 +1,31 @@
 """Load a language model, and generate text with it from Python."""
 
-import os
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
 from taut.errors import InputError, TautWarning, check_integer
-from taut.kernels.choice import choose_device
-from taut.lm.generate.cache_settings import open_engine, open_offloading, read_settings
-from taut.lm.generate.drafts import Speculation, open_draft
+from taut.lm.generate.drafts import Speculation
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.generation import Client, Event, Generation
+from taut.lm.generate.harmony_parser import HarmonyParser
 from taut.lm.generate.json_schema import checked_schema, unknown_keywords
 from taut.lm.generate.memory import Memory
 from taut.lm.generate.prefix_cache import Offloading, PrefixCache
 from taut.lm.generate.reply_parser import ReplyParser
-from taut.lm.generate.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling
+from taut.lm.generate.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling, read_suppression
 from taut.lm.generate.scheduler import Scheduler
 from taut.lm.generate.shared_scheduler import NewGeneration, SharedScheduler
-from taut.lm.models.source import Source, open_source
+from taut.lm.models.source import Source
 from taut.lm.text.chat import ChatOptions, Messages, Rendered
 from taut.lm.text.prompts import Prompts
 from taut.lm.text.reply import Reply, ReplyText, StopStrings
-from taut.store.hub import as_path, with_revision
 
 if TYPE_CHECKING:
     from taut.lm.generate.grammar import Constraint, Grammar, Vocabulary
@@ -125,7 +123,8 @@ class Model:
             if given:
                 raise InputError(f"{min(given)} is for the chat template, which plain text does not use. Leave it out.")
             return prompt
-        rendered = self._prompts.render(prompt, None, ChatOptions(**given))
+        is_constrained = options.get("json_schema") is not None
+        rendered = self._prompts.render(prompt, None, ChatOptions(**given), answers_at_once=is_constrained)
         if rendered.unused:
             _warn(f"The model's chat template has no use for {', '.join(rendered.unused)}.")
         return rendered
@@ -133,6 +132,10 @@ class Model:
     @cached_property
     def _recommended(self) -> dict[str, Any]:
         return read_declared_sampling(self._source.folder)
+
+    @cached_property
+    def _suppression(self) -> dict[int, float]:
+        return read_suppression(self._source.folder, self._source.plan.vocabulary)
 
     def logits(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """Return the logits of the next token at each position, as a float32 array of tokens x vocabulary."""
@@ -221,20 +224,26 @@ class Model:
         max_tokens, schema = given.get("max_tokens", DEFAULT_MAX_TOKENS), given.get("json_schema")
         check_integer("max_tokens", max_tokens, 0)
         stops = StopStrings(given.get("stop")).stops
-        sampling = Sampling(**{key: given[key] for key in (*DECLARABLE, "seed") if key in given})
+        settings = {key: given[key] for key in (*DECLARABLE, "seed") if key in given}
+        sampling = Sampling(**settings, logit_bias=self._suppression)
         tokens = self._prompts.with_room(tokens, self.context_length)
         max_tokens = min(max_tokens, self.context_length - len(tokens))
         tokenizer, ends = self._prompts.tokenizer, self._prompts.end_tokens(chat=chat or schema is not None)
         reasoning = self._prompts.template.reasoning if chat and self._prompts.template else None
         constraint = None if schema is None else self._constraint(schema, rendered, options)
         # Reasoning stays in the text, with the markers that set it apart. A reply with a schema is only its JSON.
-        kept = reasoning.opening + reasoning.closing if reasoning and not constraint else ""
+        channel = rendered.channel if rendered else None
+        kept = reasoning.opening + reasoning.closing if reasoning and not constraint and channel is None else ""
         is_reasoning = bool(rendered and rendered.is_reasoning)
         removed = reasoning if constraint and rendered and (is_reasoning or rendered.may_reason) else None
 
         def new_generation(client: Client) -> Generation:
             text = ReplyText(tokenizer, tokens if plain else [], ends, StopStrings(stops), kept)
-            parser = ReplyParser(text, removed, is_reasoning)
+            parser = (
+                ReplyParser(text, removed, is_reasoning)
+                if channel is None
+                else HarmonyParser(text, channel, shows_reasoning=not constraint)
+            )
             own_constraint = constraint.copy() if constraint else None
             return Generation(tokens, max_tokens, Sampler(sampling), text, parser, client, own_constraint)
 
@@ -259,41 +268,7 @@ class Model:
         content, template = checked_schema(schema), self._prompts.template
         if unknown := ", ".join(map(repr, sorted(unknown_keywords(content)))):
             _warn(f"json_schema has keys that are not JSON Schema keywords, and so constrain nothing: {unknown:.200}.")
-        reply_format = ReplyFormat(content)
+        reply_format = ReplyFormat(content, channel=rendered.channel if rendered else None)
         if template and rendered and may_reason_first(rendered, ChatOptions(**_chat_options(options)), is_limited=True):
-            reply_format = ReplyFormat(content, reasoning=template.reasoning, is_reasoning=rendered.is_reasoning)
+            reply_format = replace(reply_format, reasoning=template.reasoning, is_reasoning=rendered.is_reasoning)
         return self._compile(self._vocabulary.grammar(reply_format, "json_schema"))
-
-
-def load(
-    path: str | os.PathLike[str],
-    *,
-    revision: str | None = None,
-    threads: int | None = None,
-    device: str = "cpu",
-    kv: str = "f16",
-    kv_budget: int | None = None,
-    kv_policy: str | None = None,
-    kv_store: str | os.PathLike[str] | None = None,
-    draft: str | os.PathLike[str] | None = None,
-    lookup: bool = False,
-) -> Model:
-    """Open a taut folder or an uncompressed model, given as a folder or as a name on the Hugging Face Hub.
-
-    `kv` is the KV cache's type: "f16", "q8", "q4", "qjl" or "palu". `kv_budget`, in tokens, turns on eviction by
-    `kv_policy`: "rocketkv" or "fastgen". `kv_store`, a folder or "memory", is a prompt cache for finished
-    conversations. `device` is "cpu", "cuda" or "cuda:N". `revision` is a branch, tag or commit on the Hub, as in
-    NAME@REVISION.
-
-    Speculative decoding takes its draft tokens from `draft`, a small model with the same vocabulary, and with `lookup`
-    from earlier text in the conversation. On the CPU it changes no reply.
-    """
-    chosen, settings = choose_device(device, threads), read_settings(kv, kv_budget, kv_policy, kv_store)
-    if not isinstance(lookup, bool):
-        raise InputError(f"lookup is {lookup!r:.40}; give True or False.")
-    if draft is not None:
-        as_path("draft", draft)
-    source = open_source(with_revision(path, revision))
-    engine = open_engine(source, chosen, settings)
-    speculation = Speculation(lookup, None if draft is None else open_draft(open_source(draft), source, chosen))
-    return Model(source, engine, open_offloading(source, engine, settings), speculation)

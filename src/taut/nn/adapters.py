@@ -1,6 +1,7 @@
 """Open a transformers model and merge its PEFT adapter into it, without importing PEFT."""
 
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,12 +11,27 @@ from taut.lm.models.adapters.locating import Located
 from taut.lm.models.adapters.merging import BaseModel, merged_tensors
 from taut.lm.models.adapters.reading import Adapter, split_adapter
 from taut.lm.models.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from taut.lm.models.config import Config
+from taut.lm.models.prequantized.settings import USE_ORIGINAL, with_settings_files
 from taut.nn.layers import is_transposed
 from taut.nn.pretrained import open_noting_extras
 from taut.nn.tensors import as_array, as_tensor
 from taut.store.checkpoint import open_checkpoint
+from taut.store.folder import is_taut_folder
+from taut.store.hf_config import CONFIG, QUANTIZATION_KEY
+from taut.store.text import read_object
 
+_SCALES = (".weight_scale", ".weight_scale_inv")
 _ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
+
+
+def quantization_of(folder: Path) -> str | None:
+    """Return the method with which another tool has quantized a checkpoint, if one has."""
+    if is_taut_folder(folder):
+        return None
+    config = with_settings_files(Config(read_object(folder / CONFIG), folder / CONFIG), folder)
+    settings = config.section(QUANTIZATION_KEY).values
+    return f"{settings.get('quant_method', 'an unnamed method')!s:.60}" if settings else None
 
 
 def open_original(located: Located, config: Any, **options: Any) -> tuple[Any, list[str], dict[str, Any]]:
@@ -35,6 +51,8 @@ def open_original(located: Located, config: Any, **options: Any) -> tuple[Any, l
         checkpoint.release()
     model, extra = open_noting_extras(folder, config, **options)
     options.clear()
+    if scales := next((name for name in extra if name.endswith(_SCALES)), None):
+        raise ModelError(f"{folder} has quantized weights, and transformers leaves out {scales:.100}. {USE_ORIGINAL}")
     return model, extra, _merge(model, adapter) if adapter else {}
 
 

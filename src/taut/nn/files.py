@@ -15,13 +15,23 @@ from taut.errors import InputError, ModelError, OutputError
 from taut.extras import require_extra
 from taut.formats.matrix import Matrix
 from taut.formats.stored import describe_matrices
-from taut.formats.stored_module import StoredModule, open_module
+from taut.formats.stored_module import open_module
 from taut.nn.kernel import Kernel
 from taut.nn.layers import Packed, can_pack, check_fit, guard_saving, is_pretrained, is_transposed, pack, untie
+from taut.nn.stacks import has_transposed_stacks, is_unstacked, stack_names, stored_unstacked, unstacking
 from taut.nn.tensors import as_array, as_tensor
 from taut.store.carrying import carry_files
 from taut.store.dtypes import DTYPES
-from taut.store.folder import FORMAT_VERSION, MODULE, WEIGHTS, Manifest, describe_files, named_templates, write_manifest
+from taut.store.folder import (
+    FORMAT_VERSION,
+    MODULE,
+    UNSTACKED_VERSION,
+    WEIGHTS,
+    Manifest,
+    describe_files,
+    named_templates,
+    write_manifest,
+)
 from taut.store.hf_config import CONFIG, marked_config
 from taut.store.hub import as_path
 from taut.store.module_folder import Contents, carried_files
@@ -55,10 +65,6 @@ def _contents(
     layers = {name: layer for name, layer in module.named_modules(remove_duplicate=False) if layer in matrices}
     if not layers:
         raise InputError(f"This {type(module).__name__} has no packed layer. Give it to taut.nn.compress first.")
-    if any(getattr(layer, "has_its_own_folder", False) for layer in module.modules()):
-        raise OutputError(
-            "This model's experts were loaded packed, and are not saved again. Copy the folder that they came from."
-        )
     first_names: dict[int, str] = {}  # Whatever is shared is stored once, under its first name.
     stored_as = {name: first_names.setdefault(id(matrices[layer]), name) for name, layer in layers.items()}
     tensors, metadata = describe_matrices({name: matrices[layers[name]] for name in stored_as.values()})
@@ -72,7 +78,13 @@ def _contents(
                 )
             tensors[name] = array
     transposed = [name for name, layer in layers.items() if getattr(layer, "_was_transposed", is_transposed(layer))]
-    return tensors, metadata, Contents(stored_as, transposed, holders)
+    stacks = {}
+    for place, experts in module.named_modules(remove_duplicate=False):
+        for stack in stack_names(experts) if is_unstacked(experts) else ():
+            name, count = f"{place}.{stack}".removeprefix("."), len(getattr(experts, stack))
+            stacks[name] = count
+            transposed += [f"{name}.{number}" for number in range(count) if has_transposed_stacks(experts)]
+    return tensors, metadata, Contents(stored_as, transposed, holders, stacks)
 
 
 def _write_index(contents: Contents, folder: Path) -> None:
@@ -87,6 +99,10 @@ def write_module(module: nn.Module, fitted: Mapping[nn.Module, Matrix], folder: 
     write_tensors(folder / WEIGHTS, tensors, metadata)
     _write_index(contents, folder)
     return [name for name in (WEIGHTS, MODULE, CONFIG) if (folder / name).exists()]
+
+
+def folder_version(module: nn.Module) -> int:
+    return UNSTACKED_VERSION if any(map(is_unstacked, module.modules())) else FORMAT_VERSION
 
 
 def most_folder_bytes(
@@ -144,7 +160,7 @@ def save(module: nn.Module, path: str | os.PathLike[str], *, force: bool = False
         checksummed = write_module(module, {}, folder)
         editable = sorted(file.name for file in folder.iterdir() if file.is_file() and file.name not in checksummed)
         files = describe_files(folder, checksummed, editable + named_templates(folder))
-        write_manifest(folder, Manifest(files, {}, FORMAT_VERSION))
+        write_manifest(folder, Manifest(files, {}, folder_version(module)))
 
 
 def load(path: str | os.PathLike[str], module: nn.Module | None = None) -> Any:
@@ -159,21 +175,38 @@ def load(path: str | os.PathLike[str], module: nn.Module | None = None) -> Any:
         return load_pretrained(path)
     if not isinstance(module, nn.Module):
         raise InputError(f"The module is a {type(module).__name__}; give the folder, and then a torch.nn.Module.")
-    if not (stored := open_module(path)):
+    if stored := open_module(path):
+        parts = stored.contents, stored.matrices, stored.file.tensors
+    elif is_pretrained(module):  # The engine's folder has a checkpoint's names, which only transformers can translate.
+        parts = _parts_of(load(path))
+    else:
         raise ModelError(
             f"{path} has no {MODULE}, so taut.nn.save did not write it. Leave out the module to load a language model."
         )
-    _fill(module, stored)
+    with unstacking(stored_unstacked(module, parts[0].stacks)):
+        _fill(module, stored.folder if stored else path, *parts)
     return module
 
 
-def _fill(module: nn.Module, stored: StoredModule) -> None:
+def _parts_of(module: nn.Module) -> tuple[Contents, dict[str, Matrix], dict[str, np.ndarray]]:
+    tensors, _, contents = _contents(module, {})
+    layers: dict[str, Any] = dict(module.named_modules(remove_duplicate=False))
+    return contents, {name: layers[name].kernel.matrix for name in contents.layers.values()}, tensors
+
+
+def _fill(
+    module: nn.Module,
+    folder: object,
+    contents: Contents,
+    matrices: Mapping[str, Matrix],
+    arrays: Mapping[str, np.ndarray],
+) -> None:
     """Load the stored module. Everything is checked before anything is changed."""
-    contents, layers = stored.contents, dict(module.named_modules(remove_duplicate=False))
+    layers = dict(module.named_modules(remove_duplicate=False))
     packable = {name for name, layer in layers.items() if can_pack(layer) or isinstance(layer, Packed)}
-    kernels = {name: Kernel(matrix) for name, matrix in stored.matrices.items()}
+    kernels = {name: Kernel(matrix) for name, matrix in matrices.items()}
     wanted = _state_without(module, contents.layers)
-    tensors = {held: as_tensor(stored.file.tensors[held]) for held in {*contents.tensors.values()}}
+    tensors = {held: as_tensor(arrays[held]) for held in {*contents.tensors.values()}}
     differences = (contents.layers.keys() - packable) | (wanted.keys() ^ contents.tensors.keys())
     differences |= {name for name, layer in layers.items() if isinstance(layer, Packed)} - contents.layers.keys()
     differences |= {
@@ -183,7 +216,7 @@ def _fill(module: nn.Module, stored: StoredModule) -> None:
     }
     if differences:
         raise ModelError(
-            f"{stored.folder} and this {type(module).__name__} differ in {len(differences)} places, such as "
+            f"{folder} and this {type(module).__name__} differ in {len(differences)} places, such as "
             f"{min(differences)!r}. Build the module as it was when it was saved."
         )
     for name, matrix in contents.layers.items():

@@ -15,6 +15,7 @@ from taut.nn.fitting import DEFAULT_RECIPE, ModuleFitter, check_recipe
 from taut.nn.kernel import Kernel, torch_cpu
 from taut.nn.layers import Packed, guard_saving, untie
 from taut.nn.sensitivity import probe_losses
+from taut.nn.stacks import stacked_experts, unstacking, warn_of_other_experts
 from taut.nn.targets import by_layer, inventory_of
 from taut.nn.widths import MODULE_WIDTHS
 from taut.recipes.allocator import Allocator
@@ -34,7 +35,7 @@ def compress(
     bits: float | None = None,
     calibration: Iterable[Any] | None = None,
 ) -> _Module:
-    """Pack the module's linear layers and large embeddings in place, and return it. On an error it stays as it was.
+    """Pack the module's linear layers, experts and large embeddings in place, and return it. An error changes nothing.
 
     Give at most one of: `recipe`, a name or a TOML file, "q8" by default; `size`, in bytes or like "30MB"; and `bits`
     per weight. The last two limit the whole folder that `save` would now write, and they need `calibration`.
@@ -45,11 +46,13 @@ def compress(
     choice = read_choice(recipe, size, bits) or RECIPES[DEFAULT_RECIPE]
     if isinstance(choice, Recipe):
         check_recipe(choice)
-    fitter, samples = ModuleFitter(module), list_samples(calibration)
-    assignment = _within(choice, fitter, samples) if isinstance(choice, Budget) else _assign(choice, fitter)
-    matrices = fitter.fit(assignment.methods, samples)
-    fitter.warn_of_lost_zeros(assignment.name, matrices)
-    kernels = {target: Kernel(matrices[target.name]) for target in fitter.targets}
+    with unstacking(stacked_experts(module).values() if isinstance(module, nn.Module) else ()):
+        fitter, samples = ModuleFitter(module), list_samples(calibration)
+        warn_of_other_experts(module)
+        assignment = _within(choice, fitter, samples) if isinstance(choice, Budget) else _assign(choice, fitter)
+        matrices = fitter.fit(assignment.methods, samples)
+        fitter.warn_of_lost_zeros(assignment.name, matrices)
+        kernels = {target: Kernel(matrices[target.name]) for target in fitter.targets}
     for target, kernel in kernels.items():
         target.pack(kernel)
     untie(module, [layer for target in fitter.targets for layer in target.layers])

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from taut.errors import ModelError, TautError
-from taut.store.folder import is_taut_folder
+from taut.store.folder import TOWERS, is_taut_folder
 from taut.store.hf_config import CONFIG, METHOD, QUANTIZATION_KEY
 from taut.store.hub import locate
 from taut.store.module_folder import CARRIED_PATTERNS
@@ -32,6 +33,16 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(count)
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
 def explaining(what: str, advice: str) -> Iterator[None]:
     try:
         yield
@@ -47,7 +58,25 @@ def read_config(folder: Path) -> Any:
         f"Neither taut's engine nor transformers can read {folder / CONFIG}",
         "Check the model, or upgrade transformers.",
     ):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    _drop_named_kernels(config)
+    return config
+
+
+def _drop_named_kernels(config: Any) -> None:
+    """Forget any kernel that a config names, since transformers would fetch that code from the Hub and run it."""
+    if config._attn_implementation not in ("eager", "sdpa"):
+        config._attn_implementation_internal = None
+    config._experts_implementation_internal = None
+    for name in config.sub_configs:
+        if isinstance(part := getattr(config, name, None), transformers.PreTrainedConfig):
+            _drop_named_kernels(part)
+
+
+def named_class(config: Any) -> Any:
+    """Return the class that a config names, or None if transformers has no such model."""
+    named = getattr(transformers, str((config.architectures or [""])[0]), None)
+    return named if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel) else None
 
 
 def open_model(folder: Path, config: Any, **options: Any) -> Any:
@@ -66,10 +95,9 @@ def open_noting_extras(folder: Path, config: Any, **options: Any) -> tuple[Any, 
         return model, {*facts["missing_keys"]}, sorted(facts["unexpected_keys"])
 
     name = str((config.architectures or [""])[0])
-    named: Any = getattr(transformers, name, None)
-    is_known = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-    model, missing, extra = load(named if is_known else transformers.AutoModel)
-    if not is_known and extra:
+    named = named_class(config)
+    model, missing, extra = load(named or transformers.AutoModel)
+    if not named and extra:
         raise ModelError(
             f"{folder / CONFIG} names {name or 'no class'!r:.60}, which transformers does not have, and "
             f"{type(model).__name__} has no place for {extra[0]}. Build the model yourself, and use taut.nn.compress."
@@ -95,7 +123,7 @@ def load_pretrained(path: str | os.PathLike[str]) -> Any:
                 f"{path} has no {CONFIG} to build a model from. Give the module too: taut.nn.load(path, module)."
             )
 
-    folder = locate(path, CARRIED_PATTERNS, vet)
+    folder = locate(path, (*CARRIED_PATTERNS, TOWERS), vet)
     vet(folder)
     config = read_config(folder)
     setattr(config, QUANTIZATION_KEY, {"quant_method": METHOD})  # Folders before version 3 do not say so themselves.

@@ -17,14 +17,16 @@ from taut.errors import InputError, ModelError, TautWarning
 from taut.formats.matrix import Matrix
 from taut.kernels.device import Device
 from taut.lm.models.adapters.locating import locate_with_adapter
-from taut.nn.adapters import open_original
+from taut.nn.adapters import open_original, quantization_of
 from taut.nn.comparison import main_output, mean_cosine, mean_kl, speedup
-from taut.nn.files import most_folder_bytes, write_module
+from taut.nn.files import folder_version, most_folder_bytes, write_module
 from taut.nn.fitting import DEFAULT_RECIPE, ModuleFitter, check_recipe
 from taut.nn.kernel import torch_cpu
-from taut.nn.pretrained import explaining, load_pretrained, quietly, read_config
+from taut.nn.layers import can_pack
+from taut.nn.pretrained import explaining, load_pretrained, named_class, quietly, read_config, using_threads
 from taut.nn.samples import Sample, random_samples, read_samples
 from taut.nn.sensitivity import GRADIENT_SAMPLES, predicts_distribution, probe_losses
+from taut.nn.stacks import stacked_experts, unstack, warn_of_other_experts
 from taut.nn.targets import by_layer, inventory_of
 from taut.nn.tensors import checksum_of
 from taut.nn.widths import MODULE_WIDTHS
@@ -38,7 +40,7 @@ from taut.report.cards import most_label_bytes
 from taut.report.progress import Progress
 from taut.report.reports import ModuleReport, public_name
 from taut.store.carrying import carry_files
-from taut.store.folder import FORMAT_VERSION, Manifest, describe_files, is_taut_folder, named_templates, write_manifest
+from taut.store.folder import Manifest, describe_files, is_taut_folder, named_templates, write_manifest
 from taut.store.hf_config import CONFIG, QUANTIZATION_KEY
 from taut.store.module_folder import CARRIED_PATTERNS, carried_files
 from taut.store.text import read_object
@@ -57,18 +59,22 @@ def check_before_loading(folder: Path, choice: Choice | None) -> None:
         _original_config(folder)
 
 
+def packable_names(folder: Path) -> list[str]:
+    """List the layers that could be packed, without loading any weights. The list is empty for an unknown class."""
+    with quietly(), torch.device("meta"), contextlib.suppress(ModelError), explaining("", ""):
+        config = read_config(folder)
+        if kind := named_class(config):
+            return [name for name, layer in kind(config).named_modules() if can_pack(layer)]
+    return []
+
+
 @contextlib.contextmanager
 def open_compressor(
     model: str | os.PathLike[str], calibration: Path | None, device: Device, progress: Progress
 ) -> Iterator["PretrainedCompressor"]:
     """Load the model, and set up torch for as long as the compressor is in use."""
-    threads_before = torch.get_num_threads()
-    try:
-        torch.set_num_threads(device.threads)
-        with quietly(), torch.no_grad():
-            yield PretrainedCompressor(model, calibration, device, progress)
-    finally:
-        torch.set_num_threads(threads_before)
+    with using_threads(device.threads), quietly(), torch.no_grad():
+        yield PretrainedCompressor(model, calibration, device, progress)
 
 
 class PretrainedCompressor(Compressor[Fitted]):
@@ -95,6 +101,9 @@ class PretrainedCompressor(Compressor[Fitted]):
         self.source_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
         self._fitting, held_out, self._held_out_kind = _samples(self._model, located.folder, calibration)
         self._held_out = [{name: v.float() if v.is_floating_point() else v for name, v in s.items()} for s in held_out]
+        for experts in stacked_experts(self._model).values():
+            unstack(experts)
+        warn_of_other_experts(self._model)
         self._fitter = ModuleFitter(self._model, device if device.is_gpu else None)
 
     def check_recipe(self, recipe: Recipe) -> None:
@@ -164,7 +173,8 @@ class PretrainedCompressor(Compressor[Fitted]):
         checksummed = write_module(self._model, by_layer(self._fitter.targets, fitted.matrices), folder)
         editable = [file for file in carried if file not in checksummed and "/" not in file] + named_templates(folder)
         files = describe_files(folder, checksummed, editable)
-        write_manifest(folder, Manifest(files, {}, FORMAT_VERSION))  # The folder must load before it can be measured.
+        # The folder must load before it can be measured.
+        write_manifest(folder, Manifest(files, {}, folder_version(self._model)))
         return files
 
     def _write_small_files(self, folder: Path) -> list[str]:
@@ -231,7 +241,7 @@ def _load_again(folder: Path) -> Any:
 def _original_config(folder: Path) -> Any:
     """Return the config, unless the model is compressed already."""
     config = None if is_taut_folder(folder) else read_config(folder)
-    if config is None or getattr(config, QUANTIZATION_KEY, None):
+    if config is None or getattr(config, QUANTIZATION_KEY, None) or quantization_of(folder):
         raise ModelError(
             f"{folder} is already compressed, and rounding it again would add to its error. Compress the original."
         )

@@ -13,6 +13,7 @@ from taut.formats.matrix import Matrix
 from taut.graph.values import Linear, Role
 from taut.nn.kernel import Kernel
 from taut.nn.layers import can_pack, is_transposed, pack, shape_of
+from taut.nn.stacks import is_unstacked
 from taut.nn.tensors import as_array
 from taut.recipes.assignment import Inventory
 
@@ -49,6 +50,19 @@ class Target:
             pack(layer, kernel)
 
 
+def _routers(module: nn.Module) -> set[nn.Module]:
+    """Return the layers that score the experts beside them. They are small, and rounding would change their choices."""
+    return {
+        layer
+        for block in module.modules()
+        for experts in filter(is_unstacked, block.children())
+        for name, sibling in block.named_children()
+        if name in ("gate", "router")
+        for layer in sibling.modules()
+        if type(layer) is nn.Linear and layer.out_features == len(experts.get_submodule("down_proj")._modules)
+    }
+
+
 def find_targets(module: nn.Module) -> list[Target]:
     if not isinstance(module, nn.Module):
         raise InputError(
@@ -56,8 +70,9 @@ def find_targets(module: nn.Module) -> list[Target]:
         )
     holders = Counter(id(weight) for layer in module.modules() for weight in layer._parameters.values())
     sharing: dict[int, list[tuple[str, nn.Module]]] = {}
+    routers = _routers(module)
     for name, layer in module.named_modules():
-        if can_pack(layer):
+        if can_pack(layer) and layer not in routers:
             sharing.setdefault(id(layer.weight), []).append((name, layer))
     head, targets = getattr(module, "get_output_embeddings", lambda: None)(), []
     for key, named in sharing.items():

@@ -26,6 +26,14 @@ _KL_MARGIN = 0.9  # The search aims for this share of the limit.
 _KL_CLOSE = 0.7  # The search stops at a model that reaches this share of the limit.
 
 
+def blank_matrix(linear: Linear, method: Rotated, transform: Transform) -> Matrix:
+    """Return a matrix without values, which takes at least as much of a file as the fitted one will."""
+    codes, scales = method.grid.shapes(linear.outputs, linear.inputs)
+    blanks = np.broadcast_to(np.uint8(0), codes), np.broadcast_to(np.float16(0), scales)
+    longest_scale = 2.0**-99
+    return GroupedMatrix(linear.outputs, linear.inputs, method.grid, longest_scale, *blanks, transform)
+
+
 class Allocator:
     """The solver of a budget. It knows the size of the folder for any choice of widths, before anything is fitted.
 
@@ -48,29 +56,25 @@ class Allocator:
                 for family in self._families
             ]
         )
-        self._least_bytes = self._bytes_with([0] * len(self._families))
+        self.least_bytes = self._bytes_with([0] * len(self._families))
 
     def _blank_transform(self, linear: Linear) -> Transform:
         return Transform(np.ones(linear.inputs, np.float32), self._options[0].block)
 
     def _blank(self, name: str, option: Rotated) -> Matrix:
-        linear = self._linears[name]
-        codes, scales = option.grid.shapes(linear.outputs, linear.inputs)
-        blanks = np.broadcast_to(np.uint8(0), codes), np.broadcast_to(np.float16(0), scales)
-        longest_scale = 2.0**-99
-        return GroupedMatrix(linear.outputs, linear.inputs, option.grid, longest_scale, *blanks, self._transforms[name])
+        return blank_matrix(self._linears[name], option, self._transforms[name])
 
     def _bytes_with(self, options: list[int]) -> int:
         return self._folder_bytes({name: self._blank(name, method) for name, method in self.methods(options).items()})
 
     def check(self, limit: int, model: str, weight_count: int) -> None:
         """Refuse a size that even the narrowest widths exceed."""
-        if limit < self._least_bytes:
-            megabytes = math.ceil(self._least_bytes / 1e3) / 1e3
-            bits = math.ceil(800 * self._least_bytes / weight_count) / 100
+        if limit < self.least_bytes:
+            megabytes = math.ceil(self.least_bytes / 1e3) / 1e3
+            bits = math.ceil(800 * self.least_bytes / weight_count) / 100
             raise InputError(
-                f"{model} cannot be made as small as {limit / 1e6:,.3f} MB. With every matrix at "
-                f"{self._options[0].bits} bits it takes {megabytes:.3f}MB, or {bits:.2f} bits a weight. "
+                f"{model} cannot be made as small as {limit / 1e6:,.3f} MB. With every matrix that is "
+                f"compressed at {self._options[0].bits} bits it takes {megabytes:.3f}MB, or {bits:.2f} bits a weight. "
                 "Ask for at least that."
             )
 
@@ -87,7 +91,7 @@ class Allocator:
 
     def within_size(self, frontier: Frontier, limit: int) -> dict[str, Rotated]:
         """Return the best methods within a limit that `check` has accepted."""
-        room = limit - self._least_bytes + frontier.least_size
+        room = limit - self.least_bytes + frontier.least_size
         # The header grows a little with the widths.
         while True:
             options = frontier.within_size(room)

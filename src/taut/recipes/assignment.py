@@ -1,7 +1,7 @@
 """Describe a model's matrices, and the method that a recipe or a budget gives to each."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from taut.fit.method import Method
 from taut.graph.plan import Plan
@@ -17,11 +17,20 @@ class Inventory:
     families: Sequence[Sequence[Linear]]  # A budget gives the matrices of one family the same width.
     looked_up: Collection[str]  # These matrices are also embedding tables.
     same_input: Sequence[Sequence[Linear]] = ()  # The matrices of one group are fitted together, with one transform.
+    towers: Sequence[Linear] = ()  # These are a wrapper's other matrices. They are fitted without inputs.
+    other_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # A rule may also name a matrix by these.
 
     @classmethod
     def of_plan(cls, plan: Plan) -> "Inventory":
         tables = [step.table.name for step in plan.steps if isinstance(step, Embed)]
         return cls(plan.families(), tables, [step.linears for step in plan.all_steps() if isinstance(step, Project)])
+
+    def without(self, names: Collection[str]) -> "Inventory":
+        def others(groups: Sequence[Sequence[Linear]]) -> list[list[Linear]]:
+            return [rest for group in groups if (rest := [linear for linear in group if linear.name not in names])]
+
+        tables = [name for name in self.looked_up if name not in names]
+        return replace(self, families=others(self.families), looked_up=tables, same_input=others(self.same_input))
 
     def linears(self) -> dict[str, Linear]:
         return {linear.name: linear for family in self.families for linear in family}
@@ -36,6 +45,7 @@ class Assignment:
     rewrite: Rewrite | None = None
     max_bytes: int | None = None  # A budget promises that the folder takes no more.
     max_kl: float | None = None  # A budget promises that the report shows no more.
+    towers: Mapping[str, Method] = field(default_factory=dict)  # A budget leaves these to the compressor.
 
     @property
     def is_exact(self) -> bool:

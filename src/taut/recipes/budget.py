@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ _LEAST_LOSSLESS_SHARE = 11 / 16  # No lossless folder is smaller than this share
 
 def checked_allocator(compressor: Compressor[Any], budget: Budget) -> Allocator:
     """Refuse a size that is out of reach, counting the files that the compressor has prepared so far."""
-    allocator = Allocator(compressor.inventory(), compressor.widths, compressor.folder_bytes)
-    if (limit := budget.max_bytes(compressor.weight_count)) is not None:
+    limit = budget.max_bytes(compressor.weight_count)
+    others = 0 if limit is None else compressor.other_bytes(limit)
+    allocator = Allocator(compressor.inventory(), compressor.widths, lambda own: compressor.folder_bytes(own) + others)
+    if limit is not None:
         allocator.check(limit, compressor.name, compressor.weight_count)
     return allocator
 
@@ -32,7 +35,8 @@ def resolve_budget(compressor: Compressor[Any], budget: Budget, work: Path) -> A
     def assign(methods: Mapping[str, Method]) -> Assignment:
         return Assignment(budget.name, methods, max_bytes=limit, max_kl=budget.max_kl)
 
-    lossless = assign(RECIPES["lossless"].assign(compressor.inventory()).methods)
+    exact = RECIPES["lossless"].assign(compressor.inventory())
+    lossless = replace(assign(exact.methods), towers=exact.towers)
     if budget.max_kl == 0 or (limit is not None and _is_within(limit, compressor, lossless, work)):
         return lossless
     losses = remembered(work / "losses.json", partial(compressor.probe_losses, work))
@@ -53,7 +57,7 @@ def _is_within(limit: int, compressor: Compressor[Any], lossless: Assignment, wo
     if limit <= _LEAST_LOSSLESS_SHARE * compressor.source_bytes:
         return False
     fitted = compressor.fit(lossless, work)
-    if compressor.folder_bytes(fitted.matrices, exact=True) <= limit:
+    if compressor.folder_bytes(fitted.matrices, exact=True) + fitted.other_bytes <= limit:
         return True
     shutil.rmtree(fitted.folder, ignore_errors=True)
     return False

@@ -37,7 +37,7 @@ def _gguf(kind: str, use_when: str, method: Method, head: Method, spare_bits: fl
 
 def _for_vllm(bits: int, use_when: str) -> Recipe:
     source, tables = "GPTQ, on compressed-tensors' grid", dict.fromkeys(TABLES, Lossless())
-    return Recipe(f"w{bits}a16", use_when, PlainGroups(bits), source, tables, rewrite=Balance())
+    return Recipe(f"w{bits}a16", use_when, PlainGroups(bits), source, tables, rewrite=Balance(), for_bands=Lossless())
 
 
 FAMILIES = {

@@ -24,6 +24,11 @@ class Fitted:
     matrices: Mapping[str, Matrix]
     folder: Path  # They are saved here, so that a killed run can resume.
 
+    @property
+    def other_bytes(self) -> int:
+        """Return the size of what was fitted besides the matrices, which `folder_bytes` does not count."""
+        return 0
+
 
 _Fitted = TypeVar("_Fitted", bound=Fitted)
 
@@ -70,6 +75,10 @@ class Compressor(ABC, Generic[_Fitted]):
     @abstractmethod
     def folder_bytes(self, matrices: Mapping[str, Matrix], *, exact: bool = False) -> int:
         """Return an upper bound on the size of a folder with these matrices. `exact` says that they are lossless."""
+
+    def other_bytes(self, limit: int) -> int:
+        """Return an upper bound on `Fitted.other_bytes` under a budget of `limit` bytes."""
+        return 0
 
     @abstractmethod
     def probe_losses(self, work: Path) -> dict[str, float]:

@@ -1,8 +1,9 @@
 """A recipe says which method each matrix of a model gets."""
 
+import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -19,6 +20,7 @@ from taut.recipes.settings import check_settings, settings_of, with_settings
 
 TABLES: tuple[Role, ...] = ("embedding", "position", "head")
 _TABLE_METHOD = Rotated(8, calibrated=False)
+TOWER_SPARE_BITS = 2  # A wrapper's towers are not calibrated, so they get this many bits more than its text model.
 
 # Each role causes this share of a model's KL when all have the same width, as measured on SmolLM2.
 _LOSS_SHARES: dict[Role, float] = {
@@ -33,11 +35,21 @@ _LOSS_SHARES: dict[Role, float] = {
 }
 
 
+def tower_method(bits: int) -> Rotated:
+    return Rotated(min(8, max(2, bits)), calibrated=False)
+
+
 @dataclass(frozen=True)
 class Rule:
     layers: str  # This shell pattern selects matrices by name.
     recipe: "Recipe | None"  # Without one, the settings change the method that a matrix has so far.
     settings: Mapping[str, Any]
+
+    def matches(self, names: Iterable[str]) -> bool:
+        return any(fnmatchcase(name, self.layers.removesuffix(".weight")) for name in names)
+
+    def select(self, linears: Iterable[Linear], inventory: Inventory) -> list[str]:
+        return [w.name for w in linears if self.matches([w.name, *inventory.other_names.get(w.name, ())])]
 
     def method_for(self, role: Role, so_far: Method) -> Method:
         method = self.recipe.by_role.get(role, self.recipe.method) if self.recipe else so_far
@@ -55,6 +67,7 @@ class Recipe:
     spare_bits: float = 0.0  # These extra bits per weight go to the matrices where they remove the most error.
     rules: tuple[Rule, ...] = ()  # They apply in order.
     rewrite: Rewrite | None = None
+    for_bands: Method | None = None  # If given, this is for the matrices that are only some rows of a stored layer.
 
     def method_for(self, role: Role) -> Method:
         return self.by_role.get(role, _TABLE_METHOD if role in TABLES else self.method)
@@ -66,20 +79,26 @@ class Recipe:
     def assign(self, inventory: Inventory) -> Assignment:
         linears = inventory.linears()
         methods = {name: self.method_for(linear.role) for name, linear in linears.items()}
+        if self.for_bands:
+            methods |= {name: self.for_bands for name, linear in linears.items() if linear.band}
         if self.spare_bits and isinstance(self.method, Rotated | SteppedBlocks):
             methods |= _spend_spare_bits(inventory.families, self.method, self.spare_bits)
+        towers = {linear.name: self._tower_method() for linear in inventory.towers}
         for rule in self.rules:
-            matched = [name for name in linears if fnmatchcase(name, rule.layers.removesuffix(".weight"))]
-            if not matched:
+            matched, in_towers = rule.select(linears.values(), inventory), rule.select(inventory.towers, inventory)
+            if not matched and not in_towers:
                 examples = ", ".join(list(linears)[:4])
                 raise InputError(
                     f"The rule for {rule.layers!r} in {self.name} matches no matrix. Their names are like {examples}. "
                     "Correct the pattern; * stands for any text."
                 )
-            for name in matched:
+            for name in (*matched, *in_towers):
+                chosen, role = (methods, linears[name].role) if name in linears else (towers, "other")
                 try:
-                    methods[name] = rule.method_for(linears[name].role, methods[name])
+                    chosen[name] = rule.method_for(role, chosen[name])
                 except ValueError as problem:
+                    if matched and chosen is towers:
+                        continue  # The settings are those of the text model's method, which the towers do not have.
                     raise InputError(
                         f"The rule for {rule.layers!r} in {self.name} does not suit {name}: {problem}. "
                         "Correct the rule."
@@ -90,7 +109,12 @@ class Recipe:
                     f"{self.name} gives the embedding {name} a format whose rows cannot be looked up. "
                     "Add a last rule that gives it a plain number format, such as q8."
                 )
-        return Assignment(self.name, methods, self.rewrite)
+        return Assignment(self.name, methods, self.rewrite, towers=towers)
+
+    def _tower_method(self) -> Method:
+        """Return the towers' method. A recipe that does not round its head does not round them either."""
+        head = self.method_for("head")
+        return head if head.is_exact else tower_method(math.ceil(self.method.rough_bits) + TOWER_SPARE_BITS)
 
 
 def warn_of_fallbacks(methods: Mapping[str, Method], linears: Mapping[str, Linear]) -> None:

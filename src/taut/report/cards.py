@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from taut.report.reports import ModuleReport, Report, report_data, report_rows
-from taut.store.folder import CARD, FORMAT_VERSION, Manifest, folder_bytes, write_manifest
+from taut.store.folder import CARD, FORMAT_VERSION, MANIFEST, Manifest, folder_bytes, read_manifest, write_manifest
 from taut.store.text import as_markdown_text
 
 _LABEL_BYTES = 3500  # The card and the manifest take at most this, without the names that the user gave.
@@ -23,11 +23,12 @@ def label_folder(
     """Write the card and then the manifest, and return the report with the folder's final size."""
     # Both state the size of the folder that holds them, so they are rewritten until it fits.
     size = folder_bytes(folder)
+    version = read_manifest(folder).version if (folder / MANIFEST).exists() else FORMAT_VERSION
     while True:
         report = replace(report, folder_bytes=size, bits_per_weight=8 * size / report.weights)
         text = _model_card(report) if isinstance(report, Report) else _module_card(report)
         (folder / CARD).write_text(text, encoding="utf-8")
-        write_manifest(folder, Manifest(files, report_data(report), FORMAT_VERSION))
+        write_manifest(folder, Manifest(files, report_data(report), version))
         if (written := folder_bytes(folder)) <= size:
             with (folder / CARD).open("a") as card:
                 card.write("\n" * (size - written))

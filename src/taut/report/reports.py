@@ -23,10 +23,18 @@ class Report:
     scored_tokens: int
     kl: float
     top1_agreement: float
-    prefill_tokens_per_s: float
+    prefill_tokens_per_s: float  # Both rates are zero for a model that did not fit in the machine's memory.
     decode_tokens_per_s: float
     threads: int
     kernels: str
+    source_format: str | None = None  # If the source was quantized already, this says what became of those matrices.
+    tower_weights: int | None = None  # A multimodal model's towers have this many of the weights,
+    tower_bytes: int | None = None  # and take this much of the folder.
+    # A model that the first release packed as a PyTorch module also has these fields of a ModuleReport.
+    model_class: str | None = None
+    packed_weights: int | None = None
+    cosine: float | None = None  # Holds the mean cosine similarity between its logits and the original's.
+    speedup: float | None = None  # Divides its speed on one input by the original's. It is zero if not measured.
 
     def __str__(self) -> str:
         return "\n".join(f"{label:<17}{value}" for label, value in report_rows(self))
@@ -63,7 +71,7 @@ def public_name(name: str, folder: Path, *, is_local: bool) -> str:
 
 def report_from(about: Mapping[str, Any]) -> Report | ModuleReport | None:
     """Read the report in a manifest. Return None if it is incomplete."""
-    kind: Any = ModuleReport if "model_class" in about else Report
+    kind: Any = Report if "scored_tokens" in about else ModuleReport
     values = {field.name: about.get(field.name) for field in fields(kind)}
     if (
         any(type(values[field.name]) not in (get_args(field.type) or [field.type]) for field in fields(kind))
@@ -85,6 +93,7 @@ def report_rows(report: Report | ModuleReport) -> list[tuple[str, str]]:
     ratio = report.source_bytes / report.folder_bytes
     return [
         ("Source", report.source),
+        *([("Source format", report.source_format)] if isinstance(report, Report) and report.source_format else []),
         ("Recipe", report.recipe),
         ("Size", f"{report.folder_bytes / 1e6:,.1f} MB, from {report.source_bytes / 1e6:,.1f} MB ({ratio:.2f} x)"),
         ("Bits per weight", f"{report.bits_per_weight:.2f}, counting every file"),
@@ -113,12 +122,15 @@ def _module_rows(report: ModuleReport) -> list[tuple[str, str]]:
 
 def _language_rows(report: Report) -> list[tuple[str, str]]:
     speed = f"prefill {report.prefill_tokens_per_s:,.0f} tokens/s, decode {report.decode_tokens_per_s:,.1f} tokens/s"
+    speed = f"{speed} ({report.threads} threads, {report.kernels})"
     calibration = f"{report.calibration_tokens:,} tokens of {report.calibration}"
     held_out = f"{report.scored_tokens:,} held-out tokens of {report.held_out}"
+    towers = f"{(report.tower_bytes or 0) / 1e6:,.1f} MB of that size, for images or audio in transformers"
     return [
+        *([("Towers", f"{towers}; the figures below are for text")] if report.tower_bytes else []),
         _kl_row(report.kl),
         ("Top-1 agreement", f"{report.top1_agreement:.1%}"),
         ("Calibrated on", calibration if report.calibration_tokens else "nothing"),
         ("Scored on", held_out if report.scored_tokens else "no text: every tensor read back bit for bit"),
-        ("Speed", f"{speed} ({report.threads} threads, {report.kernels})"),
+        ("Speed", speed if report.decode_tokens_per_s else "not measured: the model did not fit in memory"),
     ]

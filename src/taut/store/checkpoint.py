@@ -9,7 +9,7 @@ from taut.errors import ModelError
 from taut.store.dtypes import BF16
 from taut.store.memory_copies import fit_in_memory, unchanged
 from taut.store.tensor_file import TensorFile
-from taut.store.text import FETCH_AGAIN, read_object, refuse_lfs_pointer
+from taut.store.text import FETCH_AGAIN, read_object, read_start
 
 # These are in transformers' order of preference. Any other weight file in the folder is ignored.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -76,12 +76,7 @@ def read_checkpoint(entry: Path, *, private: bool = False) -> Checkpoint:
 
 
 def _read_pickled(path: Path, private: bool) -> dict[str, np.ndarray]:
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as problem:
-        raise ModelError(f"Cannot read {path}: {problem.strerror}. {FETCH_AGAIN}") from None
-    refuse_lfs_pointer(path, start)
+    start = read_start(path, FETCH_AGAIN)
     try:
         import torch
     except ImportError:

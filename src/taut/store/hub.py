@@ -16,6 +16,8 @@ from taut.store.folder import CARD, MANIFEST, NAMED_TEMPLATES, WEIGHTS
 # This matches what git allows in a reference.
 _REVISION = re.compile(r"(?!.*\.\.)[^\s\x00-\x1f/~^:?*\[\\][^\s\x00-\x1f~^:?*\[\\]*")
 _HUB_NAME = re.compile(rf"\w[\w.-]*(/\w[\w.-]*)?(@{_REVISION.pattern})?", re.ASCII)
+_TAGGED_NAME = re.compile(r"(hf\.co/|huggingface\.co/)?([^/:@]+/[^/:@]+)(?::([^:@]+))?(@.*|)")
+LATEST_TAG = "latest"  # Ollama puts the host before a name, and then gives it this tag if it has none.
 # A model runs without these.
 _OPTIONAL_FILES = ("LICENSE", "NOTICE", CARD, "pytorch_model.bin.index.json", NAMED_TEMPLATES)
 _Answer = TypeVar("_Answer")
@@ -32,13 +34,22 @@ def is_hub_name(name: str) -> bool:
     return bool(_HUB_NAME.fullmatch(name)) and not ("/" in name and os.path.isdir(name.split("/")[0]))  # noqa: PTH112
 
 
+def split_tag(name: str) -> tuple[str, str] | None:
+    """Return the Hub name and the tag in OWNER/REPO:TAG, which may end in @REVISION, or None for another name."""
+    if not (found := _TAGGED_NAME.fullmatch(name)):
+        return None
+    host, repository, tag, revision = found.groups()
+    return (repository + revision, tag or LATEST_TAG) if (host or tag) and is_hub_name(repository + revision) else None
+
+
 def with_revision(model: str | os.PathLike[str], revision: str | None) -> str | os.PathLike[str]:
     """Return the model's name as NAME@REVISION, which every function that takes a Hub name understands."""
     if revision is None:
         return model
     if not isinstance(revision, str) or not _REVISION.fullmatch(revision):
         raise InputError(f"revision is {revision!r:.80}; give a branch, a tag or a commit, like 'main' or 'refs/pr/1'.")
-    if os.path.exists(as_path("The model", model)) or not isinstance(model, str) or not is_hub_name(model):  # noqa: PTH110
+    is_name = isinstance(model, str) and (is_hub_name(model) or split_tag(model))
+    if os.path.exists(as_path("The model", model)) or not isinstance(model, str) or not is_name:  # noqa: PTH110
         raise InputError(
             f"revision is {revision!r:.80}, but {model} is a local path, and only a model on the Hugging Face Hub "
             "has revisions. Leave it out."
@@ -109,6 +120,17 @@ def download(name: str, files: list[str], revision: str | None = None, cache: Pa
 
     logging.getLogger("huggingface_hub._snapshot_download").addFilter(_is_worth_logging)
     return _ask_hub(name, request)
+
+
+def downloaded(name: str) -> Path | None:
+    """Return the folder of a repository's files that were downloaded before, without asking the Hub."""
+    from huggingface_hub import snapshot_download
+
+    repository, _, revision = name.partition("@")
+    try:
+        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=[], local_files_only=True))
+    except (OSError, ValueError):
+        return None
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

@@ -1,8 +1,9 @@
 """Describe the folder of a PyTorch module: which files it carries, and which layer has which matrix."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from taut.errors import ModelError
 from taut.store.folder import MODULE, NAMED_TEMPLATES
@@ -33,17 +34,32 @@ class Contents:
     layers: dict[str, str]  # Names each packed layer's matrix.
     transposed: list[str]  # Lists the layers whose checkpoint stores [input][output].
     tensors: dict[str, str]  # Names the stored tensor of each other entry of the state dict.
+    stacks: dict[str, int] = field(default_factory=dict)  # Counts the experts of each tensor that was split up.
 
     def write(self, folder: Path) -> None:
-        (folder / MODULE).write_text(json.dumps(vars(self), indent=1) + "\n", encoding="utf-8")
+        entries = {key: value for key, value in vars(self).items() if value or key != "stacks"}
+        (folder / MODULE).write_text(json.dumps(entries, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path, matrices: set[str], tensors: set[str]) -> "Contents":
-        match read_object(folder / MODULE):
-            case {"layers": dict(layers), "transposed": list(transposed), "tensors": dict(kept), **rest} if not rest:
-                listed = [(layers.values(), matrices), (kept.values(), tensors), (transposed, layers)]
+        entries: dict[str, Any] = {"stacks": {}} | read_object(folder / MODULE)
+        match entries:
+            case {
+                "layers": dict(layers),
+                "transposed": list(transposed),
+                "tensors": dict(kept),
+                "stacks": dict(stacks),
+                **rest,
+            } if not rest and all(type(count) is int and count > 0 for count in stacks.values()):
+                experts = (f"{name}.{number}" for name, count in stacks.items() for number in range(count))
+                listed = [
+                    (layers.values(), matrices),
+                    (kept.values(), tensors),
+                    (transposed, layers),
+                    (experts, layers),
+                ]
                 if all(isinstance(name, str) and name in known for names, known in listed for name in names):
-                    return cls(layers, transposed, kept)
+                    return cls(layers, transposed, kept, stacks)
         raise ModelError(
             f"{folder / MODULE} is damaged: expected layers and tensors that the weights file has. {FETCH_AGAIN}"
         )

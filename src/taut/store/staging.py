@@ -25,7 +25,7 @@ def staged_folder(output: Path, *, force: bool, needed_bytes: int) -> Iterator[P
         with partial_folder(target) as staging:
             yield staging
             record_originals(staging)
-            _flush(*staging.rglob("*"), staging)
+            flush(*staging.rglob("*"), staging)
             if (check_destination(target, force=force) / MANIFEST).exists():
                 replace_model(staging, target)
             else:
@@ -41,7 +41,7 @@ def staged_file(output: Path) -> Iterator[Path]:
         remove_abandoned(target.parent, output.name)
         with partial_folder(target) as folder:
             yield (staging := folder / output.name)
-            _flush(staging)
+            flush(staging)
             with contextlib.suppress(OSError):  # A private file stays private when it is replaced.
                 shutil.copymode(target, staging)
             staging.replace(target)
@@ -149,7 +149,8 @@ def _remove_superseded_work(target: Path) -> None:
             remove_if_abandoned(work)
 
 
-def _flush(*paths: Path) -> None:
+def flush(*paths: Path) -> None:
+    """Wait until these files and folders are on disk."""
     for path in paths:
         with opened(path) as descriptor:
             flush_to_disk(descriptor)

@@ -13,13 +13,14 @@ import numpy as np
 
 from taut.errors import ModelError, OutputError
 from taut.interrupts import interruptible
-from taut.store.dtypes import DTYPES, raw_bytes
+from taut.store.dtypes import DTYPES, byte_runs, raw_bytes
 from taut.store.memory_copies import read_into_memory
 from taut.store.text import FETCH_AGAIN, parse_object, refuse_lfs_pointer
 from taut.system.files import large_temporary_folder
 from taut.system.memory import MemoryMap, map_file, page_out, prefer_huge_pages
 
 ALIGNMENT = 64
+PADDING = "padding."  # The tensors whose names start so only fill gaps.
 MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.
 
 
@@ -108,15 +109,23 @@ def _lay_out(tensors: Tensors, metadata: Mapping[str, str], aligned: bool) -> tu
     size = 0
     for name, tensor in tensors.items():
         # The format allows no gaps, so a gap is a tensor too.
-        gap = {f"padding.{len(order)}": np.zeros(-size % ALIGNMENT, np.uint8)} if aligned and size % ALIGNMENT else {}
+        gap = {f"{PADDING}{len(order)}": np.zeros(-size % ALIGNMENT, np.uint8)} if aligned and size % ALIGNMENT else {}
         for key, item in [*gap.items(), (name, tensor)]:
-            code = next(code for code, dtype in DTYPES.items() if dtype == item.dtype)
-            header[key] = {"dtype": code, "shape": item.shape, "data_offsets": [size, size + item.nbytes]}
+            header[key] = header_entry(item.dtype, item.shape, size, size + item.nbytes)
             size += item.nbytes
             order.append(item)
+    return encode_header(header, aligned=aligned), order
+
+
+def header_entry(dtype: np.dtype[Any], shape: tuple[int, ...], begin: int, end: int) -> dict[str, Any]:
+    code = next(code for code, known in DTYPES.items() if known == dtype)
+    return {"dtype": code, "shape": shape, "data_offsets": [begin, end]}
+
+
+def encode_header(header: Mapping[str, Any], *, aligned: bool) -> bytes:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % (ALIGNMENT if aligned else 8))
-    return len(text).to_bytes(8, "little") + text, order
+    return len(text).to_bytes(8, "little") + text
 
 
 def file_bytes(tensors: Tensors, metadata: Mapping[str, str]) -> int:
@@ -127,11 +136,11 @@ def file_bytes(tensors: Tensors, metadata: Mapping[str, str]) -> int:
 
 def tensors_as_bytes(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> np.ndarray:
     header, order = _lay_out(tensors, metadata, aligned=True)
-    return np.concatenate([np.frombuffer(header, np.uint8), *map(_bytes_of, order)])
+    return np.concatenate([np.frombuffer(header, np.uint8), *(raw_bytes(_made(tensor)) for tensor in order)])
 
 
-def _bytes_of(tensor: np.ndarray | Deferred) -> np.ndarray:
-    return raw_bytes(interruptible(tensor.make)() if isinstance(tensor, Deferred) else tensor)
+def _made(tensor: np.ndarray | Deferred) -> np.ndarray:
+    return interruptible(tensor.make)() if isinstance(tensor, Deferred) else tensor
 
 
 def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str], *, aligned: bool = True) -> None:
@@ -145,7 +154,8 @@ def _write(
 ) -> None:
     file.write(header)
     for tensor in order:
-        file.write(_bytes_of(tensor).data)
+        for run in byte_runs(_made(tensor)):
+            file.write(run.data)
         after_each()
 
 

@@ -22,6 +22,17 @@ _MARKS = {
 }
 
 
+def read_start(path: Path, advice: str) -> bytes:
+    """Return a binary file's first bytes, and refuse a Git LFS pointer. `advice` ends the error of a failed read."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as problem:
+        raise ModelError(f"Cannot read {path}: {problem.strerror}. {advice}") from None
+    refuse_lfs_pointer(path, start)
+    return start
+
+
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder.")

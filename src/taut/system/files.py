@@ -77,6 +77,8 @@ def status_changed_ns(path: Path) -> int:
 
 def user_cache_folder() -> Path:
     """Return taut's folder for files that it can make again. The folder may not exist yet."""
+    if own := os.environ.get("TAUT_CACHE_DIR"):  # XDG_CACHE_HOME would also move the Hub's downloads.
+        return Path(own).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "taut"
 
 

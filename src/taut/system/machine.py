@@ -6,6 +6,7 @@ Each function takes the `root` of the file system, so that a test can supply its
 import contextlib
 import os
 import re
+import resource
 from pathlib import Path
 
 
@@ -18,14 +19,16 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Return the bytes that this process can still take: the least that the machine and its cgroups allow."""
+    """Return the bytes that this process can still take: the least that the machine, cgroups and ulimit -m allow."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     limits += [1024 * size for size in _numbers(root / "proc/meminfo", r"^MemAvailable:\s+(\d+)")]
     for group in _cgroups(root):
         for folder, name in [("sys/fs/cgroup", "memory.max"), ("sys/fs/cgroup/memory", "memory.limit_in_bytes")]:
             taken = sum(_numbers(root / folder / group / "memory.stat", r"^(?:anon|total_rss) (\d+)"))
             limits += [limit - taken for limit in _numbers(root / folder / group / name, r"^(\d+)$")]
-    return min(limits)
+    if (resident := resource.getrlimit(resource.RLIMIT_RSS)[0]) != resource.RLIM_INFINITY:
+        limits.append(resident - 1024 * sum(_numbers(root / "proc/self/status", r"^RssAnon:\s+(\d+)")))
+    return max(0, min(limits))
 
 
 def _cpu_quotas(root: Path) -> list[int]:

@@ -2,7 +2,10 @@
 
 import contextlib
 import mmap
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    import numpy as np
 
 MemoryMap: TypeAlias = mmap.mmap
 
@@ -44,3 +47,22 @@ def page_out(mapped_file: MemoryMap) -> None:
     """Give a mapped file's resident pages back to the system. They are read again when they are next touched."""
     with contextlib.suppress(AttributeError, OSError):
         mapped_file.madvise(mmap.MADV_DONTNEED)
+
+
+def page_out_array(array: "np.ndarray") -> None:
+    """Give back the pages under an array, if it is a view of a mapped file. Leave any other array alone."""
+    # LAMMPS imports this module as it starts, and must not wait for NumPy.
+    import numpy as np
+    from numpy.lib.array_utils import byte_bounds
+
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if not isinstance(owner, mmap.mmap) or not array.size:
+        return
+    whole = np.frombuffer(owner, np.uint8)
+    if not whole.flags.writeable:  # Allocated memory would lose its contents.
+        start, stop = (address - whole.ctypes.data for address in byte_bounds(array))
+        start -= start % mmap.PAGESIZE
+        with contextlib.suppress(AttributeError, OSError):
+            owner.madvise(mmap.MADV_DONTNEED, start, stop - start)

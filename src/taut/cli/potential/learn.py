@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from taut.cli.options import Device, Json, Threads
-from taut.cli.output import note, print_json, print_rows, progress_display
+from taut.cli.output import print_json, print_rows
 from taut.cli.potential.options import Format, Key, named_keys
+from taut.report.terminal import note, progress_display
 
 Output = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 Variant = Annotated[

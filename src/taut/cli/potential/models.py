@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from taut.cli.options import Device, Json, Threads
-from taut.cli.output import note, print_json, print_rows
+from taut.cli.output import print_json, print_rows
 from taut.cli.potential.options import Charge, Format, Key, ModelName, Multiplicity, named_keys
 from taut.errors import check_integer, check_number
 from taut.kernels.choice import choose_device
+from taut.report.terminal import note
 from taut.store.hub import as_path
 
 

@@ -9,10 +9,11 @@ from typing import Annotated
 import typer
 
 from taut.cli.options import Device, Json, Threads
-from taut.cli.output import note, print_json, print_rows, progress_display
+from taut.cli.output import print_json, print_rows
 from taut.cli.potential.options import Charge, Format, ModelName, Multiplicity, Structure
 from taut.errors import InputError, OutputError, TautError, TautWarning, check_integer
 from taut.kernels.choice import choose_device
+from taut.report.terminal import note, progress_display
 from taut.store.hub import as_path
 
 

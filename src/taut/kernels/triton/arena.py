@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from taut.kernels.triton.launcher import Launcher
+from taut.kernels.triton.launcher import Launcher, download
 
 _LEAST_BYTES = 1 << 24
 _WORD_BYTES = 8
@@ -45,6 +45,16 @@ class GpuArena:
                     self._launcher.upload(side[sizes == size, None] // _WORD_BYTES) for side in (sources, targets)
                 )
                 words[new + within] = words[old + within]
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        data = np.empty(size, np.uint8)
+        with self._launcher.working():
+            download(self._bytes[start : start + size], data)
+        return data
+
+    def write(self, start: int, data: np.ndarray) -> None:
+        with self._launcher.working():
+            self._bytes[start : start + len(data)] = self._launcher.upload(data)
 
     def release(self, start: int, stop: int) -> None:
         """Do nothing, since a tensor cannot give back a part of itself."""

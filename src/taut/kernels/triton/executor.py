@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from taut.kernels.program import Record
-from taut.kernels.torch_steps import row_function
+from taut.kernels.torch_steps import mixing_function, row_function
 from taut.kernels.triton.attention import Attention
 from taut.kernels.triton.batch import Batch, Shape, flatten
 from taut.kernels.triton.launcher import Launcher, download
 from taut.kernels.triton.matrix import GpuMatrix
+from taut.kernels.triton.recurrence import recurrent_function, split_into_rounds
 
 _MOST_CAPTURED_ROWS = 64
 _LEAST_CAPTURED_NUMBERS = 1 << 16
@@ -37,7 +38,8 @@ class Program:
         self._widths: list[int] = []
         self._operations: list[Operation] = []
         self._limits: dict[str, int] = {}  # The tokens and positions that are looked up stay below these.
-        self._tables, self._can_capture = 0, True
+        self._can_capture = True
+        self._is_recurrent = False
         self._graphs: dict[Shape, Callable[[], Tensor]] = {}
         self._captured: tuple[Tensor, Tensor] | None = None  # The CUDA graphs read these numbers and this arena.
         with launcher.working():
@@ -93,12 +95,16 @@ class Program:
                 frequencies = torch.stack([*map(self._launcher.upload, tables)])
                 return lambda batch: _angles(batch, frequencies) * numbers["factor"]
             case "attend":
-                attention = Attention(self._launcher, record, self._tables)
-                self._tables += attention.kv_heads
-                return lambda batch, q, k, v, angles=None: attention(batch.cache, q, k, v, angles)
+                attention = Attention(self._launcher, record)
+                return lambda batch, *inputs: attention(batch.cache_for(inputs[0]), *inputs)
+            case "convolve" | "delta_rule" | "state_space":
+                self._can_capture, self._is_recurrent = False, True  # Its launches depend on which chunks close.
+                recur = recurrent_function(self._launcher, record)
+                return lambda batch, *inputs: recur(batch.rounds, *inputs)
             case "experts":
                 self._can_capture = False  # Its launches depend on the routing.
-                return lambda _, x: _mix(x, parts[0], parts[1:], numbers["chosen"], numbers["normalized"])
+                mix = mixing_function(record, lambda number, x: parts[1 + number].map(x), self._launcher.upload)
+                return lambda _, *inputs: mix(inputs[0], parts[0].map(inputs[-1]))
         function = row_function(record, self._launcher.upload)
         return lambda _, *inputs: function(*inputs)
 
@@ -132,7 +138,8 @@ class Program:
                 found = {0: self._replay(shape, torch.from_numpy(numbers), arena)}
             else:
                 given = {number: launcher.upload(array) for number, array in inputs.items()}
-                found = self._execute(shape.batch(launcher.upload(numbers), arena), shape.rows, given)
+                rounds = split_into_rounds(launcher, record) if self._is_recurrent else []
+                found = self._execute(shape.batch(launcher.upload(numbers), arena, rounds), shape.rows, given)
             for number, array in outputs.items():
                 if array.size:
                     download(found[number], array)
@@ -153,14 +160,3 @@ class Program:
 def _angles(batch: Batch, frequencies: Tensor) -> Tensor:
     angles = batch.positions[:, None] * frequencies.index_select(0, batch.is_long)
     return torch.cat([angles.cos(), angles.sin()], dim=1)
-
-
-def _mix(x: Tensor, router: Program, experts: list[Program], chosen: int, normalized: bool) -> Tensor:
-    shares, choices = router.map(x).softmax(dim=1).topk(chosen)
-    shares = shares / shares.sum(dim=1, keepdim=True) if normalized else shares
-    order, parts = choices.ravel().argsort(stable=True), x.new_empty(shares.numel(), x.shape[1])
-    counts = torch.bincount(choices.ravel(), minlength=len(experts)).tolist()
-    for expert, own in zip(experts, order.split(counts), strict=True):
-        if len(own):
-            parts[own] = expert.map(x[own // chosen])
-    return (parts.unflatten(0, shares.shape) * shares[..., None]).sum(dim=1)

@@ -37,7 +37,7 @@ class GpuMatrix:
         self._assembly, self._rounding, self._block = ["", ""], (0, 0, 0), 1
         self._channel_scales: Tensor | None = None
         scales_key = b""
-        if isinstance(matrix, GroupedMatrix):
+        if isinstance(matrix, GroupedMatrix) and repacked.arithmetic == "int8":
             self._rounding = matrix.grid.group, matrix.input_bits, matrix.wide_groups
             if launcher.is_native and repacked.source is products.CODES and matrix.grid.table:
                 shifts = 0, 4 * (repacked.bits == 4)  # Narrower codes are first joined from their planes.

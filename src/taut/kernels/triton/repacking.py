@@ -15,7 +15,9 @@ from taut.formats.levels import LevelMatrix
 from taut.formats.lossless import LosslessMatrix
 from taut.formats.masked import ListedMatrix, MaskedCodes, MaskedFloats, unpack_kept
 from taut.formats.matrix import Matrix
+from taut.formats.subblocks import SubblockMatrix
 from taut.formats.tiles import from_planes, from_quads, unpack_codes
+from taut.formats.transform import UNIT_INPUTS
 from taut.kernels.triton import products
 from taut.store.dtypes import BF16, to_bf16
 
@@ -118,6 +120,19 @@ def _grouped(matrix: GroupedMatrix) -> Repacked:
     return repacked
 
 
+def _subblocks(matrix: SubblockMatrix) -> Repacked:
+    """Keep groups of 32 on int8. The tensor cores take no fewer int8 inputs, so groups of 16 are multiplied in BF16."""
+    grid, rows = matrix.grid, slice(matrix.outputs)
+    if grid.group == UNIT_INPUTS:
+        return _grouped(matrix)
+    repacked, offsets = Repacked.of(products.CODES, matrix.inputs, grid.group), matrix.group_offsets(ALL_TILES)
+    repacked.add_codes(unpack_codes(matrix.codes)[rows], grid.bits)
+    repacked.add_groups(grid.group, matrix.group_scales(ALL_TILES)[rows], None if offsets is None else offsets[rows])
+    lowest = grid.levels[0] if matrix.counts_from_zero and not grid.table else 0
+    repacked.arrays["table"], repacked.scale = grid.levels - lowest, matrix.scale
+    return repacked
+
+
 def _levels(matrix: LevelMatrix) -> Repacked:
     if matrix.grid.scaling == "cubic":
         raise _refuse(f"{matrix.label} weights")
@@ -172,6 +187,7 @@ _REPACKERS: dict[type[Matrix], Callable[[Any], Repacked]] = {
     GroupedMatrix: _grouped,
     ShiftedMatrix: _grouped,
     SteppedMatrix: _grouped,
+    SubblockMatrix: _subblocks,
     MaskedCodes: _grouped,
     LevelMatrix: _levels,
     LosslessMatrix: _lossless,

@@ -33,13 +33,16 @@ def openings(
 
 
 def sample_texts(
-    engine: Engine, starts: list[list[int]], size: int, advance: Callable[[float], None]
+    engine: Engine, starts: list[list[int]], size: int, advance: Callable[[float], None], room: int = _KV_CACHE_BYTES
 ) -> list[list[int]]:
-    """Continue the texts at temperature 1, in batches, until each has `size` tokens."""
+    """Continue the texts at temperature 1, in batches, until each has `size` tokens.
+
+    A batch's state takes at most `room` bytes. The size of the batches does not change the texts.
+    """
     texts = [start[: size // 2] for start in starts]
     advance(0.0)
     samplers = [Sampler(Sampling(temperature=1.0, seed=index)) for index in range(len(texts))]
-    batch_size = max(1, _KV_CACHE_BYTES // engine.bytes_for(size))
+    batch_size = max(1, min(_KV_CACHE_BYTES, room) // engine.bytes_for(size))
     for batch in np.array_split(np.arange(len(texts)), -(-len(texts) // batch_size)):
         sequences = {index: engine.new_sequence() for index in batch.tolist()}
         while sequences:

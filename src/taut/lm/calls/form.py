@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from itertools import takewhile
 from typing import Any
 
+from taut.lm.text import harmony
 from taut.lm.text.reasoning import TAG
 
 Call = tuple[str, dict[str, Any]]  # Holds a function's name and its arguments.
@@ -95,16 +96,16 @@ class CallForm:
         return found[0] if (found := re.match(TAG, word)) else word
 
     def write(self, calls: Sequence[Call]) -> str:
-        bodies = [
-            "".join(
-                {Field.NAME: name, Field.ID: str(number), Field.ARGUMENTS: self._written(arguments)}[part]
-                if isinstance(part, Field)
-                else part
-                for part in self.body
-            )
-            for number, (name, arguments) in enumerate(calls)
-        ]
+        bodies = [self._body(name, number, self._written(given)) for number, (name, given) in enumerate(calls)]
         return self.opening + (self.separator or self.closing + self.opening).join(bodies) + self.closing
+
+    def spell(self, name: str, arguments: str) -> str:
+        """Write one call, whose arguments are text already."""
+        return self.opening + self._body(name, 0, arguments) + self.closing
+
+    def _body(self, name: str, number: int, arguments: str) -> str:
+        fields = {Field.NAME: name, Field.ID: str(number), Field.ARGUMENTS: arguments}
+        return "".join(fields[part] if isinstance(part, Field) else part for part in self.body)
 
     def _written(self, arguments: Mapping[str, Any]) -> str:
         """Write arguments in one of `FORMS_BY_MARKER`. Every other form is written by its template."""
@@ -122,6 +123,13 @@ def _json_form(opening: str, separator: str, closing: str) -> CallForm:
 _TAGGED = _json_form("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
 _PYTHON = Pairs("(", ", ", "", "(", '="', '"', "=", "")
 BARE = _json_form("", "; ", "")
+# Harmony's headers have several spellings, and a reply's parser reduces them to this one.
+HARMONY = CallForm(
+    f"{harmony.CHANNEL}{harmony.COMMENTARY} to={harmony.FUNCTIONS}",
+    (Field.NAME, harmony.MESSAGE, Field.ARGUMENTS),
+    None,
+    "",
+)
 # Some templates show tools but no earlier calls. Their form is chosen by a marker in the prompt or the tokenizer.
 FORMS_BY_MARKER = {
     "<|tool_call_start|>": CallForm(
@@ -135,6 +143,7 @@ FORMS_BY_MARKER = {
 COMMON = (
     _TAGGED,
     _json_form("<|tool_call|>", ", ", "<|/tool_call|>"),
+    _json_form("<|python_start|>", "; ", "<|python_end|>"),
     *(_json_form(marker, "; ", "") for marker in ("[TOOL_CALLS]", "<|python_tag|>", "functools")),
     BARE,
 )

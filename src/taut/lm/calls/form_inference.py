@@ -109,9 +109,11 @@ def _with_separator(form: CallForm, one: str, two: str) -> CallForm:
     """Find the separator from a sample with two calls, which are equally long except for their names."""
     length = len(one) - len(form.opening) - len(form.closing)
     second = length + (len(NAMES[1]) - len(NAMES[0])) * form.body.count(Field.NAME)
-    if not two.startswith(one[: len(form.opening) + length]) or not two.endswith(form.closing):
+    start, end = len(form.opening) + length, two.rfind(form.closing)
+    if not two.startswith(one[:start]) or end < start + second:
         return form
-    return replace(form, separator=two[len(form.opening) + length : len(two) - len(form.closing) - second])
+    # DeepSeek V3's first template closes the list only if it has several calls.
+    return replace(form, separator=two[start : end - second], closing=two[end:])
 
 
 def own_part(sample: str, answer: str, prompt: str, placeholder: str) -> str:

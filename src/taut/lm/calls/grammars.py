@@ -7,6 +7,7 @@ from taut.errors import InputError
 from taut.lm.calls.form import CallForm, Field, Pairs
 from taut.lm.calls.lark import ANY_TEXT, Lark, exactly, regex
 from taut.lm.calls.schemas import Schema, alternatives, resolved, with_definitions
+from taut.lm.text import harmony
 from taut.lm.text.reasoning import Reasoning
 
 _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
@@ -36,9 +37,12 @@ class ReplyFormat:
     several_calls: bool = False
     reasoning: Reasoning | None = None  # Allows reasoning between these markers first.
     is_reasoning: bool = False  # The prompt has already opened the reasoning.
+    channel: str | None = None  # A reply in the Harmony format begins in this channel, or with a header if it is "".
 
 
 def write_grammar(lark: Lark, reply_format: ReplyFormat) -> str:
+    if reply_format.channel is not None:
+        return lark.grammar(_harmony_reply(lark, reply_format))
     form, space = reply_format.form, lark.rule('(" " | "\\n"){0,3}')
     if form and reply_format.free_text:
         return lark.grammar(_free_reply(lark, form, reply_format))
@@ -60,6 +64,34 @@ def write_argument_grammar(lark: Lark, functions: Mapping[str, Schema]) -> str:
     return lark.grammar(
         " | ".join(f"{lark.literal(name + ' ')} {lark.json(schema)}" for name, schema in functions.items())
     )
+
+
+def _harmony_reply(lark: Lark, reply_format: ReplyFormat) -> str:
+    """Match reasoning, and then an answer or one call. Only a reply that may be free text can have a preamble."""
+
+    def one_of(*texts: str) -> str:
+        return f"({' | '.join(map(lark.literal, texts))})"
+
+    answers = [] if reply_format.content is None else [lark.json(reply_format.content)]
+    answers += [lark.without(harmony.END)] if reply_format.free_text else []
+    if reply_format.channel and answers:
+        return " | ".join(answers)
+    channels = [harmony.CHANNEL + name for name in (harmony.COMMENTARY, harmony.ANALYSIS)]
+    data_type = one_of(f" {harmony.CONSTRAIN}json", f"{harmony.CONSTRAIN}json", " json")
+    opening = f"{data_type}? {lark.literal(harmony.MESSAGE)}"
+    last = [f"{lark.literal(harmony.CHANNEL + harmony.FINAL)} {opening} {answer}" for answer in answers]
+    for name, schema in reply_format.functions.items():
+        recipient = f" to={harmony.FUNCTIONS}{name}"
+        header = one_of(*(channel + recipient for channel in channels), recipient + channels[0])
+        last.append(f"{header} {opening} {lark.json(schema)}")
+    rest = f"{lark.literal(harmony.MESSAGE)} {lark.until(harmony.END)} {lark.literal(harmony.START + 'assistant')}"
+    if reply_format.channel:  # A call is required, so the message that the prompt left open ends here.
+        first = lark.literal(harmony.NEXT_MESSAGE)
+    elif reply_format.free_text:
+        first = f"({one_of(*channels)} {rest})*"
+    else:
+        first = f"({lark.literal(channels[1])} {rest})?" if reply_format.reasoning else ""
+    return f"{first} ({' | '.join(last)})"
 
 
 def _between_tokens(lark: Lark, marker: str, text: str, barred: str = "") -> str:

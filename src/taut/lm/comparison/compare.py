@@ -13,6 +13,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from taut.errors import InputError, TautWarning
+from taut.graph.attention import ProjectHeads
 from taut.graph.plan import Experts
 from taut.graph.steps import Embed, Project
 from taut.kernels.cpu import choose_cpu
@@ -66,7 +67,7 @@ def compare_recipes(
     file = None if calibration is None else as_path("The calibration file", calibration)
     path = None if text is None else as_path("--text", text)
     check_file_destination(destination, force=force, inputs=(file, path))
-    compressor = LanguageModelCompressor(open_source(model), file, cpu, progress)
+    compressor = LanguageModelCompressor(open_source(model), file, cpu, progress, text_only=True)
     scored = _read_scored(compressor, path, chunks, file) if path else None
     compressor.check_finite()
     jobs = {name: check_job(compressor, choice) for name, choice in choices.items()}
@@ -185,10 +186,13 @@ class _Trials:
         """Return each matrix's relative error. It is the median over tokens, since a few are far larger than most."""
         text, values = self.scored.chunks[0][:_ERROR_TOKENS], self._original_values
         layers: list[dict[str, float]] = [{}]
+        number = None  # The embeddings come before the first layer, and the head after the last.
         for step in self._source.plan.steps:
-            if not isinstance(step, Project | Embed | Experts):
+            if not isinstance(step, Project | ProjectHeads | Embed | Experts):
                 continue
-            if isinstance(step, Project) and step.linears[0].role in ("query", "qkv", "head"):
+            first = step.router if isinstance(step, Experts) else step.matrices[0]
+            if not isinstance(step, Embed) and first.layer != number:
+                number = first.layer
                 layers.append({})
             errors = output_errors(step, model.weights, text, values, self._device)
             for (name, error), output in zip(errors.items(), step.outputs, strict=True):

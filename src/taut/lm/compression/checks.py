@@ -1,5 +1,8 @@
 """Check a model's tensors before and after it is compressed."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+
 import numpy as np
 import xxhash
 
@@ -8,33 +11,51 @@ from taut.formats.stored import describe_matrices
 from taut.graph.weights import Weights
 from taut.lm.exchange.hf_checkpoint import original_tensors
 from taut.lm.models.source import Source
-from taut.store.dtypes import raw_bytes, same_bits
-from taut.store.slabs import slabs
+from taut.lm.models.towers import tower_tensors
+from taut.report.progress import Advance
+from taut.store.dtypes import BF16, FLOATS, byte_runs, same_bits
 from taut.store.tensor_file import Deferred
 
 
-def check_finite(source: Source) -> None:
-    linears = [linear for name, linear in source.plan.linears().items() if name not in source.weights.packed]
-    tensors = [(linear.tensor, source.weights.dense(linear)) for linear in linears]
-    tensors += [
-        (name, np.atleast_2d(source.weights.tensor(name, *shape))) for name, shape in source.plan.plain_tensors()
-    ]
-    for name, tensor in tensors:
-        if not all(np.isfinite(slab).all() for _, slab in slabs(tensor)):
-            raise ModelError(
-                f"The tensor {name} of {source.name} holds NaN or infinity, and only finite weights can be rounded or "
-                "scored. Use an undamaged checkpoint."
-            )
-        source.weights.checkpoint.release()
+@dataclass(frozen=True)
+class Scan:
+    """This is what one pass over a checkpoint's tensors finds."""
+
+    checksum: str
+    not_finite: list[str]  # These are the stored names of the tensors that hold NaN or infinity.
 
 
-def checksum_of(source: Source) -> str:
-    checksum = xxhash.xxh3_64()
-    for name, tensor in source.weights.checkpoint.tensors.items():
+def scan(source: Source, advance: Advance = lambda _: None) -> Scan:
+    checksum, not_finite, tensors = xxhash.xxh3_64(), {}, source.weights.checkpoint.tensors
+    total, done = sum(tensor.nbytes for tensor in tensors.values()), 0
+    for name, tensor in tensors.items():
+        advance(done / total)
         checksum.update(ascii((name, tensor.dtype, tensor.shape)).encode())
-        checksum.update(raw_bytes(tensor).data)
-        source.weights.checkpoint.release()
-    return checksum.hexdigest()
+        for run in byte_runs(tensor):
+            checksum.update(run.data)
+            if tensor.dtype in FLOATS and not is_finite(run.view(tensor.dtype)):
+                not_finite[name] = True
+        done += tensor.nbytes
+    source.weights.release()
+    advance(1.0)
+    return Scan(checksum.hexdigest(), [*not_finite])
+
+
+def is_finite(values: np.ndarray) -> bool:
+    if values.itemsize > 2:
+        return bool(np.isfinite(values).all())
+    infinity = 0x7F80 if values.dtype == BF16 else 0x7C00  # Every larger code of the same sign is a NaN.
+    return bool(values.view(np.int16).max() < infinity and values.view(np.uint16).max() < 0x8000 + infinity)
+
+
+def check_finite(source: Source, found: Scan) -> None:
+    plan, weights = source.plan, source.weights
+    names = [*(linear.tensor for linear in plan.linears().values()), *(name for name, _ in plan.plain_tensors())]
+    if name := next((name for name in names if weights.stored_name(name) in found.not_finite), None):
+        raise ModelError(
+            f"The tensor {name} of {source.name} holds NaN or infinity, and only finite weights can be rounded or "
+            "scored. Use an undamaged checkpoint."
+        )
 
 
 def check_compressible(source: Source) -> None:
@@ -47,34 +68,28 @@ def check_compressible(source: Source) -> None:
         raise ModelError(f"{source.name} has a context of {source.plan.context} tokens; calibration needs at least 4.")
 
 
-def check_unquantized(source: Source) -> None:
-    if method := source.quantized_with:
-        raise ModelError(
-            f"{source.name} is already quantized, with {method}, and rounding it again would add to its error. "
-            "Give `taut compress` no recipe or budget, to repack it as it is, or give it the original."
-        )
+def check_same_codes(original: Source, weights: Weights, names: Iterable[str]) -> None:
+    """Check that these matrices, which were already quantized, read back unchanged."""
+    for name in names:
+        before, facts = describe_matrices({name: original.weights.packed[name]})
+        after, found = describe_matrices({name: weights.packed[name]})
+        if facts != found or not all(same_bits(before[key], after[key]) for key in before):
+            raise misread(name)
+        original.weights.release()
 
 
-def check_same_codes(original: Source, weights: Weights) -> None:
-    """Check that the matrices that were already quantized read back unchanged."""
-    for name, matrix in original.weights.packed.items():
-        if name in weights.packed:
-            before, facts = describe_matrices({name: matrix})
-            after, found = describe_matrices({name: weights.packed[name]})
-            if facts != found or not all(same_bits(before[key], after[key]) for key in before):
-                raise _misread(name)
-
-
-def _misread(name: str) -> ModelError:
+def misread(name: str) -> ModelError:
     return ModelError(f"{name} did not read back as it was written. Check the disk and the memory, and try again.")
 
 
 def check_same_bits(original: Source, weights: Weights) -> None:
     """Compare every tensor of the written file with the original. A lossless recipe is not scored on text."""
-    found = original_tensors(original.plan, weights)
+    found, towers = original_tensors(original.plan, weights), tower_tensors(original, original.weights.checkpoint)
     for name, tensor in original.weights.checkpoint.tensors.items():
+        if name in towers:
+            continue
         kept = found[name]
         if not same_bits(kept.make() if isinstance(kept, Deferred) else kept, tensor):
-            raise _misread(name)
+            raise misread(name)
         original.weights.checkpoint.release()
         weights.checkpoint.release()

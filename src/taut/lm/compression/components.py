@@ -11,8 +11,8 @@ from taut.kernels.device import Device
 from taut.lm.documents.reading import spread
 from taut.lm.measure.spectra import Moment, Sides, attention_steps, keys_and_values
 from taut.lm.models.source import Source
-from taut.lm.state.kvtc import FIRST_EXACT
 from taut.lm.state.layout import SIDES
+from taut.lm.state.offloaded import FIRST_EXACT
 
 BITS = 1.5  # Each number gets this many bits on average, before DEFLATE.
 # Restoring a token costs this many multiply-adds for each coded component, and an eigenbasis costs its cube.
@@ -27,7 +27,10 @@ def fit_components(
     source: Source, chunks: list[list[int]], device: Device, advance: Callable[[float], None], bits: float = BITS
 ) -> dict[str, np.ndarray]:
     layers = attention_steps(source.plan)
-    width = layers[0].heads.kv * layers[0].heads.size
+    if not layers:
+        return {"layers": np.zeros(0, np.int32)}
+    widths = np.array([[step.heads.kv * size for size in step.heads.sizes] for step in layers])
+    width = int(widths.max())
     blocks = np.array_split(np.arange(len(layers)), -(-len(layers) // max(1, _MOST_WIDTH // width)))
     texts, tensors = spread(chunks, _TEXTS), {"layers": np.array([len(block) for block in blocks], np.int32)}
     places = list(np.ndindex(len(blocks), len(SIDES)))
@@ -43,7 +46,7 @@ def fit_components(
         def report(share: float, first: int = first, count: int = len(own)) -> None:
             advance((first + share * count) / len(places))
 
-        moments = {place: Moment(len(blocks[place[0]]) * width, np.float32) for place in own}
+        moments = {place: Moment(widths[blocks[place[0]], place[1]].sum(), np.float32) for place in own}
         held_out: dict[tuple[int, ...], list[np.ndarray]] = {place: [] for place in own}
         for number, found in enumerate(keys_and_values(source, texts, device, lambda share: report(share / 2))):
             for place, moment in moments.items():
@@ -53,19 +56,22 @@ def fit_components(
                 if number >= _HELD_OUT or len(texts) <= 2 * _HELD_OUT:
                     moment.add(rows)
         for done, (number, side) in enumerate(own, 1):
-            parts = _fit(moments.pop((number, side)), np.vstack(held_out[number, side]), width, bits)
+            rows = np.vstack(held_out[number, side])
+            parts = _fit(moments.pop((number, side)), rows, widths[blocks[number], side], bits)
             tensors |= {f"{number}.{SIDES[side]}.{name}": part for name, part in parts.items()}
             report(0.5 + 0.5 * done / len(own))
     return tensors
 
 
-def _fit(moment: Moment, held_out: np.ndarray, layer_width: int, bits: float) -> dict[str, np.ndarray]:
+def _fit(moment: Moment, held_out: np.ndarray, layer_widths: np.ndarray, bits: float) -> dict[str, np.ndarray]:
     """Fit one basis. Layers are scaled to unit variance, or the late and far larger ones would take all the bits."""
     means, covariance = (moment.sum / moment.count).astype(np.float32), moment.gram / np.float32(moment.count)
     covariance -= np.outer(means, means)
-    variances = np.diag(covariance).reshape(-1, layer_width).mean(axis=1)
-    floors = 1e-4 * np.square(means).reshape(-1, layer_width).mean(axis=1) + 1e-30
-    spreads = np.repeat(np.sqrt(np.maximum(variances, floors)), layer_width)
+    variances, squares = (
+        np.array([own.mean() for own in np.split(numbers, layer_widths.cumsum()[:-1])])
+        for numbers in (np.diag(covariance), np.square(means))
+    )
+    spreads = np.repeat(np.sqrt(np.maximum(variances, 1e-4 * squares + 1e-30)), layer_widths)
     covariance /= np.outer(spreads, spreads)
     basis = interruptible(lapack.eigh)(covariance)[1].T[::-1].copy()
     errors = measure_runs((held_out - means) / spreads @ basis.T)

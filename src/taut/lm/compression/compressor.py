@@ -1,57 +1,77 @@
 """Take a language model that the engine runs through the steps of the compression pipeline."""
 
+import json
 import shutil
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from taut.errors import ModelError, TautWarning
+from taut.fit.method import Method
+from taut.fit.rotated import Rotated
 from taut.formats.matrix import Matrix
 from taut.graph.weights import Weights
 from taut.kernels.device import Device
 from taut.lm.compression.cache_files import write_cache_file
 from taut.lm.compression.checks import (
+    Scan,
     check_compressible,
     check_finite,
     check_same_bits,
     check_same_codes,
-    check_unquantized,
-    checksum_of,
+    scan,
 )
-from taut.lm.compression.fitting import fit_model
+from taut.lm.compression.column_orders import with_gguf_orders
+from taut.lm.compression.fitting import fit_model, fitting_order
+from taut.lm.compression.kept import check_something_is_left, describe_quantization, kept_outlines
+from taut.lm.compression.measuring import module_fields, source_bytes, speedup, token_rates
+from taut.lm.compression.memory import fits_in_memory
 from taut.lm.compression.packaging import carried_bytes, weights_bytes, write_small_files, write_weights
 from taut.lm.compression.rewrites import apply_rewrite, plan_after
+from taut.lm.compression.scoring import compare
 from taut.lm.compression.sensitivity import probe_losses
-from taut.lm.compression.texts import DRAFT, Text, Texts
+from taut.lm.compression.texts import Text, Texts
+from taut.lm.compression.towers import TowerPacker
+from taut.lm.compression.zeros import check_zeros
 from taut.lm.documents.reading import read_documents
-from taut.lm.generate.engine import Engine
-from taut.lm.measure.evaluation import Quality, compare
-from taut.lm.measure.speed import measure_speed
+from taut.lm.measure.evaluation import Quality
+from taut.lm.models.former_modules import layer_names, model_class, tower_layer_names, was_module
 from taut.lm.models.source import CACHE_FILES, Source, packed_weights
+from taut.lm.state.suitability import check_suitable
+from taut.recipes.allocator import Allocator
 from taut.recipes.assignment import Assignment, Inventory
 from taut.recipes.catalogue import DEFAULT_RECIPE, RECIPES
 from taut.recipes.choice import Budget
 from taut.recipes.compressor import Compressor, Fitted
-from taut.recipes.recipe import TABLES, Recipe
-from taut.recipes.rewrites import Rewrite
-from taut.recipes.zeros import count_zeros, is_pruned, spread_sample, warn_of_lost_zeros
+from taut.recipes.recipe import Recipe, tower_method
+from taut.recipes.rewrites import Balance, Rewrite
 from taut.report.cards import most_label_bytes
 from taut.report.progress import Advance, Progress
 from taut.report.reports import Report, public_name
 from taut.store.dtypes import BF16
-from taut.store.folder import WEIGHTS
+from taut.store.folder import TOWERS, WEIGHTS
 from taut.store.tensor_file import TensorFile
 from taut.store.workspace import key_of
+from taut.system import machine
 
 _LOSSLESS_BF16_SHARE = 0.72  # BF16 weights shrink to about this share of their size.
+_SPARE_DISK = 1.1  # A recipe's bits leave out the scales, and the matrices that it widens.
+_MODULE_FIELD_BYTES = 500  # A report's fields from a ModuleReport, and its lines on the towers, take less than this.
 
 
 @dataclass(frozen=True)
 class FittedModel(Fitted):
     source: Source  # Any rewrite has been applied to it.
     weights: Weights
+    towers: Path | None  # This is their finished file.
+
+    @property
+    def other_bytes(self) -> int:
+        return self.towers.stat().st_size if self.towers else 0
 
 
 class LanguageModelCompressor(Compressor[FittedModel]):
@@ -64,44 +84,98 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         device: Device,
         progress: Progress,
         cache_methods: Sequence[str] = (),
+        *,
+        text_only: bool = False,
     ) -> None:
         documents = read_documents(calibration) if calibration else None
         check_compressible(source)
+        for method in cache_methods:
+            check_suitable(source, method)
         self.source, self.device, self.progress = source, device, progress
         self.name, self.public_name = source.name, public_name(source.name, source.folder, is_local=source.is_local)
-        self.weight_count, self.source_bytes = source.plan.weight_count(), _source_bytes(source)
-        self.default_recipe = RECIPES["lossless" if source.quantized_with else DEFAULT_RECIPE]
-        self.texts = Texts(source, calibration, documents)
-        self._cache_methods = cache_methods
+        self._towers = TowerPacker(source, text_only=text_only)
+        self.weight_count = source.plan.weight_count() + self._towers.weight_count
+        self.source_bytes = source_bytes(source) + self._towers.source_bytes
+        self.default_recipe = RECIPES["lossless" if source.quantized_with and not source.is_release else DEFAULT_RECIPE]
+        self._was_module = was_module(source.config)
+        self._kept = kept_outlines(source)
+        self._is_large = not fits_in_memory(self.source_bytes)
+        self.texts = Texts(source, self._kept, calibration, documents)
+        self._calibration, self._cache_methods = calibration, cache_methods
         self._cache_files: list[Path] = []
-        self._known_finite = False
 
     def check_recipe(self, recipe: Recipe) -> None:
         if recipe is not RECIPES["lossless"]:
-            check_unquantized(self.source)
+            check_something_is_left(self.source, self._kept)
+        elif self.source.quantized_with and self._calibration and not self._cache_methods:
+            problem = f"{self.name} is only repacked, so the calibration text {self._calibration} is not used."
+            warnings.warn(problem, TautWarning, stacklevel=2)
+        if self._kept and recipe.rewrite and recipe.rewrite.is_optional:
+            problem = (
+                f"{recipe.name} does not balance the channels of {self.name}, since some of its matrices are kept."
+            )
+            warnings.warn(problem, TautWarning, stacklevel=2)
+        elif self._kept and recipe.rewrite:
+            raise ModelError(
+                f"{self.name} is already quantized, with {self.source.quantized_with}, and {recipe.name} would have to "
+                "change those matrices and round them again. Choose another recipe, or give it the original."
+            )
+        elif self._is_large and recipe.rewrite and recipe.rewrite != Balance(0):
+            warnings.warn(
+                f"{recipe.name} holds the matrices that it changes in memory, and {self.name} may be too large for "
+                "that. If memory runs out, choose another recipe.",
+                TautWarning,
+                stacklevel=2,
+            )
 
     def check_budget(self, budget: Budget) -> None:
-        check_unquantized(self.source)
+        check_something_is_left(self.source, self._kept)
 
     def inventory(self, rewrite: Rewrite | None = None) -> Inventory:
-        return Inventory.of_plan(plan_after(rewrite, self.source))
+        inventory = Inventory.of_plan(plan_after(rewrite, self.source)).without(self._kept)
+        if not self._was_module:
+            return inventory
+        names = {name: layer_names(self.source.config, linear) for name, linear in inventory.linears().items()}
+        names |= {name: tower_layer_names(name) for name in self._towers.linears}
+        return replace(inventory, towers=[*self._towers.linears.values()], other_names=names)
 
     def check_weights(self, packed_bytes: int | None) -> int:
+        # The matrices are on the disk twice at the end: as they were saved one by one, and in the weights file.
         if packed_bytes is None:
             first = next(iter(self.source.plan.linears().values()))
             shrinks = not self.source.quantized_with and self.source.weights.dense(first).dtype == BF16
-            return int(2 * self.source_bytes * (_LOSSLESS_BF16_SHARE if shrinks else 1))
-        self.check_finite()
-        return max(2 * packed_bytes, 0 if self.texts.held_out.chunks else self.weight_count * DRAFT.bits // 8)
+            needed = int(2 * self.source_bytes * (_LOSSLESS_BF16_SHARE if shrinks else 1))
+        else:
+            drafts = self.texts.can_sample and not self.texts.held_out.chunks
+            written = int(_SPARE_DISK * packed_bytes) + sum(matrix.nbytes for matrix in self._kept.values())
+            written += self._towers.source_bytes // 2
+            needed = max(2 * written, self.texts.draft_bytes if drafts else 0)
+        if self._is_large:
+            warnings.warn(
+                f"{self.name} takes {self.source_bytes / 1e6:,.0f} MB, and {machine.available_memory() / 1e6:,.0f} MB "
+                "of memory is available, so it is read a few layers at a time. The run needs about "
+                f"{needed / 1e6:,.0f} MB of disk beside its output.",
+                TautWarning,
+                stacklevel=2,
+            )
+        if packed_bytes is not None:
+            self.check_finite()
+        return needed
+
+    @cached_property
+    def _scan(self) -> Scan:
+        return (
+            scan(self.source, partial(self.progress, "Checking the weights")) if self._is_large else scan(self.source)
+        )
 
     def check_finite(self) -> None:
-        if not self._known_finite:
-            check_finite(self.source)
-            self._known_finite = True
+        check_finite(self.source, self._scan)
+        self._towers.check_finite()
 
     def key(self) -> str:
         texts = self.texts.fitting.chunks, self.texts.held_out.chunks, self.texts.openings()
-        return key_of(checksum_of(self.source), self.source.config.values, texts, version("taut"), self.device.tier)
+        checksums = self._scan.checksum, self._towers.checksum()
+        return key_of(*checksums, self.source.config.values, texts, version("taut"), self.device.tier)
 
     def prepare(self, work: Path) -> None:
         self._cache_files = [work / CACHE_FILES[method] for method in self._cache_methods]
@@ -117,30 +191,60 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         return self.texts.fitting.chunks
 
     def folder_bytes(self, matrices: Mapping[str, Matrix], *, exact: bool = False) -> int:
-        names = self.public_name, self.texts.fitting.origin, *(path.name for path in self._cache_files)
+        quantization = describe_quantization(self.source, self._kept) or ""
+        names = self.public_name, self.texts.fitting.origin, quantization, *(path.name for path in self._cache_files)
         small_files = carried_bytes(self.source) + sum(path.stat().st_size for path in self._cache_files)
-        return weights_bytes(self.source, matrices, whole=exact) + small_files + most_label_bytes(*names)
+        small_files += _MODULE_FIELD_BYTES + len(json.dumps(model_class(self.source.config))) if self._was_module else 0
+        # The order decides how many digits the header's offsets have.
+        matrices = {name: matrices.get(name) or self._kept[name] for name in fitting_order(self.source.plan)}
+        whole = exact and not self.source.quantized_with
+        return weights_bytes(self.source, matrices, whole=whole) + small_files + most_label_bytes(*names)
+
+    def other_bytes(self, limit: int) -> int:
+        return self._towers.most_bytes(self._tower_method(limit)) if self._towers.weight_count else 0
+
+    def _tower_method(self, limit: int | None) -> Rotated:
+        """Return the towers' method under a budget. The KL divergence on text ignores them, so max_kl gives 8 bits."""
+        if limit is None:
+            return tower_method(8)
+        least = Allocator(self.inventory(), self.widths, self.folder_bytes).least_bytes
+        return self._towers.method_within(limit, self.source.plan.weight_count(), least)
+
+    def _tower_methods(self, assignment: Assignment) -> Mapping[str, Method]:
+        return assignment.towers or dict.fromkeys(self._towers.linears, self._tower_method(assignment.max_bytes))
+
+    def _fit_towers(self, assignment: Assignment, work: Path) -> Path | None:
+        if not self._towers.weight_count:
+            return None
+        methods = self._tower_methods(assignment)
+        if not (path := work / f"towers-{key_of(methods)}.safetensors").exists():
+            self._towers.write(methods, path, self.device, partial(self.progress, "Packing the towers"))
+        return path
 
     def probe_losses(self, work: Path) -> dict[str, float]:
-        return probe_losses(self.source, self.calibration_chunks(work), work / "probe", self.device.host, self.progress)
+        return probe_losses(
+            self.source, self._kept, self.calibration_chunks(work), work / "probe", self.device.host, self.progress
+        )
 
     def fit(self, assignment: Assignment, work: Path, suffix: str = "") -> FittedModel:
         source = self.source
-        if assignment.rewrite:
+        if assignment.rewrite and not self._kept:
             chunks, advance = self.calibration_chunks(work), partial(self.progress, "Rewriting")
             source = apply_rewrite(assignment.rewrite, source, chunks, self.device, advance)
         if not assignment.is_exact:
             self.texts.complete(fitting=assignment.needs_inputs, work=work, device=self.device, progress=self.progress)
         # A rewrite that is done again may come out otherwise, as when an eigenvector changes its sign.
-        folder = work / key_of(assignment, assignment.rewrite and checksum_of(source))
+        folder = work / key_of(assignment, assignment.rewrite and scan(source).checksum)
         chunks = self.texts.fitting.chunks if assignment.needs_inputs else []
         advance = partial(self.progress, f"Compressing{suffix}")
-        weights = fit_model(source, assignment.methods, chunks, folder, self.device, advance)
-        return FittedModel(assignment, weights.packed, folder, source, weights)
+        weights = fit_model(source, with_gguf_orders(source, assignment.methods), chunks, folder, self.device, advance)
+        return FittedModel(
+            assignment, dict(weights.packed), folder, source, weights, self._fit_towers(assignment, work)
+        )
 
     def measure_kl(self, fitted: FittedModel, stage: str) -> float:
-        engine = Engine(fitted.source.plan, fitted.weights, self.device)
-        return self._quality(engine, partial(self.progress, stage)).kl
+        self.progress(stage, 0.0)
+        return self._quality(replace(fitted.source, weights=fitted.weights), partial(self.progress, stage))[0].kl
 
     def write(self, fitted: FittedModel, folder: Path) -> dict[str, dict[str, Any]]:
         whole = fitted.assignment.is_exact and not self.source.quantized_with
@@ -148,44 +252,37 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         fitted.weights.checkpoint.release()
         for path in self._cache_files:
             shutil.copyfile(path, folder / path.name)
+        if fitted.towers:
+            shutil.copyfile(fitted.towers, folder / TOWERS)
         return write_small_files(self.source, folder)
 
-    def _quality(self, engine: Engine, advance: Advance) -> Quality:
-        original = Engine(self.source.plan, self.source.weights, self.device)
-        quality = compare(engine, original, self.texts.held_out.chunks, advance)
-        self.source.weights.checkpoint.release()
-        return quality
-
-    def _check_zeros(self, fitted: FittedModel) -> None:
-        original, rewritten, pruned = self.source.weights, fitted.source.plan.linears(), []
-        for linear in self.source.plan.linears().values():
-            if linear.role not in TABLES and is_pruned(original.dense(linear)):
-                pruned.append(linear)
-            original.checkpoint.release()
-        counts = (
-            count_zeros(original.dense(w), fitted.matrices[w.name], fitted.source.weights.dense(rewritten[w.name]))
-            for w in spread_sample(pruned)
-        )
-        warn_of_lost_zeros(self.name, fitted.assignment.name, counts)
-        fitted.weights.checkpoint.release()
+    def _quality(self, model: Source, advance: Advance) -> tuple[Quality, float]:
+        return compare(model, self.source, self.texts.held_out.chunks, self.device, advance)
 
     def measure(self, fitted: FittedModel, folder: Path) -> Report:
-        assignment = fitted.assignment
-        plan, advance, original = fitted.source.plan, partial(self.progress, "Measuring"), self.source
-        weights = packed_weights(TensorFile(folder / WEIGHTS))
+        assignment, advance, original = fitted.assignment, partial(self.progress, "Measuring"), self.source
+        model = replace(fitted.source, weights=packed_weights(TensorFile(folder / WEIGHTS)))
         advance(0.0)
-        if assignment.is_exact:
-            (check_same_codes if original.quantized_with else check_same_bits)(original, weights)
-        else:
-            self._check_zeros(fitted)
-        engine = Engine(plan, weights, self.device)
-        quality = None if assignment.is_exact else self._quality(engine, lambda share: advance(0.8 * share))
-        speed = measure_speed(engine, min(512, plan.context), min(64, plan.context), repetitions=2)
+        if original.quantized_with:
+            check_same_codes(original, model.weights, original.weights.packed if assignment.is_exact else self._kept)
+        elif assignment.is_exact:
+            check_same_bits(original, model.weights)
+        if not assignment.is_exact:
+            check_zeros(original, fitted.source, fitted.matrices, assignment)
+            fitted.weights.release()
+        if fitted.towers:
+            self._towers.check_same_bits(folder / TOWERS, self._tower_methods(assignment))
+        quality, cosine = (None, 1.0) if assignment.is_exact else self._quality(model, lambda at: advance(0.8 * at))
+        speed, former_fields = token_rates(model, self.device), {}
+        if self._was_module:
+            gain = 0.0 if self._is_large or original.quantized_with else speedup(model, original, self.device)
+            former_fields = module_fields(model, self._towers.linears.values(), cosine, gain)
         advance(1.0)
-        fitting = self.texts.fitting if assignment.needs_inputs or assignment.rewrite else Text("", [])
+        is_repacked = bool(original.quantized_with) and assignment.is_exact
+        fitting = self.texts.fitting if assignment.needs_inputs or fitted.source is not original else Text("", [])
         return Report(
             source=self.public_name,
-            recipe=f"{original.quantized_with}, repacked" if original.quantized_with else assignment.name,
+            recipe=f"{original.quantized_with}, repacked" if is_repacked else assignment.name,
             weights=self.weight_count,
             source_bytes=self.source_bytes,
             folder_bytes=0,
@@ -196,16 +293,12 @@ class LanguageModelCompressor(Compressor[FittedModel]):
             scored_tokens=quality.scored_tokens if quality else 0,
             kl=quality.kl if quality else 0.0,
             top1_agreement=quality.top1_agreement if quality else 1.0,
-            prefill_tokens_per_s=speed.prefill_tokens_per_s or 0.0,
-            decode_tokens_per_s=speed.decode_tokens_per_s or 0.0,
+            prefill_tokens_per_s=speed[0],
+            decode_tokens_per_s=speed[1],
             threads=self.device.threads,
             kernels=self.device.tier,
+            source_format=None if is_repacked else describe_quantization(original, self._kept),
+            tower_weights=self._towers.weight_count or None,
+            tower_bytes=fitted.other_bytes or None,
+            **former_fields,
         )
-
-
-def _source_bytes(source: Source) -> int:
-    plan, weights = source.plan, source.weights
-    if source.quantized_with:
-        return sum(tensor.nbytes for tensor in weights.checkpoint.tensors.values())
-    matrices = sum(weights.dense(linear).nbytes for linear in plan.linears().values())
-    return matrices + sum(weights.tensor(name, *shape).nbytes for name, shape in plan.plain_tensors())

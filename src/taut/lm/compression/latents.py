@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import softmax
 
-from taut.graph.gradients import columns_of, walk_back
+from taut.graph.gradients.walk import columns_of, walk_back
 from taut.graph.steps import Project
 from taut.kernels.device import Device
 from taut.lm.compression.activations import run_steps
@@ -29,12 +29,13 @@ def fisher_scores(source: Source, texts: Sequence[list[int]], device: Device) ->
     """Return the RMS gradient of the next-token loss in the key and value weights, as [layer][keys, values]."""
     plan, layers = source.plan, attention_steps(source.plan)
     makers = {value.buffer: step for step in plan.steps for value in step.outputs}
-    readers: dict[int, list[tuple[int, int]]] = {}
+    readers: dict[int, list[tuple[int, int, np.ndarray]]] = {}
     for number, side in np.ndindex(len(layers), 2):
-        buffer = layers[number].inputs[1 + side].buffer
+        buffer, columns = layers[number].inputs[1 + side].buffer, head_columns(layers[number], side)
         while not isinstance(makers[buffer], Project):  # A norm of each head may come between.
-            buffer = makers[buffer].inputs[0].buffer
-        readers.setdefault(buffer, []).append((number, side))
+            earlier = makers[buffer].inputs[0]
+            buffer, columns = earlier.buffer, columns + earlier.offset
+        readers.setdefault(buffer, []).append((number, side, columns))
     squares = np.zeros((len(layers), 2))
     for text in texts:
         buffers = run_steps(plan.steps, source.weights, text, {}, device)
@@ -45,8 +46,8 @@ def fisher_scores(source: Source, texts: Sequence[list[int]], device: Device) ->
             if own is not buffers:
                 continue
             for value, gradient in zip(step.outputs, gradients, strict=True):
-                for number, side in readers.get(value.buffer, []):
-                    of_weights = gradient[:, head_columns(layers[number], side)].T @ columns_of(buffers, step.inputs[0])
+                for number, side, columns in readers.get(value.buffer, []):
+                    of_weights = gradient[:, columns].T @ columns_of(buffers, step.inputs[0])
                     squares[number, side] += np.square(of_weights, dtype=np.float64).mean()
     return np.sqrt(squares / len(texts))
 
@@ -72,19 +73,25 @@ def fit_latents(
     source: Source, chunks: list[list[int]], device: Device, advance: Callable[[float], None], ratio: float = RATIO
 ) -> dict[str, np.ndarray]:
     layers = attention_steps(source.plan)
-    heads = layers[0].heads
-    members = max(count for count in range(1, _GROUP_HEADS + 1) if heads.kv % count == 0)
-    width, groups = members * heads.size, heads.kv // members
-    moments = {place: Moment(width) for place in np.ndindex(len(layers), 2, groups)}
+    members = [max(count for count in range(1, _GROUP_HEADS + 1) if step.heads.kv % count == 0) for step in layers]
+    widths = np.array([count * step.heads.size for count, step in zip(members, layers, strict=True)])
+    groups = [step.heads.kv // count for count, step in zip(members, layers, strict=True)]
+    moments = {
+        (number, side): [Moment(widths[number]) for _ in range(groups[number])]
+        for number, side in np.ndindex(len(layers), 2)
+    }
     for found in keys_and_values(source, spread(chunks, _TEXTS), device, lambda share: advance(0.6 * share)):
-        for (number, side, group), moment in moments.items():
-            moment.add(found[number][side][:, group * width : (group + 1) * width])
+        for (number, side), own in moments.items():
+            for moment, rows in zip(own, np.hsplit(found[number][side], len(own)), strict=True):
+                moment.add(rows)
     texts = [chunk[:_GRADIENT_TOKENS] for chunk in spread(chunks, _GRADIENT_TEXTS)]
-    ranks, tensors = share_ranks(fisher_scores(source, texts, device), width, ratio), {}
+    scores, ranks, tensors = fisher_scores(source, texts, device), np.zeros((len(layers), 2), int), {}
+    for width in np.unique(widths).tolist():  # Only layers whose groups are equally wide trade ranks.
+        ranks[widths == width] = share_ranks(scores[widths == width], width, ratio)
     for (number, side), rank in np.ndenumerate(ranks):
-        bases = np.zeros((groups, width, rank), np.float16)
-        for group in range(groups):
-            bases[group, :, :width] = np.linalg.eigh(moments[number, side, group].gram)[1][:, ::-1][:, :rank]
+        bases = np.zeros((groups[number], widths[number], rank), np.float16)
+        for basis, moment in zip(bases, moments[number, side], strict=True):
+            basis[:, : widths[number]] = np.linalg.eigh(moment.gram)[1][:, ::-1][:, :rank]
         tensors[f"{number}.{SIDES[side]}"] = bases
     advance(1.0)
     return tensors

@@ -15,12 +15,16 @@ from taut.lm.models.source import (
     LICENCE_FILES,
     ORIGINS_KEY,
     SLICED_KEY,
+    TRANSPOSED_KEY,
     Source,
     carried_names,
+    files_for_transformers,
 )
+from taut.lm.models.towers import tower_tensors
 from taut.store.carrying import carry_files
 from taut.store.dtypes import same_bits
 from taut.store.folder import (
+    TOWERS,
     WEIGHTS,
     describe_files,
     named_templates,
@@ -34,13 +38,15 @@ _ENTRY_BYTES = 80  # A file's size and checksum take this much of the manifest.
 def _contents(
     source: Source, matrices: Mapping[str, Matrix], whole: bool
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    packed, metadata = describe_matrices(matrices)
-    weights, originals = source.weights, source.weights.checkpoint.tensors
-    tensors = {name: weights.tensor(name, *shape) for name, shape in source.plan.plain_tensors()} | packed
+    weights, originals, published = source.weights, source.weights.checkpoint.tensors, source.weights.published_name
+    packed, metadata = describe_matrices({published(name): matrix for name, matrix in matrices.items()})
+    tensors = {published(name): weights.tensor(name, *shape) for name, shape in source.plan.plain_tensors()} | packed
     if source.sliced_width:
         metadata[SLICED_KEY] = compact_json({"width": source.sliced_width})
     if whole:
-        places = {weights.stored_name(name): name for name, _ in source.plan.plain_tensors()}
+        towers = tower_tensors(source, weights.checkpoint)
+        originals = {name: tensor for name, tensor in originals.items() if name not in towers}
+        places = {weights.stored_name(name): published(name) for name, _ in source.plan.plain_tensors()}
         places |= {weights.stored_name(linear.tensor): name for name, linear in source.plan.linears().items()}
         tied = {name: originals[name] for name, place in places.items() if place in matrices}
         for name, tensor in originals.items():
@@ -49,6 +55,8 @@ def _contents(
                 places[name] = places[twin] if twin else f"kept.{name}"
                 tensors |= {} if twin else {places[name]: tensor}
         metadata[ORIGINS_KEY] = compact_json({name: places[name] for name in originals})
+        if stacks := {w.tensor: True for w in source.plan.linears().values() if w.stack and w.transposed}:
+            metadata[TRANSPOSED_KEY] = compact_json(stacks)
     return tensors, metadata
 
 
@@ -67,20 +75,22 @@ def _config_of(source: Source) -> bytes:
 
 
 def carried_bytes(source: Source) -> int:
-    """Count the bytes of the small files. Add the manifest's entries for named templates, which have no bound."""
-    carried = [source.folder / name for name in carried_names(source.folder) if name != CONFIG]
+    """Count the bytes of the small files. Add the manifest's entries for those whose number has no bound."""
+    carried = [source.folder / name for name in carried_names(source) if name != CONFIG]
+    unbounded = (*named_templates(source.folder), *files_for_transformers(source))
     return (
         len(_config_of(source))
         + sum(path.stat().st_size for path in carried if path.is_file())
-        + sum(_ENTRY_BYTES + len(json.dumps(name)) for name in named_templates(source.folder))
+        + sum(_ENTRY_BYTES + len(json.dumps(name)) for name in unbounded)
     )
 
 
 def write_small_files(source: Source, folder: Path) -> dict[str, dict[str, Any]]:
     """Copy the config, the tokenizer and the licence. Return the manifest's entries for the whole folder."""
-    carried = carry_files(source.folder, folder, carried_names(source.folder))
+    carried = carry_files(source.folder, folder, carried_names(source))
     editable = [name for name in carried if name in EDITABLE_FILES]
-    checksummed = [name for name in carried if name not in (*EDITABLE_FILES, *LICENCE_FILES)]
+    unchecked = (*EDITABLE_FILES, *LICENCE_FILES, *files_for_transformers(source))
+    checksummed = [name for name in carried if name not in unchecked]
     (folder / CONFIG).write_bytes(_config_of(source))
-    prepared = [name for name in CACHE_FILES.values() if (folder / name).exists()]
+    prepared = [name for name in (*CACHE_FILES.values(), TOWERS) if (folder / name).exists()]
     return describe_files(folder, [WEIGHTS, *prepared, *checksummed], editable)

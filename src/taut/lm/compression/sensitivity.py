@@ -8,7 +8,7 @@ which takes most of the noise out of the estimate.
 
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -16,32 +16,37 @@ import numpy as np
 from scipy.special import softmax
 
 from taut.errors import ModelError
-from taut.graph.gradients import columns_of, walk_back
+from taut.graph.attention import ProjectHeads
+from taut.graph.gradients.walk import columns_of, walk_back_steps
 from taut.graph.plan import Experts
 from taut.graph.steps import Embed, Project
 from taut.graph.values import Value
 from taut.graph.weights import Weights
 from taut.kernels.device import Device
-from taut.lm.compression.activations import run_steps
+from taut.lm.compression.activations import Activations, run_steps
 from taut.lm.compression.fitting import fit_model
+from taut.lm.compression.memory import stretches
 from taut.lm.documents.reading import spread
 from taut.lm.models.source import Source
 from taut.recipes.allocator import PROBE
 from taut.report.progress import Progress
+from taut.store.tensor_file import temporary_tensor_file
 
 _PROBE_CHUNKS = 24
 _GRADIENT_TEXTS = 8
-_GRADIENT_TOKENS = 256  # Every activation of a text is held at once.
+_GRADIENT_TOKENS = 256  # Every activation of a text in one stretch is held at once.
+_Measured = Project | ProjectHeads | Embed
 
 
 def probe_losses(
-    source: Source, chunks: list[list[int]], folder: Path, device: Device, progress: Progress
+    source: Source, kept: Collection[str], chunks: list[list[int]], folder: Path, device: Device, progress: Progress
 ) -> dict[str, float]:
     """Fit a probe, and measure its errors on other chunks than it was fitted to, as the final error will be."""
-    methods, fitted = dict.fromkeys(source.plan.linears(), PROBE), spread(chunks[::2], _PROBE_CHUNKS)
+    methods = {name: PROBE for name in source.plan.linears() if name not in kept}
+    fitted = spread(chunks[::2], _PROBE_CHUNKS)
     probe = fit_model(source, methods, fitted, folder, device, partial(progress, "Probing"))
     texts = [chunk[:_GRADIENT_TOKENS] for chunk in spread(chunks[1::2] or chunks, _GRADIENT_TEXTS)]
-    losses = measure_losses(source, probe, texts, device, partial(progress, "Measuring sensitivity"))
+    losses = measure_losses(source, probe, texts, device, partial(progress, "Measuring sensitivity"), kept)
     if not math.isfinite(sum(losses.values())):
         raise ModelError(f"{source.name} gives values that are not finite. Check its weights.")
     shutil.rmtree(folder, ignore_errors=True)
@@ -49,9 +54,13 @@ def probe_losses(
 
 
 def output_errors(
-    step: Project | Embed | Experts, quantized: Weights, text: list[int], buffers: dict[int, np.ndarray], device: Device
+    step: _Measured | Experts,
+    quantized: Weights,
+    text: list[int],
+    buffers: dict[int, np.ndarray],
+    device: Device,
 ) -> dict[str, np.ndarray]:
-    """Return the output error of each of the step's matrices, or of its experts together, on the original's inputs."""
+    """Return the output error of each matrix, or of a step's experts or heads together, on the original's inputs."""
     given = {Value(value.buffer, buffers[value.buffer].shape[1]): buffers[value.buffer] for value in step.inputs}
     found = run_steps([step], quantized, text[: len(buffers[step.outputs[0].buffer])], given, device)
     named = step.linears if isinstance(step, Project) else [step.table if isinstance(step, Embed) else step]
@@ -62,23 +71,69 @@ def output_errors(
 
 
 def measure_losses(
-    source: Source, quantized: Weights, texts: list[list[int]], device: Device, advance: Callable[[float], None]
+    source: Source,
+    quantized: Weights,
+    texts: list[list[int]],
+    device: Device,
+    advance: Callable[[float], None],
+    kept: Collection[str] = (),
 ) -> dict[str, float]:
-    """Return the KL, in nats per token, that each quantized matrix would cause if it alone replaced the original."""
-    plan, random = source.plan, np.random.default_rng(0)
+    """Return the KL, in nats per token, that each quantized matrix would cause if it alone replaced the original.
+
+    A large model is cut into stretches. A first pass saves the values between them, and the second runs each stretch
+    again, from the last to the first, with all texts. So the original is read twice, whatever the number of texts.
+    """
+    plan, original, random = source.plan, source.weights, np.random.default_rng(0)
     losses = dict.fromkeys(plan.linears(), 0.0)
+    parts = stretches(plan.steps, range(len(plan.steps)), [original, quantized], max(map(len, texts)))
+    activations, starts = Activations(plan, texts, device), []
     advance(0.0)
-    for number, text in enumerate(texts, 1):
-        buffers = run_steps(plan.steps, source.weights, text, {}, device)
-        chances = softmax(buffers[plan.steps[-1].outputs[0].buffer], axis=1)
-        draw = np.sqrt(chances) * (2 * random.integers(2, size=chances.shape, dtype=np.int8) - 1)
-        draw -= chances * draw.sum(axis=1, keepdims=True)
-        for step, gradients, own in walk_back(plan, source.weights, buffers, draw, device):
-            if isinstance(step, Project | Embed):
-                errors = output_errors(step, quantized, text, own, device)
-                for (name, error), gradient in zip(errors.items(), gradients, strict=True):
-                    losses[name] += float(np.square(np.einsum("to,to->o", gradient, error), dtype=np.float64).sum())
-                quantized.checkpoint.release()
-        del buffers, own
-        advance(number / len(texts))
+    for part in parts:
+        activations.advance(part.start, original)
+        original.release()
+        starts.append(_on_disk(activations.values))
+    gradients: list[dict[int, np.ndarray]] = [{} for _ in texts]
+    for done, part in enumerate(reversed(parts)):
+        steps, start = plan.steps[part.start : part.stop], starts.pop()
+        for number, text in enumerate(texts):
+            given = activations.of_text(number, start)
+            buffers = {value.buffer: rows for value, rows in given.items()}
+            buffers |= run_steps(steps, original, text, given, device)
+            if not done:
+                gradients[number][plan.result.buffer] = _draw(buffers[plan.result.buffer], random)
+            for step, passed, own in walk_back_steps(steps, original, buffers, gradients[number], device):
+                if isinstance(step, _Measured) and any(linear.name not in kept for linear in step.matrices):
+                    _add_losses(losses, step, output_errors(step, quantized, text, own, device), passed)
+                    if own is buffers and len(parts) == 1:
+                        quantized.release()
+            del buffers, own
+            advance((done + (number + 1) / len(texts)) / len(parts))
+        original.release()
+        quantized.release()
     return {name: loss / (2 * sum(map(len, texts))) for name, loss in losses.items()}
+
+
+def _add_losses(
+    losses: dict[str, float], step: _Measured, errors: dict[str, np.ndarray], gradients: list[np.ndarray]
+) -> None:
+    for (name, error), gradient in zip(errors.items(), gradients, strict=True):
+        by_output = np.square(np.einsum("to,to->o", gradient, error), dtype=np.float64)
+        names = [linear.name for linear in step.linears] if isinstance(step, ProjectHeads) else [name]
+        for own_name, part in zip(names, np.split(by_output, len(names)), strict=True):
+            losses[own_name] += float(part.sum())
+
+
+def _draw(logits: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Return a random vector for each token, with the covariance of its predicted distribution."""
+    chances = softmax(logits, axis=1)
+    draw = np.sqrt(chances) * (2 * random.integers(2, size=chances.shape, dtype=np.int8) - 1)
+    draw -= chances * draw.sum(axis=1, keepdims=True)
+    return np.asarray(draw)
+
+
+def _on_disk(values: dict[Value, np.ndarray]) -> dict[Value, np.ndarray]:
+    if not values:
+        return {}
+    named = {str(value.buffer): rows for value, rows in values.items()}
+    saved = temporary_tensor_file(named, "the activations between layers", lambda: None).tensors
+    return {value: saved[str(value.buffer)] for value in values}

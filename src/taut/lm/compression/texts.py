@@ -2,16 +2,20 @@
 
 import shutil
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from taut.errors import InputError, TautWarning
 from taut.fit.rotated import Rotated
+from taut.formats.matrix import Matrix
 from taut.kernels.device import Device
+from taut.lm.calibration.built_in_text import BUILT_IN_TEXT, built_in_chunks
 from taut.lm.calibration.chunks import CHUNK_TOKENS, chunks_of
 from taut.lm.calibration.sampled_text import OWN_TEXT, openings, sample_texts
 from taut.lm.compression.fitting import fit_model
+from taut.lm.compression.memory import fits_in_memory, working_memory
 from taut.lm.documents.reading import name_of, spread
 from taut.lm.documents.records import Document
 from taut.lm.generate.engine import Engine
@@ -42,9 +46,12 @@ class Text:
 class Texts:
     """The calibration text and the held-out text. A file is read at once, and the rest is sampled only if needed."""
 
-    def __init__(self, source: Source, file: Path | None, documents: list[Document] | None) -> None:
-        self._source = source
+    def __init__(
+        self, source: Source, kept: Mapping[str, Matrix], file: Path | None, documents: list[Document] | None
+    ) -> None:
+        self._source, self._kept = source, kept
         self._tokenizer, self._template = _text_tools(source, needed=file is not None)
+        self._has_file = file is not None
         self._size = min(CHUNK_TOKENS, source.plan.context)
         self.fitting, self.held_out = Text(OWN_TEXT, []), Text(OWN_TEXT, [])
         if file and documents and self._tokenizer:
@@ -60,24 +67,56 @@ class Texts:
 
     def complete(self, *, fitting: bool, work: Path, device: Device, progress: Progress) -> None:
         """Sample the held-out text if it is missing, and with `fitting` also the calibration text."""
-        if fitting and self.fitting.origin != OWN_TEXT:
+        if fitting and self._has_file:
             self._warn_if_short()
         wanted = SAMPLED_CHUNKS if fitting and not self.fitting.chunks else 0
         if wanted or not self.held_out.chunks:
-            sample = partial(self._sample, HELD_OUT_CHUNKS + wanted, work / "draft", device, progress)
-            sampled = remembered(work / f"text-{wanted}.json", sample)
-            self.held_out.chunks = self.held_out.chunks or sampled[:HELD_OUT_CHUNKS]
-            self.fitting.chunks = self.fitting.chunks or sampled[HELD_OUT_CHUNKS:]
+            write = partial(self._write, wanted, work / "draft", device, progress)
+            origin, chunks = remembered(work / f"text-of-{wanted}.json", write)
+            self.held_out = self.held_out if self.held_out.chunks else Text(origin, chunks[:HELD_OUT_CHUNKS])
+            self.fitting = Text(origin, chunks[HELD_OUT_CHUNKS:]) if wanted else self.fitting
+
+    @property
+    def draft_bytes(self) -> int:
+        """Return the size of the copy that would sample the text."""
+        others = self._source.plan.weight_count() - sum(kept.outputs * kept.inputs for kept in self._kept.values())
+        return sum(kept.nbytes for kept in self._kept.values()) + int(others * (DRAFT.bits + 16 / DRAFT.group) / 8)
+
+    @property
+    def can_sample(self) -> bool:
+        """Say whether the model writes the text that is missing. Without a tokenizer it must, however slowly."""
+        return not self._tokenizer or fits_in_memory(self.draft_bytes)
+
+    def _write(self, wanted: int, folder: Path, device: Device, progress: Progress) -> tuple[str, list[list[int]]]:
+        """Return the origin of the text, and the held-out chunks followed by about `wanted` others."""
+        if self.can_sample or not self._tokenizer:
+            return OWN_TEXT, self._sample(HELD_OUT_CHUNKS + wanted, folder, device, progress)
+        warnings.warn(
+            f"{self._source.name} would need {self.draft_bytes / 1e6:,.0f} MB of memory to write its own text, which "
+            f"is too much here. It is {'calibrated' if wanted else 'scored'} on {BUILT_IN_TEXT} instead. To choose the "
+            "text, give at least 8,192 tokens with --calibration.",
+            TautWarning,
+            stacklevel=2,
+        )
+        shutil.rmtree(folder, ignore_errors=True)  # An earlier run may have had more memory.
+        count = FILE_CHUNKS if wanted else 0
+        return BUILT_IN_TEXT, built_in_chunks(
+            self._tokenizer, self._size, HELD_OUT_CHUNKS, count, chats=bool(self._template)
+        )
 
     def openings(self, count: int = HELD_OUT_CHUNKS) -> list[list[int]]:
         return openings(count, self._source.plan.vocabulary, self._tokenizer, self._template)
 
     def _sample(self, count: int, folder: Path, device: Device, progress: Progress) -> list[list[int]]:
         plan = self._source.plan
-        methods = {name: _DRAFT_TABLES if linear.role == "head" else DRAFT for name, linear in plan.linears().items()}
+        methods = {
+            name: _DRAFT_TABLES if linear.role == "head" else DRAFT
+            for name, linear in plan.linears().items()
+            if name not in self._kept
+        }
         draft = fit_model(self._source, methods, [], folder, device, partial(progress, "Drafting a quick copy"))
         advance = partial(progress, "Writing calibration text")
-        texts = sample_texts(Engine(plan, draft, device), self.openings(count), self._size, advance)
+        texts = sample_texts(Engine(plan, draft, device), self.openings(count), self._size, advance, working_memory())
         shutil.rmtree(folder, ignore_errors=True)
         return texts
 

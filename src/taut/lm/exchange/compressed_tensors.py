@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,25 @@ from taut.formats.grouped import ALL_TILES, Grid, GroupedMatrix
 from taut.formats.int32_packing import pack_words, word_count
 from taut.formats.matrix import Matrix
 from taut.formats.tiles import unpack_codes, untiled
+from taut.graph.steps import PlainProject
 from taut.graph.values import Linear
-from taut.lm.exchange.hf_checkpoint import Exported, advice_to_refit, model_dtype, original_tensors, write_checkpoint
-from taut.lm.models.source import Source
+from taut.graph.weights import Weights
+from taut.lm.exchange.hf_checkpoint import (
+    Exported,
+    advice_to_refit,
+    exported_towers,
+    model_dtype,
+    original_tensors,
+    write_checkpoint,
+)
+from taut.lm.models.source import Source, carried_names
+from taut.lm.models.wrappers import is_wrapper
 from taut.recipes.recipe import TABLES
 from taut.store.dtypes import narrow, widen
 from taut.store.hf_config import QUANTIZATION_KEY
 from taut.store.tensor_file import Deferred
 
+_TOWERS = r"re:.*(visual|vision|audio|multi_modal_projector).*"  # A wrapper has these beside its text model.
 _FORMAT = "pack-quantized"
 
 
@@ -64,35 +76,46 @@ def _packed_tensors(name: str, matrix: GroupedMatrix, dtype: np.dtype[Any]) -> d
     return tensors
 
 
+def _module_patterns(names: list[str], weights: Weights) -> list[str]:
+    """Return what matches these modules in memory, where a wrapper's and Nemotron's prefix depends on the loader."""
+    return [
+        name
+        if weights.published_name(name) == name and not name.startswith("backbone.")
+        else rf"re:.*\.{re.escape(name.partition('.')[2])}$"
+        for name in names
+    ]
+
+
 def export_compressed_tensors(source: Source, output: Path, advance: Callable[[float], None]) -> Exported:
     plan, weights = source.plan, source.weights
     tensors, dtype = original_tensors(plan, weights), model_dtype(plan, weights)
     schemes: dict[tuple[int, int, bool], list[str]] = {}
-    # The head has one of these names in memory, whether it is tied or has another on disk.
-    ignored = ["lm_head", "embed_out", *(step.router.name for step in plan.mixtures)]
+    plain = [linear for step in plan.steps if isinstance(step, PlainProject) for linear in step.linears]
+    ignored = [linear.name for linear in (*(step.router for step in plan.mixtures), *plain)]
 
     def refuse(linear: Linear, problem: str, advice: str) -> OutputError:
         return OutputError(f"Cannot export {source.name} to compressed-tensors: {linear.name} {problem}. {advice}")
 
     for name, linear in plan.linears().items():
         if (matrix := weights.matrix(linear)).exact_dtype is not None:
-            ignored += [name] * (linear.role not in TABLES)
+            module = linear.band.tensor.removesuffix(".weight") if linear.band else name
+            ignored += [module] * (linear.role not in TABLES and module not in ignored[-1:])
             continue
-        if linear.transposed or linear.stack:
+        if linear.transposed or linear.stack or linear.band:
             raise refuse(
                 linear,
                 "is no Linear layer in transformers, and that format packs only those",
-                "Export it with --to gguf or --to hf.",
+                "Export it with --to hf." if linear.band else "Export it with --to gguf or --to hf.",
             )
         integers = None if linear.role in TABLES else _as_integers(matrix)
-        if not integers or not (packed := _packed_tensors(name, integers, dtype)):
+        if not integers or not (packed := _packed_tensors(weights.published_name(name), integers, dtype)):
             raise refuse(
                 linear,
                 f"has {matrix.label} of a kind that the format does not hold exactly, and rounding it again "
                 "would lose accuracy",
                 advice_to_refit(source, "w4a16"),
             )
-        del tensors[linear.tensor]
+        del tensors[weights.published_name(linear.tensor)]
         tensors |= packed
         schemes.setdefault((integers.grid.bits, _served_group(integers), not integers.counts_from_zero), []).append(
             name
@@ -103,7 +126,7 @@ def export_compressed_tensors(source: Source, output: Path, advance: Callable[[f
         )
     groups = {
         f"group_{number}": {
-            "targets": names if len(schemes) > 1 else ["Linear"],
+            "targets": _module_patterns(names, weights) if len(schemes) > 1 else ["Linear"],
             "format": _FORMAT,
             "weights": {
                 "num_bits": bits,
@@ -115,8 +138,11 @@ def export_compressed_tensors(source: Source, output: Path, advance: Callable[[f
         }
         for number, ((bits, group, symmetric), names) in enumerate(schemes.items())
     }
+    # The head has one of these names in memory, whether it is tied or has another on disk.
+    ignored = ["lm_head", "embed_out", *_module_patterns(ignored, weights), *[_TOWERS] * is_wrapper(source.config)]
     settings = {"quant_method": "compressed-tensors", "format": _FORMAT, "quantization_status": "compressed"}
     config = source.config.values | {QUANTIZATION_KEY: settings | {"config_groups": groups, "ignore": ignored}}
+    tensors |= exported_towers(source)[0]
     size = write_checkpoint(
         source.folder,
         tensors,
@@ -124,5 +150,6 @@ def export_compressed_tensors(source: Source, output: Path, advance: Callable[[f
         output,
         advance,
         weights.checkpoint.release,
+        carried_names(source),
     )
     return Exported(size, "No weight was rounded again.")

@@ -10,6 +10,7 @@ from taut.lm.exchange.gguf_file import export_gguf
 from taut.lm.exchange.hf_checkpoint import Exported, export_checkpoint
 from taut.lm.exchange.modules import export_module
 from taut.lm.models.source import open_source
+from taut.store.gguf_names import is_gguf_name
 from taut.store.hub import as_path
 from taut.store.staging import check_empty_destination, check_file_destination
 
@@ -29,6 +30,8 @@ def export_model(
         check_file_destination(destination, force=force)
     else:
         check_empty_destination(destination)
+    if is_gguf_name(model):
+        raise ModelError(f"{model} is a GGUF file. Give a folder that `taut compress` wrote, from it or its original.")
     if module := open_module(model):
         if to != "hf":
             raise OutputError(
@@ -38,6 +41,7 @@ def export_model(
     source = open_source(model)
     if not source.manifest:
         kind = f"a {source.quantized_with} checkpoint" if source.quantized_with else "an ordinary checkpoint already"
+        kind = "a GGUF file" if source.gguf else kind
         raise ModelError(f"{source.name} is {kind}. Give a folder that `taut compress` wrote.")
     if (
         destination.exists()

@@ -3,8 +3,11 @@
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-from taut.fit.export_grids import BLOCK, COARSE_BLOCK
-from taut.formats.affine import COARSE_GROUPS, ShiftedMatrix, SteppedMatrix
+from taut.fit.export_grids import BLOCK
+from taut.formats.affine import ShiftedMatrix, SteppedMatrix
+from taut.formats.ggml.fields import PIECES, write_fields
+from taut.formats.ggml.repack import to_rows, type_of
+from taut.formats.ggml.types import GGML_TYPES
 from taut.formats.grouped import ALL_TILES, Grid, GroupedMatrix
 from taut.formats.levels import LevelMatrix
 from taut.formats.matrix import Matrix
@@ -15,12 +18,14 @@ from taut.store.dtypes import dtype_name, raw_bytes
 
 _FLOATS = {"bfloat16": Kind.BF16, "float16": Kind.F16, "float32": Kind.F32}
 _PLAIN = {4: Kind.Q4_0, 5: Kind.Q5_0, 8: Kind.Q8_0}
-_STEPPED = {(4, True): Kind.Q4_K, (5, True): Kind.Q5_K, (6, False): Kind.Q6_K}
+_MOST_SCALE_ERROR = 0.005  # This is about the error of 8-bit codes.
 
 
 def kind_of(matrix: Matrix) -> Kind | None:
     if matrix.exact_dtype is not None:
         return _FLOATS.get(dtype_name(matrix.exact_dtype))
+    if block_type := type_of(matrix):
+        return Kind(block_type.number) if block_type.number in tuple(Kind) else None
     if matrix.inputs % BLOCK:
         return None
     if isinstance(matrix, LevelMatrix):
@@ -34,9 +39,7 @@ def kind_of(matrix: Matrix) -> Kind | None:
     if matrix.transform or matrix.input_bits < 8 or matrix.scale != 1 or table != counted or matrix.grid.paired:
         return None
     if isinstance(matrix, SteppedMatrix):
-        steps = (matrix.scales.view(np.uint8), matrix.zeros) if matrix.counts_from_zero else ()
-        fits = matrix.grid.group == BLOCK and all(part.max() < 64 for part in steps)
-        return _STEPPED.get((bits, matrix.counts_from_zero)) if fits else None
+        return Kind.Q6_K if (bits, matrix.grid.group, matrix.counts_from_zero) == (6, BLOCK, False) else None
     # Zero points move into the codes, which takes one more bit.
     if matrix.scaling != "f16" or (isinstance(matrix, ShiftedMatrix) and matrix.zeros.max() >> bits):
         return None
@@ -48,50 +51,41 @@ def encode(matrix: Matrix, kind: Kind) -> np.ndarray:
     """Return bytes as [output][the row's blocks], for the type that `kind_of` gave."""
     if matrix.exact_dtype is not None:
         return raw_bytes(matrix.export(matrix.exact_dtype)).reshape(matrix.outputs, -1)
+    block_type = GGML_TYPES[kind]
+    if type_of(matrix) is block_type:
+        return to_rows(block_type, matrix)
     if isinstance(matrix, LevelMatrix):
-        parts = [_halves(untiled(matrix.scales.view(np.float16))), _stacked(unpack_codes(matrix.codes), BLOCK, 2, 4)]
-    elif isinstance(matrix, SteppedMatrix):
-        parts = _stepped_parts(matrix)
+        fields = {"codes": unpack_codes(matrix.codes), "scales": untiled(matrix.scales.view(np.float16))}
+    elif isinstance(matrix, SteppedMatrix):  # Q6_K has two steps for each of its groups.
+        steps = np.repeat(untiled(matrix.scales), 2, axis=1)
+        fields = {"codes": unpack_codes(matrix.codes), "scales": untiled(matrix.coarse_scales), "steps": steps}
     else:
         assert isinstance(matrix, GroupedMatrix)
-        parts = _plain_parts(matrix, kind)
-    return np.concatenate(parts, axis=2).reshape(len(parts[0]), -1)[: matrix.outputs]
+        fields = _plain_fields(matrix, kind)
+    return write_fields(block_type, fields)[: matrix.outputs]
 
 
-def _halves(scales: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(scales[..., None], np.float16).view(np.uint8)
+def scale_blocks(rows: np.ndarray, kind: Kind, factors: np.ndarray) -> bool:
+    """Multiply each row's fp16 scales by its factor, in place. Return whether fp16 holds the products well."""
+    block_type = GGML_TYPES[kind]
+    blocks = rows.reshape(len(rows), -1, block_type.block_bytes)
+    pieces = [piece for piece in PIECES.get(kind.name, ()) if piece.field in ("scales", "offsets")]
+    if {piece.size for piece in pieces} != {2}:
+        return False
+    for piece in pieces:
+        scales = blocks[..., piece.start : piece.start + 2].view(np.float16)[..., 0]
+        products = scales * factors[:, None]
+        with np.errstate(over="ignore"):
+            scales[:] = products
+        if np.linalg.norm(scales - products) > _MOST_SCALE_ERROR * np.linalg.norm(products):
+            return False
+    return True
 
 
-def _stacked(codes: np.ndarray, block: int, runs: int, bits: int, run: int | None = None) -> np.ndarray:
-    """Pack the low `bits` of each code, as [row][block][bytes]. Neighbouring `runs` share bytes, low bits first."""
-    split = (codes & (1 << bits) - 1).reshape(len(codes), -1, runs, run or block // runs)
-    joined = np.bitwise_or.reduce(split << (bits * np.arange(runs, dtype=np.uint8))[:, None], axis=2)
-    return np.asarray(joined).reshape(len(codes), codes.shape[1] // block, -1)
-
-
-def _plain_parts(matrix: GroupedMatrix, kind: Kind) -> list[np.ndarray]:
+def _plain_fields(matrix: GroupedMatrix, kind: Kind) -> dict[str, np.ndarray]:
     groups = np.arange(0, matrix.inputs, BLOCK) // matrix.grid.group
-    levels, scales = matrix.levels(ALL_TILES).astype(np.int16), _halves(untiled(matrix.scales)[:, groups])
+    levels = matrix.levels(ALL_TILES).astype(np.int16)
     if isinstance(matrix, ShiftedMatrix):
         levels -= np.repeat(untiled(matrix.zeros)[:, groups], BLOCK, axis=1)
-    if kind == Kind.Q8_0:
-        return [scales, levels.astype(np.uint8).reshape(len(levels), -1, BLOCK)]
-    codes = (levels + (8 if kind == Kind.Q4_0 else 16)).astype(np.uint8)
-    fifth = (
-        [np.packbits(codes.reshape(len(codes), -1, BLOCK) >> 4, axis=2, bitorder="little")] if kind == Kind.Q5_0 else []
-    )
-    return [scales, *fifth, _stacked(codes, BLOCK, 2, 4)]
-
-
-def _stepped_parts(matrix: SteppedMatrix) -> list[np.ndarray]:
-    codes, coarse = unpack_codes(matrix.codes), _halves(untiled(matrix.coarse_scales))
-    steps = untiled(matrix.scales).view(np.uint8).reshape(len(codes), -1, COARSE_GROUPS)
-    if not matrix.counts_from_zero:
-        low, high = _stacked(codes, COARSE_BLOCK, 2, 4, 64), _stacked(codes >> 4, COARSE_BLOCK, 4, 2, BLOCK)
-        return [low, high, np.repeat(steps, 2, axis=2), coarse]
-    zeros = untiled(matrix.zeros).reshape(steps.shape)
-    # The first four of each take six bits of a byte. The others take a nibble, and the two bits that are left there.
-    six_bits = [part[..., :4] | part[..., 4:] >> 4 << 6 for part in (steps, zeros)]
-    head = [coarse, _halves(untiled(matrix.coarse_offsets)), *six_bits, steps[..., 4:] & 15 | zeros[..., 4:] << 4]
-    fifth = [_stacked(codes >> 4, COARSE_BLOCK, 8, 1)] if matrix.grid.bits == 5 else []
-    return [*head, *fifth, _stacked(codes, COARSE_BLOCK, 2, 4, BLOCK)]
+    zero = {Kind.Q4_0: 8, Kind.Q5_0: 16, Kind.Q8_0: 0}[kind]
+    return {"codes": (levels + zero).astype(np.uint8), "scales": untiled(matrix.scales)[:, groups]}

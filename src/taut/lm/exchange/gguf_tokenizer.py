@@ -8,48 +8,19 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from taut.errors import OutputError, TautWarning
+from taut.lm.models.gguf.splittings import SPLITTINGS, step_name
+from taut.lm.models.gguf.tokenizer import SPACE
 from taut.lm.models.source import Source
 from taut.lm.text.prompts import Prompts
 from taut.lm.text.templates import read_template_texts
-
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_OPENER, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = rf"{_CONTRACTIONS}|{_OPENER}\p{{L}}+|DIGITS| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_CASED = (
-    rf"{_OPENER}{_UPPER}*{_LOWER}+END|{_OPENER}{_UPPER}+{_LOWER}*END|DIGITS| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-)
-# Gives llama.cpp's name for the steps of a pre-tokenizer and the setting ignore_merges.
-_SPLITTINGS: dict[tuple[tuple[str, ...], bool], str] = {
-    (("words",), False): "gpt-2",
-    (("digits", "words"), False): "smollm",
-    ((_WORDS.replace("DIGITS", r"\p{N}"), "bytes"), False): "qwen2",
-    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
-    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), False): "dbrx",
-    ((_CASED.replace("DIGITS", r"\p{N}").replace("END", ""), "bytes"), True): "tekken",
-    ((_CASED.replace("DIGITS", r"\p{N}{1,3}").replace("END", f"{_CONTRACTIONS}?"), "bytes"), False): "gpt-4o",
-}
 
 
 def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return [] if not part else [step for inner in part[key] for step in _steps(inner, key)] if key in part else [part]
 
 
-def _name_of(step: dict[str, Any]) -> str:
-    match step:
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return "words" if step.get("use_regex", True) else "bytes"
-        case {"type": "Digits", "individual_digits": True}:
-            return "digits"
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
-            return pattern
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
-            return pattern
-    return str(step.get("type"))
-
-
-def add_tokenizer(writer: GGUFWriter, source: Source, model_name: str) -> None:
+def add_tokenizer(writer: GGUFWriter, source: Source, model_name: str, nearest: str | None) -> None:
+    """Write the tokenizer. If no pre-tokenizer of llama.cpp's matches, take `nearest`, or refuse without one."""
     prompts = Prompts(source)
     tokenizer, size = prompts.tokenizer, source.plan.vocabulary
     described = json.loads(tokenizer.as_json())
@@ -74,7 +45,7 @@ def add_tokenizer(writer: GGUFWriter, source: Source, model_name: str) -> None:
             tokens[number], types[number] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in (added for added in described["added_tokens"] if added["id"] < size):
         text, special = added["content"], added["special"]
-        tokens[added["id"]] = text.replace(_SPACE, " ") if by_pieces and not special else text
+        tokens[added["id"]] = text.replace(SPACE, " ") if by_pieces and not special else text
         types[added["id"]] = TokenType.CONTROL if special else TokenType.USER_DEFINED
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
 
@@ -91,9 +62,13 @@ def add_tokenizer(writer: GGUFWriter, source: Source, model_name: str) -> None:
         )
         writer.add_add_space_prefix(any(prepends))
     else:
-        names = tuple(map(_name_of, splitting))
-        if not (name := _SPLITTINGS.get((names, bool(model.get("ignore_merges"))))):
-            raise refuse(f"the pre-tokenizer {', '.join(names):.200}")
+        names = tuple(map(step_name, splitting))
+        wanted = names, bool(model.get("ignore_merges"))
+        if not (name := next((n for n, own in SPLITTINGS.items() if (own.steps, own.ignores_merges) == wanted), None)):
+            if not (name := nearest):
+                raise refuse(f"the pre-tokenizer {', '.join(names):.200}")
+            problem = f"llama.cpp splits text by its rule {name}, which is not the rule of {source.name}'s tokenizer."
+            warnings.warn(f"{problem} Some texts will get other tokens there.", TautWarning, stacklevel=3)
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(name)
         # The list cannot be empty, and these two never meet within a word.

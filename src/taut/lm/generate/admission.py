@@ -5,11 +5,15 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
 
 from taut.lm.generate.drafts import SPECULATION_ROWS, Drafter
 from taut.lm.generate.generation import Client, Generation
 from taut.lm.generate.memory import HEADROOM_TOKENS, Memory
 from taut.lm.generate.prefix_cache import Work
+from taut.lm.generate.snapshots import SnapshotPlan
 from taut.lm.state.sequence import Sequence
 
 _TURN_TOKENS = 512  # After this many tokens, a reply gives its place to a waiting reply of another request.
@@ -23,9 +27,14 @@ class Stream:
     arrived: float = field(default_factory=time.monotonic)
     sequence: Sequence | None = None
     restoring: Work | None = None  # This restores the sequence from the prompt store.
+    snapshots: SnapshotPlan = field(default_factory=SnapshotPlan)
     drafter: Drafter | None = None
     has_started: bool = False
     turn_start: int = 0  # The generation had this many tokens when its turn in the batch began.
+
+    @cached_property
+    def prompt(self) -> np.ndarray:
+        return np.array(self.generation.prompt, np.int32)
 
     def begin_turn(self) -> None:
         self.turn_start = len(self.generation.tokens)

@@ -14,6 +14,7 @@ from taut.lm.state.eviction import Eviction
 from taut.lm.state.kv_cache import KvCache
 from taut.lm.state.layout import Layout
 from taut.lm.state.prepared import read_bases
+from taut.lm.state.suitability import check_suitable
 from taut.lm.text.tokenizer import Tokenizer, has_tokenizer
 from taut.store.folder import WEIGHTS
 from taut.store.hub import as_path
@@ -90,6 +91,8 @@ def open_engine(source: Source, device: Device, settings: CacheSettings) -> Engi
             f"The cache is {settings}, and a GPU has kernels only for a whole cache in {', '.join(_READABLE)}. "
             "Choose one of those, or run on the CPU."
         )
+    for method in filter(None, (settings.encoding, settings.policy)):
+        check_suitable(source, method)
     steps = source.plan.steps
     layout = (
         Layout(steps, bases=read_bases(source)) if settings.encoding == "palu" else Layout(steps, settings.encoding)

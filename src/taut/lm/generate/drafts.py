@@ -71,6 +71,7 @@ class Drafter:
         pairs = zip(sequence.tokens[self._confirmed :], tokens[self._confirmed : -1], strict=False)
         self._confirmed += [*(mine == real for mine, real in pairs), False].index(False)
         sequence.rewind(self._confirmed)
+        sequence.snapshots.clear()
         uncached, found = tokens[len(sequence.tokens) :], list[int]()
         if len(tokens) + count > engine.plan.context or max(uncached) >= engine.plan.vocabulary:
             return []
@@ -79,5 +80,6 @@ class Drafter:
             return []
         for _ in range(count):
             found.append(int(engine.forward(Feed(sequence, found[-1:] or uncached))[0, : self._vocabulary].argmax()))
-            sequence.snapshot()  # The next call goes back to the last of these tokens that is accepted.
+            if len(found) == 1 and sequence.rewind_reach < count - 1:
+                sequence.snapshot()  # The state could not take back the draft tokens that it reads next.
         return found

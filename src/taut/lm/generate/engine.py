@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from taut.graph.attention import Attend
 from taut.graph.executor import Executor, Segment, batch_size
 from taut.graph.lowering import with_selection
 from taut.graph.plan import Plan
@@ -15,6 +16,7 @@ from taut.graph.weights import Weights
 from taut.kernels.device import Device
 from taut.lm.state.kv_cache import KvCache
 from taut.lm.state.layout import Layout
+from taut.lm.state.pool import PagePool
 from taut.lm.state.sequence import Cache, Sequence
 
 
@@ -25,11 +27,19 @@ class Feed:
     wanted: int = 1  # Output is computed for this many of the last tokens.
 
 
+def _recurrent_cache(steps: abc.Sequence[Step], pool: PagePool) -> Cache | None:
+    if all(isinstance(step, Attend) for step in steps if step.properties.has_state):
+        return None
+    from taut.lm.state.recurrent import RecurrentCache  # Other models should not pay for this import.
+
+    return RecurrentCache(steps, pool)
+
+
 class StepRunner:
     """This runs some steps of a plan on sequences. Its `inputs` and `outputs` are the caller's arrays.
 
-    Any thread may call it. Without a `kv`, attention keeps every token at 16 bits. Other kinds of state need a cache
-    in `other_caches`.
+    Any thread may call it. Without a `kv`, attention keeps every token at 16 bits. Recurrent steps get their cache by
+    themselves.
     """
 
     def __init__(
@@ -40,10 +50,10 @@ class StepRunner:
         inputs: list[Value],
         outputs: list[Value],
         kv: KvCache | None = None,
-        other_caches: abc.Sequence[Cache] = (),
     ) -> None:
         self.device, self.kv = device, kv or KvCache(Layout(steps), device)
-        self._caches: list[Cache] = [self.kv, *other_caches]
+        self.recurrent = _recurrent_cache(steps, self.kv.pool)
+        self._caches: list[Cache] = [self.kv, self.recurrent] if self.recurrent else [self.kv]
         states = {step: fields for cache in self._caches for step, fields in cache.fields.items()}
         self._executor = Executor.of_steps(steps, weights, device, inputs + outputs, states)
 
@@ -126,15 +136,8 @@ def _batches(feeds: list[Feed]) -> abc.Iterator[list[Feed]]:
 class Engine(StepRunner):
     """An engine runs a whole model, from tokens to logits."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        weights: Weights,
-        device: Device,
-        kv: KvCache | None = None,
-        other_caches: abc.Sequence[Cache] = (),
-    ) -> None:
-        super().__init__(with_selection(plan.steps), weights, device, [], [plan.result], kv, other_caches)
+    def __init__(self, plan: Plan, weights: Weights, device: Device, kv: KvCache | None = None) -> None:
+        super().__init__(with_selection(plan.steps), weights, device, [], [plan.result], kv)
         self.plan = plan
         self.weights = weights
 

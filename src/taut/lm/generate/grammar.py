@@ -16,7 +16,6 @@ from taut.lm.calls.grammars import ReplyFormat, write_argument_grammar, write_gr
 from taut.lm.calls.lark import Lark
 from taut.lm.calls.schemas import Schema
 from taut.lm.text.chat import ChatOptions, Rendered
-from taut.lm.text.reasoning import SWITCHES
 from taut.lm.text.tokenizer import Tokenizer
 from taut.system.process import succeeds_within_limits
 
@@ -44,8 +43,7 @@ def may_reason_first(rendered: Rendered, options: ChatOptions, *, is_limited: bo
 
     A caller that limits the reply's length has left no room for reasoning, unless it asks for some.
     """
-    is_asked_for = options.reasoning_effort or any(map(options.chat_template_kwargs.get, SWITCHES))
-    return rendered.is_reasoning or (rendered.may_reason and (bool(is_asked_for) or not is_limited))
+    return rendered.is_reasoning or (rendered.may_reason and (options.asks_for_reasoning or not is_limited))
 
 
 def _compiles_safely(grammar: str) -> bool:

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from taut.kernels.device import PAGE_SLOTS
 from taut.lm.generate.engine import Engine
 from taut.lm.generate.prefix_cache import Idle, PrefixCache, Work, run_through
-from taut.lm.state.sequence import UNLIMITED, Sequence
+from taut.lm.generate.snapshots import spare_snapshots
+from taut.lm.state.sequence import UNLIMITED, Sequence, Snapshot
 
 HEADROOM_TOKENS = PAGE_SLOTS  # A reply joins the batch only if there is room for it to grow by this much.
 _MOST_IDLE = 256
+_FEW_REPLIES = 4
 
 
 class Memory:
@@ -27,7 +29,11 @@ class Memory:
         return 0
 
     def make_room(self, growth: Callable[[], int]) -> None:
-        """Free idle conversations until `growth()` more bytes fit in the limit."""
+        """Free snapshots and idle conversations until `growth()` more bytes fit in the limit."""
+
+    def may_keep(self, replies: int) -> bool:
+        """Say whether one of this many replies in a batch is likely enough to be kept to deserve snapshots."""
+        return replies <= _FEW_REPLIES
 
     def make_room_to_restore(self) -> None:
         """Make room for one chunk of an offloaded conversation."""
@@ -46,8 +52,18 @@ class Memory:
         run_through(self.prefixes.offload(sequence))
 
 
+def _drop_snapshots(sequences: list[Sequence], chosen: Callable[[Sequence], list[Snapshot]]) -> Work:
+    for sequence in sequences:
+        while chosen(sequence):
+            sequence.snapshots.remove(chosen(sequence)[0])
+            yield
+
+
 class CappedMemory(Memory):
-    """This policy caps the cache. Idle conversations use what replies leave free, and are offloaded after a time."""
+    """This policy caps the cache. Snapshots and idle conversations use what the replies leave free.
+
+    An idle conversation is offloaded after a time.
+    """
 
     def __init__(
         self, prefixes: PrefixCache, engine: Engine, draft: Engine | None, limit: int, idle_seconds: float
@@ -66,14 +82,35 @@ class CappedMemory(Memory):
         return self._engines[0].peak_bytes(length, sequence) + self._draft_bytes(length)
 
     def _draft_bytes(self, length: int) -> int:
-        return sum(draft.bytes_for(length + PAGE_SLOTS) for draft in self._engines[1:])
+        """Count a draft model's states, with a snapshot of those that have a fixed size."""
+        return sum(draft.peak_bytes(length + PAGE_SLOTS) + draft.bytes_for(0) for draft in self._engines[1:])
 
     def make_room(self, growth: Callable[[], int]) -> None:
-        while self.prefixes.idle and (self.used + growth() > self.limit or len(self.prefixes.idle) > _MOST_IDLE):
+        while len(self.prefixes.idle) > _MOST_IDLE:
             self._release(self.prefixes.idle[0])
+        if self._has_extras():
+            releases = self._releases()
+            while self.used + growth() > self.limit and next(releases, True) is None:
+                pass
+
+    def _has_extras(self) -> bool:
+        return bool(self.prefixes.idle) or any(sequence.snapshots for sequence in self.prefixes.begun)
+
+    def _releases(self) -> Work:
+        """Free what the replies can do without, the least useful first, and pause after each piece."""
+        idle, begun = self.prefixes.idle, self.prefixes.begun
+        yield from _drop_snapshots([own.sequence for own in idle], spare_snapshots)
+        while idle:
+            self._release(idle[0])
+            yield
+        yield from _drop_snapshots([*begun], spare_snapshots)
+        yield from _drop_snapshots([*begun], lambda sequence: sequence.snapshots)
+
+    def may_keep(self, replies: int) -> bool:
+        return True
 
     def make_room_to_restore(self) -> None:
-        from taut.lm.state.kvtc import CHUNK_TOKENS  # Only a model with a prompt store needs this module.
+        from taut.lm.state.offloaded import CHUNK_TOKENS  # Only a model with a prompt store needs this module.
 
         self.make_room(lambda: self.claim(2 * CHUNK_TOKENS))
 

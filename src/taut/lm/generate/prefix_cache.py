@@ -1,10 +1,11 @@
 """Start a prompt from the longest prefix of it that is cached already, live or offloaded."""
 
 import time
+import weakref
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -50,28 +51,47 @@ class Idle:
     since: float
 
 
+class Start(NamedTuple):
+    sequence: Sequence
+    restoring: Work | None  # This restores the sequence's prefix, if that was offloaded.
+    shared: int  # An earlier prompt has this many tokens in common, though the state may not be there for them all.
+
+
+def _furthest(candidates: list[tuple[int, Sequence]]) -> tuple[int, Sequence | None]:
+    """Choose the sequence that can keep the most of the prefix that it shares, and return how much that is."""
+    length, best = 0, None
+    for shared, sequence in sorted(candidates, key=itemgetter(0), reverse=True):
+        if shared > length and (kept := sequence.rewind_point(shared)) > length:
+            length, best = kept, sequence
+    return length, best
+
+
 class PrefixCache:
     """Sharing a live prefix changes no logit, while restoring an offloaded one is lossy. Use it from one thread."""
 
     def __init__(self, engine: Engine, offloading: Offloading | None) -> None:
         self._engine, self.offloading = engine, offloading
         self.idle: list[Idle] = []  # The oldest comes first.
+        # These are the sequences that `begin` gave out and that still exist, also with the oldest first.
+        self.begun: weakref.WeakKeyDictionary[Sequence, None] = weakref.WeakKeyDictionary()
 
-    def begin(self, prompt: list[int], busy: Iterable[Sequence] = ()) -> tuple[Sequence, Work | None]:
-        """Return a sequence for the prompt, and the work that restores its prefix if that was offloaded."""
+    def begin(self, prompt: list[int], busy: Iterable[Sequence] = ()) -> Start:
+        """Return a sequence for the prompt, which starts from as much of it as is cached."""
         wanted = np.array(prompt[: max(0, len(prompt) - self._engine.prompt_tail)], np.int32)
         held = [(idle.sequence, idle.tokens) for idle in self.idle]
         held += [(sequence, np.array(sequence.tokens)) for sequence in busy if sequence.is_shareable]
         live = [(shared_length(tokens, wanted), own) for own, tokens in held if own.suits(len(prompt))]
-        length, best = max(live, key=itemgetter(0), default=(0, None))
-        stored, entry = max(self._offloaded(wanted, len(prompt)), key=itemgetter(0), default=(0, None))
+        length, best = _furthest(live)
+        offloaded = self._offloaded(wanted, len(prompt))
+        restorable = [(entry.restorable(shared), entry) for shared, entry in offloaded]
+        stored, entry = max(restorable, key=itemgetter(0), default=(0, None))
         restores = stored >= length + PAGE_SLOTS
         sequence = best.fork() if best and length and not restores else self._engine.new_sequence()
         sequence.rewind(length)
         sequence.prompt_length = sequence.expected_length = len(prompt)
-        if self.offloading and entry and restores:
-            return sequence, self.offloading.restore(entry, sequence, stored)
-        return sequence, None
+        self.begun[sequence] = None
+        restoring = self.offloading.restore(entry, sequence, stored) if self.offloading and entry and restores else None
+        return Start(sequence, restoring, max((shared for shared, _ in (*live, *offloaded)), default=0))
 
     def _offloaded(self, wanted: np.ndarray, prompt_length: int) -> list[tuple[int, "Entry"]]:
         """Return each stored entry that suits the prompt, with the length of their common prefix."""

@@ -29,7 +29,7 @@ def _after_marker(text: str) -> str:
     return indentation + words if newline else words
 
 
-class _Trimmer:
+class Trimmer:
     """A trimmer holds white space back until it is known not to border on a marker."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class ReplyParser:
         self._call_parser = new_call_parser(is_enforced=True) if new_call_parser else None
         self._held, self._offset = "", 0
         self._thoughts: list[str] = []
-        self._content, self._thought = _Trimmer(), _Trimmer()
+        self._content, self._thought = Trimmer(), Trimmer()
         self._thought.mark()
         self._trims = new_call_parser is not None
         self.calls = 0

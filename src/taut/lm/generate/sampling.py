@@ -20,10 +20,11 @@ _NOT_APPLIED: dict[str, object] = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha", "top_h"), 0),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "presence_penalty", "frequency_penalty"), 0),
-    **{key: [] for key in ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")},
+    **{key: [] for key in ("bad_words_ids", "begin_suppress_tokens", "sequence_bias")},
     **dict.fromkeys(("stop_strings", "forced_bos_token_id", "forced_eos_token_id", "watermarking_config")),
     "exponential_decay_length_penalty": None,
 }
+_SUPPRESSED = "suppress_tokens"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def read_declared_sampling(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     values = {key: value for key, value in read_object(path, optional=True).items() if value is not None}
     unused = [key for key, neutral in _NOT_APPLIED.items() if values.get(key, neutral) != neutral]
+    unused += [] if _is_list_of_ids(values.get(_SUPPRESSED, [])) else [_SUPPRESSED]
     declared: dict[str, Any] = {"temperature": 1.0} if values.get("do_sample") is True else {}
     for key in filter(values.__contains__, DECLARABLE):
         value: Any = 0 if (key, values[key]) == ("top_k", -1) else values[key]  # -1 is vLLM's way to say none.
@@ -71,6 +73,16 @@ def read_declared_sampling(folder: Path) -> dict[str, Any]:
         listed = ", ".join(f"{key} = {values[key]!r:.40}" for key in unused)
         warnings.warn(f"{path} sets {listed}, which taut does not apply.", TautWarning, stacklevel=2)
     return declared | ({"temperature": 0.0} if values.get("do_sample") is False else {})
+
+
+def _is_list_of_ids(value: object) -> bool:
+    return isinstance(value, list) and all(type(token) is int for token in value)
+
+
+def read_suppression(folder: Path, vocabulary: int) -> dict[int, float]:
+    """Return the logit bias that rules out the tokens which generation_config.json suppresses in every reply."""
+    listed = read_object(folder / "generation_config.json", optional=True).get(_SUPPRESSED, [])
+    return {token: -math.inf for token in listed if 0 <= token < vocabulary} if _is_list_of_ids(listed) else {}
 
 
 class Sampler:

@@ -14,7 +14,8 @@ from taut.lm.generate.drafts import SPECULATION_ROWS, Drafter, Speculation
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.generation import Client, Generation
 from taut.lm.generate.memory import Memory
-from taut.lm.state.sequence import UNLIMITED
+from taut.lm.generate.snapshots import prompt_end
+from taut.lm.state.sequence import UNLIMITED, shared_length
 
 _SHARED_PREFILL_ROWS = 64  # A step that also decodes prefills only this many tokens, since the replies wait for it.
 _MOST_SPECULATING = 4  # Larger batches get no draft tokens.
@@ -92,16 +93,22 @@ class Scheduler:
     def _find_prefix(self, stream: Stream) -> None:
         """Give the stream a sequence that holds as much of its prompt as is cached."""
         generation = stream.generation
-        busy = [other.sequence for other in self.streams.running if other.sequence and other.has_started]
+        started = [own for own in self.streams.running if own.has_started or own is stream]
+        # A recurrent state is restored last, so until then it does not match its tokens.
+        busy = [own.sequence for own in started if own.sequence and not (own.restoring and self.engine.recurrent)]
         reusable = [] if generation.unscored else generation.prompt
-        stream.sequence, stream.restoring = self.memory.prefixes.begin(reusable, busy)
+        stream.sequence, stream.restoring, shared = self.memory.prefixes.begin(reusable, busy)
         stream.sequence.prompt_length = len(generation.prompt)
+        stream.snapshots.add_parting(shared)
 
     def _prefill_feeds(self, streams: list[Stream], is_decoding: bool) -> dict[Stream, Feed]:
         """Prefill long prompts one at a time, so that the next can share their cache. Short ones go beside them."""
         fresh = [stream for stream in streams if stream.sequence is None]
         for stream in fresh:
             self._find_prefix(stream)
+            if stream.sequence and stream.sequence.needs_snapshots:
+                for earlier in streams[: streams.index(stream)]:
+                    earlier.snapshots.add_parting(shared_length(earlier.prompt, stream.prompt))
         short = [stream for stream in streams if stream.uncached <= BATCH_ROWS]
         all_long = [stream for stream in streams if stream.uncached > BATCH_ROWS]
         long = all_long[:1]
@@ -117,7 +124,7 @@ class Scheduler:
             if not self._start(stream):
                 continue
             sequence, generation = stream.sequence, stream.generation
-            tokens = generation.tokens[len(sequence.tokens) :][:rows]
+            tokens = generation.tokens[len(sequence.tokens) : stream.snapshots.next_stop(sequence)][:rows]
             wanted = len(tokens) if generation.unscored else int(len(tokens) == stream.uncached)
             feeds[stream] = Feed(sequence, tokens, wanted)
             room -= len(tokens)
@@ -134,8 +141,12 @@ class Scheduler:
             if not next(stream.restoring, True):
                 return False
             stream.restoring = None
-        if stream.sequence and not stream.generation.generated:
-            stream.generation.cached_tokens = len(stream.sequence.tokens)
+        generation, sequence = stream.generation, stream.sequence
+        assert sequence
+        if not generation.generated:
+            generation.cached_tokens = len(sequence.tokens)
+        end = prompt_end(sequence, len(generation.prompt), self.engine.prompt_tail)
+        stream.snapshots.start(sequence, end, is_kept=self.memory.may_keep(len(self.streams.running)))
         return True
 
     def _decode_feed(self, stream: Stream, most_drafted: int) -> Feed:
@@ -148,9 +159,7 @@ class Scheduler:
         if most_drafted > 0:
             stream.drafter = stream.drafter or Drafter(self.engine.plan.vocabulary, self._speculation)
             self.memory.make_room_to_draft(min(len(generation.tokens), BATCH_ROWS))
-            if drafted := stream.drafter.propose(generation.tokens, most_drafted):
-                sequence.snapshot()
-                tokens += drafted
+            tokens += stream.drafter.propose(generation.tokens, most_drafted)
         return Feed(sequence, tokens, len(tokens))
 
     def _deliver(self, stream: Stream, feed: Feed, logits: np.ndarray, first_row: int) -> None:
@@ -162,8 +171,8 @@ class Scheduler:
                 break
             generation.take(logits[row], position)
         if length > before:
-            # If the sequence has to go back further, the next step prefills the tokens that it lost.
             sequence.rewind(len(generation.tokens) - 1)
+        stream.snapshots.after_batch(sequence)
         self._observer.on_logits(stream, len(generation.tokens) - before, max(0, length - before))
 
 

@@ -11,6 +11,8 @@ from scipy.stats import entropy
 from threadpoolctl import threadpool_limits
 
 from taut.errors import InputError, check_integer
+from taut.graph.plan import Plan
+from taut.graph.steps import Step
 from taut.kernels.device import Device
 from taut.lm.calibration.chunks import CHUNK_TOKENS, chunks_of
 from taut.lm.calibration.sampled_text import OWN_TEXT, openings, sample_texts
@@ -41,7 +43,8 @@ class Analysis:
     model: str
     text: str
     tokens: int
-    spectra: np.ndarray  # These are the singular values, as [layer][keys, values][direction].
+    spectra: list[list[np.ndarray]]  # These are the singular values, as [layer][keys, values][direction].
+    layer_numbers: list[int]  # Layers without keys and values of their own, such as recurrent ones, are left out.
 
     @property
     def layers(self) -> list[dict[str, dict[str, float]]]:
@@ -55,13 +58,16 @@ class Analysis:
 
     @property
     def width(self) -> int:
-        return int(self.spectra.shape[2])
+        """Return the most directions that a layer has for its keys or its values."""
+        return max(len(side) for layer in self.spectra for side in layer)
 
 
 def analyze(
     source: Source, text: Path | None, chunks: int, device: Device, progress: Callable[[str, float], None]
 ) -> Analysis:
     check_integer("chunks", chunks, 1)
+    if not (layers := attention_steps(source.plan)):
+        raise InputError(f"{source.name} has no attention layers, and so no KV cache to analyze. Give another model.")
     prompts, size = Prompts(source), min(CHUNK_TOKENS, source.plan.context)
     if text:
         texts = spread(chunks_of(read_documents(text), prompts.tokenizer, size), chunks)
@@ -73,13 +79,19 @@ def analyze(
         texts = sample_texts(
             Engine(source.plan, source.weights, device), starts, size, partial(progress, "Writing text")
         )
-    moments = [[Moment(step.heads.kv * step.heads.size) for _ in SIDES] for step in attention_steps(source.plan)]
+    moments = [[Moment(step.heads.kv * size) for size in step.heads.sizes] for step in layers]
     with threadpool_limits(device.threads):
         for found in keys_and_values(source, texts, device, partial(progress, "Reading")):
             for layer, side in np.ndindex(len(moments), len(SIDES)):
                 moments[layer][side].add(found[layer][side])
-        spectra = np.array([[moment.singular_values() for moment in layer] for layer in moments])
-    return Analysis(source.name, name_of(text) if text else OWN_TEXT, sum(map(len, texts)), spectra)
+        spectra = [[moment.singular_values() for moment in layer] for layer in moments]
+    numbers = [_layer_number(source.plan, step) for step in layers]
+    return Analysis(source.name, name_of(text) if text else OWN_TEXT, sum(map(len, texts)), spectra, numbers)
+
+
+def _layer_number(plan: Plan, step: Step) -> int:
+    earlier = reversed(plan.steps[: plan.steps.index(step)])
+    return next(linear.layer for own in earlier for linear in own.matrices if linear.layer is not None)
 
 
 def analysis_page(found: Analysis) -> str:
@@ -94,8 +106,8 @@ def analysis_page(found: Analysis) -> str:
     )
     axes, colours = by_layer.subplots(), colormaps["viridis"].resampled(len(layers))
     for index, (side, own) in enumerate(zip(SIDES, spectra.subplots(1, 2, sharey=True), strict=True)):
-        axes.plot([layer[side]["effective_rank"] for layer in layers], "o-", label=side)
-        for number, values in enumerate(found.spectra[:, index]):
+        axes.plot(found.layer_numbers, [layer[side]["effective_rank"] for layer in layers], "o-", label=side)
+        for number, values in enumerate(layer[index] for layer in found.spectra):
             own.semilogy(np.maximum(values / max(values[0], 1e-300), 1e-5), color=colours(number), linewidth=1)
         own.set(title=side, xlabel="direction", ylabel="" if index else "singular value over the largest")
     axes.set(xlabel="layer", ylabel="effective rank over width", ylim=(0, 1))
@@ -107,15 +119,15 @@ def analysis_page(found: Analysis) -> str:
             *(f"{layer[side]['effective_rank']:.3f}" for side in SIDES),
             *(f"{layer[side]['rank_99']:,}" for side in SIDES),
         ]
-        for number, layer in enumerate(layers)
+        for number, layer in zip(found.layer_numbers, layers, strict=True)
     ]
     header = [
         "layer",
         *(f"{side}: effective rank" for side in SIDES),
         *(f"{side}: rank for {ENERGY:.0%}" for side in SIDES),
     ]
-    body = f"""<p>On {found.tokens:,} tokens of {html.escape(found.text)}. Each layer has {found.width:,} directions
-for its keys, taken before rotation, and as many for its values.
+    body = f"""<p>On {found.tokens:,} tokens of {html.escape(found.text)}. A layer has up to {found.width:,}
+directions for its keys, taken before rotation, and for its values.
 The fewer it uses, the more a low-rank cache can drop.</p>
 {html_image(by_layer, "Effective rank by layer", dpi=130)}
 <h2>Spectra</h2>

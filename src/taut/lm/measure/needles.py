@@ -8,7 +8,7 @@ import numpy as np
 from taut.errors import InputError, check_integer
 from taut.lm.generate.engine import Feed
 from taut.lm.measure.evaluation import Subject
-from taut.lm.state.kvtc import LAST_EXACT
+from taut.lm.state.offloaded import LAST_EXACT
 from taut.lm.text.prompts import Prompts
 
 _PLACES = [

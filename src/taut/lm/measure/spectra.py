@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from taut.errors import ModelError
+from taut.graph.attention import Attend
 from taut.graph.plan import Plan
-from taut.graph.steps import Attend
 from taut.interrupts import interruptible
 from taut.kernels.device import Device
 from taut.lm.generate.engine import Feed, StepRunner
@@ -16,12 +16,13 @@ Sides = tuple[np.ndarray, np.ndarray]  # These are the keys and the values, as [
 
 
 def attention_steps(plan: Plan) -> list[Attend]:
-    return [step for step in plan.steps if isinstance(step, Attend)]
+    """Return the steps that have keys and values of their own."""
+    return [step for step in plan.steps if isinstance(step, Attend) and not step.shared]
 
 
 def head_columns(step: Attend, side: int) -> np.ndarray:
     """Return the columns of their buffer in which the keys (0) or the values (1) lie."""
-    places = np.arange(step.heads.kv)[:, None] * step.head_stride + np.arange(step.heads.size)
+    places = np.arange(step.heads.kv)[:, None] * step.head_stride + np.arange(step.heads.sizes[side])
     return np.asarray(step.inputs[1 + side].offset + places.ravel())
 
 

@@ -15,7 +15,7 @@ from taut.formats.masked import ListedMatrix
 from taut.graph.executor import BATCH_ROWS
 from taut.graph.lowering import Select, with_selection
 from taut.graph.plan import Experts
-from taut.graph.steps import Step
+from taut.graph.steps import PlainProject, Step
 from taut.graph.values import Linear
 from taut.kernels.device import PAGE_SLOTS
 from taut.lm.generate.engine import Engine, Feed
@@ -144,7 +144,8 @@ def _products(step: Step) -> list[tuple[Linear, float]]:
     if isinstance(step, Experts):
         share = step.chosen / len(step.experts)
         return [(step.router, 1.0), *((w, share) for expert in step.experts for w in expert.linears().values())]
-    return [(linear, 1.0) for linear in step.matrices] if step.properties.phase != "row" else []
+    linears = step.linears if isinstance(step, PlainProject) else step.matrices
+    return [(linear, 1.0) for linear in linears] if step.properties.phase != "row" else []
 
 
 def measure_limits(engine: Engine, speed: Speed) -> Limits:
@@ -159,7 +160,7 @@ def measure_limits(engine: Engine, speed: Speed) -> Limits:
                 if not isinstance(leaf, RowMap | ListedMatrix):
                     work[isinstance(leaf, GroupedMatrix)] += share * rows * leaf.outputs * leaf.inputs
     multiply_adds, integer = sum(work), work[True] >= work[False]
-    token_bytes += speed.cache_bytes_read + speed.generate / 2 * engine.bytes_for(PAGE_SLOTS) / PAGE_SLOTS
+    token_bytes += speed.cache_bytes_read + speed.generate / 2 * engine.kv.bytes_for(PAGE_SLOTS) / PAGE_SLOTS
 
     mapped = (np.frombuffer(file.data, np.uint8) for file in engine.weights.checkpoint.files)
     probe = next((data for data in mapped if len(data) >= _PROBE_BYTES), None)

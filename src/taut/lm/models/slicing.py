@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from taut.errors import ModelError
+from taut.graph.attention import Angles, Attend
 from taut.graph.plan import Plan
-from taut.graph.steps import Activate, Add, Angles, Attend, Embed, Normalize, Project, Step
+from taut.graph.steps import Activate, Add, Embed, Normalize, Project, Step
 from taut.graph.values import Linear, Value
 
 

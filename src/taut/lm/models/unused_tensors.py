@@ -5,27 +5,28 @@ import warnings
 
 from taut.errors import TautWarning
 from taut.graph.plan import Plan
-from taut.graph.weights import Weights
+from taut.graph.weights import Weights, unwrapped_name
 from taut.store.dtypes import FLOATS, same_bits, widen
 
 # Older releases of transformers stored these, and they follow from the config.
 _BUFFERS = re.compile(
     r"(^|\.)(rotary_emb\w*\.\w*(inv_freq|cos_cached|sin_cached)|(attn|attention)\.(masked_)?bias|position_ids)$"
 )
-_QUANTIZED_PARTS = re.compile(r"qweight|qzeros|scales|g_idx|weight(_(packed|scale|shape|zero_point|g_idx))?")
+PREDICTION_PREFIXES = ("mtp.", "model.mtp.")  # Multi-token prediction only drafts tokens.
 _MOST_NAMED = 5
 
 
 def warn_of_unused(weights: Weights, plan: Plan) -> None:
     tensors, linears = weights.checkpoint.tensors, plan.linears()
-    modules = {*linears, *(step.router.name for step in plan.mixtures)}
     names = [*(linear.tensor for linear in linears.values()), *(name for name, _ in plan.plain_tensors())]
     used = {weights.stored_name(name) for name in names}
     tables = [weights.dense(w) for w in linears.values() if w.role == "head" and w.name not in weights.packed]
 
     def is_harmless(name: str) -> bool:
-        (module, _, part), tensor = name.rpartition("."), tensors[name]
-        if _BUFFERS.search(name) or (weights.packed and module in modules and _QUANTIZED_PARTS.fullmatch(part)):
+        own, part, tensor = unwrapped_name(name), name.rpartition(".")[2], tensors[name]
+        if own.startswith((*PREDICTION_PREFIXES, *plan.unused_prefixes)) or weights.published_name(own) != name:
+            return True  # The latter lies outside a wrapper's text model.
+        if _BUFFERS.search(name):
             return True
         if not tensor.size or tensor.dtype == bool or (not tensor.ndim and tensor.dtype not in FLOATS):
             return True  # It is a placeholder, a mask or a step counter.

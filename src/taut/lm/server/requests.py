@@ -8,6 +8,7 @@ import pydantic
 from pydantic import Field, StringConstraints
 
 from taut.lm.server.errors import ApiError
+from taut.lm.text.media import MediaError, refuse_attachments, refuse_media
 from taut.lm.text.reasoning import EFFORTS, FIELDS
 
 MOST_CHOICES = 64
@@ -39,8 +40,11 @@ class JsonSchema(_Part):
 class ResponseFormat(_Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")  # llama.cpp's clients put it here.
 
     def wanted_schema(self) -> dict[str, Any] | None:
+        if self.schema_ is not None and self.type != "text" and not (self.type == "json_schema" and self.json_schema):
+            return self.schema_
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
         if not self.json_schema:
@@ -71,12 +75,16 @@ class Request(_Part):
     repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
     ignore_eos: bool = False
 
+    def wanted_schema(self) -> dict[str, Any] | None:
+        return self.response_format.wanted_schema() if self.response_format else None
+
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:  # This parser refuses deep nesting and broken Unicode.
             values = pydantic.TypeAdapter(dict[str, Any]).validate_json(body.removeprefix(b"\xef\xbb\xbf"))
         except pydantic.ValidationError as problem:
             raise ApiError(f"The body is not a JSON object: {problem.errors()[0]['msg']}. Correct it.") from None
+        _refuse_media(values)
         bias = values.get("logit_bias")
         if isinstance(bias, dict) and len(bias) > _MOST_BIASES:
             raise ApiError(f"logit_bias has {len(bias):,} entries; give at most {_MOST_BIASES:,}.", "logit_bias")
@@ -84,6 +92,16 @@ class Request(_Part):
             return cls.model_validate(_without_nulls(values))
         except pydantic.ValidationError as problem:
             raise _explain(problem, _without_nulls(values)) from None
+
+
+def _refuse_media(values: dict[str, Any]) -> None:
+    try:
+        refuse_media(values.get("messages"))
+        refuse_attachments(values)
+        if isinstance(nested := values.get("multi_modal_data"), dict):
+            refuse_attachments(nested, "multi_modal_data.")
+    except MediaError as problem:
+        raise ApiError(str(problem), problem.place) from None
 
 
 def _explain(problem: pydantic.ValidationError, values: object) -> ApiError:

@@ -13,6 +13,7 @@ from types import FrameType
 import uvicorn
 
 from taut.errors import InputError, TautWarning, check_integer
+from taut.lm.generate.opening import Fallback
 from taut.lm.server.app import create_app, is_loopback
 from taut.lm.server.service import Service
 from taut.lm.server.settings import GRACE_SECONDS, PATIENCE_SECONDS, ServerSettings
@@ -75,7 +76,7 @@ class _Server(uvicorn.Server):
             timer.start()
 
 
-def serve(settings: ServerSettings, host: str, port: int, announce: Callable[[str], None]) -> None:
+def serve(settings: ServerSettings, fallback: Fallback, host: str, port: int, announce: Callable[[str], None]) -> None:
     """Serve until SIGINT or SIGTERM."""
     with _bind(host, port) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -83,7 +84,7 @@ def serve(settings: ServerSettings, host: str, port: int, announce: Callable[[st
         # While another thread prepares a request, the scheduler waits this long for the GIL, many times a step.
         sys.setswitchinterval(0.001)
         address, port = listener.getsockname()[:2]
-        service = Service(settings)
+        service = Service(settings, fallback)
         if not is_loopback(address) and settings.api_key is None:
             warnings.warn(
                 f"Anyone who can reach {address} may use this server. Consider --api-key.", TautWarning, stacklevel=2

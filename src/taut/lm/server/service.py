@@ -1,12 +1,10 @@
 """Load a model, and turn each request into generations for the scheduler."""
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from taut.errors import InputError
@@ -14,15 +12,16 @@ from taut.kernels.choice import choose_device
 from taut.kernels.device import PAGE_SLOTS
 from taut.lm.calls.grammars import ReplyFormat
 from taut.lm.calls.tool_template import ToolTemplate
-from taut.lm.generate.cache_settings import open_engine, open_offloading
-from taut.lm.generate.drafts import Speculation, open_draft
+from taut.lm.generate.cache_settings import open_offloading
+from taut.lm.generate.drafts import Speculation
 from taut.lm.generate.generation import Client, Generation
 from taut.lm.generate.grammar import Grammar, Vocabulary, may_reason_first
+from taut.lm.generate.harmony_parser import HarmonyParser
 from taut.lm.generate.memory import CappedMemory
+from taut.lm.generate.opening import Fallback, open_for_generating
 from taut.lm.generate.prefix_cache import PrefixCache
 from taut.lm.generate.reply_parser import ReplyParser
-from taut.lm.generate.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling
-from taut.lm.models.source import open_source
+from taut.lm.generate.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling, read_suppression
 from taut.lm.server.errors import ApiError
 from taut.lm.server.requests import MOST_CHOICES, ChatRequest, CompletionRequest, Request
 from taut.lm.server.settings import MOST_HELD_LOGPROBS, MOST_REQUEST_BYTES, ServerSettings
@@ -101,20 +100,20 @@ def _chat_options(request: ChatRequest) -> ChatOptions:
 
 
 class Service:
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, fallback: Fallback) -> None:
         self.settings, device = settings, choose_device(settings.device, settings.threads)
-        source = self._source = open_source(settings.model, private=True)
-        local = Path(os.path.abspath(source.folder)).name.encode(errors="replace").decode()  # noqa: PTH100
+        source, engine, draft = open_for_generating(
+            settings.model, device, settings.cache, settings.draft, fallback, private=True
+        )
+        self._source = source
+        local = source.local_name.encode(errors="replace").decode()
         self.name = settings.name or (local if source.is_local else source.name)
         self._prompts = Prompts(source)
         tokenizer, template, ends = self._prompts.tokenizer, self._prompts.template, self._prompts.end_tokens(chat=True)
         self.vocabulary = Vocabulary(tokenizer, source.plan.vocabulary, ends)
         self._tool_template = ToolTemplate(template, tokenizer, ends) if template else None
         self._sampling: dict[str, Any] = {"temperature": 1.0} | read_declared_sampling(source.folder)
-        engine = open_engine(source, device, settings.cache)
-        draft = None
-        if settings.draft is not None:
-            draft = open_draft(open_source(settings.draft, private=True), source, device)
+        self._suppression = read_suppression(source.folder, source.plan.vocabulary)
         prefixes = PrefixCache(engine, open_offloading(source, engine, settings.cache))
         memory = CappedMemory(prefixes, engine, draft, settings.cache_bytes, settings.idle_limit)
         if memory.longest < (least := min(PAGE_SLOTS, source.plan.context)):
@@ -133,7 +132,7 @@ class Service:
         prompts = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
         self._check_choices(request, len(prompts))
         job = Job.of(request)
-        if request.response_format and (schema := request.response_format.wanted_schema()) is not None:
+        if (schema := request.wanted_schema()) is not None:
             job.grammars = [self.vocabulary.grammar(ReplyFormat(schema), "response_format")]
         for prompt in prompts:
             tokens, echo = self._tokens(prompt, "prompt"), ""
@@ -151,24 +150,26 @@ class Service:
             raise ApiError("top_logprobs needs logprobs, which is false. Set it to true.", "top_logprobs")
         job, toolbox = Job.of(request), Toolbox(request, self._tool_template, self.name)
         options = _chat_options(request)
-        rendered = self._render(request, options, toolbox)
+        most = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
+        is_constrained = toolbox.must_call or request.wanted_schema() is not None
+        rendered = self._render(request, options, toolbox, answers_at_once=is_constrained and most is not None)
         tokens = self._tokens(rendered, "messages")
         job.toolbox = toolbox
         job.unused = [*job.unused, *rendered.unused, *toolbox.unused, *_dropped(request, rendered)][:_MOST_NAMED]
-        most = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
         may_reason = may_reason_first(rendered, options, is_limited=most is not None)
         job.grammars = self._grammars(request, toolbox, rendered, may_reason=may_reason)
-        template = self._prompts.template
-        new_parser = partial(
-            ReplyParser,
-            reasoning=template.reasoning if template and (rendered.is_reasoning or rendered.may_reason) else None,
-            is_reasoning=rendered.is_reasoning,
-            new_call_parser=toolbox.new_call_parser if toolbox.form else None,
-            most_calls=None if toolbox.several_calls else 1,
-        )
+        new_parser = partial(self._new_parser, rendered, toolbox)
         logprobs = request.top_logprobs if request.logprobs else None
         self._add_choices(job, request, tokens, most, logprobs, new_parser, continues=request.continue_final_message)
         return job
+
+    def _new_parser(self, rendered: Rendered, toolbox: Toolbox, reply: ReplyText) -> ReplyParser:
+        calls = toolbox.new_call_parser if toolbox.form else None, None if toolbox.several_calls else 1
+        if rendered.channel is not None:
+            return HarmonyParser(reply, rendered.channel, *calls)
+        template = self._prompts.template
+        reasoning = template.reasoning if template and (rendered.is_reasoning or rendered.may_reason) else None
+        return ReplyParser(reply, reasoning, rendered.is_reasoning, *calls)
 
     def constrain(self, job: Job) -> None:
         """Compile the job's grammars. This is a step of its own, because a new grammar can take seconds."""
@@ -178,16 +179,18 @@ class Service:
         if job.toolbox and arguments:
             job.toolbox.check = partial(self.vocabulary.accepts, arguments[0])
 
-    def _render(self, request: ChatRequest, options: ChatOptions, toolbox: Toolbox) -> Rendered:
+    def _render(
+        self, request: ChatRequest, options: ChatOptions, toolbox: Toolbox, *, answers_at_once: bool
+    ) -> Rendered:
         messages = [message.for_template(number) for number, message in enumerate(request.messages)]
         try:
             messages = self._tool_template.adapt(messages, toolbox.shown) if self._tool_template else messages
-            return self._prompts.render(messages, toolbox.shown, options)
+            return self._prompts.render(messages, toolbox.shown, options, answers_at_once=answers_at_once)
         except InputError as problem:
             raise ApiError(str(problem), "messages") from None
 
     def _grammars(self, request: ChatRequest, tools: Toolbox, rendered: Rendered, *, may_reason: bool) -> list[Grammar]:
-        schema = request.response_format.wanted_schema() if request.response_format else None
+        schema = request.wanted_schema()
         if schema is None and not (tools.must_call or tools.is_strict):
             return []
         is_free = schema is None and not tools.must_call
@@ -200,6 +203,7 @@ class Service:
             several_calls=tools.several_calls and not tools.must_call,
             reasoning=self._prompts.template.reasoning if self._prompts.template and may_reason else None,
             is_reasoning=rendered.is_reasoning,
+            channel=rendered.channel,
         )
         reply = self.vocabulary.grammar(reply_format, "tools" if reply_format.content is None else "response_format")
         return [reply, self.vocabulary.argument_grammar(reply_format.functions)] if reply_format.functions else [reply]
@@ -273,7 +277,7 @@ class Service:
         settings = self._sampling | request.model_dump(include={*DECLARABLE}, exclude_none=True)
         settings |= {"top_k": max(0, settings.get("top_k", 0)), "top_p": max(settings.get("top_p", 1), 1e-9)}
         settings |= {"presence_penalty": request.presence_penalty, "frequency_penalty": request.frequency_penalty}
-        settings |= {"logit_bias": self._bias(request)}
+        settings |= {"logit_bias": self._suppression | self._bias(request)}
         room = self.context - len(tokens)
         for choice in range(request.n):
             seed = None if request.seed is None else request.seed % 2**64 + (choice << 64)

@@ -45,6 +45,8 @@ class Toolbox:
                 f"The chat template of {model} writes tool calls in a form that taut cannot read. Leave tools out.",
                 "tools",
             )
+        if tool_template and self.shown:
+            self.shown = tool_template.completed(self.shown)
         self._schemas = {
             name: {"type": "object"} | (tool.as_function()["function"].get("parameters") or _NO_PARAMETERS)
             for name, tool in self._offered.items()

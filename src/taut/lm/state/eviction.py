@@ -1,6 +1,7 @@
 """Define what the policies that evict tokens from the KV cache have in common."""
 
 import copy
+import math
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
@@ -88,24 +89,32 @@ def eviction_of(sequence: Sequence) -> Eviction:
 
 
 def global_layers(pages: KvPages) -> list[Layer]:
-    """Return the layers to evict from. One with a sliding window reads few tokens anyway, and is left alone."""
-    return [layer for layer in pages.layout.layers if not layer.step.window]
+    """Return the layers to evict from.
+
+    One with a sliding window or chunks reads few tokens anyway, and is left alone. So is one whose pages later layers
+    read, since those may attend to other tokens.
+    """
+    return [layer for layer in pages.layout.layers if layer.evicts]
 
 
 def each_table(pages: KvPages, queries: np.ndarray) -> Iterator[tuple[Layer, slice, np.ndarray]]:
     """Yield each table of the global layers with its queries, as [query head][token][dimension]."""
     for layer in global_layers(pages):
         heads = layer.step.heads
-        by_head = queries[:, layer.observed].reshape(len(queries), heads.kv, -1, heads.size).transpose(1, 2, 0, 3)
-        for table, own in enumerate(by_head, layer.tables.start):
+        by_head = queries[:, layer.observed].reshape(len(queries), heads.kv, heads.queries // heads.kv, -1)
+        for table, own in enumerate(by_head.transpose(1, 2, 0, 3), layer.tables.start):
             yield layer, slice(table, table + 1), own
         pages.pool.trim()
 
 
-def attention_weights(queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+def attention_weights(layer: Layer, queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return the attention weights as [query head][token][key], for queries that belong to the last keys."""
     heads, count, size = queries.shape
+    keys = np.hstack([keys, values]) if layer.step.heads.latent else keys
     scores = (queries.reshape(-1, size) @ keys.T).reshape(heads, count, len(keys))
+    if layer.step.cap:
+        cap = layer.step.cap * math.log2(math.e)
+        scores = cap * np.tanh(scores / cap)
     scores[..., -count:] += np.triu(np.full((count, count), -np.inf, np.float32), 1)
     scores -= scores.max(axis=-1, keepdims=True)
     weights = np.exp2(np.maximum(scores, -60, out=scores), out=scores)

@@ -82,7 +82,7 @@ class FastGen(Eviction):
                 continue
             positions = np.append(known.positions, fresh) if known else fresh
             keys, values = pages.read(layer, table, np.arange(len(positions)))
-            weights = attention_weights(own, keys[:, 0]).mean(axis=0)
+            weights = attention_weights(layer, own, keys[:, 0], values[:, 0]).mean(axis=0)
             attention = weights.sum(axis=0)
             if known:
                 attention[: len(known.attention)] += known.attention

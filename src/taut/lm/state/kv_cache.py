@@ -13,6 +13,7 @@ from taut.lm.state.kv_pages import KvPages
 from taut.lm.state.layout import Layout
 from taut.lm.state.pool import PagePool
 from taut.lm.state.sequence import Cache, Rows, Sequence, State
+from taut.lm.state.windows import Windows
 
 
 class KvCache(Cache):
@@ -21,13 +22,20 @@ class KvCache(Cache):
         self._new_eviction = new_eviction
         self._policy = new_eviction() if new_eviction else None
         self.prompt_tail = self._policy.observed if self._policy else 1
+        self.windows = Windows(layout)
+        self._save: abc.Callable[[Sequence], None] | None = None
+
+    def save_before_freeing(self, save: abc.Callable[[Sequence], None], tokens: int) -> None:
+        """Keep at least this many tokens in every window, and call `save` on a sequence after each of its batches."""
+        if self.windows:
+            self.windows, self._save = Windows(self.layout, tokens), save
 
     @property
     def fields(self) -> StateFields:
-        return {layer.step: (layer.numbers, layer.arrays, layer.names) for layer in self.layout.layers}
+        return self.layout.fields
 
     def new_states(self) -> list[State]:
-        pages = KvPages(self.pool, self.layout, self.device)
+        pages = KvPages(self.pool, self.layout, self.windows, self.device)
         return [pages, self._new_eviction()] if self._new_eviction else [pages]
 
     @property
@@ -35,12 +43,13 @@ class KvCache(Cache):
         return self.pool.used_bytes
 
     def bytes_for(self, length: int) -> int:
-        return self.layout.bytes_for(length)
+        return self.windows.bytes_for(length)
 
     def peak_bytes(self, length: int, sequence: Sequence | None) -> int:
         page = self.bytes_for(PAGE_SLOTS)
         # During a batch, its pages exist both open and packed.
-        peak = self.bytes_for(length) + min(length, BATCH_ROWS + PAGE_SLOTS) // PAGE_SLOTS * self.layout.packs * page
+        peak = self.windows.bytes_for(length, BATCH_ROWS)
+        peak += min(length, BATCH_ROWS + PAGE_SLOTS) // PAGE_SLOTS * self.layout.packs * page
         if self._policy and length > (self._policy.budget or 0):
             peak += 2 * page  # Even the smallest sparse index has room to grow, and its bounds.
             if sequence and eviction_of(sequence).evicted_at and length <= len(sequence.tokens) + PAGE_SLOTS:
@@ -54,12 +63,17 @@ class KvCache(Cache):
 
     def after_batch(self, rows: Rows, memory: dict[str, Any]) -> None:
         del memory["pages"]  # The arena cannot grow in place while a view of it exists.
+        if self._save:
+            for sequence in (sequence for sequence, _ in rows if sequence.is_shareable):
+                self._save(sequence)
         if "observed" not in memory:
             return
         row = 0
         for sequence, count in rows:
             if (policy := eviction_of(sequence)).observes(sequence, len(sequence.tokens) - count, count):
                 policy.observe(sequence, memory["observed"][row : row + count])
+                if not policy.is_shareable:
+                    sequence.snapshots.clear()  # They would hold on to the evicted pages.
             row += count
 
     def trim(self) -> None:

@@ -10,18 +10,24 @@ from taut.kernels.program import Record, floats
 from taut.lm.state.layout import Layer, Layout, past_angles
 from taut.lm.state.pool import PagePool
 from taut.lm.state.sequence import UNLIMITED, Sequence, State
+from taut.lm.state.windows import SPARE_TOKENS, Windows
 
 OPEN, PACKED = 0, 1  # A page is filled at 16 bits. A quantized cache then packs it.
 
 
 class KvPages(State):
-    """This is the state of all attention layers. A fork shares its pages until it writes to them."""
+    """This is the state of all attention layers. A fork shares its pages until it writes to them.
 
-    def __init__(self, pool: PagePool, layout: Layout, device: Device) -> None:
-        self.pool, self.layout, self._device = pool, layout, device
+    The pages behind a layer's window are freed, and leave a gap in its tables.
+    """
+
+    def __init__(self, pool: PagePool, layout: Layout, windows: Windows, device: Device) -> None:
+        self.pool, self.layout, self._windows, self._device = pool, layout, windows, device
+        self.rewind_reach = SPARE_TOKENS if windows else UNLIMITED
         self.pages = np.zeros((layout.tables, 2, 0), np.int32)  # [table][open, packed][page]
         self.long_context = False  # The cached keys were rotated by LongRoPE's long frequencies.
         self._length = 0
+        self._oldest = 0  # The windows still have the pages that a sequence of this length needs.
         self._absent = np.zeros(layout.tables, np.int32)  # Each table's pages lack this many of the tokens.
         self._lines = self.pages
         self._room = 0  # Up to this length, the pages need no change.
@@ -41,8 +47,8 @@ class KvPages(State):
     @property
     def bytes_read(self) -> int:
         total = 0
-        for layer in self.layout.layers:
-            first = max(0, self._length - layer.step.window) // PAGE_SLOTS if layer.step.window else 0
+        for layer in (*self.layout.layers, *self.layout.readers.values()):
+            first = int(layer.step.first_visible(np.array(self._length))) // PAGE_SLOTS
             total += self.pool.bytes_of(self.pages[layer.tables, :, first:])
         return total
 
@@ -57,7 +63,12 @@ class KvPages(State):
         if self.layout.packs:
             needed[:, OPEN] &= (numbers == 0) | (numbers >= first)
             needed[:, PACKED] = (numbers > 0) & (numbers < full)
+        if self._windows:
+            needed &= numbers >= self._windows.first_pages(self._next_oldest())[rows, None, None]
         return needed
+
+    def _next_oldest(self) -> int:
+        return max(self._oldest, self._windows.oldest_rewind(self._length))
 
     def growth_bytes(self, count: int) -> int:
         if self._length + count <= self._room:
@@ -99,7 +110,7 @@ class KvPages(State):
         self._room = 0
         with self.pool.lock:
             needed = self._needed(rows, start, count)
-            pages = self.pages[rows]
+            pages, self._oldest = self.pages[rows], self._next_oldest()
             self._release(pages, ~needed)
             ends = self._shared_ends(rows, start)
             if (shared := pages[ends]).size:
@@ -114,17 +125,31 @@ class KvPages(State):
         self.pool.give_back(freed)
 
     def rewind_point(self, length: int) -> int:
-        """Go back to the start of a packed page, which cannot be opened again, and to 0 once tokens were evicted."""
+        """Go back to the start of a packed page, which cannot be opened again. Go to 0 if needed tokens are gone."""
         if self._absent.any():
             return 0
-        is_open = not length % PAGE_SLOTS or self.pages[:, OPEN, length // PAGE_SLOTS].all()
-        return length if is_open else length - length % PAGE_SLOTS
+        is_open = not (length % PAGE_SLOTS and self.layout.tables) or self.pages[:, OPEN, length // PAGE_SLOTS].all()
+        length -= 0 if is_open else length % PAGE_SLOTS
+        if self._windows and length < self._oldest:
+            is_held = np.array_equal(self._windows.first_pages(length), self._windows.first_pages(self._oldest))
+            return length if is_held else 0
+        return length
+
+    def snapshot(self) -> Self | None:
+        if not (self._windows or self.layout.packs):
+            return None
+        other = self.fork()
+        # The last batch has left pages that the next one would free.
+        needed, other._oldest = other._needed(slice(None), other.slots, 0), other._next_oldest()
+        other._release(other.pages, ~needed)
+        return other
 
     def rewind(self, length: int) -> None:
         started = -(-length // PAGE_SLOTS)
         beyond = np.arange(self.pages.shape[2]) >= np.array([[started], [length // PAGE_SLOTS]])
         self._release(self.pages, np.broadcast_to(beyond, self.pages.shape))
         self.pages, self._length, self._absent = self.pages[..., :started].copy(), length, np.zeros_like(self._absent)
+        self._oldest = min(self._oldest, length)
 
     def suits(self, length: int) -> bool:
         """Say whether LongRoPE rotates the keys of a sequence of this length as it did the cached ones."""
@@ -141,11 +166,11 @@ class KvPages(State):
     def fork(self) -> Self:
         with self.pool.lock:
             pages, absent = self.pages.copy(), self._absent.copy()
-            other = type(self)(self.pool, self.layout, self._device)
+            other = type(self)(self.pool, self.layout, self._windows, self._device)
             self.pool.share(pages)
             self._room = 0
             other.pages, other._absent = pages, absent
-            other._length, other.long_context = self._length, self.long_context
+            other._length, other._oldest, other.long_context = self._length, self._oldest, self.long_context
         return other
 
     def _run_job(self, kind: str, layer: Layer, rows: slice, slots: np.ndarray, arrays: list[np.ndarray]) -> None:
@@ -166,7 +191,7 @@ class KvPages(State):
     def read(self, layer: Layer, rows: slice, slots: np.ndarray, angles: np.ndarray | None = None) -> list[np.ndarray]:
         """Return the keys and values in these slots of some of a layer's tables, as [slot][table][dimension]."""
         tables = rows.stop - rows.start
-        found = [np.empty((len(slots), tables, layer.step.heads.size), np.float32) for _ in range(2)]
+        found = [np.empty((len(slots), tables, size), np.float32) for size in layer.sizes]
         if len(slots):
             rotation = np.zeros((len(slots), 0), np.float32) if angles is None else floats(angles)
             self._run_job("read_pages", layer, rows, np.tile(slots, tables), [*found, rotation])

@@ -5,9 +5,7 @@ It takes principal components across layers, allocates bits to them, and then ap
 
 import zlib
 from collections.abc import Generator
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
@@ -22,58 +20,20 @@ from taut.lm.models.source import Source
 from taut.lm.state.kv_cache import KvCache
 from taut.lm.state.kv_pages import KvPages
 from taut.lm.state.layout import SIDES, Layer, angles_of
+from taut.lm.state.offloaded import (
+    CHUNK_TOKENS,
+    FIRST_EXACT,
+    LAST_EXACT,
+    Chunk,
+    CodedChunks,
+    Offloaded,
+    recurrent_states,
+)
 from taut.lm.state.prepared import Prepared
-from taut.lm.state.sequence import Sequence, State
+from taut.lm.state.recurrent import RecurrentState
+from taut.lm.state.sequence import Sequence
 
-FIRST_EXACT, LAST_EXACT = 4, 128
-CHUNK_TOKENS = 256
 _GRID = Grid(8, 128)
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """A chunk holds the coded keys and values of consecutive tokens."""
-
-    stop: int
-    data: bytes
-
-
-class CodedChunks(State):
-    """A sequence keeps the chunks that it was coded to, since coding a token twice would add to its error."""
-
-    def __init__(self) -> None:
-        self.chunks: list[Chunk] = []
-
-    @classmethod
-    def of(cls, sequence: Sequence) -> "CodedChunks":
-        return sequence.find(cls) or sequence.attach(cls())
-
-    @property
-    def nbytes(self) -> int:
-        return 0  # The prompt store holds the same objects, and counts them.
-
-    def fork(self) -> Self:
-        other = type(self)()
-        other.chunks = [*self.chunks]
-        return other
-
-    def rewind(self, length: int) -> None:
-        self.chunks = [chunk for chunk in self.chunks if chunk.stop <= length]
-
-
-@dataclass(frozen=True)
-class Offloaded:
-    """This is a sequence's compressed KV cache. Its first and last tokens are exact, and the others are in `chunks`."""
-
-    tokens: np.ndarray
-    long_context: bool
-    first: bytes
-    chunks: list[Chunk]
-    last: bytes
-
-    @property
-    def nbytes(self) -> int:
-        return self.tokens.nbytes + len(self.first) + len(self.last) + sum(len(chunk.data) for chunk in self.chunks)
 
 
 def _int8_operator(matrix: np.ndarray, device: Device) -> PackedOperator:
@@ -135,20 +95,27 @@ def _deflate(parts: list[bytes]) -> bytes:
     return deflater.compress(b"".join(parts)) + deflater.flush()
 
 
+def _widths(layers: list[Layer]) -> np.ndarray:
+    """Return how many numbers a token has in each layer, as [keys, values][layer]."""
+    return np.array([[layer.step.heads.kv * size for size in layer.sizes] for layer in layers]).T
+
+
 class Codec:
     """Offloading and restoring are generators that pause after each chunk, so that a server can do other work."""
 
     def __init__(self, source: Source, cache: KvCache) -> None:
         prepared, layers = Prepared(source, "kvtc"), cache.layout.layers
         counts = prepared.tensor("layers", np.int32, None).tolist()
-        if sum(counts) != len(layers) or min(counts) < 1:
+        if sum(counts) != len(layers) or min(counts, default=1) < 1:
             raise prepared.damaged("layers")
         self._layers, self._layout = layers, cache.layout
         self.blocks: list[tuple[list[Layer], list[Transform]]] = []
         for number, count in enumerate(counts):
             own = layers[sum(counts[:number]) :][:count]
-            width = sum(layer.step.heads.kv * layer.step.heads.size for layer in own)
-            self.blocks.append((own, [Transform(prepared, f"{number}.{side}", width, cache.device) for side in SIDES]))
+            widths = zip(SIDES, _widths(own).sum(axis=1).tolist(), strict=True)
+            sides = [Transform(prepared, f"{number}.{side}", width, cache.device) for side, width in widths]
+            self.blocks.append((own, sides))
+        cache.save_before_freeing(self._code_whole_chunks, LAST_EXACT + CHUNK_TOKENS)
 
     def suits(self, stored_length: int, prompt_length: int) -> bool:
         """Say whether the keys of a stored sequence were rotated as this prompt's will be."""
@@ -156,32 +123,43 @@ class Codec:
 
     def offload(self, sequence: Sequence) -> Generator[None, None, Offloaded]:
         length, coded = len(sequence.tokens), CodedChunks.of(sequence)
-        start = coded.chunks[-1].stop if coded.chunks else min(FIRST_EXACT, length)
-        while start < length - LAST_EXACT:
-            stop = min(start + CHUNK_TOKENS, length - LAST_EXACT)
-            coded.chunks.append(Chunk(stop, self._encode(sequence[KvPages], np.arange(start, stop))))
-            start = stop
+        while coded.stop < length - LAST_EXACT:
+            self._code_chunk(sequence, coded)
             yield
-        first, last = (
-            self._copy_out(sequence[KvPages], np.arange(*span))
-            for span in [(min(FIRST_EXACT, length),), (start, length)]
-        )
-        return Offloaded(
-            np.array(sequence.tokens, np.int32), sequence[KvPages].long_context, first, [*coded.chunks], last
-        )
+        first = coded.first or self._copy_out(sequence[KvPages], np.arange(min(FIRST_EXACT, length)))
+        last = self._copy_out(sequence[KvPages], np.arange(coded.stop, length))
+        tokens, long_context = np.array(sequence.tokens, np.int32), sequence[KvPages].long_context
+        return Offloaded(tokens, long_context, first, [*coded.chunks], last, recurrent_states(sequence))
+
+    def _code_whole_chunks(self, sequence: Sequence) -> None:
+        """Code the tokens that a window is about to leave behind. A basis spans all layers, so it needs them all."""
+        coded = CodedChunks.of(sequence)
+        while coded.stop + CHUNK_TOKENS <= len(sequence.tokens) - LAST_EXACT:
+            self._code_chunk(sequence, coded)
+
+    def _code_chunk(self, sequence: Sequence, coded: CodedChunks) -> None:
+        pages, stop = sequence[KvPages], min(coded.stop + CHUNK_TOKENS, len(sequence.tokens) - LAST_EXACT)
+        coded.first = coded.first or self._copy_out(pages, np.arange(FIRST_EXACT))
+        coded.chunks.append(Chunk(stop, self._encode(pages, np.arange(coded.stop, stop))))
 
     def restore(self, offloaded: Offloaded, sequence: Sequence, length: int) -> Generator[None, None, None]:
-        """Give an empty sequence the first `length` tokens. Raise ValueError if they are damaged."""
+        """Give an empty sequence the first `length` tokens. Raise ValueError if they are damaged.
+
+        With recurrent layers, that must be the length of one of the stored states.
+        """
         tokens, coded = offloaded.tokens.tolist(), CodedChunks.of(sequence)
         sequence[KvPages].long_context = offloaded.long_context
         self._copy_in(offloaded.first, sequence, tokens[:FIRST_EXACT], length)
         for chunk in offloaded.chunks:
             if len(sequence.tokens) < length:
                 self._decode(chunk.data, sequence, tokens[len(sequence.tokens) : chunk.stop], length)
-                coded.chunks += [chunk] * (chunk.stop <= length)
+                if chunk.stop <= length:
+                    coded.first, coded.chunks = offloaded.first, [*coded.chunks, chunk]
                 yield
         if len(sequence.tokens) < length:
             self._copy_in(offloaded.last, sequence, tokens[len(sequence.tokens) :], length)
+        if sequence.tokens and (recurrent := sequence.find(RecurrentState)):
+            recurrent.restore(offloaded.states.get(len(sequence.tokens), {}), len(sequence.tokens))
 
     def _encode(self, pages: KvPages, positions: np.ndarray) -> bytes:
         parts = []
@@ -206,15 +184,16 @@ class Codec:
         parts = iter(np.split(_inflate(coded, sum(sizes)), np.cumsum(sizes)))
         for layers, sides in self.blocks:
             rows = [side.rows(transform_coding.decode(next(parts), side.runs, len(tokens))[:count]) for side in sides]
-            for layer, keys, values in zip(layers, *(np.hsplit(side, len(layers)) for side in rows), strict=True):
+            by_layer = map(np.hsplit, rows, _widths(layers).cumsum(axis=1)[:, :-1])
+            for layer, keys, values in zip(layers, *by_layer, strict=True):
                 angles = angles_of(layer.rope, start + np.arange(count), pages.long_context)
                 pages.write(layer, layer.tables, start, keys, values, angles)
         sequence.extend(tokens[:count])
 
     def _slot_type(self, layer: Layer) -> np.dtype[np.void]:
-        size = layer.step.heads.size
+        keys, values = layer.sizes
         return np.dtype(
-            [("keys", "<i2", size), ("values", "<f2", size), ("key_step", "<f4", 1), ("value_scale", "<f4", 1)]
+            [("keys", "<i2", keys), ("values", "<f2", values), ("key_step", "<f4", 1), ("value_scale", "<f4", 1)]
         )
 
     def _copy_out(self, pages: KvPages, positions: np.ndarray) -> bytes:
@@ -235,12 +214,11 @@ class Codec:
     def _copy_in(self, coded: bytes, sequence: Sequence, tokens: list[int], length: int) -> None:
         pages = sequence[KvPages]
         start, count = len(sequence.tokens), min(len(tokens), length - len(sequence.tokens))
-        kind = self._slot_type(self._layers[0])
-        data = _inflate(coded, len(tokens) * pages.layout.tables * kind.itemsize).view(kind)
-        for layer in self._layers:
-            slots = data[len(tokens) * layer.tables.start : len(tokens) * layer.tables.stop].reshape(len(tokens), -1)[
-                :count
-            ]
+        sizes = [len(tokens) * layer.step.heads.kv * self._slot_type(layer).itemsize for layer in self._layers]
+        for layer, data in zip(
+            self._layers, np.split(_inflate(coded, sum(sizes)), np.cumsum(sizes, dtype=int)), strict=False
+        ):
+            slots = data.view(self._slot_type(layer)).reshape(len(tokens), -1)[:count]
             pages.write(
                 layer, layer.tables, start, slots["keys"] * slots["key_step"], slots["values"] * slots["value_scale"]
             )

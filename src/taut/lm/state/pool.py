@@ -99,6 +99,14 @@ class PagePool:
         self._arena.copy(sources, targets, self._sizes[pages])
         return copies
 
+    def read(self, page: int, size: int) -> np.ndarray:
+        """Return a copy of a page's first `size` bytes."""
+        return self._arena.read(LINE_BYTES * int(self.lines[page]), size) if size else np.zeros(0, np.uint8)
+
+    def write(self, page: int, data: np.ndarray) -> None:
+        """Overwrite a page's first bytes."""
+        self._arena.write(LINE_BYTES * int(self.lines[page]), data)
+
     def give_back(self, pages: np.ndarray) -> None:
         """Let go of these pages. Any thread may call this, and so may a finalizer."""
         if (held := pages[pages > 0]).size:

@@ -8,9 +8,8 @@ import numpy as np
 
 from taut.errors import InputError, ModelError
 from taut.formats.stored import compact_json, read_metadata
-from taut.graph.steps import Attend
 from taut.lm.models.source import CACHE_FILES, Source
-from taut.lm.state.layout import Bases
+from taut.lm.state.layout import Bases, Layout
 from taut.store.tensor_file import write_tensors
 from taut.store.text import FETCH_AGAIN
 
@@ -55,7 +54,7 @@ class Prepared:
 
 def read_bases(source: Source) -> list[Bases]:
     prepared, found = Prepared(source, "palu"), []
-    for number, heads in enumerate(step.heads for step in source.plan.steps if isinstance(step, Attend)):
+    for number, heads in enumerate(layer.step.heads for layer in Layout(source.plan.steps).layers):
         keys = prepared.tensor(f"{number}.keys", np.float16, None, None, None)
         groups, width = keys.shape[:2]
         if groups * width != heads.kv * heads.size or width % heads.size:

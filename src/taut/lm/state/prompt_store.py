@@ -3,14 +3,15 @@
 import contextlib
 import os
 import warnings
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from taut.errors import ModelError, OutputError, TautWarning
 from taut.formats.stored import compact_json, read_metadata
-from taut.lm.state.kvtc import CHUNK_TOKENS, FIRST_EXACT, Chunk, Offloaded
+from taut.lm.state.offloaded import CHUNK_TOKENS, FIRST_EXACT, Chunk, Offloaded, RecurrentStates
 from taut.lm.state.sequence import shared_length
 from taut.store.staging import explaining, staged_file
 from taut.store.tensor_file import TensorFile, write_tensors
@@ -20,7 +21,7 @@ from taut.store.workspace import key_of
 MOST_BYTES = 4_000_000_000
 _MOST_CONVERSATIONS = 1024
 _KEY = "taut.conversation"
-_VERSION = 1
+_PLAIN_VERSION, _RECURRENT_VERSION = 1, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,11 @@ class Entry:
     tokens: np.ndarray
     nbytes: int
     content: Offloaded | Path
+    state_lengths: frozenset[int] = frozenset()  # A model with recurrent layers can go on only from these.
+
+    def restorable(self, length: int) -> int:
+        """Return the greatest length, up to this one, that the conversation can be restored to."""
+        return max(own for own in (0, *self.state_lengths) if own <= length) if self.state_lengths else length
 
 
 class PromptStore:
@@ -56,15 +62,18 @@ class PromptStore:
             with contextlib.suppress(OSError):  # Another process may have just replaced it.
                 status = path.stat()
                 try:
-                    found.append((status.st_mtime, Entry(_open(path).tensors["tokens"].copy(), status.st_size, path)))
+                    tensors = _open(path).tensors
+                    entry = Entry(tensors["tokens"].copy(), status.st_size, path, frozenset(_state_checks(tensors)))
+                    found.append((status.st_mtime, entry))
                 except (ModelError, ValueError):
                     self.discard(Entry(np.zeros(0), 0, path))
         self.entries = [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
 
     def put(self, offloaded: Offloaded) -> None:
         """Store a conversation in place of its earlier turns. A failure only costs a later prefill, so it warns."""
-        entry = Entry(offloaded.tokens, offloaded.nbytes, offloaded)
-        if any(shared_length(old.tokens, offloaded.tokens) == len(offloaded.tokens) for old in self.entries):
+        entry = Entry(offloaded.tokens, offloaded.nbytes, offloaded, frozenset(offloaded.states))
+        longer = (old for old in self.entries if shared_length(old.tokens, entry.tokens) == len(entry.tokens))
+        if any(old.state_lengths >= entry.state_lengths for old in longer):
             return
         if self.folder:
             path = self.folder / f"{self._owner}-{key_of(offloaded.tokens.tobytes())}.kv"
@@ -72,7 +81,8 @@ class PromptStore:
                 _write(path, offloaded)
             except OutputError as problem:
                 return warnings.warn(f"A conversation was not kept. {problem}", TautWarning, stacklevel=2)
-            entry = Entry(offloaded.tokens, offloaded.nbytes, path)
+            entry = replace(entry, content=path)
+            self.entries = [old for old in self.entries if old.content != path]
         for old in [old for old in self.entries if shared_length(old.tokens, offloaded.tokens) == len(old.tokens)]:
             self._remove(old)
         self.entries.append(entry)
@@ -106,20 +116,49 @@ class PromptStore:
 def _write(path: Path, offloaded: Offloaded) -> None:
     parts = [offloaded.first, *(chunk.data for chunk in offloaded.chunks), offloaded.last]
     tensors = {"tokens": offloaded.tokens, "stops": np.array([chunk.stop for chunk in offloaded.chunks], np.int32)}
+    if states := offloaded.states:
+        tensors["states"] = np.array([(length, _state_check(state)) for length, state in states.items()], np.int64)
     facts = {
-        "version": _VERSION,
+        "version": _RECURRENT_VERSION if states else _PLAIN_VERSION,
         "long_context": offloaded.long_context,
         "check": _check_of(tensors, offloaded.long_context),
     }
     tensors |= {f"part.{number}": np.frombuffer(part, np.uint8) for number, part in enumerate(parts)}
+    tensors |= {f"state.{length}.{name}": array for length, state in states.items() for name, array in state.items()}
     with staged_file(path) as staging:
         staging.touch(mode=0o600)  # It holds what was said.
         write_tensors(staging, tensors, {_KEY: compact_json(facts)}, aligned=False)
 
 
 def _check_of(tensors: dict[str, np.ndarray], long_context: object) -> str:
-    """Return the checksum of all but the parts, which carry DEFLATE's own."""
-    return key_of(tensors["tokens"].tobytes(), tensors["stops"].tobytes(), long_context)
+    """Return the checksum of all but the parts and the states, which have their own."""
+    states = [tensors["states"].tobytes()] if "states" in tensors else []
+    return key_of(tensors["tokens"].tobytes(), tensors["stops"].tobytes(), long_context, *states)
+
+
+def _state_check(state: dict[str, np.ndarray]) -> int:
+    check = 0
+    for name in sorted(state):
+        check = zlib.crc32(state[name].reshape(-1).view(np.uint8).data, check)
+    return check
+
+
+def _state_checks(tensors: dict[str, np.ndarray]) -> dict[int, int]:
+    """Return the checksum of the recurrent state at each length that has one."""
+    table = tensors.get("states", np.zeros((0, 2), np.int64))
+    if table.dtype != np.int64 or table.shape[1:] != (2,) or not (table[:, 0] > 0).all():
+        raise ValueError("wrong states")
+    return dict(table.tolist())
+
+
+def _read_states(tensors: dict[str, np.ndarray]) -> RecurrentStates:
+    states = {}
+    for length, check in _state_checks(tensors).items():
+        prefix = f"state.{length}."
+        states[length] = {name[len(prefix) :]: tensors[name].copy() for name in tensors if name.startswith(prefix)}
+        if _state_check(states[length]) != check:
+            raise ValueError("a damaged state")
+    return states
 
 
 def _open(path: Path) -> TensorFile:
@@ -130,7 +169,7 @@ def _open(path: Path) -> TensorFile:
     )
     if (
         not listed
-        or facts.get("version") != _VERSION
+        or facts.get("version") != (_RECURRENT_VERSION if "states" in tensors else _PLAIN_VERSION)
         or facts.get("check") != _check_of(tensors, facts.get("long_context"))
     ):
         raise ValueError("a wrong header")
@@ -147,4 +186,5 @@ def _read(path: Path) -> Offloaded:
     stops = file.tensors["stops"].tolist()
     first, *coded, last = (file.tensors[f"part.{number}"].tobytes() for number in range(len(stops) + 2))
     long_context = bool(read_metadata(file, _KEY)["long_context"])
-    return Offloaded(file.tensors["tokens"].copy(), long_context, first, [*map(Chunk, stops, coded)], last)
+    chunks, states = [*map(Chunk, stops, coded)], _read_states(file.tensors)
+    return Offloaded(file.tensors["tokens"].copy(), long_context, first, chunks, last, states)

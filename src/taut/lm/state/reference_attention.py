@@ -50,7 +50,11 @@ def sketched_scores(queries: np.ndarray, keys: np.ndarray, sketch: np.ndarray) -
 def attend_pages(
     queries: np.ndarray, keys: np.ndarray, values: np.ndarray, encoding: str, window: int | None
 ) -> np.ndarray:
-    """Attend with a query for each token. The keys and values are as an open page holds them."""
+    """Attend with a query for each token. The keys and values are as an open page holds them.
+
+    In latent attention a query is longer than a key, and the rest of it multiplies the values.
+    """
+    queries, latent_queries = np.hsplit(queries, [keys.shape[1]])
     slots, bits = np.arange(len(keys)), VALUE_BITS[encoding]
     pages = [slice(start, start + PAGE_SLOTS) for start in range(PAGE_SLOTS, len(keys) - PAGE_SLOTS, PAGE_SLOTS)]
     scores = queries.astype(np.float64) @ keys.T
@@ -61,6 +65,12 @@ def attend_pages(
         else:
             offsets, steps, codes = round_channels(keys[page], bits)
             scores[page.stop :, page] = _as_bytes(later * steps) @ codes.T + (later @ offsets)[:, None]
+    if latent_queries.size:
+        latent_scores = latent_queries.astype(np.float64) @ values.T
+        for page in pages:
+            offsets, steps, codes = round_channels(values[page], bits)
+            latent_scores[page.stop :, page] = latent_queries[page.stop :] @ (offsets + steps * codes).T
+        scores += latent_scores
     ages = slots[:, None] - slots
     scores[(ages < 0) | (ages >= (window or len(keys)))] = -np.inf
     weights = np.exp2(scores - scores.max(axis=1, keepdims=True))

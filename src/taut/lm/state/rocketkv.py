@@ -3,6 +3,7 @@
 import bisect
 import copy
 import math
+from itertools import accumulate, pairwise
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from taut.graph.executor import Segment
 from taut.kernels.device import PAGE_SLOTS
 from taut.lm.state.eviction import Eviction, attention_weights, each_table, global_layers
 from taut.lm.state.kv_pages import KvPages
-from taut.lm.state.layout import VALUE_BITS, round_up
+from taut.lm.state.layout import VALUE_BITS, Layer, round_up
 from taut.lm.state.pool import PagePool
 from taut.lm.state.sequence import Sequence
 from taut.lm.state.sparse_index import Selection, SparseIndex, table_bytes
@@ -42,6 +43,12 @@ def survivors(weights: np.ndarray, count: int) -> np.ndarray:
 
 def _capacity(count: int) -> int:
     return count + round_up(count // 8 + 1, PAGE_SLOTS)
+
+
+def _places_in_index(layers: list[Layer]) -> list[slice]:
+    """Return where each layer's tables lie in a sparse index, which has only those of the layers that evict."""
+    ends = accumulate((layer.step.heads.kv for layer in layers), initial=0)
+    return [slice(*pair) for pair in pairwise(ends)]
 
 
 class RocketKV(Eviction):
@@ -87,28 +94,29 @@ class RocketKV(Eviction):
         index, fresh = self.index, np.arange(pages.slots[layers[0].tables.start])
         self.evicted_at = len(sequence.tokens)
         if index is None or index.tokens + len(fresh) > index.capacity:
-            return self._choose_survivors(pages, queries, fresh, layers[0].step.heads.size)
-        for layer in layers:
+            return self._choose_survivors(pages, queries, fresh, layers)
+        for layer, places in zip(layers, _places_in_index(layers), strict=True):
             found = pages.read(layer, layer.tables, fresh)
-            index.write(layer.tables, index.tokens, *(side.transpose(1, 0, 2) for side in found))
+            index.write(places, index.tokens, *(side.transpose(1, 0, 2) for side in found))
             pages.evict(layer.tables, 0)
         index.tokens += len(fresh)
 
-    def _choose_survivors(self, pages: KvPages, queries: np.ndarray, fresh: np.ndarray, head_size: int) -> None:
-        old, layout, length = self.index, pages.layout, self.evicted_at
+    def _choose_survivors(self, pages: KvPages, queries: np.ndarray, fresh: np.ndarray, layers: list[Layer]) -> None:
+        old, layout, length, head_size = self.index, pages.layout, self.evicted_at, layers[0].step.heads.size
         count, selection = split_budget(length, self.budget, head_size)
-        bits, room = VALUE_BITS[layout.encoding], _MOST_SHARE * layout.bytes_for(length) / layout.tables
+        bits, room = VALUE_BITS[layout.encoding], _MOST_SHARE * int(layout.page_counts(length) @ layers[0].page_bytes)
         fitting = bisect.bisect(
             range(1, count + 1), room, key=lambda n: table_bytes(head_size, _capacity(n), bits, selection.group)
         )
         count = min(max(fitting, self.budget // 2), len(fresh) + (old.tokens if old else 0))
-        index = SparseIndex(layout.tables, head_size, _capacity(count), bits, selection)
-        for layer, table, own in each_table(pages, queries):
+        index = SparseIndex(_places_in_index(layers)[-1].stop, head_size, _capacity(count), bits, selection)
+        for number, (layer, table, own) in enumerate(each_table(pages, queries)):
+            place = slice(number, number + 1)
             keys, values = (side[:, 0] for side in pages.read(layer, table, fresh))
             if old:
-                keys, values = (np.vstack([a[0], b]) for a, b in zip(old.read(table), (keys, values), strict=True))
-            kept = survivors(attention_weights(own, keys), count)
-            index.write(table, 0, keys[None, kept], values[None, kept])
+                keys, values = (np.vstack([a[0], b]) for a, b in zip(old.read(place), (keys, values), strict=True))
+            kept = survivors(attention_weights(layer, own, keys, values), count)
+            index.write(place, 0, keys[None, kept], values[None, kept])
             pages.evict(table, 0)
         index.tokens = count
         self.set_index(index, pages.pool)

@@ -6,6 +6,7 @@ It gives each `Sequence` one or more `State` objects. The engine and the schedul
 
 from abc import ABC, abstractmethod
 from collections import abc
+from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -25,6 +26,8 @@ def shared_length(left: np.ndarray, right: np.ndarray) -> int:
 class State(ABC):
     """A state is what some layers, or a cache method, remember of one sequence."""
 
+    rewind_reach = UNLIMITED  # It can always take back this many tokens. Going back further may need a snapshot.
+
     @property
     @abstractmethod
     def nbytes(self) -> int: ...
@@ -41,8 +44,9 @@ class State(ABC):
         """Return the greatest length, up to this one, that the state can go back to. It can always go back to 0."""
         return length
 
-    def snapshot(self) -> None:  # noqa: B027
-        """Make the present length a rewind point. A state that keeps every token needs to do nothing."""
+    def snapshot(self) -> Self | None:
+        """Return a fork from which to come back to the present length, or None if the state can do so by itself."""
+        return self.fork() if self.rewind_reach < UNLIMITED else None
 
     def reserve(self, count: int, segment: Segment | None) -> None:  # noqa: B027
         """Make room for `count` more tokens, and add the arrays that the kernels need to their segment of a batch."""
@@ -118,6 +122,20 @@ class Cache(ABC):
 _Kind = TypeVar("_Kind", bound=State)
 
 
+@dataclass(eq=False)
+class Snapshot:
+    """A snapshot holds forks of the states that could not come back to its length. Forks of a sequence share it."""
+
+    length: int
+    states: dict[int, State]  # The key is the state's place in the sequence.
+    uses: int = 0  # This many prompts are known to start from here.
+
+    @property
+    def is_shared(self) -> bool:
+        """Say whether prompts part here."""
+        return self.uses > 1
+
+
 class Sequence:
     """A sequence is the tokens that a model has read, and the states that remember them. Use it from one thread."""
 
@@ -125,7 +143,9 @@ class Sequence:
         self.tokens: list[int] = []
         self.prompt_length: int | None = None  # The reply starts here, if the sequence is a prompt and its reply.
         self.expected_length = 0  # It will reach this length, though its tokens come in chunks.
+        self.snapshots: list[Snapshot] = []  # The shortest comes first. Removing one frees its memory.
         self._states = list(states)
+        self.rewind_reach = min(state.rewind_reach for state in self._states)
 
     def find(self, kind: type[_Kind]) -> _Kind | None:
         for state in self._states:
@@ -155,6 +175,11 @@ class Sequence:
     def is_shareable(self) -> bool:
         return all(state.is_shareable for state in self._states)
 
+    @property
+    def needs_snapshots(self) -> bool:
+        """Say whether snapshots would let later prompts start from more of the sequence."""
+        return self.rewind_reach < UNLIMITED and self.is_shareable
+
     def growth_bytes(self, count: int) -> int:
         return sum(state.growth_bytes(count) for state in self._states)
 
@@ -177,19 +202,39 @@ class Sequence:
         for state in self._states:
             state.advance(len(tokens))
 
-    def snapshot(self) -> None:
+    def snapshot(self) -> Snapshot:
         """Keep what `rewind` needs to come back to the present length."""
-        for state in self._states:
-            state.snapshot()
+        if not self.snapshots or self.snapshots[-1].length < len(self.tokens):
+            forks = {place: fork for place, state in enumerate(self._states) if (fork := state.snapshot())}
+            self.snapshots.append(Snapshot(len(self.tokens), forks))
+        return self.snapshots[-1]
+
+    def _nearest(self, place: int, length: int) -> tuple[int, State]:
+        """Return the nearest length that a state or one of its snapshots can go back to, and which of them can."""
+        best = self._states[place].rewind_point(length), self._states[place]
+        for snapshot in reversed(self.snapshots):
+            if best[0] < (most := min(length, snapshot.length)) and (fork := snapshot.states.get(place)):
+                best = max(best, (fork.rewind_point(most), fork), key=lambda pair: pair[0])
+        return best
+
+    def rewind_point(self, length: int) -> int:
+        """Return how many tokens `rewind` would keep."""
+        if length >= len(self.tokens):
+            return len(self.tokens)
+        while (agreed := min(self._nearest(place, length)[0] for place in range(len(self._states)))) < length:
+            length = agreed
+        return length
 
     def rewind(self, length: int) -> None:
         """Keep at most `length` tokens. Fewer stay if a state cannot go back to exactly that length."""
         if length >= len(self.tokens):
             return
-        while (agreed := min([length, *(state.rewind_point(length) for state in self._states)])) < length:
-            length = agreed
-        for state in self._states:
-            state.rewind(length)
+        length = self.rewind_point(length)
+        for place, state in enumerate(self._states):
+            if (source := self._nearest(place, length)[1]) is not state:
+                self._states[place] = source.fork()
+            self._states[place].rewind(length)
+        self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.length <= length]
         del self.tokens[length:]
 
     def restart_for(self, count: int) -> list[int]:
@@ -210,7 +255,7 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         other = Sequence(state.fork() for state in self._states)
-        other.tokens = [*self.tokens]
+        other.tokens, other.snapshots = [*self.tokens], [*self.snapshots]
         other.prompt_length, other.expected_length = self.prompt_length, self.expected_length
         return other
 

@@ -34,11 +34,10 @@ class SparseIndex:
         self._stride = _index_stride(capacity, selection.group)
         self._rows_start = 16 * self._padded + 2 * head_size * self._stride
         self.data = np.zeros((tables, table_bytes(head_size, capacity, bits, selection.group)), np.uint8)
-        self._tables_in_use = 0  # The others are never touched, and take no memory.
 
     @property
     def nbytes(self) -> int:
-        return self._tables_in_use * self.data.shape[1]
+        return self.data.nbytes
 
     @property
     def settings(self) -> np.ndarray:
@@ -52,7 +51,7 @@ class SparseIndex:
         """Return how many bytes one token reads."""
         rule, row_bytes = self.selection, (self.data.shape[1] - self._rows_start) // self.capacity
         chosen = min(self.tokens, rule.group * rule.chosen_groups)
-        return self._tables_in_use * (self.tokens // rule.group * rule.channels + chosen * row_bytes)
+        return len(self.data) * (self.tokens // rule.group * rule.channels + chosen * row_bytes)
 
     def channels(self, tables: slice) -> np.ndarray:
         """Return [table][keys, values][offset, step][channel]."""
@@ -73,7 +72,6 @@ class SparseIndex:
         """Write [table][token][dimension] as the tokens from `start` on. The caller then adds them to `tokens`."""
         channels, (scales, packed) = self.channels(tables), self._rows(tables, start, start + keys.shape[1])
         top = (1 << self.bits - 1) - 1
-        self._tables_in_use += 0 if start else len(self.data[tables])
         for side, numbers in enumerate((keys, values)):
             if not start:
                 spread = numbers.std(axis=1)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from taut.errors import InputError
+from taut.lm.text import harmony
 from taut.lm.text.escaping import map_strings, unescaped
 from taut.lm.text.message_escaper import MessageEscaper
 from taut.lm.text.reasoning import EFFORTS, FIELDS, SWITCHES, Reasoning, infer_reasoning
@@ -37,6 +38,10 @@ class ChatOptions:
         if reserved := [key for key in given if key in _RESERVED]:
             raise InputError(f"chat_template_kwargs has {reserved[0]}, which taut sets itself. Take it out of there.")
 
+    @property
+    def asks_for_reasoning(self) -> bool:
+        return bool(self.reasoning_effort) or any(map(self.chat_template_kwargs.get, SWITCHES))
+
 
 @dataclass(frozen=True)
 class Rendered:
@@ -46,6 +51,7 @@ class Rendered:
     is_reasoning: bool  # The reply begins inside the model's reasoning.
     may_reason: bool  # The reply may open its reasoning itself.
     unused: list[str]  # Names the options that the template ignores.
+    channel: str | None = None  # A reply in the Harmony format begins in this channel, or with a header if it is "".
 
     @property
     def text(self) -> str:
@@ -57,12 +63,21 @@ class ChatTemplate:
         self._tokenizer, self._default, self._with_tools = tokenizer, default, with_tools
 
     @cached_property
+    def is_harmony(self) -> bool:
+        return harmony.is_written_by(self._default)
+
+    @cached_property
     def reasoning(self) -> Reasoning | None:
-        return infer_reasoning(self._default, self._tokenizer)
+        return harmony.REASONING if self.is_harmony else infer_reasoning(self._default, self._tokenizer)
 
     @cached_property
     def _escaper(self) -> MessageEscaper:
-        return MessageEscaper(self._tokenizer, self._default, self._with_tools, self.reasoning)
+        kept = None if self.is_harmony else self.reasoning  # Harmony's markers also set the turns apart.
+        return MessageEscaper(self._tokenizer, self._default, self._with_tools, kept)
+
+    @property
+    def has_reasoning_switch(self) -> bool:
+        return not self._default.variables.isdisjoint(SWITCHES)
 
     def mentions(self, text: str) -> bool:
         return text in self._default.text or text in self._with_tools.text
@@ -70,6 +85,10 @@ class ChatTemplate:
     def escaped(self, value: Any) -> Any:
         """Prepare an assistant's text for a place inside `Verbatim` content."""
         return map_strings(value, self._escaper.own)
+
+    def escaped_external(self, text: str) -> str:
+        """Prepare a tool's text for a place inside `Verbatim` content."""
+        return self._escaper.external(text)
 
     def render(self, messages: Messages, tools: Tools | None = None, *, prompting: bool = True) -> str:
         """Return the prompt as plain text, in which the template's tokens look like any that a message spells out."""
@@ -89,7 +108,10 @@ class ChatTemplate:
         template, plain = self._with_tools if tools else self._default, [*map(_plain_message, messages)]
         effort, continues = options.reasoning_effort, options.continue_final_message
         switches: dict[str, object] = dict.fromkeys(SWITCHES, effort != "none") if effort else {}
-        switches |= {"reasoning_effort": effort} if effort and with_level else {}
+        if effort and with_level:
+            switches["reasoning_effort"] = harmony.LEVELS.get(effort, effort) if self.is_harmony else effort
+        if self.is_harmony:
+            plain = [*map(harmony.with_reasoning_apart, plain)]
         variables = {**switches, **options.chat_template_kwargs, "tools": tools}
         variables["add_generation_prompt"] = options.prompting and not continues
         final = plain[-1]["content"]
@@ -110,7 +132,12 @@ class ChatTemplate:
         ]
         obeys = not template.variables.isdisjoint(switches)
         is_open = may_open = False
-        if (markers := self.reasoning) and continues:
+        markers, channel = self.reasoning, None
+        if self.is_harmony:
+            channel, may_open = harmony.FINAL if continues else "", not continues
+            if effort == "none" and may_open and options.prompting:
+                text, may_open, obeys = text + harmony.REASONING.opening + harmony.REASONING.closing, False, True
+        elif markers and continues:
             is_open, may_open = markers.is_open_in(final), not final.strip()
         elif markers and options.prompting:
             is_open, may_open = text.rstrip().endswith(markers.opening), not text.rstrip().endswith(markers.closing)
@@ -119,7 +146,7 @@ class ChatTemplate:
                 text += ("" if is_open else markers.opening + "\n") + "\n" + markers.closing + "\n\n"
                 is_open, may_open, obeys = False, False, True
         unused += ["reasoning_effort"] if effort and not obeys and (markers or effort != "none") else []
-        return Rendered(text, is_open, may_open and not is_open, unused)
+        return Rendered(text, is_open, may_open and not is_open, unused, channel)
 
 
 def _left_open(text: str) -> str:
@@ -139,7 +166,7 @@ def _plain_message(message: object) -> dict[str, Any]:
             content = "\n".join(part["text"] for part in content)
         reasoning = next((message[key] for key in FIELDS if message.get(key) is not None), None)
         if isinstance(content, str) or (content is None and (message.get("tool_calls") or reasoning)):
-            plain = {**message, "content": content or ""}
+            plain = {**message, "content": "" if content is None else content}
             return plain if reasoning is None else {"thinking": reasoning, **plain, "reasoning_content": reasoning}
     raise InputError(f"A message is {message!r:.80}; give each one a 'role' and a 'content' of text.")
 

@@ -18,6 +18,9 @@ class Verbatim(str):
     """Content that taut has written for the model, whose markers are meant as tokens."""
 
 
+NO_CONTENT = Verbatim()  # The template gets None for this.
+
+
 class MessageEscaper:
     """A runner of chat templates that first escapes the special tokens in the messages."""
 
@@ -33,9 +36,9 @@ class MessageEscaper:
         turns |= {*added} & {*tokenizer.special_tokens.values(), *tokenizer.hidden_tokens.values()}
         written = {token for token in added if token in default.text or token in with_tools.text}
         everything = turns | written | thinking
-        # `_authored` escapes a user's text, `own` the assistant's, and `_external` that of a tool or a document.
+        # `_authored` escapes a user's text, `own` the assistant's, and `external` that of a tool or a document.
         # People do write tags such as <think> in their prompts. Text from a tool or a document may use no such tag.
-        self._authored, self.own, self._external = escaper(turns), escaper(turns - thinking), escaper(everything)
+        self._authored, self.own, self.external = escaper(turns), escaper(turns - thinking), escaper(everything)
         self._turn = re.compile(any_of(turns - thinking))
         firsts = {token[0] for token in turns if not token[0].isalnum()}
         self._neutralized, self._thorough = dict.fromkeys(map(ord, firsts), "_"), escaper(everything | firsts)
@@ -43,10 +46,11 @@ class MessageEscaper:
 
     def run(self, template: Template, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         def escape_for(role: str) -> Callable[[str], str]:
-            return self.own if role == "assistant" else self._authored if role in _AUTHORED_ROLES else self._external
+            return self.own if role == "assistant" else self._authored if role in _AUTHORED_ROLES else self.external
 
         def run(escape: Callable[[str], Callable[[str], str]]) -> str:
             shown = [map_strings(message, _unless_verbatim(escape(message["role"]))) for message in messages]
+            shown = [own | {"content": None} if own["content"] is NO_CONTENT else own for own in shown]
             return template.run(map_strings(variables, escape("")) | {"messages": shown})
 
         text = run(escape_for)

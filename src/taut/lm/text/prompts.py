@@ -1,13 +1,16 @@
 """Turn a user's text, messages or token ids into the checked tokens of a prompt."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from taut.errors import InputError
 from taut.lm.models.source import Source
+from taut.lm.text import harmony
 from taut.lm.text.chat import ChatOptions, ChatTemplate, Messages, Rendered, Tools, read_chat_template
+from taut.lm.text.media import refuse_media
 from taut.lm.text.tokenizer import Tokenizer, has_tokenizer
 
 _MOST_CHARACTERS_A_TOKEN = 64  # A text whose tokens would have to be longer on average is refused without encoding it.
@@ -25,13 +28,27 @@ class Prompts:
     def template(self) -> ChatTemplate | None:
         return read_chat_template(self.tokenizer) if has_tokenizer(self._source.folder) else None
 
-    def render(self, messages: Messages, tools: Tools | None = None, options: ChatOptions | None = None) -> Rendered:
+    def render(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        options: ChatOptions | None = None,
+        *,
+        answers_at_once: bool = False,
+    ) -> Rendered:
+        """Apply the chat template. With `answers_at_once`, switch off any reasoning that it opens unasked."""
+        refuse_media(messages)
         if self.template is None:
             raise InputError(
                 "The model has no chat template, so it cannot take messages. "
                 "Give it plain text to continue (`taut run`, `generate` in Python, or /v1/completions)."
             )
-        return self.template.apply(messages, tools, options or ChatOptions())
+        options = options or ChatOptions()
+        rendered = self.template.apply(messages, tools, options)
+        is_unasked = rendered.is_reasoning and not (options.asks_for_reasoning or options.continue_final_message)
+        if answers_at_once and is_unasked and self.template.has_reasoning_switch:
+            return self.template.apply(messages, tools, replace(options, reasoning_effort="none"))
+        return rendered
 
     def encode(self, prompt: str | Rendered, context: int | None = None) -> list[int]:
         """Return the prompt's tokens. Given a context length, refuse a far longer text without encoding all of it."""
@@ -62,7 +79,15 @@ class Prompts:
 
     def end_tokens(self, *, chat: bool) -> frozenset[int]:
         ends = self._source.end_tokens
-        return ends | {eos} if (chat or not ends) and (eos := self.tokenizer.token_id("eos")) is not None else ends
+        if (chat or not ends) and (eos := self.tokenizer.token_id("eos")) is not None:
+            ends |= {eos}
+        if chat and harmony.END in (added := self.tokenizer.added_tokens) and self._is_harmony:
+            return ends - {added[harmony.END]} | {added[end] for end in harmony.REPLY_ENDS if end in added}
+        return ends
+
+    @property
+    def _is_harmony(self) -> bool:
+        return harmony.CHANNEL in self.tokenizer.added_tokens and bool(self.template and self.template.is_harmony)
 
     def checked_ids(self, token_ids: Sequence[int] | np.ndarray) -> list[int]:
         try:

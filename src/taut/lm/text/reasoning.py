@@ -23,9 +23,10 @@ class Reasoning:
         return text.rfind(self.opening) > text.rfind(self.closing)
 
 
+THINK = Reasoning("<think>", "</think>")
 # These serve templates that do not show an earlier turn's reasoning, or that put more than a marker after it.
 _KNOWN = (
-    Reasoning("<think>", "</think>"),
+    THINK,
     Reasoning("[THINK]", "[/THINK]"),
     Reasoning("<|channel>thought", "<channel|>"),
     Reasoning("<|START_THINKING|>", "<|END_THINKING|>"),

@@ -133,6 +133,10 @@ class ReplyText:
         """Return what was held back, once the reply has ended."""
         return "" if self._stops.found else self._stops.add(self._detokenizer.rest()) + self._stops.held
 
+    def is_spelt_out(self, token: str, start: int) -> bool:
+        """Say whether the text at `start` only looks like this special token. Pieces must come in order."""
+        return bool(self.shown(token, start)) and token in self._special.values()
+
     def shown(self, text: str, start: int) -> str:
         """Remove the special tokens from the piece of text that begins at `start`. Pieces must come in order."""
         if not self._hidden:

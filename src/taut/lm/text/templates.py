@@ -14,9 +14,11 @@ import jinja2.parser
 import jinja2.sandbox
 
 from taut.errors import InputError, ModelError
+from taut.lm.models.source import PROCESSOR_FILES
 from taut.lm.text.tokenizer import Tokenizer
-from taut.store.text import FETCH_AGAIN, read_text
+from taut.store.text import FETCH_AGAIN, read_object, read_text
 
+_REPLACE_IT = "Download the model again, or put a working template in its folder, as chat_template.jinja."
 _MOST_SECONDS = 10
 _MOST_CHARACTERS = 200_000_000
 
@@ -53,7 +55,7 @@ class Template:
             self.variables = {node.name for node in tree.find_all(jinja2.nodes.Name) if node.ctx == "load"}
             self._program = environment.from_string(tree, {**named_tokens, **HELPERS, "documents": None})
         except (jinja2.TemplateError, RecursionError) as problem:
-            raise ModelError(f"The chat template in {path} is not valid Jinja ({problem}). {FETCH_AGAIN}") from None
+            raise ModelError(f"The chat template in {path} is not valid Jinja ({problem}). {_REPLACE_IT}") from None
         self.text = text
 
     def run(self, variables: Mapping[str, Any]) -> str:
@@ -79,6 +81,9 @@ def read_template_texts(tokenizer: Tokenizer) -> dict[str, tuple[Path, str]]:
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     files |= {"default": path} if (path := folder / "chat_template.jinja").exists() else {}
     found |= {name: (path, read_text(path, ModelError)) for name, path in files.items()}
+    for path in (folder / name for name in PROCESSOR_FILES if "default" not in found):
+        if text := read_object(path, optional=True).get("chat_template"):
+            found["default"] = path, text
     for path, text in found.values():
         if not isinstance(text, str) or not text.strip():
             raise ModelError(f"{path} holds no text where the chat template belongs. {FETCH_AGAIN}")

@@ -32,7 +32,8 @@ class Tokenizer:
         if not path.exists():
             raise ModelError(
                 f"{path} is missing, and taut needs it to work with text. {FETCH_AGAIN} If the model has only an older "
-                "tokenizer, load and save that with transformers' AutoTokenizer."
+                "tokenizer, load and save that with transformers' AutoTokenizer. If it has only Mistral's tekken.json, "
+                "use a GGUF file of the model."
             )
         text = read_text(path, ModelError)
         try:

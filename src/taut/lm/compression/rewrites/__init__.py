@@ -27,6 +27,8 @@ def plan_after(rewrite: Rewrite | None, source: Source) -> Plan:
 
 def apply_rewrite(rewrite: Rewrite, source: Source, texts: list[list[int]], device: Device, advance: Advance) -> Source:
     match rewrite:
+        case Balance(balance=0):
+            return source
         case Balance():
             return balance_channels(rewrite, source, texts, device, advance)
         case Slice():

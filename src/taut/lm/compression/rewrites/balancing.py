@@ -14,7 +14,8 @@ import numpy as np
 from taut.fit.method import TOKEN_CAP
 from taut.fit.statistics import column_energy, row_factors
 from taut.fit.transforms import relative_energy
-from taut.graph.steps import Activate, Attend, Normalize, Project, Step
+from taut.graph.attention import Attend
+from taut.graph.steps import Activate, Normalize, Project, Step
 from taut.graph.values import Linear, Value
 from taut.interrupts import interruptible
 from taut.kernels.device import Device
@@ -96,7 +97,7 @@ def _scaled(stored: np.ndarray, rows: np.ndarray | int, columns: np.ndarray | in
 def _origin(x: Value, makers: dict[int, Step]) -> _Origin | None:
     channels = np.arange(x.width)
     match maker := makers[x.buffer]:
-        case Normalize(weight_offset=0) if maker.size == x.width:
+        case Normalize(weight_offset=0) if maker.name and maker.weight_size == maker.outputs[0].width == x.width:
             return _Origin(
                 channels, [(f"{maker.name}.{part}", x.width) for part in ("weight", "bias")[: 1 + maker.centered]]
             )
@@ -106,6 +107,8 @@ def _origin(x: Value, makers: dict[int, Step]) -> _Origin | None:
             channels = channels // heads.size // (heads.queries // heads.kv) * maker.head_stride + channels % heads.size
         case _:
             return None
+    if x != maker.outputs[0]:
+        return None
     product = makers[made.buffer]
     if not isinstance(product, Project):
         return None

@@ -7,7 +7,8 @@ import numpy as np
 
 from taut.errors import ModelError
 from taut.fit.method import Site
-from taut.graph.steps import Activate, Add, Angles, Attend, Embed, Normalize, Project
+from taut.graph.attention import Angles, Attend
+from taut.graph.steps import Activate, Add, Embed, Normalize, Project
 from taut.graph.values import Linear
 from taut.interrupts import interruptible
 from taut.kernels.device import Device

@@ -1,0 +1,1 @@
+"""Read the tensor types of GGUF files into packed layouts, with every value kept."""
