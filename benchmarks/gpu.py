@@ -22,7 +22,7 @@ from taut.errors import TautError
 from taut.formats.lossless import LosslessMatrix
 from taut.formats.masked import MaskedFloats
 from taut.formats.matrix import Matrix
-from taut.graph.steps import Heads
+from taut.graph.attention import Heads
 from taut.kernels.triton.gpu import Gpu, check_hardware
 from taut.kernels.triton.launcher import Launcher
 from taut.kernels.triton.matrix import GpuMatrix

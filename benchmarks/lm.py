@@ -2,7 +2,6 @@
 
 import argparse
 import filecmp
-import itertools
 import json
 import statistics
 import sys
@@ -11,7 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from peer import FOUR_BIT_TYPES, LlamaCpp, output_of, ratios_of, watch
+from peer import FOUR_BIT_TYPES, PEER_FLAGS, TAUT, TESTS, LlamaCpp, output_of, ratios_of, watch
 from scipy.stats import entropy
 
 from taut.fit.rotated import Rotated
@@ -30,9 +29,6 @@ from taut.store.folder import folder_bytes
 from taut.store.staging import staged_file, staged_folder
 from taut.store.tensor_file import TensorFile
 
-TAUT = Path(sys.executable).with_name("taut")
-PEER_FLAGS = [("-fa", attention, "--repack", repack) for attention in "10" for repack in "10"]
-TESTS = {"prefill": (512, 0), "decode": (0, 64)}
 FOLDERS = {"file": "calibrated on the file", "own": "default calibration"}
 
 
@@ -141,33 +137,12 @@ class Benchmark:
                 print(f"{name} {test}: {statistics.median(rates):.1f} tokens/s; {ratios_of(rates, dense)}")
 
     def speed(self) -> None:
-        """Time every llama.cpp type and flag once, then time the two fastest and taut in alternating rounds."""
-        for test, sizes in TESTS.items():
-            settings = itertools.product(self.peer_files(), PEER_FLAGS)
-            # A quarter of the tokens is enough to rank llama.cpp's settings.
-            trials = {setting: self.peer.speed(*setting, *(size // 4 for size in sizes), 2) for setting in settings}
-            self._alternate(test, self.work / "file", sorted(trials, key=trials.__getitem__)[-2:])
+        self.peer.race(self.work / "file", self.peer_files(), self.options.rounds, self.options.repetitions)
 
     def dense_speed(self) -> None:
         for test in TESTS:
-            self._alternate(test, self.original, [(self.peer.convert(self.original), PEER_FLAGS[0])])
-
-    def _alternate(self, test: str, folder: Path, settings: list[tuple[Path, tuple[str, ...]]]) -> None:
-        (prompt, generate), repetitions = TESTS[test], self.options.repetitions
-        options = ["--prompt", prompt, "--generate", generate, "--repetitions", repetitions, *self.threads, "--json"]
-        ours, shares, theirs = [], [], {setting: list[float]() for setting in settings}
-        for _ in range(self.options.rounds):
-            result = json.loads(output_of(TAUT, "bench", folder, *options))
-            ours.append(result[f"{test}_tokens_per_s"])
-            shares.append(result["arithmetic_share" if prompt else "bandwidth_share"])
-            for setting, rates in theirs.items():
-                rates.append(self.peer.speed(*setting, prompt, generate, repetitions))
-        (file, flags), best = max(theirs.items(), key=lambda item: statistics.median(item[1]))
-        print(
-            f"{test}: taut {statistics.median(ours):.1f} tokens/s ({statistics.median(shares):.0%} of the limit), "
-            f"llama.cpp {statistics.median(best):.1f} ({file.stem} {' '.join(flags)}); "
-            f"{ratios_of(ours, best)}"
-        )
+            settings = [(self.peer.convert(self.original), PEER_FLAGS[0])]
+            self.peer.alternate(test, self.original, settings, self.options.rounds, self.options.repetitions)
 
     def running(self) -> None:
         folder, prompt = self.work / "file", "Why is the sky blue?"

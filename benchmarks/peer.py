@@ -1,6 +1,7 @@
 """Make llama.cpp's model files and run its programs, as the baseline for the benchmarks."""
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -12,6 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 FOUR_BIT_TYPES = ("Q4_0", "IQ4_NL", "IQ4_XS", "Q4_K_M")
+TAUT = Path(sys.executable).with_name("taut")
+PEER_FLAGS = [("-fa", attention, "--repack", repack) for attention in "10" for repack in "10"]
+TESTS = {"prefill": (512, 0), "decode": (0, 64)}
+Setting = tuple[Path, tuple[str, ...]]  # This is a file of llama.cpp's, and its flags.
 
 
 def output_of(*command: object) -> str:
@@ -72,10 +77,15 @@ class LlamaCpp:
         """Run llama-quantize. Without `text` it gets no importance matrix, which affects accuracy but not speed."""
         original, program = self.convert(model), self.programs / "llama-quantize"
         if text is None:
-            return self._make(f"{kind}.plain.gguf", program, original, ..., kind, self.threads)
+            return self._make(f"{kind}.plain.gguf", program, "--allow-requantize", original, ..., kind, self.threads)
         options = ["-m", original, "-f", text, "-c", 512, "--chunks", chunks, "-t", self.threads, "--no-ppl"]
         matrix = self._make("imatrix.gguf", self.programs / "llama-imatrix", *options, "-o", ...)
         return self._make(f"{kind}.gguf", program, "--imatrix", matrix, original, ..., kind, self.threads)
+
+    def quantize_around_experts(self, model: Path, kind: str) -> Path:
+        """Quantize all but the experts, which stay in MXFP4."""
+        command = [self.programs / "llama-quantize", "--tensor-type", "exps=mxfp4", self.convert(model)]
+        return self._make(f"{kind}+MXFP4.gguf", *command, ..., kind, self.threads)
 
     def quality(self, model: Path, file: Path, text: Path, chunks: int) -> tuple[float, float]:
         """Return the mean KL divergence and the top-1 agreement."""
@@ -117,3 +127,29 @@ class LlamaCpp:
         options = ["-m", file, "-t", self.threads, "-p", prompt, "-n", generate, "-r", repetitions, *flags]
         (result,) = json.loads(output_of(self.programs / "llama-bench", *options, "-o", "json"))
         return float(result["avg_ts"])
+
+    def race(self, model: Path, files: list[Path], rounds: int, repetitions: int) -> None:
+        """Time each of llama.cpp's files and flags once, then time the two fastest and taut in alternating rounds."""
+        for test, sizes in TESTS.items():
+            settings = itertools.product(files, PEER_FLAGS)
+            # A quarter of the tokens is enough to rank llama.cpp's settings.
+            trials = {setting: self.speed(*setting, *(size // 4 for size in sizes), 2) for setting in settings}
+            self.alternate(test, model, sorted(trials, key=trials.__getitem__)[-2:], rounds, repetitions)
+
+    def alternate(self, test: str, model: Path, settings: list[Setting], rounds: int, repetitions: int) -> None:
+        prompt, generate = TESTS[test]
+        options = ["--prompt", prompt, "--generate", generate, "--repetitions", repetitions, "--threads", self.threads]
+        ours, shares, theirs = [], [], {setting: list[float]() for setting in settings}
+        for _ in range(rounds):
+            result = json.loads(output_of(TAUT, "bench", model, *options, "--json"))
+            ours.append(result[f"{test}_tokens_per_s"])
+            shares.append(result["arithmetic_share" if prompt else "bandwidth_share"])
+            for setting, rates in theirs.items():
+                rates.append(self.speed(*setting, prompt, generate, repetitions))
+        (file, flags), best = max(theirs.items(), key=lambda item: statistics.median(item[1]))
+        print(
+            f"{test}: taut {statistics.median(ours):.1f} tokens/s ({statistics.median(shares):.0%} of the limit), "
+            f"llama.cpp {statistics.median(best):.1f} ({file.stem} {' '.join(flags)}); "
+            f"{ratios_of(ours, best)}",
+            flush=True,
+        )
