@@ -20,6 +20,7 @@ import torch
 from emulation import EMULATED, EmulatedCpu
 
 import taut
+from taut.fit import low_bit_activations
 from taut.kernels.cpu import Cpu, supported_tiers
 from taut.lm.compression import texts
 
@@ -76,6 +77,15 @@ def cpu(request):
     emulated = EmulatedCpu.named(request.param)
     yield emulated
     emulated.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def timed_arithmetic_ratio():
+    """Pin the ratio that gives w4a4 its group size, since it varies with the CPU and its load. Yield the real one."""
+    timed = low_bit_activations.measured_ratio
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(low_bit_activations, "measured_ratio", lambda _: 2.0)  # It gives groups of 64.
+        yield timed
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Every family goes out as a GGUF file and comes back. benchmarks/gguf_families.py compares both with llama.cpp."""
 
+from dataclasses import replace
+
 import gguf
 import gguf_models
 import numpy as np
@@ -8,6 +10,9 @@ import tiny
 from gguf_files import contents, edited, exported, tiny_file, write
 
 import taut
+from taut.graph.attention import Angles
+from taut.kernels.cpu import choose_cpu
+from taut.lm.generate.engine import Engine, Feed
 from taut.lm.models.gguf.families import FAMILIES
 from taut.lm.models.source import open_source
 from taut.lm.text.prompts import Prompts
@@ -22,6 +27,23 @@ def logits(model):
     return taut.load(model, threads=1).logits(tiny.TOKENS[:100])
 
 
+def logits_with_frequencies_of(original, file):
+    """Check the file's RoPE frequencies to the last bit of its fp32 divisors, and then run it with the original's.
+
+    The KV cache's rounding would turn that last bit into an error of about 1e-4, which differs between CPUs.
+    """
+    source, ropes = open_source(file), [s.rope for s in open_source(original).plan.steps if isinstance(s, Angles)]
+    places = [index for index, step in enumerate(source.plan.steps) if isinstance(step, Angles)]
+    for index, rope in zip(places, ropes, strict=True):
+        step = source.plan.steps[index]
+        expected = {"frequencies": rope.frequencies, "long_frequencies": rope.long_frequencies or rope.frequencies}
+        for name, frequencies in expected.items():
+            np.testing.assert_allclose(getattr(step.rope, name) or step.rope.frequencies, frequencies, rtol=2**-23)
+        source.plan.steps[index] = replace(step, rope=replace(step.rope, **expected))
+    engine = Engine(source.plan, source.weights, choose_cpu(1))
+    return engine.forward(Feed(engine.new_sequence(), tiny.TOKENS[:100], 100))
+
+
 @pytest.mark.parametrize("name", gguf_models.MODELS)
 def test_every_family_goes_out_and_comes_back_whole(tmp_path, request, name):
     source = gguf_models.save(name, tmp_path / "original")
@@ -29,7 +51,7 @@ def test_every_family_goes_out_and_comes_back_whole(tmp_path, request, name):
     added = (tiny.VOCABULARY + 8) * 128 if name == "gpt_neox, tied" else 0  # A head and biases, which llama.cpp needs.
     stored = sum(tensor.n_elements for tensor in gguf.GGUFReader(file).tensors if "rope" not in tensor.name)
     assert stored == open_source(source).plan.weight_count() + added
-    assert tiny.relative_error(logits(file), logits(source)) < 1e-4
+    assert tiny.relative_error(logits_with_frequencies_of(source, file), logits(source)) < 1e-4
     if programs := request.config.getoption("--llama-cpp"):
         (tmp_path / "prose.txt").write_text(tiny.PROSE)
         gguf_models.assert_llama_cpp_agrees(programs, source, file, tmp_path / "prose.txt")

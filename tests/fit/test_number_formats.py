@@ -20,6 +20,7 @@ from taut.formats.levels import LevelMatrix
 from taut.formats.masked import ListedMatrix
 from taut.formats.numbers import nf4_levels, ocp_float_levels, posit_levels
 from taut.formats.tiles import unpack_codes, untiled
+from taut.kernels.cpu import choose_cpu
 
 NORMAL = normal(256, 1024)
 
@@ -189,13 +190,14 @@ def test_absmax_puts_the_largest_weight_at_the_top_level():
     assert (matrix.input_bits, bits_a_weight(matrix)) == (6, 6.125)
 
 
-def test_the_group_never_shrinks_as_integer_arithmetic_gains_on_float(monkeypatch):
+def test_the_group_never_shrinks_as_integer_arithmetic_gains_on_float(monkeypatch, timed_arithmetic_ratio):
+    assert 0 < timed_arithmetic_ratio(choose_cpu()) < np.inf
     groups = [group_for_ratio(ratio) for ratio in np.geomspace(0.25, 128, 50)]
     assert groups == sorted(groups)
     assert set(groups) == {32, 64, 128, 256}
-    monkeypatch.setattr(low_bit_activations, "measured_ratio", lambda cpu: 2)
+    monkeypatch.setattr(low_bit_activations, "measured_ratio", lambda cpu: 4)
     matrix = fitted(NarrowInputs(), WEIGHTS, correlated(500, 1))
-    assert (matrix.grid.group, matrix.input_bits) == (64, 4)
+    assert (matrix.grid.group, matrix.input_bits) == (128, 4)
 
 
 @pytest.mark.parametrize("loud", [5, 128, 129])
