@@ -82,6 +82,14 @@ def test_a_full_disk_or_a_kill_leaves_nothing(folder, own_cache, monkeypatch):
     assert not [*own_cache.iterdir()]
 
 
+def test_what_a_killed_run_left_is_listed_and_cleared(own_cache):
+    (left := own_cache / f".taut-partial-{'0' * 16}").mkdir(parents=True)
+    (left / "weights").write_bytes(bytes(300_000))
+    assert "unfinished" in output("cache") and json.loads(output("cache", "--json"))["bytes"] == 300_000
+    assert "0.3 MB" in output("cache", "clear", "--outdated")
+    assert not left.exists()
+
+
 def test_a_type_in_a_larger_layout_is_noted_and_counted_against_the_disk(tmp_path, own_cache, monkeypatch):
     keys, tensors = contents(tiny_file(tmp_path, num_hidden_layers=1, hidden_size=256, intermediate_size=256)[1])
     file = write(tmp_path / "ternary.gguf", keys, tensors, lambda _: "TQ1_0")
@@ -119,7 +127,7 @@ def test_a_template_that_the_file_only_names_is_supplied(folder, tmp_path, name,
     prompts = Prompts(open_source(edited(folder / "model.gguf", tmp_path / "a.gguf", {TEMPLATE: name})))
     bos, eos = (prompts.tokenizer.special_tokens[f"{role}_token"] for role in ("bos", "eos"))
     text = prompts.render([{"role": role, "content": text} for role, text in TURNS]).text
-    assert text.removeprefix(bos) == expected.removeprefix("^").replace("$", eos)
+    assert text == expected.replace("^", bos).replace("$", eos)
 
 
 def test_a_template_that_would_lose_the_messages_is_not_used_and_can_be_replaced(folder, tmp_path):

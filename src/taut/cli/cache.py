@@ -11,15 +11,24 @@ from taut.cli.output import print_json
 from taut.errors import InputError
 from taut.lm.models.gguf import cache
 from taut.report.terminal import printable
+from taut.store.work_folders import partial_folders
 
 app = typer.Typer(rich_markup_mode=None)
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _unfinished_bytes() -> int:
+    return sum(map(_bytes_in, partial_folders(cache.cache_folder())))
 
 
 def _describe(entry: Path) -> dict[str, Any]:
     record = cache.read_record(entry)
     return {
         "id": entry.name,
-        "bytes": sum(path.stat().st_size for path in entry.rglob("*") if path.is_file()),
+        "bytes": _bytes_in(entry),
         "name": record.name if record else None,
         "source": record.paths[0] if record else None,
         "outdated": not record or not cache.is_current(record),
@@ -47,7 +56,8 @@ def show(context: typer.Context, as_json: Json = False) -> None:
     if context.invoked_subcommand:
         return None
     found = [*map(_describe, cache.entries())]
-    total = sum(each["bytes"] for each in found)
+    unfinished = _unfinished_bytes()
+    total = sum(each["bytes"] for each in found) + unfinished
     if as_json:
         return print_json({"folder": str(cache.cache_folder()), "bytes": total, "copies": found})
     for each in found:
@@ -55,6 +65,8 @@ def show(context: typer.Context, as_json: Json = False) -> None:
         name = f"{each['name']}, " if each["name"] not in (None, Path(source).name) else ""
         mark = " (outdated)" if each["outdated"] else ""
         print(printable(f"{each['id']}  {each['bytes'] / 1e6:>10,.1f} MB  {name}{source}{mark}"))
+    if unfinished:
+        print(f"{'unfinished':<16}  {unfinished / 1e6:>10,.1f} MB  of a run that is still repacking, or was killed")
     print(printable(f"{_copies(len(found), total)} in {cache.cache_folder()}"))
 
 
@@ -78,5 +90,6 @@ def clear(
             raise InputError(f"The cache has no copy of {name:.200}. `taut cache` lists those that it has.")
         chosen |= named
     chosen = {entry: each for entry, each in chosen.items() if each["outdated"] or not outdated}
+    freed = sum(each["bytes"] for each in chosen.values()) + _unfinished_bytes()
     cache.remove_entries([*chosen])
-    print(f"Removed {_copies(len(chosen), sum(each['bytes'] for each in chosen.values()))}.")
+    print(f"Removed {_copies(len(chosen), freed)}.")

@@ -65,11 +65,15 @@ def remove_if_abandoned(path: Path) -> None:
             remove(path)
 
 
+def partial_folders(folder: Path) -> list[Path]:
+    """Return the unfinished work in `folder`, of live runs and of killed ones."""
+    return [path for path in folder.glob(_PARTIAL + "?" * 16) if path.is_dir()]
+
+
 def remove_abandoned(folder: Path, output_name: str | None = None) -> None:
     """Remove what killed runs were writing in `folder`."""
-    for path in folder.glob(_PARTIAL + "?" * 16):
-        if path.is_dir():
-            remove_if_abandoned(path)
+    for path in partial_folders(folder):
+        remove_if_abandoned(path)
     # Release 0.1.0 wrote single files without a lock, so only a file's name or its age shows that its run is over.
     for path in folder.glob(_PARTIAL + "?" * 8 + "-*"):
         with contextlib.suppress(OSError):
