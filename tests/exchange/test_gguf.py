@@ -70,7 +70,7 @@ def test_zero_points_go_out_as_one_more_bit():
 def test_a_file_holds_the_folders_weights_tokenizer_and_template(tmp_path, text, recipe):
     source = tiny.save(tiny.build(**WIDE).to(torch.bfloat16), tmp_path / "model")
     tiny.edit_json(source / "generation_config.json", eos_token_id=[tiny.EOS, tiny.END_OF_TURN])
-    taut.compress(source, tmp_path / "out", recipe=recipe, calibration=text)
+    taut.compress(source, tmp_path / "out", recipe=recipe, calibration=None if recipe == "lossless" else text)
     reader, packed = export(tmp_path / "out", tmp_path / "model.gguf"), open_source(tmp_path / "out").weights.packed
     tensors, fields = decoded(reader), {name: field.contents() for name, field in reader.fields.items()}
     pairs = {"token_embd": "model.embed_tokens", "output": "lm_head", "blk.0.ffn_down": "model.layers.0.mlp.down_proj"}

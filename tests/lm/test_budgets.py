@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -91,6 +92,21 @@ def test_a_folder_fills_its_size_and_never_passes_it(original, text, tmp_path):
     for size in sizes:
         assert size - 6000 < sum(path.stat().st_size for path in (tmp_path / str(size)).iterdir()) <= size
     assert reports[0].kl > 2 * reports[1].kl > 4 * reports[2].kl
+
+
+def test_a_size_is_spent_on_weights_and_not_on_the_tokenizers_indentation(original, copy, text, tmp_path):
+    described = json.loads((original / "tokenizer.json").read_bytes())
+    folder = copy(original)
+    for name, indent in (("plain", None), ("padded", 40)):
+        (folder / "tokenizer.json").write_text(json.dumps(described, indent=indent), "utf-8-sig")
+        taut.compress(folder, tmp_path / name, bits=7, calibration=text)
+    assert widths(tmp_path / "plain") == widths(tmp_path / "padded")
+    assert json.loads((tmp_path / "padded/tokenizer.json").read_bytes()) == described
+
+
+def test_lossless_says_that_it_uses_no_calibration(original, text, tmp_path):
+    with pytest.warns(taut.TautWarning, match=r"prose\.txt is not used"):
+        taut.compress(original, tmp_path / "out", recipe="lossless", calibration=text)
 
 
 def test_bits_count_the_whole_folder_and_long_names_do_not_spill_over(original, tmp_path):

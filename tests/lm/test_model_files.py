@@ -158,7 +158,7 @@ def pruned(tmp_path_factory):
 
 @pytest.mark.parametrize("recipe", ["lossless", "nf4", "nvfp4", "wanda-2of4"])
 def test_some_recipes_keep_every_zero_of_a_pruned_model(pruned, text, tmp_path, recipe):
-    taut.compress(pruned, tmp_path / "out", recipe=recipe, calibration=text)
+    taut.compress(pruned, tmp_path / "out", recipe=recipe, calibration=None if recipe == "lossless" else text)
     original = open_source(pruned)
     for name, matrix in open_source(tmp_path / "out").weights.packed.items():
         zeros = original.weights.matrix(original.plan.linears()[name]).decode() == 0

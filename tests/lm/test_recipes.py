@@ -66,7 +66,7 @@ def typical_error(found, expected):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_stored_model_runs_as_its_twin_and_its_export_do(biased, whole_blocks, text, tmp_path, name):
     model = whole_blocks if name.startswith("gguf") or name.endswith("a16") else biased
-    report = taut.compress(model, tmp_path / "out", recipe=name, calibration=text)
+    report = taut.compress(model, tmp_path / "out", recipe=name, calibration=None if "lossless" in name else text)
     source = open_source(tmp_path / "out")
     assert report.recipe == name
     assert source.weights.packed.keys() == source.plan.linears().keys()

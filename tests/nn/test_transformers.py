@@ -45,8 +45,8 @@ def logits(model, tokens=TOKENS[:40]):
 )
 def test_from_pretrained_keeps_a_folder_packed_and_agrees_with_the_engine(tmp_path, model_type, settings, recipe):
     source = tiny.save(tiny.build(model_type, **settings).bfloat16(), tmp_path / "model")
-    (tmp_path / "text").write_text(tiny.PROSE)
-    taut.compress(source, tmp_path / "out", recipe=recipe, calibration=tmp_path / "text")
+    (text := tmp_path / "text").write_text(tiny.PROSE)
+    taut.compress(source, tmp_path / "out", recipe=recipe, calibration=None if "lossless" in recipe else text)
     model, facts = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(facts.values())
     assert all(parameter.ndim == 1 or len(parameter) == 6 for parameter in model.parameters()), "only routers are left"

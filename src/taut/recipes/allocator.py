@@ -73,8 +73,8 @@ class Allocator:
             megabytes = math.ceil(self.least_bytes / 1e3) / 1e3
             bits = math.ceil(800 * self.least_bytes / weight_count) / 100
             raise InputError(
-                f"{model} cannot be made as small as {limit / 1e6:,.3f} MB. With every matrix that is "
-                f"compressed at {self._options[0].bits} bits it takes {megabytes:.3f}MB, or {bits:.2f} bits a weight. "
+                f"{model} cannot be made as small as {limit / 1e6:,.3f} MB. At the narrowest width, "
+                f"{self._options[0].bits} bits, it takes {megabytes:.3f}MB, or {bits:.2f} bits a weight. "
                 "Ask for at least that."
             )
 

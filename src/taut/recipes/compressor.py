@@ -50,6 +50,9 @@ class Compressor(ABC, Generic[_Fitted]):
     def check_recipe(self, recipe: Recipe) -> None:
         """Raise an error if this model cannot take the recipe."""
 
+    def warn_of_unused_calibration(self) -> None:
+        """Warn if calibration data was given that a lossless recipe has no use for."""
+
     @abstractmethod
     def check_budget(self, budget: Budget) -> None:
         """Raise an error if this model cannot take the budget."""
@@ -74,7 +77,7 @@ class Compressor(ABC, Generic[_Fitted]):
 
     @abstractmethod
     def folder_bytes(self, matrices: Mapping[str, Matrix], *, exact: bool = False) -> int:
-        """Return an upper bound on the size of a folder with these matrices. `exact` says that they are lossless."""
+        """Return an upper bound on a size budget's folder with these matrices. `exact` says that they are lossless."""
 
     def other_bytes(self, limit: int) -> int:
         """Return an upper bound on `Fitted.other_bytes` under a budget of `limit` bytes."""

@@ -28,6 +28,7 @@ class Job:
     compressor: Compressor[Any]
     disk_bytes: int  # The job needs roughly this much free space.
     resolve: Callable[[Path], Assignment]  # Takes the workspace, since a budget has to measure the model first.
+    is_exact: bool = False
 
     def write(self, work: Path, folder: Path) -> Report | ModuleReport:
         """Fill the empty `folder`. Whatever is finished on the way is saved in `work`, and found there again."""
@@ -47,6 +48,8 @@ def run_pipeline(
     compressor: Compressor[Any], choice: Choice | None, destination: Path, *, force: bool
 ) -> Report | ModuleReport:
     job = check_job(compressor, choice or compressor.default_recipe)
+    if job.is_exact:
+        compressor.warn_of_unused_calibration()
     with (
         workspace(destination, compressor.key()) as work,
         staged_folder(destination, force=force, needed_bytes=0) as folder,
@@ -75,4 +78,4 @@ def _recipe_job(compressor: Compressor[Any], recipe: Recipe) -> Job:
     bits = sum(w.outputs * w.inputs * assignment.methods[name].rough_bits for name, w in linears.items())
     disk_bytes = compressor.check_weights(None if assignment.is_exact else int(bits / 8))
     warn_of_fallbacks(assignment.methods, linears)
-    return Job(compressor, disk_bytes, lambda _: assignment)
+    return Job(compressor, disk_bytes, lambda _: assignment, assignment.is_exact)

@@ -51,7 +51,7 @@ from taut.recipes.recipe import Recipe, tower_method
 from taut.recipes.rewrites import Balance, Rewrite
 from taut.report.cards import most_label_bytes
 from taut.report.progress import Advance, Progress
-from taut.report.reports import Report, public_name
+from taut.report.reports import Report
 from taut.store.dtypes import BF16
 from taut.store.folder import TOWERS, WEIGHTS
 from taut.store.tensor_file import TensorFile
@@ -92,7 +92,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         for method in cache_methods:
             check_suitable(source, method)
         self.source, self.device, self.progress = source, device, progress
-        self.name, self.public_name = source.name, public_name(source.name, source.folder, is_local=source.is_local)
+        self.name, self.public_name = source.name, source.local_name if source.is_local else source.name
         self._towers = TowerPacker(source, text_only=text_only)
         self.weight_count = source.plan.weight_count() + self._towers.weight_count
         self.source_bytes = source_bytes(source) + self._towers.source_bytes
@@ -107,9 +107,6 @@ class LanguageModelCompressor(Compressor[FittedModel]):
     def check_recipe(self, recipe: Recipe) -> None:
         if recipe is not RECIPES["lossless"]:
             check_something_is_left(self.source, self._kept)
-        elif self.source.quantized_with and self._calibration and not self._cache_methods:
-            problem = f"{self.name} is only repacked, so the calibration text {self._calibration} is not used."
-            warnings.warn(problem, TautWarning, stacklevel=2)
         if self._kept and recipe.rewrite and recipe.rewrite.is_optional:
             problem = (
                 f"{recipe.name} does not balance the channels of {self.name}, since some of its matrices are kept."
@@ -127,6 +124,11 @@ class LanguageModelCompressor(Compressor[FittedModel]):
                 TautWarning,
                 stacklevel=2,
             )
+
+    def warn_of_unused_calibration(self) -> None:
+        if self._calibration and not self._cache_methods:
+            problem = f"Every value of {self.name} is kept, so the calibration text {self._calibration} is not used."
+            warnings.warn(problem, TautWarning, stacklevel=2)
 
     def check_budget(self, budget: Budget) -> None:
         check_something_is_left(self.source, self._kept)
@@ -190,10 +192,14 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         self.texts.complete(fitting=True, work=work, device=self.device, progress=self.progress)
         return self.texts.fitting.chunks
 
+    @cached_property
+    def _carried_bytes(self) -> int:
+        return carried_bytes(self.source, compact=True)
+
     def folder_bytes(self, matrices: Mapping[str, Matrix], *, exact: bool = False) -> int:
         quantization = describe_quantization(self.source, self._kept) or ""
         names = self.public_name, self.texts.fitting.origin, quantization, *(path.name for path in self._cache_files)
-        small_files = carried_bytes(self.source) + sum(path.stat().st_size for path in self._cache_files)
+        small_files = self._carried_bytes + sum(path.stat().st_size for path in self._cache_files)
         small_files += _MODULE_FIELD_BYTES + len(json.dumps(model_class(self.source.config))) if self._was_module else 0
         # The order decides how many digits the header's offsets have.
         matrices = {name: matrices.get(name) or self._kept[name] for name in fitting_order(self.source.plan)}
@@ -254,7 +260,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
             shutil.copyfile(path, folder / path.name)
         if fitted.towers:
             shutil.copyfile(fitted.towers, folder / TOWERS)
-        return write_small_files(self.source, folder)
+        return write_small_files(self.source, folder, compact=fitted.assignment.max_bytes is not None)
 
     def _quality(self, model: Source, advance: Advance) -> tuple[Quality, float]:
         return compare(model, self.source, self.texts.held_out.chunks, self.device, advance)

@@ -31,7 +31,9 @@ from taut.store.folder import (
 )
 from taut.store.hf_config import CONFIG, marked_config
 from taut.store.tensor_file import file_bytes, write_tensors
+from taut.store.text import read_object
 
+_TOKENIZER = "tokenizer.json"
 _ENTRY_BYTES = 80  # A file's size and checksum take this much of the manifest.
 
 
@@ -74,23 +76,36 @@ def _config_of(source: Source) -> bytes:
     return marked_config(source.folder / CONFIG, source.config.values)
 
 
-def carried_bytes(source: Source) -> int:
+def _rewritten_files(source: Source, compact: bool) -> dict[str, bytes]:
+    """Return the small files that are not plain copies. Indentation can be over half of a tokenizer's bytes."""
+    files = {CONFIG: _config_of(source)}
+    if compact and (path := source.folder / _TOKENIZER).is_file():
+        files[_TOKENIZER] = json.dumps(read_object(path), ensure_ascii=False, separators=(",", ":")).encode()
+    return files
+
+
+def carried_bytes(source: Source, *, compact: bool = False) -> int:
     """Count the bytes of the small files. Add the manifest's entries for those whose number has no bound."""
-    carried = [source.folder / name for name in carried_names(source) if name != CONFIG]
+    rewritten = _rewritten_files(source, compact)
+    carried = [source.folder / name for name in carried_names(source) if name not in rewritten]
     unbounded = (*named_templates(source.folder), *files_for_transformers(source))
     return (
-        len(_config_of(source))
+        sum(map(len, rewritten.values()))
         + sum(path.stat().st_size for path in carried if path.is_file())
         + sum(_ENTRY_BYTES + len(json.dumps(name)) for name in unbounded)
     )
 
 
-def write_small_files(source: Source, folder: Path) -> dict[str, dict[str, Any]]:
-    """Copy the config, the tokenizer and the licence. Return the manifest's entries for the whole folder."""
+def write_small_files(source: Source, folder: Path, *, compact: bool) -> dict[str, dict[str, Any]]:
+    """Copy the config, the tokenizer and the licence. Return the manifest's entries for the whole folder.
+
+    `compact` leaves out the tokenizer's indentation, so that a size budget can spend those bytes on weights.
+    """
     carried = carry_files(source.folder, folder, carried_names(source))
     editable = [name for name in carried if name in EDITABLE_FILES]
     unchecked = (*EDITABLE_FILES, *LICENCE_FILES, *files_for_transformers(source))
     checksummed = [name for name in carried if name not in unchecked]
-    (folder / CONFIG).write_bytes(_config_of(source))
+    for name, contents in _rewritten_files(source, compact).items():
+        (folder / name).write_bytes(contents)
     prepared = [name for name in (*CACHE_FILES.values(), TOWERS) if (folder / name).exists()]
     return describe_files(folder, [WEIGHTS, *prepared, *checksummed], editable)
