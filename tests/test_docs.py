@@ -1,6 +1,7 @@
-"""Check that the docs' links lead somewhere, and that the source files that they name exist."""
+"""Check the docs' links, the source files that they name, and their charts."""
 
 import re
+import runpy
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -57,3 +58,12 @@ def test_named_source_files_exist(page, source_paths):
     quoted = [span.content for span in spans_of(page) if span.type == "code_inline"]
     named = [text.rstrip("/") for text in quoted if SOURCE_PATH.fullmatch(text)]
     assert [name for name in named if not any(path.endswith(f"/{name}") for path in source_paths)] == []
+
+
+def test_the_charts_show_the_tables_figures(tmp_path):
+    runpy.run_path(str(ROOT / "benchmarks/charts.py"))["main"](tmp_path)
+    for name in ("llama-cpp.svg", "meam.svg"):
+        drawn, kept = (
+            re.findall(r">([\d,.]+)</text>", (at / name).read_text("utf-8")) for at in (tmp_path, ROOT / "docs")
+        )
+        assert drawn and drawn == kept
