@@ -105,6 +105,11 @@ def reference_logits(folder, tokens):
         return model(torch.tensor([tokens])).logits[0].numpy()
 
 
+def typical_error(found, expected):
+    """Return the relative error of the median row."""
+    return np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
+
+
 def relative_error(found, expected):
     """Return the relative error of the worst row."""
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)

@@ -23,10 +23,6 @@ def logits(model):
     return taut.load(model, threads=1).logits(tiny.TOKENS[:60])
 
 
-def typical_error(found, expected):
-    return np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
-
-
 @pytest.fixture(scope="module")
 def file_of(tmp_path_factory):
     files = {}
@@ -54,7 +50,7 @@ def test_quantized_matrices_keep_every_value(tmp_path, file_of, name):
         assert np.array_equal(packed.weights.matrix(linear).decode(), floats.weights.dense(linear))
     for own, shape in packed.plan.plain_tensors():
         assert np.array_equal(*(source.weights.tensor(own, *shape) for source in (packed, floats)))
-    assert typical_error(logits(file), logits(tmp_path / "decoded.gguf")) < 0.08  # The kernels round their inputs.
+    assert tiny.typical_error(logits(file), logits(tmp_path / "decoded.gguf")) < 0.08  # The kernels round their inputs.
 
 
 def test_qwens_heads_have_llama_cpps_order(file_of):
@@ -182,7 +178,7 @@ def test_k_quants_are_fitted_in_the_order_of_llama_cpps_heads(tmp_path):
         assert np.array_equal(matrix.decode(), file.weights.packed[name].decode())
     output = folder.plan.linears()["model.layers.0.linear_attn.out_proj"]
     assert tiny.relative_error(folder.weights.dense(output), open_source(source).weights.dense(output)) < 0.15
-    assert typical_error(logits(tmp_path / "model.gguf"), logits(tmp_path / "out")) < 0.08
+    assert tiny.typical_error(logits(tmp_path / "model.gguf"), logits(tmp_path / "out")) < 0.08
 
 
 @pytest.mark.filterwarnings("ignore:The rows of some matrices:taut.TautWarning")
@@ -192,7 +188,7 @@ def test_falcons_multipliers_go_into_the_scales_of_its_blocks(tmp_path):
     for part, factor in {"feed_forward.down_proj": 0.5, "self_attn.k_proj": 0.4 * 0.9, "mamba.out_proj": 0.6}.items():
         own, written = (each.weights.packed[f"model.layers.0.{part}"].decode() for each in (folder, file))
         assert tiny.relative_error(written, factor * own) < 2**-11
-    assert typical_error(logits(tmp_path / "model.gguf"), logits(tmp_path / "out")) < 0.08
+    assert tiny.typical_error(logits(tmp_path / "model.gguf"), logits(tmp_path / "out")) < 0.08
 
 
 def test_a_multiplier_that_the_scales_cannot_hold_is_refused(tmp_path):

@@ -59,10 +59,6 @@ def logits_of(source):
     return engine.forward(Feed(engine.new_sequence(), TOKENS[:60], 60))
 
 
-def typical_error(found, expected):
-    return np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
-
-
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_stored_model_runs_as_its_twin_and_its_export_do(biased, whole_blocks, text, tmp_path, name):
     model = whole_blocks if name.startswith("gguf") or name.endswith("a16") else biased
@@ -75,7 +71,7 @@ def test_a_stored_model_runs_as_its_twin_and_its_export_do(biased, whole_blocks,
     buffers = sensitivity.run_steps(source.plan.steps, source.weights, TOKENS[:60], {}, choose_cpu())
     for step in (step for step in source.plan.steps if isinstance(step, Project)):
         twin = run_steps([step], source.weights, TOKENS[:60], {x: buffers[x.buffer] for x in step.inputs})
-        assert all(typical_error(buffers[y.buffer], twin[y.buffer].numpy()) < 1e-5 for y in step.outputs)
+        assert all(tiny.typical_error(buffers[y.buffer], twin[y.buffer].numpy()) < 1e-5 for y in step.outputs)
     if name == "slicegpt":
         with pytest.raises(taut.OutputError, match="skip connection"):
             export_model(tmp_path / "out", tmp_path / "hf", lambda _: None)
@@ -84,7 +80,7 @@ def test_a_stored_model_runs_as_its_twin_and_its_export_do(biased, whole_blocks,
     with pytest.warns(taut.TautWarning, match="rounds its inputs") if input_bits < 8 else contextlib.nullcontext():
         export_model(tmp_path / "out", tmp_path / "hf", lambda _: None)
     # An ordinary checkpoint does not round its inputs, which costs this much at each width.
-    assert typical_error(found, reference_logits(tmp_path / "hf", TOKENS[:60])) < 12 / 2**input_bits
+    assert tiny.typical_error(found, reference_logits(tmp_path / "hf", TOKENS[:60])) < 12 / 2**input_bits
 
 
 @pytest.mark.parametrize("name", ["wanda-2of4", "sparsegpt-2of4", "sparsegpt-2of4-q4"])
@@ -150,7 +146,10 @@ def test_a_sliced_model_with_layer_norms_opens_again(tmp_path, text, model_type)
     folder = tiny.save(tiny.build(model_type), tmp_path / "model")
     (tmp_path / "whole.toml").write_text('recipe = "slicegpt"\nsparsity = 0')
     taut.compress(folder, tmp_path / "out", recipe=tmp_path / "whole.toml", calibration=text)
-    assert typical_error(taut.load(tmp_path / "out").logits(TOKENS[:60]), reference_logits(folder, TOKENS[:60])) < 0.05
+    assert (
+        tiny.typical_error(taut.load(tmp_path / "out").logits(TOKENS[:60]), reference_logits(folder, TOKENS[:60]))
+        < 0.05
+    )
 
 
 def test_a_model_that_cannot_be_sliced_is_refused_before_any_work(tmp_path):

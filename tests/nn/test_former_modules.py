@@ -89,10 +89,6 @@ def from_pretrained(folder, **options):
     return kind.from_pretrained(folder, **options)
 
 
-def typical_error(found, expected):
-    return np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
-
-
 def on_an_image(model):
     pixels = torch.arange(3 * 16 * 16.0).cos().view(1, 3, 16, 16)
     with torch.no_grad():
@@ -129,7 +125,7 @@ def test_a_folder_loads_packed_and_whole_and_agrees_with_the_engine(tmp_path, na
     assert sum(kernel.outputs * kernel.inputs for kernel in kernels) >= 0.99 * report.packed_weights
     found = tiny_families.logits_of(model, IDS)
     # Each side rounds its own inputs to int8, unless the weights are floats.
-    assert typical_error(found, taut.load(folder).logits(IDS)) < (2e-3 if choice == "lossless" else 0.08)
+    assert tiny.typical_error(found, taut.load(folder).logits(IDS)) < (2e-3 if choice == "lossless" else 0.08)
     written = model.generate(torch.tensor([IDS]), min_new_tokens=2, max_new_tokens=2, do_sample=False)
     assert written.shape == (1, len(IDS) + 2)
 
@@ -143,7 +139,7 @@ def test_a_folder_loads_packed_and_whole_and_agrees_with_the_engine(tmp_path, na
     taut.nn.save(model, tmp_path / "again")
     original.config._is_quantized = True  # from_pretrained sets this, and some layers then take another path.
     for again in (taut.nn.load(tmp_path / "again"), taut.nn.load(folder, original)):
-        assert typical_error(tiny_families.logits_of(again, IDS), found) < 1e-5
+        assert tiny.typical_error(tiny_families.logits_of(again, IDS), found) < 1e-5
 
 
 @pytest.mark.filterwarnings("ignore:.*(is already quantized|also says how):taut.TautWarning")
@@ -151,7 +147,7 @@ def test_a_quantized_source_gives_a_folder_that_loads(tmp_path):
     float_checkpoints.quantized(tmp_path, next(iter(float_checkpoints.FORMS)), "smollm3")
     compress(tmp_path / "model", tmp_path / "out", recipe="lossless")
     found = tiny_families.logits_of(taut.nn.load(tmp_path / "out"), IDS)
-    assert typical_error(found, tiny.reference_logits(tmp_path / "decoded", IDS)) < 1e-3
+    assert tiny.typical_error(found, tiny.reference_logits(tmp_path / "decoded", IDS)) < 1e-3
 
 
 @pytest.mark.parametrize("layer", ["language_model.model.layers.0.mlp.up_proj", "encoder.layers.0.mlp.fc1"])
@@ -287,7 +283,7 @@ def test_a_module_folder_of_a_wrapper_still_opens_everywhere(wrapper, tmp_path):
     assert tiny.relative_error(on_an_image(exported), on_an_image(model)) < 0.06
     assert "PyTorch module" in output("info", folder)
     with pytest.warns(taut.TautWarning, match="runs in transformers"):
-        assert typical_error(taut.load(folder).logits(IDS), tiny_families.logits_of(model, IDS)) < 0.03
+        assert tiny.typical_error(taut.load(folder).logits(IDS), tiny_families.logits_of(model, IDS)) < 0.03
 
 
 def test_a_module_folder_of_nemotron_gives_the_logits_of_every_token(tmp_path):
@@ -295,7 +291,7 @@ def test_a_module_folder_of_nemotron_gives_the_logits_of_every_token(tmp_path):
     taut.nn.save(model, tmp_path / "out")
     tiny.save_tokenizer(tmp_path / "out")
     with pytest.warns(taut.TautWarning, match="runs in transformers"):
-        assert typical_error(taut.load(tmp_path / "out").logits(IDS), tiny_families.logits_of(model, IDS)) < 1e-4
+        assert tiny.typical_error(taut.load(tmp_path / "out").logits(IDS), tiny_families.logits_of(model, IDS)) < 1e-4
 
 
 def test_from_the_hub_only_transformers_downloads_the_towers(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ SIZES = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "nu
 
 def typical_error(found, expected):
     found, expected = (np.asarray(each, np.float32).reshape(-1, each.shape[-1]) for each in (found, expected))
-    return np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
+    return tiny.typical_error(found, expected)
 
 
 def logits(model, tokens=TOKENS[:40]):

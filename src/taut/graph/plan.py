@@ -74,6 +74,9 @@ class Experts(Step):
         vectors = filter(None, [self.rule.expert_factors, self.rule.selection_bias])
         return self.router.tensors | dict.fromkeys(vectors, (len(self.experts),))
 
+    def expert_linears(self) -> list[Linear]:
+        return [linear for expert in self.experts for linear in expert.linears().values()]
+
 
 class Plan:
     """An architecture builds a plan by calling its methods in the order of the forward pass.
@@ -236,6 +239,10 @@ class Plan:
         yield from dict(linear.bias_tensor for linear in self.linears().values() if linear.bias).items()
         for step in self.mixtures:  # The routers come last in a weights file.
             yield from step.plain_tensors.items()
+
+    def tensor_names(self) -> list[str]:
+        """Return the name of every tensor that the plan reads from an uncompressed checkpoint, the matrices first."""
+        return [*(linear.tensor for linear in self.linears().values()), *(name for name, _ in self.plain_tensors())]
 
     def check(self, weights: Weights) -> None:
         """Raise ModelError unless the weights hold everything that the plan names, in the right shape."""

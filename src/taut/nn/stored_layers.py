@@ -52,8 +52,8 @@ def _of_engine(folder: Path) -> StoredLayers:
     weights, layers, mixtures = source.weights, {**source.weights.packed}, {}
     for step in source.plan.mixtures:
         experts = [[*map(weights.matrix, expert.linears().values())] for expert in step.experts]
-        for name in (name for expert in step.experts for name in expert.linears()):
-            layers.pop(name, None)
+        for linear in step.expert_linears():
+            layers.pop(linear.name, None)
         mixtures[weights.stored_name(step.router.tensor)] = (
             [_fused(*first) for *first, _ in experts],
             [matrices[-1] for matrices in experts],

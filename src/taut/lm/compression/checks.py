@@ -1,6 +1,6 @@
 """Check a model's tensors before and after it is compressed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,22 +26,27 @@ class Scan:
 
 
 def scan(source: Source, advance: Advance = lambda _: None) -> Scan:
-    checksum, not_finite, tensors = xxhash.xxh3_64(), {}, source.weights.checkpoint.tensors
-    total, done = sum(tensor.nbytes for tensor in tensors.values()), 0
+    found = scan_tensors(source.weights.checkpoint.tensors, advance)
+    source.weights.release()
+    return found
+
+
+def scan_tensors(tensors: Mapping[str, np.ndarray], advance: Advance = lambda _: None) -> Scan:
+    checksum, not_finite = xxhash.xxh3_64(), {}
+    total, done = sum(tensor.nbytes for tensor in tensors.values()) or 1, 0
     for name, tensor in tensors.items():
         advance(done / total)
         checksum.update(ascii((name, tensor.dtype, tensor.shape)).encode())
         for run in byte_runs(tensor):
             checksum.update(run.data)
-            if tensor.dtype in FLOATS and not is_finite(run.view(tensor.dtype)):
+            if tensor.dtype in FLOATS and not _is_finite(run.view(tensor.dtype)):
                 not_finite[name] = True
         done += tensor.nbytes
-    source.weights.release()
     advance(1.0)
     return Scan(checksum.hexdigest(), [*not_finite])
 
 
-def is_finite(values: np.ndarray) -> bool:
+def _is_finite(values: np.ndarray) -> bool:
     if values.itemsize > 2:
         return bool(np.isfinite(values).all())
     infinity = 0x7F80 if values.dtype == BF16 else 0x7C00  # Every larger code of the same sign is a NaN.
@@ -49,8 +54,7 @@ def is_finite(values: np.ndarray) -> bool:
 
 
 def check_finite(source: Source, found: Scan) -> None:
-    plan, weights = source.plan, source.weights
-    names = [*(linear.tensor for linear in plan.linears().values()), *(name for name, _ in plan.plain_tensors())]
+    names, weights = source.plan.tensor_names(), source.weights
     if name := next((name for name in names if weights.stored_name(name) in found.not_finite), None):
         raise ModelError(
             f"The tensor {name} of {source.name} holds NaN or infinity, and only finite weights can be rounded or "

@@ -177,7 +177,7 @@ class _Fitter:
 
 
 def _linears(step: _Fitted) -> Sequence[Linear]:
-    return [w for e in step.experts for w in e.linears().values()] if isinstance(step, Experts) else step.linears
+    return step.expert_linears() if isinstance(step, Experts) else step.linears
 
 
 def _work(step: Step, tokens: float) -> float:

@@ -31,7 +31,7 @@ def stretches(steps: Sequence[Step], within: range, models: Sequence[Weights], t
     room, starts, taken = working_memory(), [within.start], 0
     for index in within:
         step = steps[index]
-        linears = [w for own in step.experts for w in own.linears().values()] if isinstance(step, Experts) else []
+        linears = step.expert_linears() if isinstance(step, Experts) else []
         size = sum(_resident_bytes(weights, linear) for weights in models for linear in (*linears, *step.matrices))
         if size and taken and taken + size > room:
             starts.append(index)

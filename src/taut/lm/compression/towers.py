@@ -4,10 +4,10 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from taut.errors import ModelError, TautWarning
 from taut.fit.method import Method, Site
@@ -16,7 +16,7 @@ from taut.formats.matrix import Matrix
 from taut.formats.transform import Transform
 from taut.graph.values import Linear
 from taut.kernels.device import Device
-from taut.lm.compression.checks import is_finite, misread
+from taut.lm.compression.checks import Scan, misread, scan_tensors
 from taut.lm.models.source import Source
 from taut.lm.models.towers import Towers, tower_tensors
 from taut.lm.models.wrappers import is_wrapper
@@ -24,7 +24,7 @@ from taut.recipes.allocator import blank_matrix
 from taut.recipes.recipe import TOWER_SPARE_BITS, tower_method
 from taut.report.progress import Advance
 from taut.store.checkpoint import Checkpoint, open_checkpoint
-from taut.store.dtypes import FLOATS, byte_runs, same_bits
+from taut.store.dtypes import FLOATS, same_bits
 from taut.store.tensor_file import TensorFile, file_bytes, write_tensors
 from taut.store.workspace import finished_file
 from taut.system.memory import page_out_array
@@ -49,24 +49,20 @@ class TowerPacker:
             if _is_matrix(name, tensor)
         }
 
+    @cached_property
+    def _scan(self) -> Scan:
+        return scan_tensors(self._tensors)
+
     def checksum(self) -> str:
-        checksum = xxhash.xxh3_64()
-        for name, tensor in self._tensors.items():
-            checksum.update(ascii((name, tensor.dtype, tensor.shape)).encode())
-            for run in byte_runs(tensor):
-                checksum.update(run.data)
-            page_out_array(tensor)
-        return checksum.hexdigest()
+        return self._scan.checksum
 
     def check_finite(self) -> None:
         for linear in self.linears.values():
-            tensor = self._tensors[linear.tensor]
-            if not all(is_finite(run.view(tensor.dtype)) for run in byte_runs(tensor)):
+            if linear.tensor in self._scan.not_finite:
                 raise ModelError(
                     f"The tensor {linear.tensor} of {self._name} holds NaN or infinity, and only finite weights can "
                     "be rounded. Use an undamaged checkpoint, or leave out the towers with --text-only."
                 )
-            page_out_array(tensor)
 
     def method_within(self, limit: int, text_weights: int, least_text_bytes: int) -> Rotated:
         """Choose the width for a folder of at most `limit` bytes. It leaves room for the smallest text model."""

@@ -143,7 +143,7 @@ def _products(step: Step) -> list[tuple[Linear, float]]:
     """Return each matrix that the step multiplies by, with the share of tokens that read it."""
     if isinstance(step, Experts):
         share = step.chosen / len(step.experts)
-        return [(step.router, 1.0), *((w, share) for expert in step.experts for w in expert.linears().values())]
+        return [(step.router, 1.0), *((w, share) for w in step.expert_linears())]
     linears = step.linears if isinstance(step, PlainProject) else step.matrices
     return [(linear, 1.0) for linear in linears] if step.properties.phase != "row" else []
 

@@ -52,9 +52,7 @@ def tower_tensors(source: Source, checkpoint: Checkpoint) -> dict[str, np.ndarra
     """Return the tensors of an original's checkpoint that lie outside its text model."""
     if not is_wrapper(source.config):
         return {}
-    plan = source.plan
-    planned = (*(linear.tensor for linear in plan.linears().values()), *(name for name, _ in plan.plain_tensors()))
-    used = {*map(source.weights.stored_name, planned)}
+    used = {*map(source.weights.stored_name, source.plan.tensor_names())}
     return {n: t for n, t in checkpoint.tensors.items() if n not in used and not n.startswith(_TEXT_PREFIXES)}
 
 

@@ -18,8 +18,7 @@ _MOST_NAMED = 5
 
 def warn_of_unused(weights: Weights, plan: Plan) -> None:
     tensors, linears = weights.checkpoint.tensors, plan.linears()
-    names = [*(linear.tensor for linear in linears.values()), *(name for name, _ in plan.plain_tensors())]
-    used = {weights.stored_name(name) for name in names}
+    used = {weights.stored_name(name) for name in plan.tensor_names()}
     tables = [weights.dense(w) for w in linears.values() if w.role == "head" and w.name not in weights.packed]
 
     def is_harmless(name: str) -> bool:

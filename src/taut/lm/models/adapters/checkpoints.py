@@ -28,7 +28,7 @@ def merge_into(weights: Weights, config: Config, adapter: Adapter) -> tuple[Weig
     linears = untied.linears().values()
     embedding, head = (next(linear for linear in linears if linear.role == role) for role in ("embedding", "head"))
     tables, is_tied = (embedding.tensor, head.tensor), len(plan.linears()) < len(linears)
-    names = [*(linear.tensor for linear in linears), *(name for name, _ in untied.plain_tensors())]
+    names = untied.tensor_names()
     stored = {name: own for name in names if (own := weights.stored_name(name)) in weights.checkpoint.tensors}
     tensors = {name: weights.checkpoint.tensors[own] for name, own in stored.items()}
     implied = {name: tensors[other] for name, other in (tables, tables[::-1]) if name not in stored}

@@ -21,7 +21,7 @@ def expert_width(model: PlannedModel) -> int:
 
 def mlp_width(model: PlannedModel) -> int:
     """Return the width of the MLP that every token passes, which may be a shared expert. Without one it is 0."""
-    routed = {name for step in model.plan.mixtures for expert in step.experts for name in expert.linears()}
+    routed = {linear.name for step in model.plan.mixtures for linear in step.expert_linears()}
     linears = model.plan.linears().values()
     return next((each.inputs for each in linears if each.role == "down" and each.name not in routed), 0)
 

@@ -76,7 +76,7 @@ def find_places(family: Family, model: PlannedModel, stored: Container[str] = ()
     def plain_place(name: str) -> PlainPlace:
         return PlainPlace(name, plain[name], parts(name, (*plain[name], 1)[0]), offsets.get(name))
 
-    in_experts = {name for step in plan.mixtures for expert in step.experts for name in expert.linears()}
+    in_experts = {linear.name for step in plan.mixtures for linear in step.expert_linears()}
     by_head = [step.linears for step in plan.steps if isinstance(step, ProjectHeads)]
     in_stacks = in_experts | {linear.name for same in by_head for linear in same}
     yield from (matrix_place((linear,)) for name, linear in linears.items() if name not in in_stacks)

@@ -130,8 +130,7 @@ def open_quantized(checkpoint: Checkpoint, config: Config, method: str, *, priva
 
 
 def _used_names(weights: Weights, plan: Plan) -> list[str]:
-    names = (*(linear.tensor for linear in plan.linears().values()), *(name for name, _ in plan.plain_tensors()))
-    return [*map(weights.stored_name, names)]
+    return [*map(weights.stored_name, plan.tensor_names())]
 
 
 def _copied(weights: Weights, plan: Plan) -> Weights:

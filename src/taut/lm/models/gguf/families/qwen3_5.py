@@ -8,7 +8,7 @@ import numpy as np
 from taut.graph.recurrent import Convolve, DeltaRule
 from taut.graph.steps import Gate, Gather, PlainProject
 from taut.lm.models.gguf.families import recurrence
-from taut.lm.models.gguf.families.names import DECODER, experts, unbiased
+from taut.lm.models.gguf.families.names import DECODER, experts, mlp, unbiased
 from taut.lm.models.gguf.families.recurrence import DECAY_RATES, scan_of
 from taut.lm.models.gguf.family import Family, Order, PlannedModel, Setting, Tensor, Written, in_layers
 from taut.lm.models.gguf.metadata import Metadata
@@ -120,7 +120,7 @@ _COMMON = DECODER | in_layers(
         "self_attn.o_proj": unbiased("attn_output"),
         "linear_attn.norm": "ssm_norm",
         **experts(),
-        **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+        **mlp("mlp.shared_expert", "_shexp"),
         "mlp.shared_expert_gate": Tensor("ffn_gate_inp_shexp", shape=lambda _, shape: shape[1:]),
     }
 )
