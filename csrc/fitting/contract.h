@@ -28,6 +28,28 @@ struct Rounding {
 
 constexpr size_t rounding_scratch_floats(int inputs) { return size_t(inputs + 3 * kMaxGroup) * kPanelOutputs; }
 
+constexpr int kRingWeights = 64, kRingInputs = 16;
+constexpr int window_bits(int bits) { return bits < 4 ? 10 : 8; }
+constexpr int kMostWindows = 1 << window_bits(2), kMostPlainLevels = 4;
+
+// Describes the trellis of one width. A weight is the level of its window plus that of its plain bits.
+struct TrellisCode {
+    int bits, plain_count;
+    const int8_t *levels, *plain;
+};
+
+// Asks for the trellis codes of a matrix whose rows are already divided by their scales.
+struct TrellisRounding {
+    const float* weights;  // Has whole panels of outputs, and whole units of inputs.
+    int inputs;
+    const int32_t* order;   // Each run of kRingInputs visits is rounded together.
+    const float* feedback;  // [visit][earlier visit]; may be null.
+    uint8_t* codes;         // [output][input]
+};
+
+constexpr size_t kDecisionFloats = kRingWeights * (kMostWindows / 4) * 16 / sizeof(float);
+constexpr size_t trellis_scratch_floats(int inputs) { return kDecisionFloats + rounding_scratch_floats(inputs); }
+
 constexpr int kMomentGroup = 128;  // This many rows of X share a scale.
 constexpr int kMomentBlock = 128;  // This many columns of X form one operand.
 
@@ -45,6 +67,7 @@ struct FittingKernels {
 
     // Rounds the kPanelOutputs outputs from `first`.
     void (*round_panel)(const Rounding&, int first, float* scratch);
+    void (*round_trellis_panel)(const TrellisRounding&, int first, const TrellisCode&, float* scratch);
     void (*quantize_columns)(const Columns&, int group);
 };
 

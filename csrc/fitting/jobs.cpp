@@ -1,4 +1,4 @@
-// Checks and runs the jobs "rounding", "transform" and "moment", which taut.fit builds.
+// Checks and runs the jobs "rounding", "trellis", "transform" and "moment", which taut.fit builds.
 #include <algorithm>
 
 #include "fitting/contract.h"
@@ -9,12 +9,19 @@
 namespace taut {
 namespace {
 
-void check_order(const Rounding& job) {
-    std::vector<bool> seen(job.inputs);
+const int32_t* read_order(const Record& record, int inputs) {
+    const int32_t* order = record.array<int32_t>("order", inputs);
+    std::vector<bool> seen(inputs);
+    for (int column : std::span(order, inputs)) {
+        require(column >= 0 && column < inputs && !seen[column], "the order must name every column once");
+        seen[column] = true;
+    }
+    return order;
+}
+
+void check_groups_stay_together(const Rounding& job) {
     for (int visit = 0, group = 0, left = 0; visit < job.inputs; ++visit, --left) {
         int column = job.order[visit];
-        require(column >= 0 && column < job.inputs && !seen[column], "the order must name every column once");
-        seen[column] = true;
         if (left == 0) group = column / job.group, left = std::min(job.group, job.inputs - group * job.group);
         require(column / job.group == group, "the order must keep each group together");
     }
@@ -28,7 +35,7 @@ void round_matrix(Device& device, const Record& record) {
     job.group = record.integer("group", 1, kMaxGroup);
     const size_t outputs = job.outputs, inputs = job.inputs;
     job.weights = record.array<float>("weights", outputs * inputs);
-    job.order = record.array<int32_t>("order", inputs);
+    job.order = read_order(record, job.inputs);
     job.feedback = record.optional_array<float>("feedback", inputs * inputs);
     job.importance = record.array<float>("importance", inputs);
     auto levels = record.array<float>("levels"), factors = record.array<float>("factors");
@@ -42,12 +49,38 @@ void round_matrix(Device& device, const Record& record) {
     job.factors = factors.data(), job.factor_count = int(factors.size()) / (job.offset_steps ? 2 : 1);
     job.codes = record.array<uint8_t>("codes", outputs * inputs);
     job.scales = record.array<float>("scales", groups), job.offsets = record.array<float>("offsets", groups);
-    check_order(job);
+    check_groups_stay_together(job);
 
     const size_t each = rounding_scratch_floats(job.inputs);
     Memory scratch(each * sizeof(float) * device.pool.threads());
     ThreadPool::Region(device.pool).run(ceil_div(job.outputs, kPanelOutputs), [&](int panel, int worker) {
         kernels.round_panel(job, panel * kPanelOutputs, scratch.as<float>() + worker * each);
+    });
+}
+
+// "widths" has the bits of each panel. "levels" and "plain" have a row for each width from 2 to 6.
+void round_trellis(Device& device, const Record& record) {
+    const FittingKernels& kernels = device.kernels<FittingKernels>();
+    const auto widths = record.array<uint8_t>("widths");
+    require(std::ranges::all_of(widths, [](int bits) { return bits >= 2 && bits <= 8 && bits != 7; }),
+            "a trellis has 2 to 6 bits, or 8");
+    TrellisRounding job{};
+    job.inputs = record.integer("inputs");
+    require(job.inputs % kUnitInputs == 0, "a trellis needs whole units of inputs");
+    const size_t inputs = job.inputs, weights = widths.size() * kPanelOutputs * inputs;
+    job.weights = record.array<float>("weights", weights), job.codes = record.array<uint8_t>("codes", weights);
+    job.order = read_order(record, job.inputs);
+    job.feedback = record.optional_array<float>("feedback", inputs * inputs);
+    const int8_t* levels = record.array<int8_t>("levels", 5 * kMostWindows);
+    const int8_t* plain = record.array<int8_t>("plain", 5 * kMostPlainLevels);
+
+    const size_t each = trellis_scratch_floats(job.inputs);
+    Memory scratch(each * sizeof(float) * device.pool.threads());
+    ThreadPool::Region(device.pool).run(int(widths.size()), [&](int panel, int worker) {
+        const int bits = widths[panel], row = std::min(bits, 6) - 2;
+        const TrellisCode code{bits, 1 << std::max(row - 2, 0), levels + row * kMostWindows,
+                               plain + row * kMostPlainLevels};
+        kernels.round_trellis_panel(job, panel * kPanelOutputs, code, scratch.as<float>() + worker * each);
     });
 }
 
@@ -117,6 +150,7 @@ void second_moment(Device& device, const Record& record) {
 
 const Family fitting([](Device& device) {
     device.add<Job>("rounding", round_matrix);
+    device.add<Job>("trellis", round_trellis);
     device.add<Job>("transform", transform_rows);
     device.add<Job>("moment", second_moment);
 });

@@ -18,7 +18,7 @@ constexpr int kLevelBytes = 512;
 constexpr int kOperandPadding = 16 * kMaxGroup;
 
 // These say how a group's scale is stored. Records give them by name, and kernels/storage.h has the table.
-enum class Scaling : int32_t { f16, f32, e8m0, e4m3, nested, cubic, stepped, nibbles };
+enum class Scaling : int32_t { f16, f32, e8m0, e4m3, nested, cubic, stepped, nibbles, none };
 
 // Holds a layout of docs/formats.md, or a row-major float matrix at any alignment. Each storage uses only some fields.
 struct Matrix {

@@ -71,20 +71,38 @@ void add_matrix(Executor& executor, const Record& record) {
     matrices.widest_input = std::max(matrices.widest_input, round_up(matrix.inputs, kUnitInputs));
 }
 
+// The table is the record's matrices, one above the other. If its rows are stored sorted, "sources" has the place of
+// each, "scales" its factor, and "mean" may be a row that is added to all.
 void add_embed(Executor& executor, const Record& record) {
     executor.require_whole_batch(record);
     Matrices& matrices = executor.state<Matrices>();
-    const CheckedMatrix table = matrices.named_by(record, 0);
-    require(table.look_up, "a matrix in this storage cannot be an embedding");
-    const View output = executor.view(record, 0, table.matrix.inputs);
+    const View output = executor.view(record, 0, matrices.named_by(record, 0).matrix.inputs);
+    std::vector<CheckedMatrix> bands;
+    int rows = 0;
+    for (size_t index = 0; index < record.matrices.size(); ++index) {
+        const CheckedMatrix& band = bands.emplace_back(matrices.named_by(record, index));
+        require(band.look_up, "a matrix in this storage cannot be an embedding");
+        require(band.matrix.inputs == output.width && band.matrix.outputs <= INT32_MAX - rows,
+                "the bands of an embedding do not fit together");
+        rows += band.matrix.outputs;
+    }
+    const int32_t* sources = record.optional_array<int32_t>("sources", rows);
+    require(!sources || all_below({sources, size_t(rows)}, rows), "a source lies outside the embedding");
+    const float* scales = record.optional_array<float>("scales", rows);
+    const float* mean = record.optional_array<float>("mean", output.width);
     const bool by_position = record.flag("by_position");
     const float factor = float(record.number("factor"));
     int& limit = by_position ? matrices.position_limit : matrices.token_limit;
-    limit = std::min(limit, table.matrix.outputs);
+    limit = std::min(limit, rows);
     executor.add_row_work([=, &executor](int row, int worker) {
         const int index = (by_position ? executor.batch().positions : executor.batch().tokens)[row];
-        table.look_up(table.matrix, table.transform, index, factor, executor.at(output, row, worker),
+        int place = sources ? sources[index] : index;
+        const CheckedMatrix* band = bands.data();
+        for (; place >= band->matrix.outputs; ++band) place -= band->matrix.outputs;
+        float* values = executor.at(output, row, worker);
+        band->look_up(band->matrix, band->transform, place, scales ? scales[index] * factor : factor, values,
                       executor.scratch()[worker]);
+        for (int at = 0; mean && at < output.width; ++at) values[at] += mean[at] * factor;
     });
 }
 

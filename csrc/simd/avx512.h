@@ -42,6 +42,16 @@ TAUT_INLINE Floats look_up_floats(const void* table, Words at) {
     return _mm512_permutexvar_ps(__m512i(at), load<Floats>(table));
 }
 
+#define TAUT_HAS_EXPAND_LANES
+TAUT_INLINE unsigned equal_lanes(Ints v, int value) {
+    return _mm512_cmpeq_epi32_mask(__m512i(v), _mm512_set1_epi32(value));
+}
+TAUT_INLINE Floats expand_lanes(const float* from, unsigned lanes, Floats others) {
+    Floats packed = load<Floats>(from);
+    asm("" : "+v"(packed), "+v"(others));  // On Zen, the form that reads memory is slow.
+    return _mm512_mask_expand_ps(others, __mmask16(lanes), packed);
+}
+
 #define TAUT_HAS_SELECT_BITS
 TAUT_INLINE Words select_bits(uint32_t mask, Words set, Words clear) {
     return Words(_mm512_ternarylogic_epi32(__m512i(set), __m512i(clear), _mm512_set1_epi32(mask), 0xe4));
@@ -50,6 +60,12 @@ TAUT_INLINE Words select_bits(uint32_t mask, Words set, Words clear) {
 #ifdef __AVX512VBMI2__
 #define TAUT_HAS_LOOK_UP_WIDE
 #define TAUT_HAS_EXPAND_BYTES
+#define TAUT_HAS_LOOK_UP_NIBBLES
+
+// The table is there four times over, so the bits above a nibble need no mask.
+TAUT_INLINE Words look_up_nibbles(Words table, Words at) {
+    return Words(_mm512_permutexvar_epi8(__m512i(at), __m512i(table)));
+}
 
 template <int kBits>
 TAUT_INLINE Words look_up_wide(const uint8_t* table, Words given) {

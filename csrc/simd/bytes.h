@@ -15,6 +15,11 @@ constexpr uint64_t kVectorMask = ~uint64_t{} >> (64 - kVectorBytes);
 TAUT_INLINE Words select_bits(uint32_t mask, Words set, Words clear) { return (set & mask) | (clear & ~mask); }
 #endif
 
+#ifndef TAUT_HAS_LOOK_UP_NIBBLES
+// Looks up the low four bits of each byte, in a table from load_table.
+TAUT_INLINE Words look_up_nibbles(Words table, Words at) { return look_up_bytes(table, at & 0x0f0f0f0fu); }
+#endif
+
 #ifndef TAUT_HAS_LOOK_UP_WIDE
 // Returns the entry for each byte of `at`, in a table of 2^kBits bytes.
 template <int kBits>
@@ -29,7 +34,6 @@ TAUT_INLINE Words look_up_wide(const uint8_t* table, Words at) {
 }
 #endif
 
-#ifndef TAUT_HAS_EXPAND_BYTES
 // Each 8-bit mask has a byte for each bit: the number of set bits before it, or 0x80 if it is clear.
 constexpr auto kSpreadOrders = [] {
     std::array<uint64_t, 256> orders{};
@@ -39,6 +43,22 @@ constexpr auto kSpreadOrders = [] {
     return orders;
 }();
 
+#ifndef TAUT_HAS_EXPAND_LANES
+// Returns a bit for each lane that has this value.
+TAUT_INLINE unsigned equal_lanes(Ints v, int value) { return lane_bits(v == value); }
+
+// Consecutive floats go to the marked lanes, and the rest come from `others`. It may read a whole vector.
+TAUT_INLINE Floats expand_lanes(const float* from, unsigned lanes, Floats others) {
+    const Ints order = load_i8(&kSpreadOrders[lanes]);
+#if TAUT_LANES == 8
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load<Floats>(from), __m256i(order)), others, __m256(order));
+#else
+    return order < 0 ? others : Floats{from[0], from[order[1] & 3], from[order[2] & 3], from[order[3] & 3]};
+#endif
+}
+#endif
+
+#ifndef TAUT_HAS_EXPAND_BYTES
 // Consecutive bytes go to the places that `mask` marks, which are zero in `others`. It may read a whole vector.
 TAUT_INLINE Words expand_bytes(const uint8_t* from, uint64_t mask, Words others) {
     using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));

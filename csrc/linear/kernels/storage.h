@@ -26,10 +26,10 @@ struct NamedScaling {
     Scaling scaling;
     int bytes;  // A tile takes this many for each group.
 };
-constexpr NamedScaling kScalings[] = {{"f16", Scaling::f16, 32},         {"f32", Scaling::f32, 64},
-                                      {"e8m0", Scaling::e8m0, 16},       {"e4m3", Scaling::e4m3, 16},
-                                      {"nested", Scaling::nested, 20},   {"cubic", Scaling::cubic, 128},
-                                      {"stepped", Scaling::stepped, 16}, {"nibbles", Scaling::nibbles, 16}};
+constexpr NamedScaling kScalings[] = {
+    {"f16", Scaling::f16, 32},         {"f32", Scaling::f32, 64},         {"e8m0", Scaling::e8m0, 16},
+    {"e4m3", Scaling::e4m3, 16},       {"nested", Scaling::nested, 20},   {"cubic", Scaling::cubic, 128},
+    {"stepped", Scaling::stepped, 16}, {"nibbles", Scaling::nibbles, 16}, {"none", Scaling::none, 0}};
 
 inline size_t tiles_of(const Matrix& matrix) { return ceil_div(matrix.outputs, kTileOutputs); }
 
@@ -55,7 +55,8 @@ inline void read_scales(const Record& record, Matrix& matrix, int step, int most
     const NamedScaling& named = record.choice("scaling", kScalings);
     matrix.scaling = named.scaling, matrix.scale_bytes = named.bytes;
     const size_t groups = ceil_div(round_up(matrix.inputs, kUnitInputs), matrix.group);
-    matrix.scales = record.array<uint8_t>("scales", tiles_of(matrix) * groups * matrix.scale_bytes);
+    if (matrix.scale_bytes)
+        matrix.scales = record.array<uint8_t>("scales", tiles_of(matrix) * groups * matrix.scale_bytes);
 }
 
 }  // namespace taut

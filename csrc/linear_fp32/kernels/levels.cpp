@@ -99,7 +99,8 @@ struct LevelReader {
 void read_levels(const Record& record, CheckedMatrix& checked) {
     Matrix& matrix = checked.matrix;
     read_scales(record, matrix, kHalfUnit, kMaxExtent);
-    require(matrix.scaling != Scaling::stepped, "only integer codes have stepped scales");
+    require(matrix.scaling != Scaling::stepped && matrix.scaling != Scaling::nibbles && matrix.scaling != Scaling::none,
+            "only integer codes have stepped scales, or none");
     const bool cubic = matrix.scaling == Scaling::cubic;
     matrix.bits = record.integer("bits", 2, cubic ? 4 : 8);
     read_units(record, matrix, matrix.bits);

@@ -29,7 +29,7 @@ struct BytePanel {
     size_t pace;
 };
 
-template <bool kFullRange, int kRows>
+template <bool kFullRange, bool kJoined, int kRows>
 __attribute__((noinline)) void multiply_block(BytePanel& panel, const Operand& x, int row, float* totals) {
     const size_t stride = panel.group_size;
     const uint8_t* upcoming = panel.upcoming;
@@ -50,11 +50,15 @@ __attribute__((noinline)) void multiply_block(BytePanel& panel, const Operand& x
                 TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
                     Words quad_inputs = splat_quad(inputs + r * stride);
                     TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-                        sums[r][v] = dot<kFullRange>(sums[r][v], weights[v], quad_inputs);
+                        if constexpr (kJoined)
+                            sums[r][v] = dot_of_two(sums[r][v], weights[v], quad_inputs, weights[kPanelVectors + v],
+                                                    splat_quad(inputs + r * stride + 4));
+                        else
+                            sums[r][v] = dot<kFullRange>(sums[r][v], weights[v], quad_inputs);
                     }
                 }
                 prefetch_to_l2(upcoming += pace), prefetch_to_l2(upcoming += pace);
-                inputs += 4, weights += kPanelVectors;
+                inputs += 4 << kJoined, weights += kPanelVectors << kJoined;
             } while (inputs != end);
             Floats scales[kBlockVectors];
             TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) scales[v] = panel.scales[group][first + v];
@@ -115,10 +119,15 @@ __attribute__((noinline)) void multiply_byte_panel(const Matrix& matrix, const O
 }
 using PanelProduct = void(const Matrix&, const Operand&, BytePanel&, int, int, bool, Rows, float*);
 
-template <bool kFullRange>
+template <bool kFullRange, bool kJoined>
 struct DotBlock {
+    // Two quads of weights leave registers for only three rows.
     template <int kRows>
-    static constexpr auto multiply = multiply_block<kFullRange, kRows>;
+    static TAUT_INLINE void multiply(BytePanel& panel, const Operand& x, int row, float* totals) {
+        constexpr int kFirst = kJoined ? std::min(kRows, 3) : kRows;
+        multiply_block<kFullRange, kJoined, kFirst>(panel, x, row, totals);
+        if constexpr (kRows > kFirst) multiply<kRows - kFirst>(panel, x, row + kFirst, totals + kFirst * kPanelOutputs);
+    }
 };
 
 // A short panel repeats its last tile.

@@ -5,6 +5,7 @@
 //   start(tile), the Place that it needs beside a unit's address;
 //   read(unit, place, ahead, use), which calls use(quad, vector, weights) and prefetches `ahead` bytes on.
 // One that also has count_from_lowest() gets the faster product of pair_panel.h for its small groups.
+// One with kJoinsQuads gives a vector's quads in order, and has inputs that allow `dot_of_two`.
 // A storage passes its reader to use_byte_reader in grouped.h.
 #pragma once
 
@@ -29,13 +30,34 @@ TAUT_INLINE Words shifted_table(const uint8_t* levels) {
     return (load_table(levels) & 0x7f7f7f7fu) ^ kTableZero * 0x01010101u;  // Adds 64 to each of -64..63.
 }
 
-TAUT_INLINE Words add_to_bytes(Words bytes, int amount) {
+TAUT_INLINE Words add_bytes(Words a, Words b) {
     using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
-    return Words(Bytes(bytes) + uint8_t(amount));
+    return Words(Bytes(a) + Bytes(b));
+}
+TAUT_INLINE Words add_to_bytes(Words bytes, int amount) {
+    return add_bytes(bytes, uint8_t(amount) * 0x01010101u + Words{});
 }
 
 // Returns how many quads' pair sums fit in an int16 together, if no byte of weights is above `highest`.
 constexpr int longest_run(int highest) { return INT16_MAX / (2 * 127 * std::max(1, highest)); }
+
+#ifdef TAUT_HAS_PAIR_SUMS
+template <class Reader>
+constexpr bool kJoinsQuads = requires { requires Reader::kJoinsQuads; };
+
+// Does `dot` for two quads, whose sums are added as int16 and so are widened only once.
+TAUT_INLINE Ints dot_of_two(Ints sums, Words weights, Words inputs, Words next_weights, Words next_inputs) {
+    using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
+    sums += join_pairs(Words(Shorts(pair_sums(weights, inputs)) + Shorts(pair_sums(next_weights, next_inputs))));
+    asm("" : "+v"(sums));  // Stops GCC from regrouping the additions, which spills the products.
+    return sums;
+}
+#else
+template <class Reader>
+constexpr bool kJoinsQuads = false;
+
+Ints dot_of_two(Ints, Words, Words, Words, Words);
+#endif
 
 // Says what a reader's bytes hold: level + `zero`, which allow runs of `run` quads.
 struct ByteRange {

@@ -29,8 +29,9 @@ inline void read_integer_groups(const Record& record, CheckedMatrix& checked, in
         matrix.coarse_scales = record.array<uint16_t>("coarse_scales", groups / shared);
         if (matrix.zeros) matrix.coarse_offsets = record.array<uint16_t>("coarse_offsets", groups / shared);
     } else {
-        require(matrix.scaling == Scaling::f16 || matrix.scaling == Scaling::e8m0,
-                "integer codes have fp16, E8M0 or stepped scales");
+        require(matrix.scaling == Scaling::f16 || matrix.scaling == Scaling::e8m0 ||
+                    (matrix.scaling == Scaling::none && matrix.group > kUnitInputs),
+                "integer codes have fp16, E8M0 or stepped scales, or none in long groups");
         if (!matrix.zeros) matrix.coarse_offsets = record.optional_array<uint16_t>("offsets", groups);
     }
     Transform& transform = checked.transform;
@@ -38,7 +39,8 @@ inline void read_integer_groups(const Record& record, CheckedMatrix& checked, in
     transform.input_bits = record.integer("input_bits", 2, 8);
     transform.wide_groups = record.integer("wide_groups", 0);
     transform.group = matrix.group;
-    checked.prepare = prepare_int8<false>;
+    // Only the bands of a trellis matrix have no scales, and all of them share one operand.
+    checked.prepare = matrix.scaling == Scaling::none ? prepare_int8<2> : prepare_int8<1>;
     checked.operand_row_bytes = round_up(round_up(matrix.inputs, matrix.group), 64);
 }
 

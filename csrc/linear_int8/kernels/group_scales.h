@@ -22,23 +22,27 @@ TAUT_INLINE void prefetch_span(const void* span, int bytes) {
 
 // Loads the scales of kLanes outputs, from number `at` on. It counts through [tile][group][16], as the fine arrays lie.
 struct GroupScales {
+    static constexpr uint16_t kOnes[kTileOutputs] = {0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00,
+                                                     0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00};
     const uint8_t* data;
     const uint16_t* coarse;
     bool halves;
+    size_t stride;  // It is zero for codes without scales, which read the same ones everywhere.
     int coarse_shift, step_mask;
     explicit GroupScales(const Matrix& matrix)
-        : data(matrix.scales),
+        : data(matrix.scaling == Scaling::none ? reinterpret_cast<const uint8_t*>(kOnes) : matrix.scales),
           coarse(matrix.coarse_scales),
-          halves(matrix.scaling == Scaling::f16),
+          halves(matrix.scaling == Scaling::f16 || matrix.scaling == Scaling::none),
+          stride(matrix.scaling == Scaling::none ? 0 : 1 + halves),
           coarse_shift(std::countr_zero(unsigned(coarse_groups(matrix) * kTileOutputs))),
           step_mask(matrix.scaling == Scaling::nibbles ? 15 : -1) {}
-    const uint8_t* address(size_t at) const { return data + (at << halves); }
+    const uint8_t* address(size_t at) const { return data + at * stride; }
     TAUT_INLINE Floats load_coarse(const uint16_t* from, size_t at) const {
         return load_f16(from + (at >> coarse_shift) * kTileOutputs + at % kTileOutputs);
     }
     TAUT_INLINE Floats operator()(size_t at) const {
         if (halves) [[likely]]
-            return load_f16(data + 2 * at);
+            return load_f16(address(at));
         return coarse ? to_floats(load_i8(data + at) & step_mask) * load_coarse(coarse, at) : load_e8m0(data + at);
     }
 

@@ -28,7 +28,7 @@ template <class Reader, int kRows>
 __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operand& x, int first, int last,
                                               Rows output) {
     constexpr int kStreams = std::clamp(kStreamSums / (kRows * kTileVectors), 1, Reader::kMostStreams);
-    const int most_streams = std::min(kStreams, useful_streams()), ahead = 4096 / most_streams;
+    const int most_streams = std::min(kStreams, useful_streams());
     const Reader reader(matrix);
     const GroupedShape shape(matrix);
     const GroupScales scales(matrix);
@@ -38,6 +38,9 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
     // Stream s walks `rounds` neighbouring tiles, so reading ahead runs on into its next tile.
     const int rounds = ceil_div(last - first, most_streams);
     const size_t stream_bytes = rounds * tile_bytes;
+    const int started = ceil_div(last - first, rounds), ahead = 4096 / started & -64;
+    for (int at = 0; at < ahead; at += 64)
+        for (int s = 0; s < started; ++s) prefetch(matrix.data + first * tile_bytes + s * stream_bytes + at);
     for (int tile = first; tile < first + rounds; ++tile) {
         const int streams = ceil_div(last - tile, rounds);
         const uint8_t* codes = matrix.data + tile * tile_bytes;
@@ -60,11 +63,17 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
             for (int left = shape.units_in(group); left > 0; --left) {
                 TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
                     if (s >= streams) continue;
+                    Words earlier{};
                     auto add = [&](int quad, int v, Words weights) __attribute__((always_inline)) {
                         TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-                            Words quad_inputs = splat_quad(inputs + r * group_size + 4 * quad);
-                            sums[s][r][v] = dot<Reader::kFullRange>(sums[s][r][v], weights, quad_inputs);
+                            const uint8_t* own = inputs + r * group_size + 4 * quad;
+                            Ints& sum = sums[s][r][v];
+                            if constexpr (!kJoinsQuads<Reader>)
+                                sum = dot<Reader::kFullRange>(sum, weights, splat_quad(own));
+                            else if (quad % 2)
+                                sum = dot_of_two(sum, earlier, splat_quad(own - 4), weights, splat_quad(own));
                         }
+                        earlier = weights;
                     };
                     reader.read(codes + s * stream_bytes, places[s], ahead, add);
                 }
@@ -95,7 +104,7 @@ void multiply_panels(const Matrix& matrix, const Operand& x, int first, int last
         return AmxProduct(matrix, x, output, scratch).run<Reader>(first, last);
 #endif
     Reader reader(matrix);
-    PanelProduct* product = multiply_byte_panel<DotBlock<Reader::kFullRange>>;
+    PanelProduct* product = multiply_byte_panel<DotBlock<Reader::kFullRange, kJoinsQuads<Reader>>>;
     int zero = Reader::kZero;
 #ifdef TAUT_HAS_PAIR_SUMS
     if constexpr (requires { reader.count_from_lowest(); }) {

@@ -56,7 +56,7 @@ void read_wide_table(const Record& record, CheckedMatrix& checked) {
     read_units(record, checked.matrix, 4);
     use_small_groups<WideTableReader, AsSmallReader<WideTableReader, WideTableReader::kRun>>(record, checked);
     require(checked.matrix.group == kUnitInputs, "a wide table needs groups of 32");
-    checked.prepare = prepare_int8<true>;
+    checked.prepare = prepare_int8<WideTableReader::kRun>;
 }
 
 const Storage halves("halves", read_halves);

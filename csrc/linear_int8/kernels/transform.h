@@ -76,8 +76,20 @@ TAUT_INLINE int32_t run_peak_bits(const float* unit) {
     return std::bit_cast<int32_t>(std::max(peaks[0], peaks[2]));
 }
 
-// With kByRuns a group is a unit, and its scale is large enough to keep the sums of its runs within int8 too.
-template <bool kByRuns>
+// Returns the bits of half the largest positive or negative part of the 4 inputs that one int16 of pair_sums meets in
+// two quads, for the lanes of some consecutive vectors. Twin: taut.formats.trellis.pair_peaks.
+TAUT_INLINE Ints pair_peak_bits(const float* values) {
+    auto half_sums = [&](float sign) {
+        auto part = [&](int at) { return max(load<Floats>(values + at) * sign, Floats{}); };
+        const Floats sums = part(0) + (kLanes == 4 ? part(4) : swap_lanes<4 % kLanes>(part(0)));
+        return Ints(sums + swap_lanes<1>(sums));
+    };
+    return max(half_sums(0.5f), half_sums(-0.5f));
+}
+
+// With a kRun of 2 or 4, a group's scale is large enough that an int16 can add the products of that many quads: with
+// 7-bit weights for 2, and with 8-bit weights for 4, where a group is a unit.
+template <int kRun>
 void prepare_int8(const Matrix& matrix, const Transform& transform, const float* input, const Operand& operand, int row,
                   float* scratch) {
     const int width = round_up(matrix.inputs, kUnitInputs), group = matrix.group;
@@ -87,7 +99,9 @@ void prepare_int8(const Matrix& matrix, const Transform& transform, const float*
         const float* values = scratch + first;
         Ints largest{};  // Comparing bits lets a NaN win, so it reaches the output.
         for (int at = 0; at < size; at += kLanes) largest = max(largest, magnitude_bits(load<Floats>(values + at)));
-        if constexpr (kByRuns) largest = max(largest, run_peak_bits(values) + Ints{});
+        for (int at = 0; kRun == 2 && at < size; at += std::max(kLanes, 8))
+            largest = max(largest, pair_peak_bits(values + at));
+        if constexpr (kRun == 4) largest = max(largest, run_peak_bits(values) + Ints{});
         float peak = Floats(max_lanes(largest))[0];
         const float top = first < int64_t(transform.wide_groups) * group ? 127 : (1 << (transform.input_bits - 1)) - 1;
         float inverse = peak > 1e-30f ? top / peak : 0;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "rowwise/contract.h"
+#include "rowwise/kernels/unsort.h"
 #include "simd/simd.h"
 
 namespace taut {
@@ -184,14 +185,9 @@ RowFunction read_couple(const Record& record) {
 }
 
 constexpr RowStepKind kSteps[] = {
-    {"normalize", read_normalize},
-    {"activate", read_activate},
-    {"add", read_add},
-    {"gather", read_gather},
-    {"couple", read_couple},
-    {"gate", read_gate},
-    {"scale", read_scale},
-    {"clamped_swiglu", read_clamped_swiglu},
+    {"normalize", read_normalize}, {"activate", read_activate}, {"add", read_add},
+    {"gather", read_gather},       {"unsort", read_unsort},     {"couple", read_couple},
+    {"gate", read_gate},           {"scale", read_scale},       {"clamped_swiglu", read_clamped_swiglu},
 };
 
 }  // namespace

@@ -41,6 +41,10 @@ class ExportGrid(Method):
         return self.calibrated
 
     @property
+    def only_rounds(self) -> bool:
+        return self.calibrated
+
+    @property
     def allows_look_up(self) -> bool:
         return True
 

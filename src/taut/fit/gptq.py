@@ -24,19 +24,20 @@ class Feedback:
     importance: np.ndarray  # Holds D, by visit.
 
 
-def no_feedback(columns: int) -> Feedback:
-    return Feedback(np.arange(columns, dtype=np.int32), None, np.ones(columns, np.float32))
+def no_feedback(columns: int, order: np.ndarray | None = None) -> Feedback:
+    return Feedback(np.arange(columns, dtype=np.int32) if order is None else order, None, np.ones(columns, np.float32))
 
 
 def error_feedback(moment: np.ndarray, group: int | None, damping: float, name: str) -> Feedback:
-    """Factor the Hessian, and raise the damping until that succeeds. Plain rounding is the last resort.
+    """Return the feedback in activation order. Without a `group`, the columns are visited in their stored order."""
+    order = _visiting_order(moment.diagonal(), group) if group else np.arange(len(moment), dtype=np.int32)
+    return feedback_in_order(moment, order, damping, name)
 
-    Without a `group`, the columns are visited in their stored order.
-    """
-    diagonal = moment.diagonal()
-    mean = float(diagonal.mean(dtype=np.float64))
+
+def feedback_in_order(moment: np.ndarray, order: np.ndarray, damping: float, name: str) -> Feedback:
+    """Factor the Hessian, and raise the damping until that succeeds. Plain rounding is the last resort."""
+    mean = float(moment.diagonal().mean(dtype=np.float64))
     if np.isfinite(mean) and mean > 0:
-        order = _visiting_order(diagonal, group) if group else np.arange(len(moment), dtype=np.int32)
         for raised in (1, 10, 100):
             # LAPACK factors from the other end, hence the reversals.
             reverse = moment[order[::-1]].take(order[::-1], axis=1)
@@ -50,7 +51,7 @@ def error_feedback(moment: np.ndarray, group: int | None, damping: float, name: 
                     _warn(f"The inputs of {name} are nearly singular, so its damping was raised {raised}-fold.")
                 return Feedback(order, factor.T[::-1, ::-1] / root[:, None], root**2)
     _warn(f"The inputs of {name} gave no usable statistics, so it was rounded without error feedback.")
-    return no_feedback(len(moment))
+    return no_feedback(len(moment), order)
 
 
 def _warn(problem: str) -> None:

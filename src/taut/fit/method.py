@@ -28,6 +28,8 @@ class Site:
     device: Device
     looked_up: bool = False  # The matrix is also used as an embedding.
     sections: int = 1  # The matrix is a stack of this many, one above the other.
+    # If they were measured, each reader has the loss that a squared error of one in each of its rows would cause.
+    importances: Sequence[np.ndarray | None] = ()
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def share(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
@@ -35,6 +37,9 @@ class Site:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]  # type: ignore[no-any-return]
+
+    def importance_of(self, weights: np.ndarray) -> np.ndarray | None:
+        return next((own for reader, own in zip(self.readers, self.importances, strict=False) if reader is weights), None)
 
     @cached_property
     def weight_energy(self) -> np.ndarray:
@@ -78,6 +83,16 @@ class Method(ABC):
 
     @property
     def needs_inputs(self) -> bool:
+        return False
+
+    @property
+    def needs_importance(self) -> bool:
+        """Return whether the method gains from knowing how much each row matters, which takes a backward pass."""
+        return False
+
+    @property
+    def only_rounds(self) -> bool:
+        """Return whether the method is GPTQ on some grid, which takes any weights and any weighting of the tokens."""
         return False
 
     @property

@@ -1,4 +1,4 @@
-"""Implement the default method: scale the channels, rotate them, and quantize with GPTQ."""
+"""Implement the method of the `q` recipes: scale the channels, rotate them, and quantize with GPTQ."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from taut.fit.gptq import Feedback, error_feedback, no_feedback
 from taut.fit.method import Method, Site
-from taut.fit.rounding import quantize
+from taut.fit.rounding import LONGEST_SCALE, quantize
 from taut.fit.transforms import balancing_transform, transform_moment
 from taut.formats.grouped import MAX_GROUP, Grid, GroupedMatrix
 from taut.formats.numbers import bipolar_levels
@@ -55,6 +55,10 @@ class Rotated(Method):
         return self.calibrated
 
     @property
+    def only_rounds(self) -> bool:
+        return self.calibrated
+
+    @property
     def allows_look_up(self) -> bool:
         return True
 
@@ -67,6 +71,12 @@ class Rotated(Method):
         key = (Rotated, self.group, self.block, self.calibrated)
         transform, feedback = site.share(key, lambda: self._prepare(site))
         return quantize(weights, self.grid, transform, feedback, self.scale_tries, site.device)
+
+    def blank(self, outputs: int, inputs: int, transform: Transform) -> GroupedMatrix:
+        """Return a matrix without values, which takes at least as much of a file as the fitted one will."""
+        codes, scales = self.grid.shapes(outputs, inputs)
+        blanks = np.broadcast_to(np.uint8(0), codes), np.broadcast_to(np.float16(0), scales)
+        return GroupedMatrix(outputs, inputs, self.grid, LONGEST_SCALE, *blanks, transform)
 
     def _prepare(self, site: Site) -> tuple[Transform, Feedback]:
         energy = site.weight_energy

@@ -19,6 +19,7 @@ from taut.store.slabs import slabs
 
 # The outermost level may lie in this range, as a share of a group's largest weight. It was tuned on normal weights.
 _CLIPPING = {1: (0.15, 0.5), 2: (0.4, 0.85), 3: (0.64, 1.0), 4: (0.8, 1.05), 5: (0.9, 1.04)}
+LONGEST_SCALE = 2.0**-99  # No matrix scale takes more characters in a file.
 
 
 def scale_factors(grid: Grid, candidates: int) -> np.ndarray:

@@ -23,6 +23,7 @@ from taut.formats.levels import FloatGrid
 from taut.formats.matrix import LAYOUTS, Matrix
 from taut.formats.subblocks import SubblockGrid
 from taut.formats.transform import Transform
+from taut.formats.trellis import TrellisGrid
 from taut.store.dtypes import BF16, to_bf16, widen
 from taut.store.tensor_file import TensorFile
 from taut.store.text import FETCH_AGAIN, parse_object
@@ -106,7 +107,7 @@ class _Reader:
             return description
         if get_origin(kind) is tuple and isinstance(description, list):
             return tuple(self.read(get_args(kind)[0], item, f"{name}.{i}", depth) for i, item in enumerate(description))
-        if kind in (Grid, SubblockGrid, FloatGrid, Transform) and isinstance(description, str):
+        if kind in (Grid, SubblockGrid, TrellisGrid, FloatGrid, Transform) and isinstance(description, str):
             if (description, kind) not in self._made:
                 self._made[description, kind] = self._read_shared(kind, description)
             return self._made[description, kind]

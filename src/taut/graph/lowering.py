@@ -9,9 +9,9 @@ import numpy as np
 from taut.formats.dense import DenseMatrix
 from taut.formats.matrix import Matrix
 from taut.graph.attention import ProjectHeads
-from taut.graph.operations import Expansion, Operation, Product, runnable
+from taut.graph.operations import Expansion, Operation, Product, look_up, runnable
 from taut.graph.plan import Experts
-from taut.graph.steps import PlainProject, Project, Properties, Step
+from taut.graph.steps import Embed, PlainProject, Project, Properties, Step
 from taut.graph.values import Linear, Value
 from taut.graph.weights import Weights
 from taut.kernels.program import Record, matrix_record
@@ -81,6 +81,9 @@ def _bind(steps: Sequence[Step], weights: Weights, threads: int, states: StateFi
             yield from expansion.expand([Product(matrix_of(w), source, target) for w, source, target in heads])
             continue
         record, parts = step.record(weights), []
+        if isinstance(step, Embed):
+            yield look_up(matrix_of(step.table), record, step.outputs[0], weights.bias(step.table))
+            continue
         if step.properties.has_state:
             if step not in states:
                 raise TypeError(f"The step {type(step).__name__} has state, and no cache keeps it.")
@@ -123,9 +126,9 @@ def _assign_buffers(operations: Sequence[Operation], external: Sequence[Value]) 
     numbers = {value.buffer: number for number, value in enumerate(external)}
     free: dict[tuple[int, bool], list[int]] = defaultdict(list)
     kinds: dict[int, tuple[int, bool]] = {}
-    # The bands of a stacked matrix each write some columns of one buffer.
-    written = sorted((value.offset + value.width, value.buffer) for each in operations for value in each.outputs)
-    widths = {buffer: width for width, buffer in written}
+    # The bands of a stacked matrix each write some columns of one buffer, and its reader may add padding.
+    views = (value for each in operations for value in (*each.inputs, *each.outputs))
+    widths = {buffer: width for width, buffer in sorted((value.offset + value.width, value.buffer) for value in views)}
     phases = [operation.properties.phase for operation in operations]
 
     def stays_in_phase(start: int, end: int) -> bool:

@@ -16,9 +16,12 @@ import numpy as np
 from taut.formats.composite import Blocks, Chain, Coupling, Gather, RowMap
 from taut.formats.lossless import ArchivedMatrix
 from taut.formats.matrix import Matrix
-from taut.graph.steps import Add, Project, Properties, add_record
+from taut.formats.trellis import TrellisMatrix
+from taut.graph.steps import Add, Embed, Project, Properties, add_record
 from taut.graph.values import Value
 from taut.kernels.program import Record, floats
+
+_UNSORT_PADDING = 16  # The kernel reads whole vectors. The product with a mean row lands in the first of these.
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,16 @@ class Product(NamedTuple):
 def runnable(matrix: Matrix, threads: int) -> Matrix:
     """Return the matrix in a form that the kernels read. Only an archive has to be unpacked."""
     return matrix.to_lossless(threads) if isinstance(matrix, ArchivedMatrix) else matrix
+
+
+def look_up(table: Matrix, record: Record, rows: Value, bias: np.ndarray | None = None) -> Operation:
+    """Bind an "embed" record to its table. A tied table shares the head's record if it is given the head's bias."""
+    if not isinstance(table, TrellisMatrix):
+        return Operation(record, Embed.properties, [], [rows], [(table, bias)])
+    record.arrays |= {"sources": table.sources, "scales": floats(table.row_scales)}
+    if table.mean:
+        record.arrays["mean"] = table.mean.decode()
+    return Operation(record, Embed.properties, [], [rows], [(band, None) for band in table.bands])
 
 
 class Expansion:
@@ -84,6 +97,16 @@ class Expansion:
                     band_bias = None if bias is None else bias[first : first + height]
                     ends.append(self._place_sum(terms, x, y.columns(first, height), band_bias, stage))
                 return max(ends)
+            case TrellisMatrix():
+                parts = [*matrix.bands, *filter(None, [matrix.mean])]
+                stored, first = self._new(matrix.outputs + _UNSORT_PADDING), 0
+                for part in parts:
+                    self._place(Product(part, x, stored.columns(first, part.outputs)), stage)
+                    first += part.outputs
+                arrays = {"scales": matrix.row_scales} | ({} if bias is None else {"bias": floats(bias)})
+                record = Record("unsort", {"common": int(bool(matrix.mean))}, arrays)
+                self._row_operations[stage + 1].append(Operation(record, Properties("row"), [stored], [y]))
+                return stage + 1
         self._products[stage].append(product)
         return stage + 1
 

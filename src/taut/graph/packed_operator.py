@@ -10,8 +10,8 @@ from taut.formats.masked import ListedMatrix
 from taut.formats.matrix import Matrix
 from taut.graph.executor import Executor
 from taut.graph.lowering import link, lower_product
-from taut.graph.operations import Operation, runnable
-from taut.graph.steps import Embed, embed_record
+from taut.graph.operations import look_up, runnable
+from taut.graph.steps import embed_record
 from taut.graph.values import Value
 from taut.kernels.device import Device
 from taut.kernels.program import floats
@@ -66,8 +66,7 @@ class PackedOperator:
     @cached_property
     def _table(self) -> Executor:
         rows = Value(0, self.inputs)
-        look_up = Operation(embed_record(), Embed.properties, [], [rows], [(self.matrix, None)])
-        return Executor(link([look_up], [rows]), self._device)
+        return Executor(link([look_up(self.matrix, embed_record(), rows)], [rows]), self._device)
 
     def multiply(self, rows: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
         """Return rows W^T + bias, for rows of [...][input]. A format with integer arithmetic rounds the rows first."""

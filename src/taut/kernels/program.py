@@ -5,12 +5,13 @@ A program is a list of them. Buffers and matrices are numbered in the order of t
     kind       views                                   numbers; arrays
     buffer                                             width, external, per_worker
     matrix                                             see matrix_record
-    embed      output                                  by_position, factor
+    embed      output                                  by_position, factor; [sources, scales, mean]
     angles     output                                  factor; frequencies, long_frequencies
     normalize  input, output                           size, centered, epsilon; weight, [bias]
     activate   input, [gated], output                  limit, and the name of its function
     add        left, right, output                     factor, of the right side
     gather     input, output                           none; sources
+    unsort     input, output                           common; scales, [bias]
     couple     input, output                           rank; factors
     project    an input for each matrix, then outputs
     attend     queries, keys, values,                  see Attend in taut.graph.attention, and for its pages

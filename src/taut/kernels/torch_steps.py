@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from taut.formats.trellis import stored_places
 from taut.kernels.program import Record
 
 _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
@@ -53,10 +54,18 @@ def row_function(record: Record, upload: Callable[[np.ndarray], Tensor] = torch.
             return lambda left, right: torch.add(left, right, alpha=numbers["factor"])
         case "gather":
             return lambda x: x.index_select(1, held["sources"])
+        case "unsort":
+            return partial(_unsort, upload(stored_places(record.arrays["scales"])), bool(numbers["common"]), **held)
         case "couple":
             factors = held["factors"]
             return lambda x: torch.einsum("ijk,tjk->tik", factors, x.unflatten(1, factors.shape[1:])).flatten(1)
     raise ValueError(f"PyTorch runs no record of the kind {record.kind}")
+
+
+def _unsort(sources: Tensor, has_common: bool, x: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = x.index_select(1, sources) * scales
+    y = y + x[:, len(sources), None] if has_common else y
+    return y if bias is None else y + bias
 
 
 def _clamped_swiglu(limit: float, slope: float, gate: Tensor, up: Tensor) -> Tensor:

@@ -84,7 +84,7 @@ def _within(budget: Budget, fitter: ModuleFitter, samples: Sequence[Any]) -> Ass
     allocator.check(limit, fitter.name, weight_count)
     with evaluating(module):
         run_samples(module, samples)  # The probe skips some samples, and so would misnumber a bad one.
-    frontier = allocator.frontier(probe_losses(fitter, samples), torch_cpu())
+    frontier = allocator.frontier(probe_losses(fitter, samples), {}, torch_cpu())
     return Assignment(budget.name, allocator.within_size(frontier, limit))
 
 

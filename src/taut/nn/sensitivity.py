@@ -25,7 +25,7 @@ from taut.nn.fitting import ModuleFitter
 from taut.nn.kernel import Kernel
 from taut.nn.layers import is_pretrained
 from taut.nn.targets import Target, restoring
-from taut.recipes.allocator import PROBE
+from taut.nn.widths import MODULE_WIDTHS
 from taut.report.progress import Advance, Progress
 
 _PROBE_SAMPLES = 24
@@ -66,7 +66,7 @@ def probe_losses(
     fitted_on, others = (_some(samples[::2], _PROBE_SAMPLES), samples[1::2] or samples) if calibrated else ([], samples)
     with evaluating(fitter.module):
         _gradients(fitter, others[0], torch.Generator())  # If backpropagation fails, it does so before the long fit.
-    methods = {target.name: PROBE for target in fitter.targets}
+    methods = {target.name: MODULE_WIDTHS.probe for target in fitter.targets}
     probe = fitter.fit(methods, fitted_on, folder, partial(progress, "Probing"))
     return measure_losses(fitter, probe, _some(others, GRADIENT_SAMPLES), partial(progress, "Measuring sensitivity"))
 

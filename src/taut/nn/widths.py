@@ -7,7 +7,7 @@ import numpy as np
 from taut.fit.method import Site
 from taut.fit.rotated import Rotated
 from taut.formats.grouped import GroupedMatrix
-from taut.recipes.allocator import WIDTHS, Widths
+from taut.recipes.allocator import SCALAR_OPTIONS, Widths
 from taut.store.dtypes import widen
 
 # A second-order estimate is too low for errors as large as those of 2 bits. This factor was tuned on ViT, which
@@ -32,4 +32,4 @@ class Unbiased(Rotated):
         return replace(matrix, scale=float(np.float32(matrix.scale * gain)))
 
 
-MODULE_WIDTHS: Widths = {Unbiased(method.bits): _TWO_BIT_PENALTY if method.bits == 2 else 1.0 for method in WIDTHS}
+MODULE_WIDTHS = Widths({Unbiased(method.bits): _TWO_BIT_PENALTY if method.bits == 2 else 1.0 for method in SCALAR_OPTIONS}, Rotated(4, scale_tries=2))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,28 +11,30 @@ from taut.fit.allocation import Frontier
 from taut.fit.gptq import no_feedback
 from taut.fit.rotated import Rotated
 from taut.fit.rounding import round_columns, scale_factors
-from taut.formats.grouped import GroupedMatrix
+from taut.fit.row_widths import RowRanking
+from taut.fit.trellis import Trellis
 from taut.formats.matrix import Matrix
 from taut.formats.transform import Transform
 from taut.graph.values import Linear
 from taut.kernels.device import Device
 from taut.recipes.assignment import Inventory
 
-Widths = Mapping[Rotated, float]  # Lists the methods from narrow to wide, each with a factor on its predicted loss.
+Option = Rotated | Trellis
 
-WIDTHS: Widths = {Rotated(bits): 1.0 for bits in range(2, 9)}
-PROBE = Rotated(4, scale_tries=2)  # Each matrix's loss is measured with this method.
+
+@dataclass(frozen=True)
+class Widths:
+    """The methods that a budget chooses among."""
+
+    options: Mapping[Option, float]  # Each has a factor on its predicted loss.
+    probe: Option  # Each matrix's loss is measured with this method, before its rows' importances are known.
+
+
+SCALAR_OPTIONS = [Rotated(bits) for bits in range(2, 9)]
+WIDTHS = Widths(dict.fromkeys([*SCALAR_OPTIONS, *(Trellis(quarters / 4) for quarters in range(8, 29))], 1.0), Trellis(4.0))
 _KL_ATTEMPTS = 4
 _KL_MARGIN = 0.9  # The search aims for this share of the limit.
 _KL_CLOSE = 0.7  # The search stops at a model that reaches this share of the limit.
-
-
-def blank_matrix(linear: Linear, method: Rotated, transform: Transform) -> Matrix:
-    """Return a matrix without values, which takes at least as much of a file as the fitted one will."""
-    codes, scales = method.grid.shapes(linear.outputs, linear.inputs)
-    blanks = np.broadcast_to(np.uint8(0), codes), np.broadcast_to(np.float16(0), scales)
-    longest_scale = 2.0**-99
-    return GroupedMatrix(linear.outputs, linear.inputs, method.grid, longest_scale, *blanks, transform)
 
 
 class Allocator:
@@ -45,24 +48,19 @@ class Allocator:
     ) -> None:
         """Take a function that bounds the size of a folder with given matrices, whose values it must not read."""
         self._linears, self._families, self._folder_bytes = inventory.linears(), inventory.families, folder_bytes
-        self._widths, self._options = widths, [*widths]
-        self._transforms = {name: self._blank_transform(linear) for name, linear in self._linears.items()}
-        for group in inventory.same_input:
-            shared = self._blank_transform(group[0])
-            self._transforms |= {linear.name: shared for linear in group}
+        self._widths, self._options = widths, [*widths.options]
+        self._sites = {linear.name: group[0].name for group in inventory.same_input for linear in group}
+        self._transforms: dict[tuple[str, int], Transform] = {}
         self._sizes = np.array(
-            [
-                [len(family) * self._blank(family[0].name, option).nbytes for option in self._options]
-                for family in self._families
-            ]
+            [[len(family) * self._blank(family[0].name, option).nbytes for option in self._options] for family in self._families]
         )
-        self.least_bytes = self._bytes_with([0] * len(self._families))
+        self.least_bytes = self._bytes_with(self._sizes.argmin(axis=1).tolist())
 
-    def _blank_transform(self, linear: Linear) -> Transform:
-        return Transform(np.ones(linear.inputs, np.float32), self._options[0].block)
-
-    def _blank(self, name: str, option: Rotated) -> Matrix:
-        return blank_matrix(self._linears[name], option, self._transforms[name])
+    def _blank(self, name: str, option: Option) -> Matrix:
+        linear, site = self._linears[name], (self._sites.get(name, name), option.block)
+        if site not in self._transforms:
+            self._transforms[site] = Transform(np.ones(linear.inputs, np.float32), option.block)
+        return option.blank(linear.outputs, linear.inputs, self._transforms[site])
 
     def _bytes_with(self, options: list[int]) -> int:
         return self._folder_bytes({name: self._blank(name, method) for name, method in self.methods(options).items()})
@@ -74,22 +72,26 @@ class Allocator:
             bits = math.ceil(800 * self.least_bytes / weight_count) / 100
             raise InputError(
                 f"{model} cannot be made as small as {limit / 1e6:,.3f} MB. At the narrowest width, "
-                f"{self._options[0].bits} bits, it takes {megabytes:.3f}MB, or {bits:.2f} bits a weight. "
+                f"{min(option.bits for option in self._options):g} bits, it takes {megabytes:.3f}MB, or {bits:.2f} bits a weight. "
                 "Ask for at least that."
             )
 
-    def frontier(self, losses: Mapping[str, float], device: Device) -> Frontier:
-        """Solve the knapsack for every size, given the loss that each matrix causes under PROBE.
+    def frontier(self, losses: Mapping[str, float], importances: Mapping[str, np.ndarray], device: Device) -> Frontier:
+        """Solve the knapsack for every size, given the loss that each matrix causes under the probe's method.
 
-        At another width, a matrix's loss is taken to be proportional to that width's squared error.
+        With another method, a matrix's loss is taken to be proportional to that method's squared error.
         """
-        errors = np.array([factor * _normal_error(method, device) for method, factor in self._widths.items()])
-        errors /= _normal_error(PROBE, device)
-        return Frontier(
-            self._sizes, np.outer([sum(losses[w.name] for w in family) for family in self._families], errors)
-        )
+        plain = {option: _normal_error(option, device) for option in (*self._options, self._widths.probe)}
 
-    def within_size(self, frontier: Frontier, limit: int) -> dict[str, Rotated]:
+        def errors(linear: Linear) -> np.ndarray:
+            ranking = RowRanking(importances.get(linear.name, np.ones(linear.outputs)))
+            return np.array([ranking.error(own.bits) if isinstance(own, Trellis) else plain[own] for own in self._options])
+
+        factors = np.array([*self._widths.options.values()]) / plain[self._widths.probe]
+        by_family = [sum(losses[w.name] * errors(w) for w in family) for family in self._families]
+        return Frontier(self._sizes, np.array(by_family) * factors)
+
+    def within_size(self, frontier: Frontier, limit: int) -> dict[str, Option]:
         """Return the best methods within a limit that `check` has accepted."""
         room = limit - self.least_bytes + frontier.least_size
         # The header grows a little with the widths.
@@ -100,7 +102,7 @@ class Allocator:
                 return self.methods(options)
             room -= excess
 
-    def methods(self, options: list[int]) -> dict[str, Rotated]:
+    def methods(self, options: list[int]) -> dict[str, Option]:
         return {
             w.name: self._options[option]
             for family, option in zip(self._families, options, strict=True)
@@ -132,11 +134,13 @@ def search_kl(frontier: Frontier, most: float, measure: Callable[[int, list[int]
     return passed
 
 
-def _normal_error(method: Rotated, device: Device) -> float:
+def _normal_error(method: Option, device: Device) -> float:
     """Return the mean squared error on normally distributed weights, which a Hadamard transform makes of any."""
+    if isinstance(method, Trellis):
+        return RowRanking(np.ones(1)).error(method.bits)
     grid = method.grid
     weights = np.random.default_rng(0).normal(0, 30, (512, grid.group)).astype(np.float32)
     codes, scales = round_columns(
         weights, grid, no_feedback(grid.group), scale_factors(grid, method.scale_tries), device
     )
-    return float(np.square(grid.levels[codes] * scales - weights).mean())
+    return float(np.square(grid.levels[codes] * scales - weights).mean() / weights.var())

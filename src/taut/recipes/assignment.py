@@ -52,5 +52,9 @@ class Assignment:
         return not self.rewrite and all(method.is_exact for method in self.methods.values())
 
     @property
+    def is_budget(self) -> bool:
+        return self.max_bytes is not None or self.max_kl is not None
+
+    @property
     def needs_inputs(self) -> bool:
         return any(method.needs_inputs for method in self.methods.values())

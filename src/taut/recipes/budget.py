@@ -40,7 +40,7 @@ def resolve_budget(compressor: Compressor[Any], budget: Budget, work: Path) -> A
     if budget.max_kl == 0 or (limit is not None and _is_within(limit, compressor, lossless, work)):
         return lossless
     losses = remembered(work / "losses.json", partial(compressor.probe_losses, work))
-    frontier = allocator.frontier(losses, compressor.device)
+    frontier = allocator.frontier(losses, compressor.importances(work), compressor.device)
     if limit is not None:
         return assign(allocator.within_size(frontier, limit))
     most = budget.max_kl or 0.0

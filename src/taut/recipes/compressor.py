@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from taut.formats.matrix import Matrix
 from taut.kernels.device import Device
 from taut.recipes.allocator import WIDTHS, Widths
@@ -85,7 +87,11 @@ class Compressor(ABC, Generic[_Fitted]):
 
     @abstractmethod
     def probe_losses(self, work: Path) -> dict[str, float]:
-        """Measure the loss that each matrix causes when it alone is quantized with `allocator.PROBE`."""
+        """Measure the loss that each matrix causes when it alone is quantized with the probe of `widths`."""
+
+    def importances(self, work: Path) -> Mapping[str, np.ndarray]:
+        """Return how much each row of a matrix matters beside its others, for those where that is measured."""
+        return {}
 
     @abstractmethod
     def fit(self, assignment: Assignment, work: Path, suffix: str = "") -> _Fitted:

@@ -1,7 +1,10 @@
-"""Sample calibration text from the model itself."""
+"""Sample calibration text from the model itself, in a mix like real use: prose, chat, code, mathematics, languages."""
 
 import contextlib
-from collections.abc import Callable
+import itertools
+import tomllib
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -13,43 +16,63 @@ from taut.lm.text.tokenizer import Tokenizer
 
 OWN_TEXT = "the model's own text"  # Reports give this as the origin of sampled text.
 _KV_CACHE_BYTES = 2_000_000_000
+# A text of "any" kind starts from a random token, which reaches what a model knows and the openings leave out. The
+# length is a prime, so that texts taken at even steps still have every kind.
+_MIX = ("prose", "chat", "code", "languages", "prose", "mathematics", "chat", "any")
+_MIX += ("prose", "code", "chat", "languages", "prose")
+_TEXTS_A_CHUNK = 2  # Short texts cover more subjects, and more of them fit in a batch.
+_OPENINGS_A_TEXT = 3  # A text that ends early goes on with another opening.
+Openings = list[list[int]]
 
 
-def openings(
-    count: int, vocabulary: int, tokenizer: Tokenizer | None, template: ChatTemplate | None
+def openings(chunks: int, vocabulary: int, tokenizer: Tokenizer | None, template: ChatTemplate | None) -> list[Openings]:
+    """Return the openings of each text that this many chunks need. More chunks only add to the list."""
+    written = tomllib.loads(Path(__file__).with_name("openings.toml").read_text(encoding="utf-8"))
+    start, random = tokenizer.opening if tokenizer else [], np.random.default_rng(0)
+
+    def encode(kind: str, number: int) -> list[int]:
+        if tokenizer and kind in written:
+            text = written[kind][number % len(written[kind])]
+            with contextlib.suppress(InputError):
+                if kind == "chat" and template:
+                    return template.encode([{"role": "user", "content": text}])
+                text = f"Question: {text}\nAnswer:" if kind == "chat" else text
+                if tokens := tokenizer.encode(text, add_special_tokens=False):
+                    return [*start, *tokens]
+        return [*start, int(random.integers(vocabulary))]
+
+    numbers = {kind: itertools.count() for kind in _MIX}
+    texts = [(kind, next(numbers[kind])) for kind in itertools.islice(itertools.cycle(_MIX), chunks * _TEXTS_A_CHUNK)]
+    return [[encode(kind, number - 5 * turn) for turn in range(_OPENINGS_A_TEXT)] for kind, number in texts]
+
+
+def sample_chunks(
+    engine: Engine,
+    starts: list[Openings],
+    ends: Collection[int],
+    size: int,
+    advance: Callable[[float], None],
+    room: int = _KV_CACHE_BYTES,
 ) -> list[list[int]]:
-    """Return the first tokens of `count` texts.
+    """Continue the openings at temperature 1, in batches, and join the texts into chunks of `size` tokens.
 
-    A random first token gives each text its own subject. Every fourth text of a chat model is a conversation.
+    `ends` are the tokens that end a text. A batch's state takes at most `room` bytes, which does not change the texts.
     """
-    start = tokenizer.opening if tokenizer else []
-    conversation = []
-    if tokenizer and template:
-        with contextlib.suppress(InputError):
-            before_content = template.render([{"role": "user", "content": "\0"}]).partition("\0")[0]
-            conversation = tokenizer.encode(before_content, add_special_tokens=False)
-    firsts = np.random.default_rng(0).integers(vocabulary, size=count).tolist()
-    return [conversation if conversation and index % 4 == 3 else [*start, first] for index, first in enumerate(firsts)]
-
-
-def sample_texts(
-    engine: Engine, starts: list[list[int]], size: int, advance: Callable[[float], None], room: int = _KV_CACHE_BYTES
-) -> list[list[int]]:
-    """Continue the texts at temperature 1, in batches, until each has `size` tokens.
-
-    A batch's state takes at most `room` bytes. The size of the batches does not change the texts.
-    """
-    texts = [start[: size // 2] for start in starts]
+    length = -(-size // _TEXTS_A_CHUNK)
+    waiting: list[Iterator[list[int]]] = [(opening[: max(1, length // 2)] for opening in own) for own in starts]
+    texts = [next(own) for own in waiting]
     advance(0.0)
     samplers = [Sampler(Sampling(temperature=1.0, seed=index)) for index in range(len(texts))]
-    batch_size = max(1, min(_KV_CACHE_BYTES, room) // engine.bytes_for(size))
+    batch_size = max(1, min(_KV_CACHE_BYTES, room) // engine.bytes_for(length))
     for batch in np.array_split(np.arange(len(texts)), -(-len(texts) // batch_size)):
         sequences = {index: engine.new_sequence() for index in batch.tolist()}
         while sequences:
             feeds = [Feed(sequence, texts[index][len(sequence.tokens) :]) for index, sequence in sequences.items()]
             for index, logits in zip(sequences, engine.forward(*feeds), strict=True):
-                texts[index].append(samplers[index].choose(logits, ()))
-            sequences = {index: sequence for index, sequence in sequences.items() if len(texts[index]) < size}
+                token = samplers[index].choose(logits, ())
+                texts[index] = [*texts[index], token, *(next(waiting[index], []) if token in ends else [])][:length]
+            sequences = {index: sequence for index, sequence in sequences.items() if len(texts[index]) < length}
             del feeds  # Frees the pages of the finished texts.
-            advance(sum(map(len, texts)) / (size * len(texts)))
-    return texts
+            advance(sum(map(len, texts)) / (length * len(texts)))
+    joined = (itertools.chain(*texts[at : at + _TEXTS_A_CHUNK]) for at in range(0, len(texts), _TEXTS_A_CHUNK))
+    return [[*tokens][:size] for tokens in joined]

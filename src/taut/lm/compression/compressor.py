@@ -10,6 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from taut.errors import ModelError, TautWarning
 from taut.fit.method import Method
 from taut.fit.rotated import Rotated
@@ -26,6 +28,8 @@ from taut.lm.compression.checks import (
     scan,
 )
 from taut.lm.compression.column_orders import with_gguf_orders
+from taut.lm.compression.effort import DEFAULT_EFFORT, EFFORTS, Effort
+from taut.lm.compression.importance import Importances
 from taut.lm.compression.fitting import fit_model, fitting_order
 from taut.lm.compression.kept import check_something_is_left, describe_quantization, kept_outlines
 from taut.lm.compression.measuring import module_fields, source_bytes, speedup, token_rates
@@ -33,7 +37,7 @@ from taut.lm.compression.memory import fits_in_memory
 from taut.lm.compression.packaging import carried_bytes, weights_bytes, write_small_files, write_weights
 from taut.lm.compression.rewrites import apply_rewrite, plan_after
 from taut.lm.compression.scoring import compare
-from taut.lm.compression.sensitivity import probe_losses
+from taut.lm.compression.sensitivity import gradient_texts, measure_sensitivity, probe
 from taut.lm.compression.texts import Text, Texts
 from taut.lm.compression.towers import TowerPacker
 from taut.lm.compression.zeros import check_zeros
@@ -59,6 +63,7 @@ from taut.store.workspace import key_of
 from taut.system import machine
 
 _LOSSLESS_BF16_SHARE = 0.72  # BF16 weights shrink to about this share of their size.
+_IMPORTANCES = "importances.safetensors"
 _SPARE_DISK = 1.1  # A recipe's bits leave out the scales, and the matrices that it widens.
 _MODULE_FIELD_BYTES = 500  # A report's fields from a ModuleReport, and its lines on the towers, take less than this.
 
@@ -86,6 +91,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         cache_methods: Sequence[str] = (),
         *,
         text_only: bool = False,
+        effort: Effort = EFFORTS[DEFAULT_EFFORT],
     ) -> None:
         documents = read_documents(calibration) if calibration else None
         check_compressible(source)
@@ -100,7 +106,8 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         self._was_module = was_module(source.config)
         self._kept = kept_outlines(source)
         self._is_large = not fits_in_memory(self.source_bytes)
-        self.texts = Texts(source, self._kept, calibration, documents)
+        self.texts = Texts(source, self._kept, calibration, documents, effort)
+        self._effort = effort
         self._calibration, self._cache_methods = calibration, cache_methods
         self._cache_files: list[Path] = []
 
@@ -175,7 +182,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         self._towers.check_finite()
 
     def key(self) -> str:
-        texts = self.texts.fitting.chunks, self.texts.held_out.chunks, self.texts.openings()
+        texts = self.texts.fitting.chunks, self.texts.held_out.chunks, self.texts.openings(), self._effort
         checksums = self._scan.checksum, self._towers.checksum()
         return key_of(*checksums, self.source.config.values, texts, version("taut"), self.device.tier)
 
@@ -228,9 +235,29 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         return path
 
     def probe_losses(self, work: Path) -> dict[str, float]:
-        return probe_losses(
-            self.source, self._kept, self.calibration_chunks(work), work / "probe", self.device.host, self.progress
-        )
+        chunks = self.calibration_chunks(work)
+        found = probe(self.source, self._kept, chunks, self._effort, work / "probe", self.device.host, self.progress)
+        found.importances.save(work / _IMPORTANCES)
+        return found.losses
+
+    def importances(self, work: Path) -> Mapping[str, np.ndarray]:
+        return self._measured_importances(self.source, work / _IMPORTANCES, gradient_texts(self.calibration_chunks(work), self._effort)).rows
+
+    def _measured_importances(self, source: Source, path: Path, texts: list[list[int]]) -> Importances:
+        if not path.exists():
+            advance = partial(self.progress, "Measuring sensitivity")
+            measure_sensitivity(source, None, texts, self.device.host, advance).importances.save(path)
+        return Importances.load(path)
+
+    def _importances_for(self, assignment: Assignment, source: Source, rewritten: str, work: Path) -> Importances:
+        """Return what the effort calls for. `rewritten` names the source, if it is no longer the original."""
+        chunks, methods = self.texts.fitting.chunks, assignment.methods.values()
+        if self._effort.fits_model_output and any(method.only_rounds for method in methods):
+            return self._measured_importances(source, work / f"{rewritten}all-{_IMPORTANCES}", chunks)
+        if (self._effort.ranks_rows or assignment.is_budget) and any(method.needs_importance for method in methods):
+            texts = gradient_texts(chunks, self._effort)
+            return Importances(self._measured_importances(source, work / f"{rewritten}{_IMPORTANCES}", texts).rows)
+        return Importances()
 
     def fit(self, assignment: Assignment, work: Path, suffix: str = "") -> FittedModel:
         source = self.source
@@ -242,8 +269,9 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         # A rewrite that is done again may come out otherwise, as when an eigenvector changes its sign.
         folder = work / key_of(assignment, assignment.rewrite and scan(source).checksum)
         chunks = self.texts.fitting.chunks if assignment.needs_inputs else []
-        advance = partial(self.progress, f"Compressing{suffix}")
-        weights = fit_model(source, with_gguf_orders(source, assignment.methods), chunks, folder, self.device, advance)
+        importances = self._importances_for(assignment, source, "" if source is self.source else folder.name, work)
+        methods, advance = with_gguf_orders(source, assignment.methods), partial(self.progress, f"Compressing{suffix}")
+        weights = fit_model(source, methods, chunks, folder, self.device, advance, importances, follows_original=self._effort.fits_model_output)
         return FittedModel(
             assignment, dict(weights.packed), folder, source, weights, self._fit_towers(assignment, work)
         )

@@ -12,6 +12,7 @@ import numpy as np
 from taut.errors import TautWarning
 from taut.fit.method import Method, Site
 from taut.fit.rotated import Rotated
+from taut.fit.trellis import Trellis
 from taut.formats.matrix import Matrix
 from taut.formats.stored import read_matrices
 from taut.graph.attention import ProjectHeads
@@ -22,7 +23,9 @@ from taut.graph.values import Linear
 from taut.graph.weights import Weights
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations
+from taut.lm.compression.drift import Drift
 from taut.lm.compression.experts_at_once import map_experts
+from taut.lm.compression.importance import Importances
 from taut.lm.models.source import Source
 from taut.recipes.saved_matrices import find_matrices, save_matrices
 from taut.store.tensor_file import TensorFile
@@ -39,10 +42,14 @@ def fit_model(
     folder: Path,
     device: Device,
     advance: Callable[[float], None],
+    importances: Importances | None = None,
+    *,
+    follows_original: bool = False,
 ) -> Weights:
     """Fit the matrices. Each step's are saved in `folder` and mapped from there, and saved steps are skipped.
 
-    A matrix without a method must be quantized already, and is kept.
+    A matrix without a method must be quantized already, and is kept. With `follows_original`, the original runs
+    beside the compressed model, and the matrices aim at its activations.
     """
     plan, original = source.plan, source.weights
     for step in plan.all_steps():
@@ -54,9 +61,9 @@ def fit_model(
     tied = [name for name, linear in plan.linears().items() if name in tables and linear.role == "head"]
     waiting = {name: original.packed[name] for name in tied if name in original.packed}
     fitted = Weights(replace(original.checkpoint, files=[*original.checkpoint.files]), ChainMap(packed, waiting))
-    fitter, stages = _Fitter(original, fitted, methods, tables, device), _stages(plan)
+    fitter, stages = _Fitter(original, fitted, methods, importances or Importances(), tables, device), _stages(plan)
     work = [_work(step or Project((), (), tuple(own)), sum(map(len, texts)) if step else 0) for _, own, step in stages]
-    activations = Activations(plan, texts, device)
+    activations, originals = Activations(plan, texts, device), Activations(plan, texts, device)
 
     def fit(path: Path, index: int, linears: Sequence[Linear], step: _Fitted | None) -> None:
         inputs = []
@@ -68,7 +75,12 @@ def fit_model(
         elif isinstance(step, ProjectHeads):
             matrices = fitter.heads(step, inputs[0] if inputs else None)
         else:
-            matrices = fitter.projections(linears, inputs[0] if inputs else None, device)
+            drift = None
+            # A head's rows are left alone, since they may also be the embedding.
+            if follows_original and inputs and linears[0].role != "head" and fitter.only_rounds(linears):
+                originals.advance(index, original)
+                drift = Drift(plan, index, originals, activations)
+            matrices = fitter.projections(linears, inputs[0] if inputs else None, device, drift)
         save_matrices(path, matrices)
 
     def keep(path: Path) -> bool:
@@ -119,6 +131,7 @@ class _Fitter:
     original: Weights
     fitted: Weights
     methods: Mapping[str, Method]
+    importances: Importances
     looked_up: set[str]
     device: Device
     unreached: int = 0
@@ -126,12 +139,22 @@ class _Fitter:
     def _is_kept(self, name: str) -> bool:
         return name not in self.methods or (name in self.original.packed and self.methods[name].is_exact)
 
-    def projections(self, linears: Sequence[Linear], inputs: np.ndarray | None, device: Device) -> dict[str, Matrix]:
+    def only_rounds(self, linears: Sequence[Linear]) -> bool:
+        return all(self.methods[w.name].only_rounds for w in linears if not self._is_kept(w.name))
+
+    def projections(self, linears: Sequence[Linear], inputs: np.ndarray | None, device: Device, drift: Drift | None = None) -> dict[str, Matrix]:
         """Fit the matrices that share one input."""
         readers, first = {w.name: self.original.dense(w) for w in linears if not self._is_kept(w.name)}, linears[0]
-        site = Site(first.name, [*readers.values()], inputs, device, first.name in self.looked_up, first.sections)
+        looked_up, importances = first.name in self.looked_up, [self.importances.rows.get(name) for name in readers]
+        factors = self.importances.token_factors.get(first.name) if self.only_rounds(linears) else None
+        if inputs is not None and factors is not None:
+            inputs = inputs * factors[:, None]
+        site = Site(first.name, [*readers.values()], inputs, device, looked_up, first.sections, importances)
+        if drift:
+            site.readers = drift.corrected(site, factors)
+        targets = dict(zip(readers, site.readers, strict=True))
         matrices = {
-            w.name: self.methods[w.name].fit(readers[w.name], site) if w.name in readers else self.original.matrix(w)
+            w.name: self.methods[w.name].fit(targets[w.name], site) if w.name in readers else self.original.matrix(w)
             for w in linears
         }
         for weights in readers.values():
@@ -150,7 +173,7 @@ class _Fitter:
         self.unreached += int((~routing.chosen.any(axis=0)).sum()) if routing else 0
         fit = partial(self._expert, step, routing, inputs[0] if inputs else np.empty(0))
         # The other methods spend their time in BLAS, which has threads of its own.
-        if all(isinstance(self.methods.get(linear.name), Rotated) for linear in _linears(step)):
+        if all(isinstance(self.methods.get(linear.name), Rotated | Trellis) for linear in _linears(step)):
             fitted = map_experts(fit, step, self.device)
         else:
             fitted = [fit(number, self.device) for number in range(len(step.experts))]

@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
@@ -24,33 +25,43 @@ from taut.graph.values import Value
 from taut.graph.weights import Weights
 from taut.kernels.device import Device
 from taut.lm.compression.activations import Activations, run_steps
+from taut.lm.compression.effort import Effort
 from taut.lm.compression.fitting import fit_model
+from taut.lm.compression.importance import ImportanceMeter, Importances
 from taut.lm.compression.memory import stretches
 from taut.lm.documents.reading import spread
 from taut.lm.models.source import Source
-from taut.recipes.allocator import PROBE
+from taut.recipes.allocator import WIDTHS
 from taut.report.progress import Progress
 from taut.store.tensor_file import temporary_tensor_file
 
-_PROBE_CHUNKS = 24
-_GRADIENT_TEXTS = 8
 _GRADIENT_TOKENS = 256  # Every activation of a text in one stretch is held at once.
 _Measured = Project | ProjectHeads | Embed
 
 
-def probe_losses(
-    source: Source, kept: Collection[str], chunks: list[list[int]], folder: Path, device: Device, progress: Progress
-) -> dict[str, float]:
+class Sensitivity(NamedTuple):
+    losses: dict[str, float]  # Has the KL, in nats per token, that each quantized matrix would cause on its own.
+    importances: Importances
+
+
+def gradient_texts(chunks: list[list[int]], effort: Effort) -> list[list[int]]:
+    """Return the texts for the backward pass. They come from the chunks that a probe is not fitted to."""
+    return [chunk[:_GRADIENT_TOKENS] for chunk in spread(chunks[1::2] or chunks, effort.gradient_texts)]
+
+
+def probe(
+    source: Source, kept: Collection[str], chunks: list[list[int]], effort: Effort, folder: Path, device: Device, progress: Progress
+) -> Sensitivity:
     """Fit a probe, and measure its errors on other chunks than it was fitted to, as the final error will be."""
-    methods = {name: PROBE for name in source.plan.linears() if name not in kept}
-    fitted = spread(chunks[::2], _PROBE_CHUNKS)
-    probe = fit_model(source, methods, fitted, folder, device, partial(progress, "Probing"))
-    texts = [chunk[:_GRADIENT_TOKENS] for chunk in spread(chunks[1::2] or chunks, _GRADIENT_TEXTS)]
-    losses = measure_losses(source, probe, texts, device, partial(progress, "Measuring sensitivity"), kept)
-    if not math.isfinite(sum(losses.values())):
+    methods = {name: WIDTHS.probe for name in source.plan.linears() if name not in kept}
+    fitted = spread(chunks[::2], effort.probe_chunks)
+    quantized = fit_model(source, methods, fitted, folder, device, partial(progress, "Probing"))
+    texts, advance = gradient_texts(chunks, effort), partial(progress, "Measuring sensitivity")
+    found = measure_sensitivity(source, quantized, texts, device, advance, kept)
+    if not math.isfinite(sum(found.losses.values())):
         raise ModelError(f"{source.name} gives values that are not finite. Check its weights.")
     shutil.rmtree(folder, ignore_errors=True)
-    return losses
+    return found
 
 
 def output_errors(
@@ -70,22 +81,23 @@ def output_errors(
     }
 
 
-def measure_losses(
+def measure_sensitivity(
     source: Source,
-    quantized: Weights,
+    quantized: Weights | None,
     texts: list[list[int]],
     device: Device,
     advance: Callable[[float], None],
     kept: Collection[str] = (),
-) -> dict[str, float]:
-    """Return the KL, in nats per token, that each quantized matrix would cause if it alone replaced the original.
+) -> Sensitivity:
+    """Measure the rows' importances, and the losses of the `quantized` matrices if there are any.
 
     A large model is cut into stretches. A first pass saves the values between them, and the second runs each stretch
     again, from the last to the first, with all texts. So the original is read twice, whatever the number of texts.
     """
     plan, original, random = source.plan, source.weights, np.random.default_rng(0)
-    losses = dict.fromkeys(plan.linears(), 0.0)
-    parts = stretches(plan.steps, range(len(plan.steps)), [original, quantized], max(map(len, texts)))
+    losses, meter = dict.fromkeys(plan.linears(), 0.0), ImportanceMeter(plan)
+    models = [original, quantized] if quantized else [original]
+    parts = stretches(plan.steps, range(len(plan.steps)), models, max(map(len, texts)))
     activations, starts = Activations(plan, texts, device), []
     advance(0.0)
     for part in parts:
@@ -102,15 +114,18 @@ def measure_losses(
             if not done:
                 gradients[number][plan.result.buffer] = _draw(buffers[plan.result.buffer], random)
             for step, passed, own in walk_back_steps(steps, original, buffers, gradients[number], device):
-                if isinstance(step, _Measured) and any(linear.name not in kept for linear in step.matrices):
+                if isinstance(step, Project):
+                    meter.add(step, columns_of(own, step.inputs[0]), passed)
+                if quantized and isinstance(step, _Measured) and any(linear.name not in kept for linear in step.matrices):
                     _add_losses(losses, step, output_errors(step, quantized, text, own, device), passed)
                     if own is buffers and len(parts) == 1:
                         quantized.release()
             del buffers, own
             advance((done + (number + 1) / len(texts)) / len(parts))
-        original.release()
-        quantized.release()
-    return {name: loss / (2 * sum(map(len, texts))) for name, loss in losses.items()}
+        for weights in models:
+            weights.release()
+    tokens = sum(map(len, texts))
+    return Sensitivity({name: loss / (2 * tokens) for name, loss in losses.items()}, meter.importances())
 
 
 def _add_losses(

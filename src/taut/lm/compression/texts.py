@@ -13,7 +13,8 @@ from taut.formats.matrix import Matrix
 from taut.kernels.device import Device
 from taut.lm.calibration.built_in_text import BUILT_IN_TEXT, built_in_chunks
 from taut.lm.calibration.chunks import CHUNK_TOKENS, chunks_of
-from taut.lm.calibration.sampled_text import OWN_TEXT, openings, sample_texts
+from taut.lm.calibration.sampled_text import OWN_TEXT, Openings, openings, sample_chunks
+from taut.lm.compression.effort import Effort
 from taut.lm.compression.fitting import fit_model
 from taut.lm.compression.memory import fits_in_memory, working_memory
 from taut.lm.documents.reading import name_of, spread
@@ -25,8 +26,6 @@ from taut.lm.text.tokenizer import Tokenizer, has_tokenizer
 from taut.report.progress import Progress
 from taut.store.workspace import remembered
 
-FILE_CHUNKS = 64
-SAMPLED_CHUNKS = 32
 HELD_OUT_CHUNKS = 4
 # A copy in this format samples the calibration text. It is quick to make, fast to run, and close to the original.
 DRAFT = Rotated(6, scale_tries=1)
@@ -47,9 +46,9 @@ class Texts:
     """The calibration text and the held-out text. A file is read at once, and the rest is sampled only if needed."""
 
     def __init__(
-        self, source: Source, kept: Mapping[str, Matrix], file: Path | None, documents: list[Document] | None
+        self, source: Source, kept: Mapping[str, Matrix], file: Path | None, documents: list[Document] | None, effort: Effort
     ) -> None:
-        self._source, self._kept = source, kept
+        self._source, self._kept, self._effort = source, kept, effort
         self._tokenizer, self._template = _text_tools(source, needed=file is not None)
         self._has_file = file is not None
         self._size = min(CHUNK_TOKENS, source.plan.context)
@@ -60,7 +59,7 @@ class Texts:
                 raise InputError(f"{file} holds no text. Give some, or leave out the calibration file.")
             # The end of the file is held out, if it can spare enough to give a steady figure.
             spare = HELD_OUT_CHUNKS if len(chunks) >= 4 * HELD_OUT_CHUNKS else 0
-            self.fitting = Text(name_of(file), spread(chunks[: len(chunks) - spare], FILE_CHUNKS))
+            self.fitting = Text(name_of(file), spread(chunks[: len(chunks) - spare], effort.file_chunks))
             # A file that repeats itself may end with chunks that are also fitted on.
             if unseen := [chunk for chunk in chunks[len(chunks) - spare :] if chunk not in self.fitting.chunks]:
                 self.held_out = Text(name_of(file), unseen)
@@ -69,7 +68,7 @@ class Texts:
         """Sample the held-out text if it is missing, and with `fitting` also the calibration text."""
         if fitting and self._has_file:
             self._warn_if_short()
-        wanted = SAMPLED_CHUNKS if fitting and not self.fitting.chunks else 0
+        wanted = self._effort.sampled_chunks if fitting and not self.fitting.chunks else 0
         if wanted or not self.held_out.chunks:
             write = partial(self._write, wanted, work / "draft", device, progress)
             origin, chunks = remembered(work / f"text-of-{wanted}.json", write)
@@ -99,12 +98,12 @@ class Texts:
             stacklevel=2,
         )
         shutil.rmtree(folder, ignore_errors=True)  # An earlier run may have had more memory.
-        count = FILE_CHUNKS if wanted else 0
+        count = self._effort.file_chunks if wanted else 0
         return BUILT_IN_TEXT, built_in_chunks(
             self._tokenizer, self._size, HELD_OUT_CHUNKS, count, chats=bool(self._template)
         )
 
-    def openings(self, count: int = HELD_OUT_CHUNKS) -> list[list[int]]:
+    def openings(self, count: int = HELD_OUT_CHUNKS) -> list[Openings]:
         return openings(count, self._source.plan.vocabulary, self._tokenizer, self._template)
 
     def _sample(self, count: int, folder: Path, device: Device, progress: Progress) -> list[list[int]]:
@@ -116,13 +115,14 @@ class Texts:
         }
         draft = fit_model(self._source, methods, [], folder, device, partial(progress, "Drafting a quick copy"))
         advance = partial(progress, "Writing calibration text")
-        texts = sample_texts(Engine(plan, draft, device), self.openings(count), self._size, advance, working_memory())
+        engine, ends = Engine(plan, draft, device), self._source.end_tokens
+        texts = sample_chunks(engine, self.openings(count), ends, self._size, advance, working_memory())
         shutil.rmtree(folder, ignore_errors=True)
         return texts
 
     def _warn_if_short(self) -> None:
         texts, widest = self.fitting, max(self._source.plan.linears().values(), key=lambda linear: linear.inputs)
-        if texts.tokens < widest.inputs and len(texts.chunks) < FILE_CHUNKS:
+        if texts.tokens < widest.inputs and len(texts.chunks) < self._effort.file_chunks:
             warnings.warn(
                 f"{texts.origin} has {texts.tokens:,} tokens, fewer than the {widest.inputs:,} inputs of "
                 f"{widest.name}, so the fit leans on damping. Give more text, or none to let the model write its own.",

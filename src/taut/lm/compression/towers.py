@@ -20,7 +20,6 @@ from taut.lm.compression.checks import Scan, misread, scan_tensors
 from taut.lm.models.source import Source
 from taut.lm.models.towers import Towers, tower_tensors
 from taut.lm.models.wrappers import is_wrapper
-from taut.recipes.allocator import blank_matrix
 from taut.recipes.recipe import TOWER_SPARE_BITS, tower_method
 from taut.report.progress import Advance
 from taut.store.checkpoint import Checkpoint, open_checkpoint
@@ -74,7 +73,7 @@ class TowerPacker:
     def most_bytes(self, method: Rotated) -> int:
         """Return an upper bound on the size of the file, if every matrix has this method."""
         blanks = {
-            name: blank_matrix(linear, method, Transform(np.ones(linear.inputs, np.float32), method.block))
+            name: method.blank(linear.outputs, linear.inputs, Transform(np.ones(linear.inputs, np.float32), method.block))
             for name, linear in self.linears.items()
         }
         return file_bytes(*self._with(blanks).contents())

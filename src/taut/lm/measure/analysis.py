@@ -15,7 +15,7 @@ from taut.graph.plan import Plan
 from taut.graph.steps import Step
 from taut.kernels.device import Device
 from taut.lm.calibration.chunks import CHUNK_TOKENS, chunks_of
-from taut.lm.calibration.sampled_text import OWN_TEXT, openings, sample_texts
+from taut.lm.calibration.sampled_text import OWN_TEXT, openings, sample_chunks
 from taut.lm.documents.reading import name_of, read_documents, spread
 from taut.lm.generate.engine import Engine
 from taut.lm.measure.spectra import Moment, attention_steps, keys_and_values
@@ -76,9 +76,8 @@ def analyze(
     else:
         tokenizer = prompts.tokenizer if has_tokenizer(source.folder) else None
         starts = openings(chunks, source.plan.vocabulary, tokenizer, prompts.template)
-        texts = sample_texts(
-            Engine(source.plan, source.weights, device), starts, size, partial(progress, "Writing text")
-        )
+        engine = Engine(source.plan, source.weights, device)
+        texts = sample_chunks(engine, starts, source.end_tokens, size, partial(progress, "Writing text"))
     moments = [[Moment(step.heads.kv * size) for size in step.heads.sizes] for step in layers]
     with threadpool_limits(device.threads):
         for found in keys_and_values(source, texts, device, partial(progress, "Reading")):

@@ -1,0 +1,184 @@
+"""Implement the default method: scale the channels, rotate them, and find trellis codes inside GPTQ's feedback."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from taut.fit.gptq import Feedback, feedback_in_order, no_feedback
+from taut.fit.method import Method, Site
+from taut.fit.rotated import DAMPING, LOOKED_UP_DAMPING
+from taut.fit.rounding import LONGEST_SCALE, matrix_scale
+from taut.fit.row_widths import PANEL_ROWS, RowRanking, panel_bits
+from taut.fit.statistics import column_energy
+from taut.fit.transforms import balancing_transform, transform_moment, transform_rows
+from taut.fit.trellis_tables import ERRORS, GRIDS, SPREADS
+from taut.formats.dense import DenseMatrix
+from taut.formats.grouped import MAX_GROUP
+from taut.formats.tiles import TILE_OUTPUTS, tile_counts
+from taut.formats.transform import UNIT_INPUTS, Transform, padded
+from taut.formats.trellis import WIDTHS, TrellisGrid, TrellisMatrix, marked_scales, stored_order
+from taut.kernels.device import Device
+from taut.kernels.program import Record, floats
+from taut.store.dtypes import to_bf16, widen
+from taut.store.slabs import slab_rows, slabs
+from taut.system.memory import page_out_array
+
+RING_INPUTS = 16
+_MOST_WINDOWS, _MOST_PLAIN_LEVELS = 1024, 4
+_LOUDEST_BLOCK_SHARE = 0.64  # A row's scale follows its loudest block once that has 1.25 times its RMS.
+
+
+@dataclass(frozen=True)
+class Trellis(Method):
+    """Trellis-coded quantization after a Hadamard transform, inside block GPTQ, as in QTIP (Tseng et al., 2024).
+
+    Unlike the paper, a level is the sum of two small tables, the window has 8 or 10 bits in place of 16, only the inputs
+    are rotated, and each row has its own width.
+    """
+
+    bits: float  # This is the mean over the rows.
+    calibrated: bool = True
+
+    def __post_init__(self) -> None:
+        self.require_between("bits", WIDTHS[0], WIDTHS[-1])
+
+    @property
+    def block(self) -> int:
+        return MAX_GROUP
+
+    @property
+    def needs_inputs(self) -> bool:
+        return self.calibrated
+
+    @property
+    def needs_importance(self) -> bool:
+        return self.calibrated
+
+    @property
+    def only_rounds(self) -> bool:
+        return self.calibrated
+
+    @property
+    def allows_look_up(self) -> bool:
+        return True
+
+    def fit(self, weights: np.ndarray, site: Site) -> TrellisMatrix:
+        transform, feedback = site.share((Trellis, self.calibrated), lambda: self._prepare(site))
+        mean = _mean_row(weights, site)
+        sizes = _row_sizes(weights, mean, transform)
+        importance = site.importance_of(weights) if self.calibrated else None
+        widths = RowRanking(sizes**2 if importance is None else sizes**2 * importance).widths(self.bits)
+        steps = sizes / np.array([SPREADS.get(bits, 0) for bits in range(WIDTHS[-1] + 1)])[widths]
+        scale = matrix_scale(float(steps.max()) / 1024)
+        row_scales = marked_scales(steps / scale, widths)
+        divisors = np.where(row_scales > 0, row_scales.astype(np.float32), np.inf)
+        inverse = Transform(1 / (transform.channel_scales * np.float32(scale)), transform.block)
+        order, codes = stored_order(widths), []
+        for part in slab_rows(*weights.shape):
+            rows = order[part]
+            slab = transform_rows(widen(weights[rows]) - mean, inverse, site.device)
+            page_out_array(weights)
+            slab /= divisors[rows, None]
+            found = search_trellis(slab, widths[rows][::PANEL_ROWS], feedback, site.device.host)
+            for bits in np.unique(widths[rows])[::-1]:
+                own = np.flatnonzero(widths[rows] == bits)
+                tiles = found[own[0] :][: len(own) + -len(own) % TILE_OUTPUTS]  # A ring's padding has codes too.
+                codes.append(GRIDS[bits].pack(tiles).reshape(-1, 64))
+        stored_mean = DenseMatrix.of(mean[None]) if has_mean(*weights.shape) else None
+        return TrellisMatrix(*weights.shape, (*GRIDS.values(),), scale, np.concatenate(codes), row_scales, transform, stored_mean)
+
+    def _prepare(self, site: Site) -> tuple[Transform, Feedback]:
+        energy = site.weight_energy - sum(len(w) * _mean_row(w, site).astype(np.float64) ** 2 for w in site.readers)
+        energy = np.maximum(energy, 0)
+        if site.inputs is None or not self.calibrated:
+            columns = padded(len(energy))
+            return _even_transform(energy, None), no_feedback(columns, ring_order(np.ones(columns)))
+        transform = _even_transform(energy, site.moment.diagonal())
+        moment = transform_moment(site.moment, transform, site.device)
+        damping = site.damping(LOOKED_UP_DAMPING if site.looked_up else DAMPING, len(moment))
+        return transform, feedback_in_order(moment, ring_order(moment.diagonal()), damping, site.name)
+
+    def blank(self, outputs: int, inputs: int, transform: Transform) -> TrellisMatrix:
+        tiles, units = tile_counts(outputs, inputs)
+        panel_tiles = PANEL_ROWS // TILE_OUTPUTS
+        lines = units * (panel_bits(outputs, self.bits) * panel_tiles - WIDTHS[0] * (-tiles % panel_tiles))
+        codes, scales = np.broadcast_to(np.uint8(0), (lines, 64)), np.broadcast_to(np.float16(0), outputs)
+        mean = DenseMatrix.of(np.zeros((1, inputs), np.float32)) if has_mean(outputs, inputs) else None
+        return TrellisMatrix(outputs, inputs, (*GRIDS.values(),), LONGEST_SCALE, codes, scales, transform, mean)
+
+
+def has_mean(outputs: int, inputs: int) -> bool:
+    """Say whether a matrix is tall enough to be an embedding. The mean row of those holds up to half their energy."""
+    return outputs >= 7 * inputs and outputs >= 1024
+
+
+def _mean_row(weights: np.ndarray, site: Site) -> np.ndarray:
+    def find() -> np.ndarray:
+        return floats(sum(slab.sum(axis=0, dtype=np.float64) for _, slab in slabs(weights)) / np.float64(len(weights)))
+
+    return site.share((_mean_row, id(weights)), find) if has_mean(*weights.shape) else np.zeros(weights.shape[1], np.float32)
+
+
+def _block_starts(inputs: int) -> np.ndarray:
+    """Return where each Hadamard block begins."""
+    starts = [0]
+    while (left := padded(inputs) - starts[-1]) > 0:
+        starts.append(starts[-1] + min(MAX_GROUP, 1 << left.bit_length() - 1))
+    return np.array(starts)
+
+
+def _even_transform(weight_energy: np.ndarray, input_energy: np.ndarray | None) -> Transform:
+    """Balance the channels, and then give the weights of each block the same energy, since a row has only one scale."""
+    scales = balancing_transform(weight_energy, input_energy, MAX_GROUP).channel_scales
+    bounds = _block_starts(len(scales))
+    energy = np.add.reduceat(weight_energy / scales.astype(np.float64) ** 2, bounds[:-1]) / np.diff(bounds)
+    factors = np.sqrt(energy / (energy.mean() or 1) + 1e-4).repeat(np.diff(bounds))[: len(scales)]
+    return Transform(widen(to_bf16(scales * factors.astype(np.float32))), MAX_GROUP)
+
+
+def _row_sizes(weights: np.ndarray, mean: np.ndarray, transform: Transform) -> np.ndarray:
+    """Return the RMS for which each transformed row is scaled. A Hadamard transform keeps the energy of its block."""
+    sizes, bounds = np.empty(len(weights)), _block_starts(len(mean))
+    for rows, slab in slabs(weights):
+        slab -= mean
+        slab /= transform.channel_scales
+        peak = max(slab.max(), -slab.min(), np.float32(1e-30))
+        slab /= peak
+        energy = np.add.reduceat(np.square(slab, out=slab), bounds[:-1], axis=1)
+        loudest = (energy / np.diff(bounds)).max(axis=1)
+        sizes[rows] = np.sqrt(np.maximum(energy.sum(axis=1) / bounds[-1], _LOUDEST_BLOCK_SHARE * loudest)) * float(peak)
+    return sizes
+
+
+def ring_order(energy: np.ndarray) -> np.ndarray:
+    """Return GPTQ's activation order. A ring covers the even or the odd inputs of a unit, so those stay together."""
+    rings = np.arange(len(energy), dtype=np.int32).reshape(-1, RING_INPUTS, 2).swapaxes(1, 2).reshape(-1, RING_INPUTS)
+    return rings[np.argsort(-energy[rings].sum(axis=1), kind="stable")].ravel()
+
+
+def search_trellis(
+    weights: np.ndarray,
+    widths: np.ndarray,
+    feedback: Feedback,
+    device: Device,
+    grids: Mapping[int, TrellisGrid] = GRIDS,
+) -> np.ndarray:
+    """Return the codes of weights that are in units of levels, with rows added to fill the last panel.
+
+    `widths` has the bits of each panel. Twin: taut.fit.reference.search_trellis.
+    """
+    levels, plain = np.zeros((5, _MOST_WINDOWS), np.int8), np.zeros((5, _MOST_PLAIN_LEVELS), np.int8)
+    for grid in (grids[bits] for bits in set(widths.tolist()) if bits < 8):
+        table = grid.window_levels.astype(np.int16)
+        levels[grid.bits - 2, : table.shape[1]] = table[0] - (extras := grid.table[32:] or (0,))[0]
+        plain[grid.bits - 2, : len(extras)] = extras
+    if extra := -len(weights) % PANEL_ROWS:
+        weights = np.pad(weights, ((0, extra), (0, 0)))
+    arrays = {"weights": floats(weights), "levels": levels, "plain": plain, "order": feedback.order}
+    arrays["widths"] = np.ascontiguousarray(widths, np.uint8)
+    if feedback.weights is not None:
+        arrays["feedback"] = floats(feedback.weights)
+    codes = np.empty(weights.shape, np.uint8)
+    device.run_job(Record("trellis", {"inputs": weights.shape[1]}, arrays, {"codes": codes}))
+    return codes
