@@ -55,7 +55,9 @@ class Search:
 
     def start(self) -> np.ndarray:
         sizes = self.random.uniform(0.05, 0.7), self.random.uniform(0.05, 0.7) * bool(self.plain_count)
-        parts = [self.random.permutation(QUANTILES) * size for size in (np.sqrt(1.3 - np.square(sizes).sum()), sizes[0])]
+        parts = [
+            self.random.permutation(QUANTILES) * size for size in (np.sqrt(1.3 - np.square(sizes).sum()), sizes[0])
+        ]
         return np.concatenate([*self.random.permutation(parts), np.linspace(-1, 1, self.plain_count) * sizes[1]])
 
     def train(self, table: np.ndarray, rounds: int, count: int) -> np.ndarray:
@@ -97,7 +99,10 @@ def main() -> None:
         search = Search(bits, options.seed, options.threads)
         grid, spread = search.run(options.starts)
         error = search.error(grid, spread, search.samples(1 << 22))
-        print(f"{bits}: ({spread:.2f}, {error:.3g}, {grid.table}),  # {error / LLOYD_MAX[bits]:.3f} of Lloyd-Max's", flush=True)
+        print(
+            f"{bits}: ({spread:.2f}, {error:.3g}, {grid.table}),  # {error / LLOYD_MAX[bits]:.3f} of Lloyd-Max's",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

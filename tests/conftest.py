@@ -3,6 +3,7 @@ import gc
 import os
 import shutil
 import sys
+from dataclasses import replace
 
 # These settings save most of the suite's CPU time. Libraries read them on import, and subprocesses inherit them.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # An idle thread that spins takes the other worker's core.
@@ -22,7 +23,7 @@ from emulation import EMULATED, EmulatedCpu
 import taut
 from taut.fit import low_bit_activations
 from taut.kernels.cpu import Cpu, supported_tiers
-from taut.lm.compression import texts
+from taut.lm.compression.effort import EFFORTS
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -133,4 +134,4 @@ def copy(tmp_path):
 @pytest.fixture
 def short_sampled_text(monkeypatch):
     """Make `taut.compress` sample a quarter of its usual calibration text. Do not use it to judge accuracy."""
-    monkeypatch.setattr(texts, "SAMPLED_CHUNKS", texts.SAMPLED_CHUNKS // 4)
+    monkeypatch.setitem(EFFORTS, "normal", replace(EFFORTS["normal"], sampled_chunks=8, gradient_texts=2))

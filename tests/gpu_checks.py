@@ -24,6 +24,7 @@ from taut.formats.ggml.types import GGML_NAMES
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.lossless import LosslessMatrix
 from taut.formats.transform import Transform
+from taut.formats.trellis import TrellisMatrix
 from taut.graph.attention import Heads, QueryGrowth, Rope
 from taut.graph.plan import Plan
 from taut.graph.torch_attention import as_cached_keys, as_cached_values, rotate
@@ -99,6 +100,8 @@ def check_product(gpu, make, row_counts=(3, 67), aligned=False):
     bias = random.normal(size=matrix.outputs).astype(np.float32) * (not aligned)
     steps, is_integer = product(gpu, matrix, None if aligned else bias), isinstance(matrix, GroupedMatrix)
     rounds_otherwise = is_integer and (matrix.transform or matrix.input_bits < 8)
+    if isinstance(matrix, TrellisMatrix):  # Its inputs are rounded more coarsely than they are given.
+        is_integer, rounds_otherwise = not matrix.mean, True
     for rows in row_counts:
         x = on_the_input_grid(random, rows, matrix.inputs)
         # Between its stages a composite matrix rounds to BF16 in the interpreter too.

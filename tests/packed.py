@@ -18,6 +18,7 @@ from taut.formats.lossless import ArchivedMatrix, LosslessMatrix
 from taut.formats.masked import ListedMatrix, MaskedCodes, MaskedFloats, pack_kept, pack_masks
 from taut.formats.tiles import pack_codes
 from taut.formats.transform import Transform, padded
+from taut.formats.trellis import WIDTHS, TrellisGrid, TrellisMatrix, marked_scales
 from taut.graph.weights import Weights
 from taut.store.checkpoint import Checkpoint
 from taut.store.dtypes import to_bf16, widen
@@ -108,6 +109,24 @@ def levels(random, outputs, inputs, bits, scaling, group):
     return LevelMatrix(outputs, inputs, grid, 0.3, codes, scales)
 
 
+def trellis(random, outputs, inputs, widths=WIDTHS, mean=False):
+    """Any codes, in bands of any heights, under tables that reach the ends of their ranges."""
+
+    def grid(bits):
+        plain = [-20, 3, 20, -7][: {5: 2, 6: 4}.get(bits, 0)]
+        least, most = (-127, 127) if bits == 6 else (-64, 63)
+        least, most = least - min(plain, default=0), most - max(plain, default=0)
+        table = [least + 25, most - 25, *random.integers(-18, 18, 14), -25, 25, *random.integers(-25, 25, 14), *plain]
+        return TrellisGrid(bits, 256, tuple(map(int, table)) if bits < 8 else ())
+
+    chosen = random.choice(widths, outputs)
+    lines = sum(bits * -(-int((chosen == bits).sum()) // 16) for bits in widths) * padded(inputs) // 32
+    codes, scales = random.integers(256, size=(lines, 64), dtype=np.uint8), random.uniform(0.5, 2, outputs)
+    transform = Transform(np.ones(inputs, np.float32), 1)
+    parts = codes, marked_scales(scales, chosen), transform, dense(random, 1, inputs) if mean else None
+    return TrellisMatrix(outputs, inputs, tuple(map(grid, WIDTHS)), 2.0**-6, *parts)
+
+
 def listed(random, outputs, inputs):
     return ListedMatrix.of(random.normal(size=(outputs, inputs)) * mask(random, outputs, inputs), 0.5)
 
@@ -139,6 +158,8 @@ TABLES = {  # Those whose rows can be looked up.
     **{f"shifted {bits}": partial(shifted, bits=bits) for bits in (4, 8)},
     **{f"masked {bits}": partial(masked_codes, bits=bits) for bits in (4, 8)},
     **{f"{b} bits {s}": partial(levels, bits=b, scaling=s, group=g) for b, s, g in _LEVELS},
+    **{f"trellis {bits}": partial(trellis, widths=[bits]) for bits in WIDTHS[:-1]},
+    "trellis": partial(trellis, mean=True),
     "masked bf16": lambda random, *shape: MaskedFloats.of(bf16(random, *shape), mask(random, *shape)),
     "lossless": lambda random, *shape: LosslessMatrix.of(bf16(random, *shape)),
     "archived": lambda random, *shape: ArchivedMatrix.of(bf16(random, *shape)),

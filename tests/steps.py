@@ -3,6 +3,7 @@
 import numpy as np
 from packed import weights_of
 
+from taut.formats.trellis import TrellisMatrix
 from taut.graph.attention import Heads, QueryGrowth, Rope
 from taut.graph.plan import Plan
 from taut.graph.torch_executor import run_steps
@@ -78,3 +79,12 @@ def on_the_input_grid(random, rows, inputs):
     x = random.integers(-127, 128, (rows, inputs)).astype(np.float32)
     x[:, ::32] = 127
     return x / 64
+
+
+def exact_inputs(random, rows, matrix):
+    """The same for any matrix. One with trellis codes also bounds the sums of two quads, so their signs differ."""
+    x = on_the_input_grid(random, rows, matrix.inputs)
+    if isinstance(matrix, TrellisMatrix):
+        second = np.flatnonzero(np.arange(matrix.inputs) % 8 >= 4)
+        x[:, second] = np.copysign(x[:, second], -x[:, second - 4])
+    return x

@@ -14,6 +14,7 @@ from taut.kernels.choice import choose_device
 from taut.kernels.device import Device
 from taut.lm.compression.cache_files import read_cache_methods
 from taut.lm.compression.compressor import LanguageModelCompressor
+from taut.lm.compression.effort import DEFAULT_EFFORT, EFFORTS, Effort, read_effort
 from taut.lm.models.adapters.locating import Located
 from taut.lm.models.former_modules import folder_was_module
 from taut.lm.models.gguf.locating import LocatedGguf
@@ -44,6 +45,7 @@ def compress(
     calibration: str | os.PathLike[str] | None = None,
     kv: str | Sequence[str] | None = None,
     text_only: bool = False,
+    effort: str = DEFAULT_EFFORT,
     force: bool = False,
     threads: int | None = None,
     device: str = "cpu",
@@ -58,7 +60,7 @@ def compress(
     per weight; and `max_kl`, a limit on the KL divergence from the original. `calibration` is text, a data set or a
     folder of them. Without it, a language model generates its own. `kv` prepares the KV cache methods that need
     calibration: "palu", "kvtc", or a list of both. `text_only` leaves out a multimodal model's vision and audio
-    towers, which only transformers uses.
+    towers, which only transformers uses. `effort` is "quick", "normal" or "high", and trades time for loss.
     `force` replaces a taut model in `output`. `progress` is called with a stage's name and the share of that
     stage that is done. The same call resumes one that was killed or interrupted. `device`, "cpu" or "cuda", runs
     the calibration and the fitting.
@@ -68,7 +70,7 @@ def compress(
     predicts classes or tokens.
     """
     model = with_revision(model, revision)
-    choice, cache_methods = read_choice(recipe, size, bits, max_kl), read_cache_methods(kv)
+    choice, cache_methods, level = read_choice(recipe, size, bits, max_kl), read_cache_methods(kv), read_effort(effort)
     if not isinstance(text_only, bool):
         raise InputError(f"text_only is {text_only!r:.40}; give True or False.")
     chosen, destination = choose_device(device, threads), as_path("The output", output)
@@ -86,7 +88,9 @@ def compress(
     if data and not data.exists():
         raise InputError(f"Cannot read {data}: there is no such file. Give a text file saved as UTF-8.")
     progress = progress or (lambda stage, share: None)
-    with _open_compressor(model, choice, data, cache_methods, chosen, progress, text_only=text_only) as compressor:
+    with _open_compressor(
+        model, choice, data, cache_methods, chosen, progress, level, text_only=text_only
+    ) as compressor:
         return run_pipeline(compressor, choice, destination, force=force)
 
 
@@ -98,11 +102,13 @@ def _open_compressor(
     cache_methods: list[str],
     device: Device,
     progress: Progress,
+    effort: Effort,
     *,
     text_only: bool,
 ) -> Iterator[Compressor[Any]]:
     """Choose the compressor by the model's config. Refuse what that rules out before any weights are fetched."""
-    engine_option = "kv" if cache_methods else "text_only" if text_only else None
+    given = {"kv": cache_methods, "text_only": text_only, "effort": effort != EFFORTS[DEFAULT_EFFORT]}
+    engine_option = next((name for name, value in given.items() if value), None)
 
     def check_config(folder: Path) -> None:
         if not (refusal := engine_refusal(folder)):
@@ -126,7 +132,9 @@ def _open_compressor(
         may_be_module = not engine_option and _may_be_module(located.base)
         try:
             source = open_located(model, located)
-            engine = LanguageModelCompressor(source, data, device, progress, cache_methods, text_only=text_only)
+            engine = LanguageModelCompressor(
+                source, data, device, progress, cache_methods, text_only=text_only, effort=effort
+            )
         except ModelError as error:
             if not may_be_module:
                 raise

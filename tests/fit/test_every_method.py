@@ -22,6 +22,7 @@ UNIFORM = {bits: 0.0265 * 2.0 ** (6 - bits) for bits in range(4, 9)}  # A step o
 DROPPED = {"50": 0.267, "2of4": 0.364, "6of8": 0.138}  # The norm of the smallest weights.
 USUAL_ERRORS = {
     **{f"q{bits}": error for bits, error in (UNIFORM | LLOYD_MAX).items()},
+    **{f"t{bits}": 0.82 * error for bits, error in (LLOYD_MAX | {5: 0.05, 6: 0.0254}).items()},
     **{f"wanda-{pattern}": error for pattern, error in DROPPED.items()},
     # It moves the weights that it keeps, to lower the error of the outputs.
     **{f"sparsegpt-{pattern}": 1.05 * error for pattern, error in DROPPED.items()},

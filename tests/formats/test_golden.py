@@ -17,7 +17,7 @@ from taut.store.folder import FORMAT_VERSION
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 LATER = ["folder-v2", "folder-v2-lossless", "folder-v2-sliced", "folder-v3", "folder-v3-shifted"]
-LATER += ["folder-v3-subblocks"]
+LATER += ["folder-v3-subblocks", "folder-v3-trellis"]
 
 
 def assert_logits(folder, expected):

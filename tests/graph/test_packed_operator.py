@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from packed import KINDS, random_grouped
-from steps import on_the_input_grid
+from steps import exact_inputs
 
 from taut.graph import packed_operator
 from taut.graph.packed_operator import PackedOperator
@@ -24,7 +24,7 @@ def test_it_equals_the_decoded_matrix_in_both_directions(cpu, kind, monkeypatch)
     random = np.random.default_rng(0)
     matrix = KINDS[kind](random, 150, 70)
     operator, weights = PackedOperator(matrix, cpu), matrix.decode().astype(np.float64)
-    x, bias = on_the_input_grid(random, 6, 70).reshape(2, 3, 70), random.normal(size=150)
+    x, bias = exact_inputs(random, 6, matrix).reshape(2, 3, 70), random.normal(size=150)
     assert_close(operator.multiply(x, bias), x @ weights.T + bias)
     gradient = random.normal(size=(2, 3, 150))
     assert_close(operator.multiply_transposed(gradient), gradient @ weights)

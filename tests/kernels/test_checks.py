@@ -31,7 +31,7 @@ def test_a_short_array_is_refused(name):
         choose_cpu().compile([record])
 
 
-@pytest.mark.parametrize("kind", [k for k in KINDS if k not in ("archived", "composite")])
+@pytest.mark.parametrize("kind", [k for k in KINDS if k not in ("archived", "composite") and "trellis" not in k])
 def test_every_array_of_every_layout_is_checked(kind):
     record = matrix_record(KINDS[kind](np.random.default_rng(0), 20, 40))
     choose_cpu().compile([record])

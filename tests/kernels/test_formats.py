@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from packed import KINDS, TABLES, bf16, masked_codes, random_grouped, stepped, weights_of
-from steps import Steps, on_the_input_grid, product
+from steps import Steps, exact_inputs, on_the_input_grid, product
 from tiny import relative_error
 
 from taut.fit.conversion import float_grid
@@ -46,7 +46,7 @@ def assert_product(found, x, matrix, bias=0):
 def test_a_product_equals_the_decoded_matrix_for_any_number_of_rows(cpu, kind):
     random = np.random.default_rng(0)
     matrix, bias = KINDS[kind](random, 299, 301), random.normal(size=299).astype(np.float32)
-    steps, x = product(cpu, matrix, bias), on_the_input_grid(random, 19, 301)
+    steps, x = product(cpu, matrix, bias), exact_inputs(random, 19, matrix)
     whole = steps.native(x)
     assert_product(whole, x, matrix, bias)
     assert_product(matrix.multiply(x), x, matrix)
@@ -72,7 +72,8 @@ def test_stepped_scales_in_a_product_and_a_look_up(cpu, bits):
 )
 def test_any_layout_in_any_shape(cpu, kind, outputs, inputs, rows):
     random = np.random.default_rng(0)
-    matrix, x = KINDS[kind](random, outputs, inputs), on_the_input_grid(random, rows, inputs)
+    matrix = KINDS[kind](random, outputs, inputs)
+    x = exact_inputs(random, rows, matrix)
     assert_product(product(cpu, matrix).native(x), x, matrix)
 
 
@@ -186,6 +187,7 @@ def test_damaged_arrays_are_refused_or_read_within_their_bounds(cpu, kind):
     random = np.random.default_rng(0)
     matrix, x = KINDS[kind](random, 40, 70), np.ones((6, 70), np.float32)
     whole = product(cpu, matrix).native(x)
+    first_stored = np.argsort(matrix.sources)[:3] if kind == "trellis" else slice(8)
     for name, array in vars(matrix).items():
         for byte in (0, 255, random.integers(256)) if isinstance(array, np.ndarray) else ():
             damaged = array.copy()
@@ -195,4 +197,4 @@ def test_damaged_arrays_are_refused_or_read_within_their_bounds(cpu, kind):
             except ValueError:
                 continue
             for rows in (1, 6):
-                assert np.array_equal(steps.native(x[:rows])[:, :8], whole[:rows, :8]), name
+                assert np.array_equal(steps.native(x[:rows])[:, first_stored], whole[:rows, first_stored]), name

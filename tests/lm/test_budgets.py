@@ -16,7 +16,7 @@ from taut.graph.weights import Weights
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression import compressor, sensitivity
 from taut.lm.compression.rewrites import slicing
-from taut.lm.compression.sensitivity import measure_losses, run_steps
+from taut.lm.compression.sensitivity import measure_sensitivity, run_steps
 from taut.lm.models.source import open_source
 from taut.sizes import parse_size
 from taut.store.workspace import workspace
@@ -30,7 +30,8 @@ def text(tmp_path_factory):
 
 
 def widths(folder):
-    return {name: matrix.grid.bits for name, matrix in open_source(folder).weights.packed.items()}
+    packed = open_source(folder).weights.packed
+    return {name: sum(leaf.grid.bits * leaf.outputs for leaf in m.leaves()) / m.outputs for name, m in packed.items()}
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_predicted_losses_are_what_each_error_alone_costs(original):
         return found.double().log_softmax(1)
 
     rounded = Weights(source.weights.checkpoint, {name: noisy(linear) for name, linear in linears.items()})
-    predicted = measure_losses(source, rounded, texts, choose_cpu(), lambda _: None)
+    predicted = measure_sensitivity(source, rounded, texts, choose_cpu(), lambda _: None).losses
     expected = [log_chances(source.weights, text) for text in texts]
     for name, matrix in rounded.packed.items():
         alone = Weights(source.weights.checkpoint, {name: matrix})
@@ -234,7 +235,7 @@ def test_sensitivity_is_not_measured_on_the_scored_text(original, text, tmp_path
         monkeypatch.setattr(module, name, lambda *given: seen.extend(given[2]) or real(*given))
 
     watch(compressor, "fit_model", fits)
-    watch(sensitivity, "measure_losses", measured)
+    watch(sensitivity, "measure_sensitivity", measured)
     watch(compressor, "compare", scored)
     taut.compress(original, tmp_path / "out", bits=6, calibration=text)
     assert measured

@@ -23,6 +23,7 @@ from tiny import PROSE
 import taut
 from taut.lm.calibration.chunks import chunks_of, cut_chunks
 from taut.lm.calibration.sampled_text import OWN_TEXT
+from taut.lm.compression.effort import EFFORTS
 from taut.lm.compression.texts import Texts
 from taut.lm.documents import reading, tokens
 from taut.lm.documents.reading import read_documents
@@ -272,8 +273,8 @@ def test_encoding_in_batches_gives_the_tokens_of_the_whole(tmp_path, monkeypatch
 
 def test_a_text_that_repeats_itself_is_not_scored_on_what_was_fitted(original, tmp_path):
     source, file = open_source(original), tmp_path / "a.txt"
-    assert Texts(source, {}, file, [PROSE[:160] * 20]).held_out.origin == OWN_TEXT
-    texts = Texts(source, {}, file, [PROSE[:160] * 19 + PROSE[160:320]])
+    assert Texts(source, {}, file, [PROSE[:160] * 20], EFFORTS["normal"]).held_out.origin == OWN_TEXT
+    texts = Texts(source, {}, file, [PROSE[:160] * 19 + PROSE[160:320]], EFFORTS["normal"])
     assert (texts.held_out.origin, len(texts.held_out.chunks)) == ("a.txt", 1)
 
 

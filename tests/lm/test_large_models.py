@@ -1,12 +1,15 @@
 """A model that does not fit in memory is compressed a few layers at a time, to the same bits."""
 
+from dataclasses import replace
+
 import pytest
 import tiny
 from tiny import PROSE, TOKENS
 
 import taut
 from taut.kernels.cpu import choose_cpu
-from taut.lm.compression import memory, scoring, texts
+from taut.lm.compression import memory, scoring
+from taut.lm.compression.effort import EFFORTS
 from taut.lm.generate.engine import Engine
 from taut.lm.measure import evaluation
 from taut.lm.models.source import open_source
@@ -55,11 +58,11 @@ def test_the_score_is_that_of_the_whole_engine(original, compressed, monkeypatch
     sources, cpu, chunks = [*map(open_source, (compressed, original))], choose_cpu(), [TOKENS[:90], TOKENS[90:131]]
     expected = evaluation.compare(*(Engine(each.plan, each.weights, cpu) for each in sources), chunks, lambda _: None)
     limit_memory(monkeypatch, 1)
-    assert scoring.compare(*sources, chunks, cpu, lambda _: None)[0] == expected
+    assert scoring.compare(*sources, chunks, {}, cpu, lambda _: None)[0] == expected
 
 
 def test_a_model_without_room_to_sample_takes_the_built_in_text_and_resumes_with_it(original, tmp_path, monkeypatch):
-    monkeypatch.setattr(texts, "FILE_CHUNKS", 8)
+    monkeypatch.setitem(EFFORTS, "normal", replace(EFFORTS["normal"], file_chunks=8))
     stages = set()
 
     def interrupt(stage, share):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from packed import KINDS
-from steps import on_the_input_grid
+from steps import exact_inputs
 from torch import nn
 
 import taut
@@ -57,7 +57,7 @@ def error(found, expected):
 def test_every_layout_multiplies_and_passes_gradients_as_its_decoded_matrix_does(kind):
     random, layer = np.random.default_rng(0), nn.Linear(70, 90)
     pack(layer, Kernel(matrix := KINDS[kind](random, 90, 70)))
-    x = torch.tensor(on_the_input_grid(random, 600, 70)).reshape(2, 300, 70).requires_grad_()
+    x = torch.tensor(exact_inputs(random, 600, matrix)).reshape(2, 300, 70).requires_grad_()
     found, expected = layer(x), nn.functional.linear(x, torch.tensor(matrix.decode()), layer.bias)
     assert error(found, expected) < 1e-5
     given = torch.randn_like(found)

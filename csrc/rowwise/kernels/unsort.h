@@ -1,5 +1,5 @@
 // Puts the outputs of a trellis matrix back in their order, and scales each. The input has them in bands, by falling
-// width, and the lowest bits of an output's fp16 scale name its band.
+// width, and the lowest bits of an output's fp16 scale name its band. A subnormal scale counts as zero.
 // Speed:  a band keeps its outputs' order, so each vector of outputs takes a run of consecutive floats from each band.
 // Twin:   taut.kernels.torch_steps.
 #pragma once
@@ -29,7 +29,8 @@ void unsort(const Unsorting job, const float* input, float* output) {
             const unsigned lanes = equal_lanes(marks, job.marks[band]);
             values = expand_lanes(runs[band], lanes, values), runs[band] += std::popcount(lanes);
         }
-        values = fma(values, load_f16(scales), common);
+        const Floats factors = load_f16(scales);
+        values = fma(values, factors < 0x1p-14f ? Floats{} : factors, common);
         store_some(output + at, job.bias ? values + load_some(job.bias + at, count) : values, count);
     };
     const int whole = job.width - job.width % kLanes;

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from taut.cli import cache, compress, generate, measure, potential, serve
+from taut.cli import cache, compress, evaluate, generate, measure, potential, serve
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(compress.compress)
@@ -15,7 +15,7 @@ app.command()(generate.run)
 app.command()(generate.chat)
 app.command()(serve.serve)
 app.command()(measure.info)
-app.command("eval")(measure.evaluate)
+app.command("eval")(evaluate.evaluate)
 app.command()(measure.bench)
 app.command()(measure.analyze)
 app.add_typer(cache.app, name="cache")

@@ -31,6 +31,12 @@ Calibration = Annotated[
 ]
 
 
+class Effort(StrEnum):
+    quick = "quick"
+    normal = "normal"
+    high = "high"
+
+
 class Target(StrEnum):
     hf = "hf"
     gguf = "gguf"
@@ -45,7 +51,7 @@ def compress(
         typer.Option(
             metavar="NAME",
             help="How to quantize: a recipe that `taut recipes` lists, or a .toml file.  "
-            "[default: q4; q8 for a model that the engine does not run; lossless for GPTQ, AWQ and quantized GGUF]",
+            "[default: t4; q8 for a model that the engine does not run; lossless for GPTQ, AWQ and quantized GGUF]",
         ),
     ] = None,
     size: Annotated[
@@ -74,6 +80,12 @@ def compress(
         bool,
         typer.Option("--text-only", help="Leave out a multimodal model's vision and audio towers."),
     ] = False,
+    effort: Annotated[
+        Effort,
+        typer.Option(
+            case_sensitive=False, help="How much time to spend on a language model, for less loss in the same size."
+        ),
+    ] = Effort.normal,
     force: Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR.")] = False,
     threads: Threads = None,
     device: Device = "cpu",
@@ -92,6 +104,7 @@ def compress(
             max_kl=max_kl,
             kv=kv,
             text_only=text_only,
+            effort=effort.value,
             calibration=calibration,
             force=force,
             threads=threads,

@@ -1,34 +1,23 @@
-"""Define `taut info`, `taut eval`, `taut bench` and `taut analyze`."""
+"""Define `taut info`, `taut bench` and `taut analyze`."""
 
-from dataclasses import asdict, replace
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import asdict
+from typing import Annotated, Any
 
 import typer
 
 from taut.cli import options
+from taut.cli.evaluate import prompt_codec
 from taut.cli.options import Folder, Json, Threads
 from taut.cli.output import print_json, print_rows
 from taut.kernels.choice import choose_device
 from taut.kernels.cpu import choose_cpu
-from taut.lm.generate.cache_settings import IN_MEMORY, CacheSettings, open_engine, open_offloading, read_settings
-from taut.lm.generate.engine import Engine
+from taut.lm.generate.cache_settings import open_engine, read_settings
 from taut.lm.models.architectures import UnsupportedModelError
-from taut.lm.models.source import Source, open_source
+from taut.lm.models.source import open_source
 from taut.lm.state.layout import SIDES
-from taut.lm.text.prompts import Prompts
 from taut.report.terminal import note, progress_display
 from taut.store.hub import as_path
 from taut.store.staging import check_file_destination, staged_file
-
-if TYPE_CHECKING:
-    from taut.lm.state.kvtc import Codec
-
-
-def _codec(source: Source, engine: Engine, settings: CacheSettings) -> "Codec | None":
-    """Return the prompt cache's codec, if there is one, without opening the user's prompt cache."""
-    offloading = open_offloading(source, engine, replace(settings, store=settings.store and IN_MEMORY))
-    return offloading.codec if offloading else None
 
 
 def _language_model_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
@@ -87,111 +76,6 @@ def info(folder: Folder, as_json: Json = False) -> None:
     print_rows(rows + (report_rows(report) if report else [("Size", size)]))
 
 
-def evaluate(
-    folder: Folder,
-    text: Annotated[
-        str,
-        typer.Option(metavar="FILE", help="The text, data set or folder to score. Do not use the calibration text."),
-    ],
-    reference: Annotated[
-        str | None,
-        typer.Option(
-            metavar="MODEL",
-            help="The model to compare with, usually the original.  [default: DIR with a full f16 KV cache]",
-        ),
-    ] = None,
-    chunks: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", help="The number of chunks to score.  [default: up to 16, or 4 if --context is over 512]"
-        ),
-    ] = None,
-    context: Annotated[
-        int | None,
-        typer.Option(
-            metavar="TOKENS", help="The length of each chunk. At most its last 255 tokens are scored.  [default: 512]"
-        ),
-    ] = None,
-    needles: Annotated[
-        int | None, typer.Option(metavar="N", help="Also run a needle-in-a-haystack test with this many needles.")
-    ] = None,
-    kv: options.Kv = "f16",
-    kv_budget: options.KvBudget = None,
-    kv_policy: options.KvPolicy = None,
-    kv_store: options.KvStore = None,
-    threads: Threads = None,
-    device: options.Device = "cpu",
-    as_json: Json = False,
-) -> None:
-    """Measure KL divergence and perplexity on your text.
-
-    This compares the model's next-token predictions with those of --reference, as llama-perplexity does. A KL
-    divergence of 0 means that they are identical. Without --reference, it measures the loss that the --kv options add,
-    or else only the perplexity.
-    """
-    from taut.lm.measure import evaluation
-    from taut.lm.measure.needles import hide_needles, needles_found
-
-    chosen, path, settings = (
-        choose_device(device, threads),
-        as_path("--text", text),
-        read_settings(kv, kv_budget, kv_policy, kv_store),
-    )
-    source = open_source(folder)
-    other = source if reference is None else open_source(reference)
-    scored = evaluation.read_chunks(source, other, path, chunks, context)
-    if reference is None and settings.is_lossless and needles is None:
-        return _print_perplexity(open_engine(source, chosen, settings), scored, as_json)
-    if settings.budget and settings.budget >= len(scored[0]) - 1:
-        note(
-            f"Warning: Chunks of {len(scored[0]):,} tokens fit in the budget of {settings.budget:,}, so nothing is "
-            "evicted. Give a longer --context."
-        )
-    haystack = None if needles is None else hide_needles(Prompts(source), scored[0], needles)
-    engine, baseline = open_engine(source, chosen, settings), Engine(other.plan, other.weights, chosen)
-    codec = _codec(source, engine, settings)
-    with progress_display() as progress:
-        expected = partial(evaluation.log_probabilities, baseline)
-        quality = evaluation.score(engine, expected, scored, partial(progress, "Scoring"), codec)
-        facts: dict[str, Any] = asdict(quality) | {"context": len(scored[0]), "cache": str(settings)}
-        if haystack:
-            facts["needles"] = needles
-            facts["needles_found"] = needles_found(
-                evaluation.Subject(engine, codec), haystack, partial(progress, "Needles")
-            )
-            facts["reference_needles_found"] = needles_found(
-                evaluation.Subject(baseline), haystack, partial(progress, "Needles (reference)")
-            )
-    if as_json:
-        return print_json(facts)
-    rows = [
-        ("KL divergence", f"{quality.kl:.5f} +/- {quality.kl_standard_error:.5f} nats"),
-        ("Top-1 agreement", f"{quality.top1_agreement:.1%}"),
-        ("Perplexity", f"{quality.perplexity:.3f} (reference: {quality.reference_perplexity:.3f})"),
-        ("Scored on", f"{quality.scored_tokens:,} tokens, at the ends of chunks of {len(scored[0]):,}"),
-        ("KV cache", str(settings)),
-    ]
-    if haystack:
-        rows.append(
-            (
-                "Needles found",
-                f"{facts['needles_found']} of {needles} (reference: {facts['reference_needles_found']})",
-            )
-        )
-    print_rows(rows)
-
-
-def _print_perplexity(engine: Engine, chunks: list[list[int]], as_json: bool) -> None:
-    from taut.lm.measure import evaluation
-
-    with progress_display() as progress:
-        perplexity, tokens = evaluation.perplexity_of(engine, chunks, partial(progress, "Scoring"))
-    if as_json:
-        return print_json({"perplexity": perplexity, "scored_tokens": tokens, "context": len(chunks[0])})
-    scored = f"{tokens:,} tokens, at the ends of chunks of {len(chunks[0]):,}"
-    print_rows([("Perplexity", f"{perplexity:.3f}"), ("Scored on", scored)])
-
-
 def bench(
     folder: Folder,
     prompt: Annotated[
@@ -223,7 +107,7 @@ def bench(
         open_source(folder),
     )
     engine, room = open_engine(source, chosen, settings), max(1, source.plan.context - depth)
-    codec = _codec(source, engine, settings)
+    codec = prompt_codec(source, engine, settings)
     prompt, generate = min(512, room) if prompt is None else prompt, min(64, room) if generate is None else generate
     speed = measure_speed(engine, prompt, generate, depth, repetitions)
     limits = measure_limits(engine, speed)

@@ -10,8 +10,13 @@ _MOST_CHOICES = 1 << 26
 
 
 def allocate_bits(
-    sizes: Mapping[str, int], sensitivities: Mapping[str, float], least: int, average: float, most: int = 8
-) -> dict[str, int]:
+    sizes: Mapping[str, int],
+    sensitivities: Mapping[str, float],
+    least: float,
+    average: float,
+    most: int = 8,
+    step: float = 1,
+) -> dict[str, float]:
     """Return a bit width for each matrix, from `least` to `most`, with at most `average` bits a weight overall.
 
     A sensitivity is the loss that a matrix causes at `least` bits. Each further bit divides it by four.
@@ -22,10 +27,10 @@ def allocate_bits(
     heapq.heapify(offers)
     while offers:
         gain, name = heapq.heappop(offers)
-        if sizes[name] <= budget and bits[name] < most:
-            budget -= sizes[name]
-            bits[name] += 1
-            heapq.heappush(offers, (gain / 4, name))
+        if step * sizes[name] <= budget and bits[name] + step <= most:
+            budget -= step * sizes[name]
+            bits[name] += step
+            heapq.heappush(offers, (gain / 4**step, name))
     return bits
 
 

@@ -39,7 +39,9 @@ class Site:
         return self._shared[key]  # type: ignore[no-any-return]
 
     def importance_of(self, weights: np.ndarray) -> np.ndarray | None:
-        return next((own for reader, own in zip(self.readers, self.importances, strict=False) if reader is weights), None)
+        return next(
+            (own for reader, own in zip(self.readers, self.importances, strict=False) if reader is weights), None
+        )
 
     @cached_property
     def weight_energy(self) -> np.ndarray:

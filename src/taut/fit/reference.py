@@ -4,6 +4,8 @@ import numpy as np
 
 from taut.fit.gptq import Feedback
 from taut.fit.rounding import Rounded, ScaleSearch
+from taut.fit.trellis import RING_INPUTS
+from taut.formats.trellis import TrellisGrid
 
 
 def search_codes(weights: np.ndarray, search: ScaleSearch, feedback: Feedback) -> Rounded:
@@ -58,6 +60,47 @@ def _choices(targets: np.ndarray, search: ScaleSearch, group: int) -> np.ndarray
     else:
         scales = np.clip(scales, -65504, 65504).astype(np.float16)
     return np.stack([scales, np.zeros(scales.shape)], axis=1)
+
+
+def search_rings(targets: np.ndarray, grid: TrellisGrid) -> np.ndarray:
+    """Return the levels that the two searches find for [ring][place]."""
+    if not grid.table:
+        return np.asarray(np.rint(np.clip(targets, -127, 127)))
+    levels, step, rings = grid.window_levels, 1 << grid.stream_bits, np.arange(len(targets))
+    states, overlap = levels.shape[1] // step, 32 if grid.bits < 4 else 16
+    inside = np.clip(targets, int(levels.min()) - 8, int(levels.max()) + 8)
+
+    def search(places: range, metrics: np.ndarray, ends: np.ndarray | None) -> np.ndarray:
+        """Return the windows of the best path, as [ring][place]."""
+        dropped = []
+        for place in places:
+            costs = np.square(inside[:, place, None, None] - levels).min(axis=1)
+            paths = (np.tile(metrics, step) + costs).reshape(len(rings), states, step)
+            metrics = paths.min(axis=2)
+            dropped.append(paths.argmin(axis=2))
+        state, windows = metrics.argmin(axis=1) if ends is None else ends, []
+        for codes in reversed(dropped):
+            windows.append(state * step + codes[rings, state])
+            state = windows[-1] % states
+        return np.stack(windows[::-1], axis=1)
+
+    seam = search(range(-overlap, overlap), np.zeros((len(rings), states)), None)[:, overlap] % states
+    choices = levels[:, search(range(targets.shape[1]), np.where(np.arange(states) == seam[:, None], 0, np.inf), seam)]
+    return np.take_along_axis(choices, np.abs(choices - targets).argmin(axis=0)[None], axis=0)[0]
+
+
+def search_trellis(weights: np.ndarray, grid: TrellisGrid, feedback: Feedback) -> np.ndarray:
+    """Return the levels for weights of one width, which have a multiple of 4 rows."""
+    visited, levels = weights[:, feedback.order].astype(np.float64), np.zeros(weights.shape)
+    mixing = np.zeros((weights.shape[1],) * 2) if feedback.weights is None else feedback.weights
+    errors = np.zeros_like(visited)
+    for first in range(0, weights.shape[1], RING_INPUTS):
+        for visit in range(first, first + RING_INPUTS):
+            errors[:, visit] = -errors[:, :visit] @ mixing[visit, :visit]
+        own = first + np.r_[0:RING_INPUTS:2, 1:RING_INPUTS:2]
+        found = search_rings((visited - errors)[:, own].reshape(-1, 4 * RING_INPUTS), grid).reshape(-1, RING_INPUTS)
+        levels[:, feedback.order[own]], errors[:, own] = found, visited[:, own] - found
+    return levels
 
 
 def second_moment(inputs: np.ndarray, factors: np.ndarray) -> np.ndarray:

@@ -9,15 +9,14 @@ from taut.fit.gptq import Feedback, feedback_in_order, no_feedback
 from taut.fit.method import Method, Site
 from taut.fit.rotated import DAMPING, LOOKED_UP_DAMPING
 from taut.fit.rounding import LONGEST_SCALE, matrix_scale
-from taut.fit.row_widths import PANEL_ROWS, RowRanking, panel_bits
-from taut.fit.statistics import column_energy
+from taut.fit.row_widths import PANEL_ROWS, RowRanking, tile_bits
 from taut.fit.transforms import balancing_transform, transform_moment, transform_rows
-from taut.fit.trellis_tables import ERRORS, GRIDS, SPREADS
+from taut.fit.trellis_tables import GRIDS, SPREADS
 from taut.formats.dense import DenseMatrix
 from taut.formats.grouped import MAX_GROUP
 from taut.formats.tiles import TILE_OUTPUTS, tile_counts
-from taut.formats.transform import UNIT_INPUTS, Transform, padded
-from taut.formats.trellis import WIDTHS, TrellisGrid, TrellisMatrix, marked_scales, stored_order
+from taut.formats.transform import Transform, padded
+from taut.formats.trellis import WIDTHS, TrellisGrid, TrellisMatrix, marked_scales, scale_values, stored_order
 from taut.kernels.device import Device
 from taut.kernels.program import Record, floats
 from taut.store.dtypes import to_bf16, widen
@@ -33,8 +32,8 @@ _LOUDEST_BLOCK_SHARE = 0.64  # A row's scale follows its loudest block once that
 class Trellis(Method):
     """Trellis-coded quantization after a Hadamard transform, inside block GPTQ, as in QTIP (Tseng et al., 2024).
 
-    Unlike the paper, a level is the sum of two small tables, the window has 8 or 10 bits in place of 16, only the inputs
-    are rotated, and each row has its own width.
+    Unlike the paper, a level is the sum of two small tables, the window has 8 or 10 bits in place of 16, only the
+    inputs are rotated, and each row has its own width.
     """
 
     bits: float  # This is the mean over the rows.
@@ -72,7 +71,7 @@ class Trellis(Method):
         steps = sizes / np.array([SPREADS.get(bits, 0) for bits in range(WIDTHS[-1] + 1)])[widths]
         scale = matrix_scale(float(steps.max()) / 1024)
         row_scales = marked_scales(steps / scale, widths)
-        divisors = np.where(row_scales > 0, row_scales.astype(np.float32), np.inf)
+        divisors = np.where(scale_values(row_scales) > 0, scale_values(row_scales), np.inf)
         inverse = Transform(1 / (transform.channel_scales * np.float32(scale)), transform.block)
         order, codes = stored_order(widths), []
         for part in slab_rows(*weights.shape):
@@ -86,7 +85,9 @@ class Trellis(Method):
                 tiles = found[own[0] :][: len(own) + -len(own) % TILE_OUTPUTS]  # A ring's padding has codes too.
                 codes.append(GRIDS[bits].pack(tiles).reshape(-1, 64))
         stored_mean = DenseMatrix.of(mean[None]) if has_mean(*weights.shape) else None
-        return TrellisMatrix(*weights.shape, (*GRIDS.values(),), scale, np.concatenate(codes), row_scales, transform, stored_mean)
+        return TrellisMatrix(
+            *weights.shape, (*GRIDS.values(),), scale, np.concatenate(codes), row_scales, transform, stored_mean
+        )
 
     def _prepare(self, site: Site) -> tuple[Transform, Feedback]:
         energy = site.weight_energy - sum(len(w) * _mean_row(w, site).astype(np.float64) ** 2 for w in site.readers)
@@ -100,9 +101,8 @@ class Trellis(Method):
         return transform, feedback_in_order(moment, ring_order(moment.diagonal()), damping, site.name)
 
     def blank(self, outputs: int, inputs: int, transform: Transform) -> TrellisMatrix:
-        tiles, units = tile_counts(outputs, inputs)
-        panel_tiles = PANEL_ROWS // TILE_OUTPUTS
-        lines = units * (panel_bits(outputs, self.bits) * panel_tiles - WIDTHS[0] * (-tiles % panel_tiles))
+        """Return a matrix without values, which takes at least as much of a file as the fitted one will."""
+        lines = tile_bits(outputs, self.bits) * tile_counts(outputs, inputs)[1]
         codes, scales = np.broadcast_to(np.uint8(0), (lines, 64)), np.broadcast_to(np.float16(0), outputs)
         mean = DenseMatrix.of(np.zeros((1, inputs), np.float32)) if has_mean(outputs, inputs) else None
         return TrellisMatrix(outputs, inputs, (*GRIDS.values(),), LONGEST_SCALE, codes, scales, transform, mean)
@@ -117,7 +117,11 @@ def _mean_row(weights: np.ndarray, site: Site) -> np.ndarray:
     def find() -> np.ndarray:
         return floats(sum(slab.sum(axis=0, dtype=np.float64) for _, slab in slabs(weights)) / np.float64(len(weights)))
 
-    return site.share((_mean_row, id(weights)), find) if has_mean(*weights.shape) else np.zeros(weights.shape[1], np.float32)
+    return (
+        site.share((_mean_row, id(weights)), find)
+        if has_mean(*weights.shape)
+        else np.zeros(weights.shape[1], np.float32)
+    )
 
 
 def _block_starts(inputs: int) -> np.ndarray:

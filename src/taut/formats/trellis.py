@@ -22,7 +22,7 @@ _WIDTH_MASK = 7  # These bits of a row's scale also say how many bits its codes 
 
 @dataclass(frozen=True)
 class TrellisGrid(Grid):
-    """The levels of one width. The table has 16 for a weight's near nibble, 16 for its far one, then its plain bits'."""
+    """The levels of one width. The table has 16 for each of a weight's two nibbles, and then its plain bits'."""
 
     def __post_init__(self) -> None:
         if self.bits not in WIDTHS or self.group != MAX_GROUP or self.paired:
@@ -136,6 +136,11 @@ def marked_scales(scales: np.ndarray, widths: np.ndarray) -> np.ndarray:
     return np.asarray(bits | widths.astype(np.uint16) - 2).view(np.float16)
 
 
+def scale_values(row_scales: np.ndarray) -> np.ndarray:
+    """Return the scales as float32. One below fp16's normal range is zero, whatever width it holds."""
+    return np.where(row_scales < np.finfo(np.float16).smallest_normal, 0, row_scales.astype(np.float32))
+
+
 def _widths_of(row_scales: np.ndarray) -> np.ndarray:
     return np.asarray((row_scales.view(np.uint16) & _WIDTH_MASK) + 2, np.uint8)
 
@@ -220,7 +225,7 @@ class TrellisMatrix(Matrix, layout="trellis-16x32"):
             if len(own := np.flatnonzero(widths == band.grid.bits)):
                 weights[own] = band.decode_rows(int(sources[own[0]]) - above, len(own))
             above += band.outputs
-        weights *= self.row_scales[rows, None]
+        weights *= scale_values(self.row_scales[rows, None])
         return weights + self.mean.decode() if self.mean else weights
 
     def decode(self) -> np.ndarray:
@@ -233,5 +238,7 @@ class TrellisMatrix(Matrix, layout="trellis-16x32"):
         return weights
 
     def multiply(self, rows: np.ndarray) -> np.ndarray:
-        products = np.hstack([band.multiply(rows) for band in self.bands])[:, self.sources] * self.row_scales
+        products = np.hstack([band.multiply(rows) for band in self.bands])[:, self.sources] * scale_values(
+            self.row_scales
+        )
         return np.asarray(products + self.mean.multiply(rows) if self.mean else products)

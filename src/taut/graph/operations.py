@@ -16,7 +16,7 @@ import numpy as np
 from taut.formats.composite import Blocks, Chain, Coupling, Gather, RowMap
 from taut.formats.lossless import ArchivedMatrix
 from taut.formats.matrix import Matrix
-from taut.formats.trellis import TrellisMatrix
+from taut.formats.trellis import TrellisMatrix, scale_values
 from taut.graph.steps import Add, Embed, Project, Properties, add_record
 from taut.graph.values import Value
 from taut.kernels.program import Record, floats
@@ -52,7 +52,7 @@ def look_up(table: Matrix, record: Record, rows: Value, bias: np.ndarray | None 
     """Bind an "embed" record to its table. A tied table shares the head's record if it is given the head's bias."""
     if not isinstance(table, TrellisMatrix):
         return Operation(record, Embed.properties, [], [rows], [(table, bias)])
-    record.arrays |= {"sources": table.sources, "scales": floats(table.row_scales)}
+    record.arrays |= {"sources": table.sources, "scales": scale_values(table.row_scales)}
     if table.mean:
         record.arrays["mean"] = table.mean.decode()
     return Operation(record, Embed.properties, [], [rows], [(band, None) for band in table.bands])

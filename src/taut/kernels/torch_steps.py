@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taut.formats.trellis import stored_places
+from taut.formats.trellis import scale_values, stored_places
 from taut.kernels.program import Record
 
 _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
@@ -55,14 +55,15 @@ def row_function(record: Record, upload: Callable[[np.ndarray], Tensor] = torch.
         case "gather":
             return lambda x: x.index_select(1, held["sources"])
         case "unsort":
-            return partial(_unsort, upload(stored_places(record.arrays["scales"])), bool(numbers["common"]), **held)
+            sources, scales = (upload(read(record.arrays["scales"])) for read in (stored_places, scale_values))
+            return partial(_unsort, sources, scales, held.get("bias"), bool(numbers["common"]))
         case "couple":
             factors = held["factors"]
             return lambda x: torch.einsum("ijk,tjk->tik", factors, x.unflatten(1, factors.shape[1:])).flatten(1)
     raise ValueError(f"PyTorch runs no record of the kind {record.kind}")
 
 
-def _unsort(sources: Tensor, has_common: bool, x: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+def _unsort(sources: Tensor, scales: Tensor, bias: Tensor | None, has_common: bool, x: Tensor) -> Tensor:
     y = x.index_select(1, sources) * scales
     y = y + x[:, len(sources), None] if has_common else y
     return y if bias is None else y + bias

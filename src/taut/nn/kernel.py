@@ -13,8 +13,10 @@ import torch
 from taut.errors import InputError, TautError
 from taut.formats.matrix import Matrix
 from taut.graph.lowering import lower_product
-from taut.graph.operations import runnable
+from taut.graph.operations import look_up, runnable
 from taut.graph.packed_operator import PackedOperator, allows_look_up, check_row_indices, row_slabs
+from taut.graph.steps import embed_record
+from taut.graph.values import Value
 from taut.kernels.choice import choose_device
 from taut.kernels.cpu import Cpu, choose_cpu
 from taut.system.libraries import function_address
@@ -54,6 +56,7 @@ class Kernel:
         self.outputs, self.inputs, self.handle = matrix.outputs, matrix.inputs, next(_handles)
         self._operators: dict[int, PackedOperator] = {}  # There is one for each thread count that torch has had.
         self._programs: dict[object, Any] = {}
+        self._tables: dict[object, Any] = {}
         _kernels[self.handle] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -79,6 +82,17 @@ class Kernel:
             self._programs[gpu.launcher] = Program(gpu.launcher, lower_product(self.matrix))
         return self._programs[gpu.launcher]
 
+    def _table_on_gpu(self, gpu: Any) -> Any:
+        """Return a table that reads the matrices of the operator's program."""
+        from taut.kernels.triton.matrix import GpuTable
+
+        if gpu.launcher not in self._tables:
+            bound = look_up(self.matrix, embed_record(), Value(0, self.inputs))
+            self._tables[gpu.launcher] = GpuTable(
+                gpu.launcher, bound.record, self._on_gpu(gpu).matrices[: len(bound.matrices)]
+            )
+        return self._tables[gpu.launcher]
+
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if not ((x.is_cpu or x.is_cuda) and x.is_floating_point() and x.ndim and x.shape[-1] == self.inputs):
             raise InputError(
@@ -99,7 +113,7 @@ class Kernel:
             return torch.from_numpy(self._on_cpu().decode_rows(ids.numpy()))
         check_row_indices(self.matrix, ids.reshape(-1).tolist())
         with gpu.launcher.working():
-            found: torch.Tensor = self._on_gpu(gpu).matrices[0].look_up(ids.int().reshape(-1).contiguous())
+            found: torch.Tensor = self._table_on_gpu(gpu).look_up(ids.int().reshape(-1).contiguous())
         return found.reshape(*ids.shape, self.inputs).contiguous()
 
     def decode(self, place: torch.device, rows: slice = slice(None)) -> torch.Tensor:

@@ -32,4 +32,7 @@ class Unbiased(Rotated):
         return replace(matrix, scale=float(np.float32(matrix.scale * gain)))
 
 
-MODULE_WIDTHS = Widths({Unbiased(method.bits): _TWO_BIT_PENALTY if method.bits == 2 else 1.0 for method in SCALAR_OPTIONS}, Rotated(4, scale_tries=2))
+MODULE_WIDTHS = Widths(
+    {Unbiased(method.bits): _TWO_BIT_PENALTY if method.bits == 2 else 1.0 for method in SCALAR_OPTIONS},
+    Rotated(4, scale_tries=2),
+)

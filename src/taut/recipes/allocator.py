@@ -26,12 +26,14 @@ Option = Rotated | Trellis
 class Widths:
     """The methods that a budget chooses among."""
 
-    options: Mapping[Option, float]  # Each has a factor on its predicted loss.
+    options: Mapping[Option, float]  # The narrowest is first. Each has a factor on its predicted loss.
     probe: Option  # Each matrix's loss is measured with this method, before its rows' importances are known.
 
 
 SCALAR_OPTIONS = [Rotated(bits) for bits in range(2, 9)]
-WIDTHS = Widths(dict.fromkeys([*SCALAR_OPTIONS, *(Trellis(quarters / 4) for quarters in range(8, 29))], 1.0), Trellis(4.0))
+WIDTHS = Widths(
+    dict.fromkeys([*SCALAR_OPTIONS, *(Trellis(quarters / 4) for quarters in range(8, 29))], 1.0), Trellis(4.0)
+)
 _KL_ATTEMPTS = 4
 _KL_MARGIN = 0.9  # The search aims for this share of the limit.
 _KL_CLOSE = 0.7  # The search stops at a model that reaches this share of the limit.
@@ -52,7 +54,10 @@ class Allocator:
         self._sites = {linear.name: group[0].name for group in inventory.same_input for linear in group}
         self._transforms: dict[tuple[str, int], Transform] = {}
         self._sizes = np.array(
-            [[len(family) * self._blank(family[0].name, option).nbytes for option in self._options] for family in self._families]
+            [
+                [len(family) * self._blank(family[0].name, option).nbytes for option in self._options]
+                for family in self._families
+            ]
         )
         self.least_bytes = self._bytes_with(self._sizes.argmin(axis=1).tolist())
 
@@ -72,7 +77,7 @@ class Allocator:
             bits = math.ceil(800 * self.least_bytes / weight_count) / 100
             raise InputError(
                 f"{model} cannot be made as small as {limit / 1e6:,.3f} MB. At the narrowest width, "
-                f"{min(option.bits for option in self._options):g} bits, it takes {megabytes:.3f}MB, or {bits:.2f} bits a weight. "
+                f"{self._options[0].bits:g} bits, it takes {megabytes:.3f}MB, or {bits:.2f} bits a weight. "
                 "Ask for at least that."
             )
 
@@ -85,7 +90,9 @@ class Allocator:
 
         def errors(linear: Linear) -> np.ndarray:
             ranking = RowRanking(importances.get(linear.name, np.ones(linear.outputs)))
-            return np.array([ranking.error(own.bits) if isinstance(own, Trellis) else plain[own] for own in self._options])
+            return np.array(
+                [ranking.error(own.bits) if isinstance(own, Trellis) else plain[own] for own in self._options]
+            )
 
         factors = np.array([*self._widths.options.values()]) / plain[self._widths.probe]
         by_family = [sum(losses[w.name] * errors(w) for w in family) for family in self._families]

@@ -12,11 +12,18 @@ from taut.fit.pruning import Hybrid, Pruned
 from taut.fit.rotated import Rotated
 from taut.fit.slim import Slim
 from taut.fit.spqr import Spqr
+from taut.fit.trellis import Trellis
 from taut.graph.values import Role
 from taut.recipes.recipe import TABLES, Recipe
 from taut.recipes.rewrites import Balance, Slice, SortChannels
 
-DEFAULT_RECIPE = "q4"
+DEFAULT_RECIPE = "t4"
+
+
+def _trellis(bits: int, use_when: str) -> Recipe:
+    tables: dict[Role, Method] = {"head": Trellis(max(3.0, bits + 0.25)), "embedding": Trellis(max(3.0, float(bits)))}
+    source = "QTIP's trellis coding, with a small code that byte shuffles decode, and a width for each row"
+    return Recipe(f"t{bits}", use_when, Trellis(float(bits)), source, tables, 0.25)
 
 
 def _rotated(bits: int, use_when: str, *, head: int, embedding: int) -> Recipe:
@@ -41,12 +48,19 @@ def _for_vllm(bits: int, use_when: str) -> Recipe:
 
 
 FAMILIES = {
-    "The least loss for the size, and the fastest": [
-        _rotated(2, "Nothing larger fits; expect a badly damaged model.", head=4, embedding=3),
-        _rotated(3, "q4 does not fit in memory.", head=4, embedding=4),
-        _rotated(4, "The default: a little over a quarter of BF16's size.", head=5, embedding=4),
-        _rotated(5, "About a quarter of q4's loss is worth a fifth more bytes.", head=6, embedding=5),
-        _rotated(6, "The loss should be hard to notice.", head=7, embedding=6),
+    "The least loss for the size": [
+        _trellis(2, "Nothing larger fits; expect a damaged model."),
+        _trellis(3, "t4 does not fit in memory."),
+        _trellis(4, "The default: a little over a quarter of BF16's size."),
+        _trellis(5, "About a quarter of t4's loss is worth a quarter more bytes."),
+        _trellis(6, "The loss should be hard to notice."),
+    ],
+    "Plain codes: the widest, and a little faster on AVX2": [
+        _rotated(2, "Like t2, with far more loss.", head=4, embedding=3),
+        _rotated(3, "Like t3, with about twice its loss.", head=4, embedding=4),
+        _rotated(4, "Like t4, with about twice its loss.", head=5, embedding=4),
+        _rotated(5, "Like t5, with about twice its loss.", head=6, embedding=5),
+        _rotated(6, "Like t6, with about twice its loss.", head=7, embedding=6),
         _rotated(7, "The loss should be hard to measure.", head=8, embedding=7),
         _rotated(8, "Half of BF16's size is enough.", head=8, embedding=8),
     ],

@@ -14,6 +14,8 @@ from taut.recipes.settings import check_settings, with_settings
 from taut.store.hub import as_path
 from taut.store.text import read_text
 
+_BASE_RECIPE = "q4"  # A file that names no recipe starts from this one, whose settings such files were written for.
+
 
 def find_recipe(name: object) -> Recipe:
     if isinstance(name, os.PathLike) or (isinstance(name, str) and name.lower().endswith(".toml")):
@@ -45,7 +47,7 @@ def read_recipe(path: Path) -> Recipe:
         listed = settings.pop("rules", [])
         if not isinstance(listed, list) or not all(isinstance(rule, dict) for rule in listed):
             raise ValueError("rules is not a list of tables; begin each rule with a line [[rules]]")
-        recipe = _adjusted(_built_in(settings.pop("recipe", DEFAULT_RECIPE)), settings)
+        recipe = _adjusted(_built_in(settings.pop("recipe", _BASE_RECIPE)), settings)
         rules = []
         for number, rule in enumerate(listed, 1):
             place = f"in rule {number}"

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,6 +13,7 @@ from taut.fit.allocation import allocate_bits
 from taut.fit.export_grids import SteppedBlocks
 from taut.fit.method import Method
 from taut.fit.rotated import Rotated
+from taut.fit.trellis import Trellis
 from taut.graph.values import Linear, Role
 from taut.recipes.assignment import Assignment, Inventory
 from taut.recipes.rewrites import Rewrite
@@ -33,6 +34,8 @@ _LOSS_SHARES: dict[Role, float] = {
     "up": 0.2,
     "down": 0.33,
 }
+# A trellis gives its rows their own widths, which halves the loss of queries and keys.
+_TRELLIS_LOSS_SHARES: dict[Role, float] = _LOSS_SHARES | {"query": 0.022, "key": 0.025, "qkv": 0.17, "output": 0.065}
 
 
 def tower_method(bits: int) -> Rotated:
@@ -81,7 +84,7 @@ class Recipe:
         methods = {name: self.method_for(linear.role) for name, linear in linears.items()}
         if self.for_bands:
             methods |= {name: self.for_bands for name, linear in linears.items() if linear.band}
-        if self.spare_bits and isinstance(self.method, Rotated | SteppedBlocks):
+        if self.spare_bits and isinstance(self.method, Rotated | SteppedBlocks | Trellis):
             methods |= _spend_spare_bits(inventory.families, self.method, self.spare_bits)
         towers = {linear.name: self._tower_method() for linear in inventory.towers}
         for rule in self.rules:
@@ -128,14 +131,18 @@ def warn_of_fallbacks(methods: Mapping[str, Method], linears: Mapping[str, Linea
 
 
 def _spend_spare_bits(
-    families: Sequence[Sequence[Linear]], method: Rotated | SteppedBlocks, spare: float
+    families: Sequence[Sequence[Linear]], method: Rotated | SteppedBlocks | Trellis, spare: float
 ) -> dict[str, Method]:
     members = {family[0].name: family for family in families if method.for_inputs(family[0].inputs) == method}
-    sizes, losses = {}, {}
-    for role, share in _LOSS_SHARES.items():
+    sizes, losses, is_trellis = {}, {}, isinstance(method, Trellis)
+    for role, share in (_TRELLIS_LOSS_SHARES if is_trellis else _LOSS_SHARES).items():
         layers = [family for family in members.values() if family[0].role == role]
         for index, (first, *others) in enumerate(layers):
             sizes[first.name] = (1 + len(others)) * first.outputs * first.inputs
-            losses[first.name] = share * (1 + index / len(layers))  # A bit removes more error in late layers.
-    widths = allocate_bits(sizes, losses, method.bits, method.bits + spare, method.widths[-1])
-    return {linear.name: replace(method, bits=bits) for name, bits in widths.items() for linear in members[name]}
+            # A whole bit removes more error in late layers. A trellis's quarters are best spread over all of them.
+            losses[first.name] = share * (1 if is_trellis else 1 + index / len(layers))
+    if isinstance(method, Trellis):
+        widths = allocate_bits(sizes, losses, max(2.0, method.bits - 1), method.bits + spare, step=0.25)
+    else:
+        widths = allocate_bits(sizes, losses, method.bits, method.bits + spare, method.widths[-1])
+    return {w.name: with_settings(method, {"bits": bits}) for name, bits in widths.items() for w in members[name]}

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
+
+from taut.report.meaning import kl_in_words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,8 @@ class Report:
     packed_weights: int | None = None
     cosine: float | None = None  # Holds the mean cosine similarity between its logits and the original's.
     speedup: float | None = None  # Divides its speed on one input by the original's. It is zero if not measured.
+    # Holds the KL divergence on one short passage of each kind of text, such as code or chat.
+    kl_by_kind: dict[str, float] | None = field(default=None, hash=False)
 
     def __str__(self) -> str:
         return "\n".join(f"{label:<17}{value}" for label, value in report_rows(self))
@@ -72,21 +76,26 @@ def public_name(name: str, folder: Path, *, is_local: bool) -> str:
 def report_from(about: Mapping[str, Any]) -> Report | ModuleReport | None:
     """Read the report in a manifest. Return None if it is incomplete."""
     kind: Any = Report if "scored_tokens" in about else ModuleReport
-    values = {field.name: about.get(field.name) for field in fields(kind)}
-    if (
-        any(type(values[field.name]) not in (get_args(field.type) or [field.type]) for field in fields(kind))
-        or not values["folder_bytes"]
-    ):
+    values = {own.name: about.get(own.name) for own in fields(kind)}
+    if not all(_has_type(values[own.name], own.type) for own in fields(kind)) or not values["folder_bytes"]:
         return None
     return kind(**values)  # type: ignore[no-any-return]
 
 
+def _has_type(value: object, kind: Any) -> bool:
+    if isinstance(value, dict):
+        return dict[str, float] in get_args(kind) and all(type(number) is float for number in value.values())
+    return type(value) in (get_args(kind) or [kind])
+
+
+def _rounded(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _rounded(number) for key, number in value.items()}
+    return round(value, 6) if isinstance(value, float) else value
+
+
 def report_data(report: Report | ModuleReport) -> dict[str, Any]:
-    return {
-        name: round(value, 6) if isinstance(value, float) else value
-        for name, value in asdict(report).items()
-        if value is not None
-    }
+    return {name: _rounded(value) for name, value in asdict(report).items() if value is not None}
 
 
 def report_rows(report: Report | ModuleReport) -> list[tuple[str, str]]:
@@ -126,9 +135,12 @@ def _language_rows(report: Report) -> list[tuple[str, str]]:
     calibration = f"{report.calibration_tokens:,} tokens of {report.calibration}"
     held_out = f"{report.scored_tokens:,} held-out tokens of {report.held_out}"
     towers = f"{(report.tower_bytes or 0) / 1e6:,.1f} MB of that size, for images or audio in transformers"
+    by_kind = ", ".join(f"{kind} {kl:.2g}" for kind, kl in (report.kl_by_kind or {}).items())
     return [
         *([("Towers", f"{towers}; the figures below are for text")] if report.tower_bytes else []),
         _kl_row(report.kl),
+        *([("In words", kl_in_words(report.kl))] if report.scored_tokens else []),
+        *([("By kind of text", by_kind)] if by_kind else []),
         ("Top-1 agreement", f"{report.top1_agreement:.1%}"),
         ("Calibrated on", calibration if report.calibration_tokens else "nothing"),
         ("Scored on", held_out if report.scored_tokens else "no text: every tensor read back bit for bit"),

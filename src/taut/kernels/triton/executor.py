@@ -12,7 +12,7 @@ from taut.kernels.torch_steps import mixing_function, row_function
 from taut.kernels.triton.attention import Attention
 from taut.kernels.triton.batch import Batch, Shape, flatten
 from taut.kernels.triton.launcher import Launcher, download
-from taut.kernels.triton.matrix import GpuMatrix
+from taut.kernels.triton.matrix import GpuMatrix, GpuTable
 from taut.kernels.triton.recurrence import recurrent_function, split_into_rounds
 
 _MOST_CAPTURED_ROWS = 64
@@ -88,8 +88,9 @@ class Program:
         match record.kind:
             case "embed":
                 ids = "positions" if numbers["by_position"] else "tokens"
-                self._limits[ids] = matrices[0].outputs
-                return lambda batch: matrices[0].look_up(getattr(batch, ids)) * numbers["factor"]
+                table = GpuTable(self._launcher, record, matrices)
+                self._limits[ids] = table.rows
+                return lambda batch: table.look_up(getattr(batch, ids))
             case "angles":
                 tables = (record.arrays[name] for name in ("frequencies", "long_frequencies"))
                 frequencies = torch.stack([*map(self._launcher.upload, tables)])

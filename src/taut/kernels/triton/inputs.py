@@ -93,12 +93,17 @@ def round_kernel(
     GROUP: tl.constexpr,
     LANES: tl.constexpr,
     GROUPS: tl.constexpr,
+    PAIR_PEAKS: tl.constexpr,
 ):
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
     groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     columns = groups[:, None] * GROUP + lanes
     values = tl.load(x + row * stride + columns, (lanes < GROUP) & (columns < inputs), 0.0)
     tops, peaks = tl.where(groups < wide_groups, 127, top).to(tl.float32), tl.max(tl.abs(values), 1)
+    if PAIR_PEAKS:  # Twin: taut.formats.trellis.pair_peaks.
+        halves = tl.reshape(values / 2, (GROUPS, LANES // 8, 2, 2, 2))
+        above, below = tl.sum(tl.sum(tl.maximum(halves, 0.0), 2), 3), tl.sum(tl.sum(tl.maximum(-halves, 0.0), 2), 3)
+        peaks = tl.maximum(peaks, tl.max(tl.max(tl.maximum(above, below), 2), 1))
     levels = nearest(values * tl.where(peaks > 1e-30, tl.div_rn(tops, peaks), 0.0)[:, None])
     tl.store(codes + row * width + columns, levels.to(tl.int8), (lanes < GROUP) & (columns < width))
     # A maximum drops NaN and a sum keeps it, so a broken input still shows in the product.
@@ -107,7 +112,9 @@ def round_kernel(
     tl.store(sums + groups * rows + row, steps * tl.sum(levels, 1), inside)
 
 
-def round_rows(launcher: Launcher, x: Tensor, width: int, group: int, bits: int, wide_groups: int) -> Rounded:
+def round_rows(
+    launcher: Launcher, x: Tensor, width: int, group: int, bits: int, wide_groups: int, pair_peaks: bool = False
+) -> Rounded:
     """Round rows to int8, and pad them with zeros to `width`."""
     (rows, inputs), groups, lanes = x.shape, triton.cdiv(width, group), triton.next_power_of_2(group)
     codes = launcher.empty(rows, width, dtype=torch.int8)
@@ -126,5 +133,6 @@ def round_rows(launcher: Launcher, x: Tensor, width: int, group: int, bits: int,
         GROUP=group,
         LANES=lanes,
         GROUPS=_LEAST_TILE // lanes,
+        PAIR_PEAKS=pair_peaks,
     )
     return rounded

@@ -1,6 +1,6 @@
 """Hold a matrix in a GPU's memory, and launch the kernels that multiply by it and read its rows."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.nn import functional
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.transform import padded
+from taut.formats.trellis import Band
+from taut.kernels.program import Record
 from taut.kernels.triton import products
 from taut.kernels.triton.inputs import round_rows, transform
 from taut.kernels.triton.launcher import ALL_REGISTERS, Launcher
@@ -34,11 +36,11 @@ class GpuMatrix:
         self._arguments |= {"outputs": self.outputs, "inputs": self.inputs, "GROUP_CHUNKS": repacked.group_chunks}
         self._arguments["row_bytes"] = tensors["codes"].shape[1] if "codes" in tensors else 0
         self._arithmetic, self._width = repacked.arithmetic, 2 * repacked.pairs * repacked.step
-        self._assembly, self._rounding, self._block = ["", ""], (0, 0, 0), 1
+        self._assembly, self._rounding, self._block = ["", ""], (0, 0, 0, False), 1
         self._channel_scales: Tensor | None = None
         scales_key = b""
         if isinstance(matrix, GroupedMatrix) and repacked.arithmetic == "int8":
-            self._rounding = matrix.grid.group, matrix.input_bits, matrix.wide_groups
+            self._rounding = matrix.grid.group, matrix.input_bits, matrix.wide_groups, isinstance(matrix, Band)
             if launcher.is_native and repacked.source is products.CODES and matrix.grid.table:
                 shifts = 0, 4 * (repacked.bits == 4)  # Narrower codes are first joined from their planes.
                 self._assembly = [products.table_assembly(matrix.grid.table, shift) for shift in shifts]
@@ -102,3 +104,23 @@ class GpuMatrix:
         if self._channel_scales is None:
             return rows[:, : self.inputs]
         return transform(launcher, rows, None, self._block)[:, : self.inputs] * self._channel_scales
+
+
+class GpuTable:
+    """The embedding of an "embed" record: its matrices one above the other, whose rows may be stored sorted."""
+
+    def __init__(self, launcher: Launcher, record: Record, bands: Sequence[GpuMatrix]) -> None:
+        self._bands, self._factor, self.rows = bands, record.numbers["factor"], sum(band.outputs for band in bands)
+        self._held = {name: launcher.upload(array) for name, array in record.arrays.items()}
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """Every band reads a row for every id, so that the launches do not depend on the ids."""
+        places = self._held["sources"].index_select(0, ids) if "sources" in self._held else ids
+        first, *others = self._bands
+        rows, above = first.look_up(places.clamp(max=first.outputs - 1) if others else places), first.outputs
+        for band in others:
+            own = band.look_up((places - above).clamp(0, band.outputs - 1))
+            rows, above = torch.where(places[:, None] >= above, own, rows), above + band.outputs
+        if "scales" in self._held:
+            rows = rows * self._held["scales"].index_select(0, ids)[:, None]
+        return (rows + self._held["mean"] if "mean" in self._held else rows) * self._factor

@@ -25,7 +25,9 @@ _OPENINGS_A_TEXT = 3  # A text that ends early goes on with another opening.
 Openings = list[list[int]]
 
 
-def openings(chunks: int, vocabulary: int, tokenizer: Tokenizer | None, template: ChatTemplate | None) -> list[Openings]:
+def openings(
+    chunks: int, vocabulary: int, tokenizer: Tokenizer | None, template: ChatTemplate | None
+) -> list[Openings]:
     """Return the openings of each text that this many chunks need. More chunks only add to the list."""
     written = tomllib.loads(Path(__file__).with_name("openings.toml").read_text(encoding="utf-8"))
     start, random = tokenizer.opening if tokenizer else [], np.random.default_rng(0)

@@ -41,7 +41,7 @@ from taut.store.hub import as_path
 from taut.store.staging import check_file_destination, check_free_space, staged_file, staged_folder
 from taut.store.workspace import finished_file, key_of, mark_finished, remembered, workspace
 
-DEFAULT_RECIPES = ("q3", "q4", "q5", "q8", "lossless", "higgs", "nf4", "sparsegpt-2of4-q4", "low-rank")
+DEFAULT_RECIPES = ("t3", "t4", "t5", "q4", "q8", "lossless", "higgs", "nf4", "sparsegpt-2of4-q4", "low-rank")
 ORIGINAL = "original"
 _SPEED_ROUNDS = 3
 _ERROR_TOKENS = 128

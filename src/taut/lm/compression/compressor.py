@@ -29,20 +29,19 @@ from taut.lm.compression.checks import (
 )
 from taut.lm.compression.column_orders import with_gguf_orders
 from taut.lm.compression.effort import DEFAULT_EFFORT, EFFORTS, Effort
-from taut.lm.compression.importance import Importances
 from taut.lm.compression.fitting import fit_model, fitting_order
+from taut.lm.compression.importance import Importances
 from taut.lm.compression.kept import check_something_is_left, describe_quantization, kept_outlines
 from taut.lm.compression.measuring import module_fields, source_bytes, speedup, token_rates
 from taut.lm.compression.memory import fits_in_memory
 from taut.lm.compression.packaging import carried_bytes, weights_bytes, write_small_files, write_weights
 from taut.lm.compression.rewrites import apply_rewrite, plan_after
-from taut.lm.compression.scoring import compare
+from taut.lm.compression.scoring import Scores, compare
 from taut.lm.compression.sensitivity import gradient_texts, measure_sensitivity, probe
 from taut.lm.compression.texts import Text, Texts
 from taut.lm.compression.towers import TowerPacker
 from taut.lm.compression.zeros import check_zeros
 from taut.lm.documents.reading import read_documents
-from taut.lm.measure.evaluation import Quality
 from taut.lm.models.former_modules import layer_names, model_class, tower_layer_names, was_module
 from taut.lm.models.source import CACHE_FILES, Source, packed_weights
 from taut.lm.state.suitability import check_suitable
@@ -91,7 +90,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         cache_methods: Sequence[str] = (),
         *,
         text_only: bool = False,
-        effort: Effort = EFFORTS[DEFAULT_EFFORT],
+        effort: Effort | None = None,
     ) -> None:
         documents = read_documents(calibration) if calibration else None
         check_compressible(source)
@@ -106,8 +105,8 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         self._was_module = was_module(source.config)
         self._kept = kept_outlines(source)
         self._is_large = not fits_in_memory(self.source_bytes)
-        self.texts = Texts(source, self._kept, calibration, documents, effort)
-        self._effort = effort
+        self._effort = effort or EFFORTS[DEFAULT_EFFORT]
+        self.texts = Texts(source, self._kept, calibration, documents, self._effort)
         self._calibration, self._cache_methods = calibration, cache_methods
         self._cache_files: list[Path] = []
 
@@ -133,6 +132,10 @@ class LanguageModelCompressor(Compressor[FittedModel]):
             )
 
     def warn_of_unused_calibration(self) -> None:
+        if self._effort != EFFORTS[DEFAULT_EFFORT] and not self._cache_methods:
+            warnings.warn(
+                f"Every value of {self.name} is kept, so the effort changes nothing.", TautWarning, stacklevel=2
+            )
         if self._calibration and not self._cache_methods:
             problem = f"Every value of {self.name} is kept, so the calibration text {self._calibration} is not used."
             warnings.warn(problem, TautWarning, stacklevel=2)
@@ -241,13 +244,15 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         return found.losses
 
     def importances(self, work: Path) -> Mapping[str, np.ndarray]:
-        return self._measured_importances(self.source, work / _IMPORTANCES, gradient_texts(self.calibration_chunks(work), self._effort)).rows
+        return self._measured_importances(
+            self.source, work / _IMPORTANCES, gradient_texts(self.calibration_chunks(work), self._effort)
+        ).rows
 
     def _measured_importances(self, source: Source, path: Path, texts: list[list[int]]) -> Importances:
         if not path.exists():
             advance = partial(self.progress, "Measuring sensitivity")
             measure_sensitivity(source, None, texts, self.device.host, advance).importances.save(path)
-        return Importances.load(path)
+        return Importances.load(path).with_vocabulary(source.plan, self.texts.fitting.chunks)
 
     def _importances_for(self, assignment: Assignment, source: Source, rewritten: str, work: Path) -> Importances:
         """Return what the effort calls for. `rewritten` names the source, if it is no longer the original."""
@@ -271,14 +276,23 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         chunks = self.texts.fitting.chunks if assignment.needs_inputs else []
         importances = self._importances_for(assignment, source, "" if source is self.source else folder.name, work)
         methods, advance = with_gguf_orders(source, assignment.methods), partial(self.progress, f"Compressing{suffix}")
-        weights = fit_model(source, methods, chunks, folder, self.device, advance, importances, follows_original=self._effort.fits_model_output)
+        weights = fit_model(
+            source,
+            methods,
+            chunks,
+            folder,
+            self.device,
+            advance,
+            importances,
+            follows_original=self._effort.fits_model_output,
+        )
         return FittedModel(
             assignment, dict(weights.packed), folder, source, weights, self._fit_towers(assignment, work)
         )
 
     def measure_kl(self, fitted: FittedModel, stage: str) -> float:
         self.progress(stage, 0.0)
-        return self._quality(replace(fitted.source, weights=fitted.weights), partial(self.progress, stage))[0].kl
+        return self._score(replace(fitted.source, weights=fitted.weights), {}, partial(self.progress, stage)).quality.kl
 
     def write(self, fitted: FittedModel, folder: Path) -> dict[str, dict[str, Any]]:
         whole = fitted.assignment.is_exact and not self.source.quantized_with
@@ -290,8 +304,8 @@ class LanguageModelCompressor(Compressor[FittedModel]):
             shutil.copyfile(fitted.towers, folder / TOWERS)
         return write_small_files(self.source, folder, compact=fitted.assignment.max_bytes is not None)
 
-    def _quality(self, model: Source, advance: Advance) -> tuple[Quality, float]:
-        return compare(model, self.source, self.texts.held_out.chunks, self.device, advance)
+    def _score(self, model: Source, passages: Mapping[str, list[int]], advance: Advance) -> Scores:
+        return compare(model, self.source, self.texts.held_out.chunks, passages, self.device, advance)
 
     def measure(self, fitted: FittedModel, folder: Path) -> Report:
         assignment, advance, original = fitted.assignment, partial(self.progress, "Measuring"), self.source
@@ -306,7 +320,11 @@ class LanguageModelCompressor(Compressor[FittedModel]):
             fitted.weights.release()
         if fitted.towers:
             self._towers.check_same_bits(folder / TOWERS, self._tower_methods(assignment))
-        quality, cosine = (None, 1.0) if assignment.is_exact else self._quality(model, lambda at: advance(0.8 * at))
+        quality, cosine, by_kind = (
+            (None, 1.0, {})
+            if assignment.is_exact
+            else self._score(model, self.texts.passages(), lambda at: advance(0.8 * at))
+        )
         speed, former_fields = token_rates(model, self.device), {}
         if self._was_module:
             gain = 0.0 if self._is_large or original.quantized_with else speedup(model, original, self.device)
@@ -334,5 +352,6 @@ class LanguageModelCompressor(Compressor[FittedModel]):
             source_format=None if is_repacked else describe_quantization(original, self._kept),
             tower_weights=self._towers.weight_count or None,
             tower_bytes=fitted.other_bytes or None,
+            kl_by_kind=by_kind or None,
             **former_fields,
         )

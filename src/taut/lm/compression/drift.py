@@ -1,8 +1,8 @@
 """Aim a matrix at the original model's outputs, so that it undoes some of the error of the layers before it.
 
-With X the original's inputs and Y those of the compressed model, least squares gives W + (W (X - Y)^T + R^T) Y / (Y^T Y),
-where R is the drift of the residual stream that the matrix adds to. This is the idea of Qronos (Zhang et al., 2025) and
-of WaterSIC. Only half of the correction is applied, since the rest mostly fits the calibration text's noise.
+With X the original's inputs and Y those of the compressed model, least squares moves W by
+(W (X - Y)^T + R^T) Y (Y^T Y)^-1, where R is the drift of the residual stream that the matrix adds to. This is the idea
+of Qronos (Zhang et al., 2025) and of WaterSIC. Only half of that step is taken, since it also fits the text's noise.
 """
 
 from collections.abc import Sequence
@@ -31,12 +31,14 @@ class Drift:
         self._inputs = original[step.inputs[0]], compressed[step.inputs[0]]
         self._residuals: tuple[np.ndarray, np.ndarray, float] | None = None
         match following:
-            case [Add(inputs=(stream, added), factor=factor)] if step.outputs == (added,) and stream != added and factor:
+            case [Add(inputs=(stream, added), factor=factor)] if (
+                step.outputs == (added,) and stream != added and factor
+            ):
                 self._residuals = original[stream], compressed[stream], factor
 
     @interruptible
     def corrected(self, site: Site, token_factors: np.ndarray | None) -> Sequence[np.ndarray]:
-        """Return the weights to fit in place of the site's. Its inputs are the compressed model's, times the factors."""
+        """Return the weights to fit in place of the site's, whose inputs include the tokens' factors."""
         assert site.inputs is not None
         weights, factors = [widen(own) for own in site.readers], row_factors(site.inputs, TOKEN_CAP)[:, None]
         squared = factors**2 * (1 if token_factors is None else token_factors[:, None] ** 2)

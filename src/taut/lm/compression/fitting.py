@@ -142,7 +142,9 @@ class _Fitter:
     def only_rounds(self, linears: Sequence[Linear]) -> bool:
         return all(self.methods[w.name].only_rounds for w in linears if not self._is_kept(w.name))
 
-    def projections(self, linears: Sequence[Linear], inputs: np.ndarray | None, device: Device, drift: Drift | None = None) -> dict[str, Matrix]:
+    def projections(
+        self, linears: Sequence[Linear], inputs: np.ndarray | None, device: Device, drift: Drift | None = None
+    ) -> dict[str, Matrix]:
         """Fit the matrices that share one input."""
         readers, first = {w.name: self.original.dense(w) for w in linears if not self._is_kept(w.name)}, linears[0]
         looked_up, importances = first.name in self.looked_up, [self.importances.rows.get(name) for name in readers]

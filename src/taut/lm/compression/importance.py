@@ -7,7 +7,7 @@ one group of rows.
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -20,8 +20,7 @@ from taut.graph.steps import Project
 from taut.store.tensor_file import TensorFile, write_tensors
 from taut.store.workspace import finished_file
 
-import os
-_ROW_FLOOR = float(os.environ.get("FLOOR", 0.1))  # A row that the calibration text leaves idle may matter on other text.
+_ROW_FLOOR = 0.1  # A row that the calibration text leaves idle may matter on other text.
 _DOUBTFUL_TOKENS = 50  # What this many tokens say of the rows counts as much as the guess that they are all alike.
 _TOKEN_FLOOR, _TOKEN_QUANTILE = 0.3, 0.95  # One random draw is a noisy measure of a token, so both ends are cut.
 
@@ -32,10 +31,23 @@ class Importances:
     # These multiply the inputs of a projection, which is named after its first matrix.
     token_factors: Mapping[str, np.ndarray] = field(default_factory=dict)
 
+    def with_vocabulary(self, plan: Plan, chunks: list[list[int]]) -> Self:
+        """Rank the rows of the head and the embeddings also by how often their tokens occur in the calibration text.
+
+        That text is far longer than what the backward pass saw, but only the predictions cover the whole vocabulary.
+        """
+        tables = [
+            w for w in plan.linears().values() if w.role in ("head", "embedding") and w.outputs == plan.vocabulary
+        ]
+        predicted = next((self.rows[w.name] for w in tables if w.name in self.rows), 1)
+        counts = np.bincount(np.concatenate(chunks), minlength=plan.vocabulary)
+        both = ((predicted + counts / counts.mean() + _ROW_FLOOR) / 2).astype(np.float32)
+        return replace(self, rows={**self.rows, **{w.name: both for w in tables}})
+
     def save(self, path: Path) -> None:
         named = {f"{part}/{name}": array for part, arrays in vars(self).items() for name, array in arrays.items()}
         with finished_file(path) as staging:
-            write_tensors(staging, named, {})
+            write_tensors(staging, named, {}, aligned=False)
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -48,7 +60,7 @@ class Importances:
 
 class ImportanceMeter:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._row_sums, self._tokens = plan, dict[str, np.ndarray](), Counter[str]()
+        self._row_sums, self._tokens = dict[str, np.ndarray](), Counter[str]()
         # An expert sees only some of the tokens, and weighs them by its share of their output.
         self._by_token = {step.linears[0].name: list[np.ndarray]() for step in plan.steps if isinstance(step, Project)}
 
@@ -60,17 +72,16 @@ class ImportanceMeter:
             squares = np.square(gradient)
             by_row, by_token = energy @ squares, by_token + squares.sum(axis=1)
             if 0 < (mean := by_row.mean(dtype=np.float64)) < np.inf:
-                self._row_sums[linear.name] = self._row_sums.get(linear.name, 0) + by_row / np.float32(mean) * len(inputs)
+                self._row_sums[linear.name] = self._row_sums.get(linear.name, 0) + by_row / np.float32(mean) * len(
+                    inputs
+                )
                 self._tokens[linear.name] += len(inputs)
         self._by_token.get(step.linears[0].name, []).append(by_token)
 
     def importances(self) -> Importances:
-        rows = {name: (own + _DOUBTFUL_TOKENS) / self._tokens[name] + _ROW_FLOOR for name, own in self._row_sums.items()}
-        # A token is looked up about as often as it is predicted, and the predictions cover the whole vocabulary.
-        by_role = {linear.role: linear for linear in self._plan.linears().values()}
-        head, embedding = by_role.get("head"), by_role.get("embedding")
-        if head and embedding and head.name in rows and head.outputs == embedding.outputs:
-            rows[embedding.name] = rows[head.name]
+        rows = {
+            name: (own + _DOUBTFUL_TOKENS) / self._tokens[name] + _ROW_FLOOR for name, own in self._row_sums.items()
+        }
         factors = {}
         for name, texts in self._by_token.items():
             energy = np.concatenate(texts)

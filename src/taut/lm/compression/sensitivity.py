@@ -50,7 +50,13 @@ def gradient_texts(chunks: list[list[int]], effort: Effort) -> list[list[int]]:
 
 
 def probe(
-    source: Source, kept: Collection[str], chunks: list[list[int]], effort: Effort, folder: Path, device: Device, progress: Progress
+    source: Source,
+    kept: Collection[str],
+    chunks: list[list[int]],
+    effort: Effort,
+    folder: Path,
+    device: Device,
+    progress: Progress,
 ) -> Sensitivity:
     """Fit a probe, and measure its errors on other chunks than it was fitted to, as the final error will be."""
     methods = {name: WIDTHS.probe for name in source.plan.linears() if name not in kept}
@@ -116,7 +122,11 @@ def measure_sensitivity(
             for step, passed, own in walk_back_steps(steps, original, buffers, gradients[number], device):
                 if isinstance(step, Project):
                     meter.add(step, columns_of(own, step.inputs[0]), passed)
-                if quantized and isinstance(step, _Measured) and any(linear.name not in kept for linear in step.matrices):
+                if (
+                    quantized
+                    and isinstance(step, _Measured)
+                    and any(linear.name not in kept for linear in step.matrices)
+                ):
                     _add_losses(losses, step, output_errors(step, quantized, text, own, device), passed)
                     if own is buffers and len(parts) == 1:
                         quantized.release()

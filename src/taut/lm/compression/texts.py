@@ -11,7 +11,7 @@ from taut.errors import InputError, TautWarning
 from taut.fit.rotated import Rotated
 from taut.formats.matrix import Matrix
 from taut.kernels.device import Device
-from taut.lm.calibration.built_in_text import BUILT_IN_TEXT, built_in_chunks
+from taut.lm.calibration.built_in_text import BUILT_IN_TEXT, built_in_chunks, passages_by_kind
 from taut.lm.calibration.chunks import CHUNK_TOKENS, chunks_of
 from taut.lm.calibration.sampled_text import OWN_TEXT, Openings, openings, sample_chunks
 from taut.lm.compression.effort import Effort
@@ -46,7 +46,12 @@ class Texts:
     """The calibration text and the held-out text. A file is read at once, and the rest is sampled only if needed."""
 
     def __init__(
-        self, source: Source, kept: Mapping[str, Matrix], file: Path | None, documents: list[Document] | None, effort: Effort
+        self,
+        source: Source,
+        kept: Mapping[str, Matrix],
+        file: Path | None,
+        documents: list[Document] | None,
+        effort: Effort,
     ) -> None:
         self._source, self._kept, self._effort = source, kept, effort
         self._tokenizer, self._template = _text_tools(source, needed=file is not None)
@@ -102,6 +107,9 @@ class Texts:
         return BUILT_IN_TEXT, built_in_chunks(
             self._tokenizer, self._size, HELD_OUT_CHUNKS, count, chats=bool(self._template)
         )
+
+    def passages(self) -> dict[str, list[int]]:
+        return passages_by_kind(self._tokenizer, self._template, self._size) if self._tokenizer else {}
 
     def openings(self, count: int = HELD_OUT_CHUNKS) -> list[Openings]:
         return openings(count, self._source.plan.vocabulary, self._tokenizer, self._template)

@@ -73,7 +73,9 @@ class TowerPacker:
     def most_bytes(self, method: Rotated) -> int:
         """Return an upper bound on the size of the file, if every matrix has this method."""
         blanks = {
-            name: method.blank(linear.outputs, linear.inputs, Transform(np.ones(linear.inputs, np.float32), method.block))
+            name: method.blank(
+                linear.outputs, linear.inputs, Transform(np.ones(linear.inputs, np.float32), method.block)
+            )
             for name, linear in self.linears.items()
         }
         return file_bytes(*self._with(blanks).contents())

@@ -37,6 +37,27 @@ class Continuation(str):
     """A piece of text that follows the one before it with nothing between them."""
 
 
+@contextlib.contextmanager
+def _opened(path: Path, advice: str) -> Iterator[tuple[io.BufferedReader, str]]:
+    """Yield a file's bytes, unpacked if it is compressed, and the ending that says what they hold."""
+    ending = path.suffix.lower()
+    try:
+        with contextlib.ExitStack() as stack:
+            file: io.BufferedReader = stack.enter_context(path.open("rb"))
+            if opener := _OPENERS.get(ending):
+                file, ending = stack.enter_context(opener(file)), Path(path.stem).suffix.lower()
+            yield file, ending
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as problem:
+        raise InputError(f"Cannot read {path}: {getattr(problem, 'strerror', None) or problem}. {advice}") from None
+
+
+def json_records(path: Path) -> Iterator[tuple[str, object]]:
+    """Yield the records of JSON Lines or of a JSON array, each with its location."""
+    advice = "Give JSON Lines or a JSON array, saved as UTF-8."
+    with _opened(path, advice) as (file, _), contextlib.closing(TextStream(file, path, advice)) as stream:
+        yield from json_values(stream)
+
+
 class DocumentStream:
     def __init__(self, path: Path, *, other_json_is_text: bool = False) -> None:
         """Open a file or a folder. With `other_json_is_text`, JSON in no known layout is read as text, not refused."""
@@ -82,20 +103,12 @@ class DocumentStream:
         self.omissions.add(f"These files in {self._path} were skipped", f"{path.relative_to(self._path)} ({reason})")
 
     def _file(self, path: Path) -> Iterator[Document]:
-        ending = path.suffix.lower()
-        try:
-            with contextlib.ExitStack() as stack:
-                file: io.BufferedReader = stack.enter_context(path.open("rb"))
-                if ending == ".parquet" or file.peek(5).startswith(b"PAR1\x15"):
-                    yield from self._parquet(path)
-                    return
-                if opener := _OPENERS.get(ending):
-                    file, ending = stack.enter_context(opener(file)), Path(path.stem).suffix.lower()
-                yield from self._text(stack.enter_context(contextlib.closing(TextStream(file, path, _FORMATS))), ending)
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as problem:
-            raise InputError(
-                f"Cannot read {path}: {getattr(problem, 'strerror', None) or problem}. {_FORMATS}"
-            ) from None
+        with _opened(path, _FORMATS) as (file, ending):
+            if ending == ".parquet" or file.peek(5).startswith(b"PAR1\x15"):
+                yield from self._parquet(path)
+                return
+            with contextlib.closing(TextStream(file, path, _FORMATS)) as stream:
+                yield from self._text(stream, ending)
 
     def _text(self, stream: TextStream, ending: str) -> Iterator[Document]:
         start = stream.peek().lstrip()

@@ -1,0 +1,171 @@
+"""Define `taut eval`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from taut.cli import options
+from taut.cli.options import Folder, Json, Threads
+from taut.cli.output import print_json, print_rows
+from taut.errors import InputError
+from taut.kernels.choice import choose_device
+from taut.lm.generate.cache_settings import IN_MEMORY, CacheSettings, open_engine, open_offloading, read_settings
+from taut.lm.generate.engine import Engine
+from taut.lm.models.source import Source, open_source
+from taut.lm.text.prompts import Prompts
+from taut.report.meaning import kl_in_words
+from taut.report.terminal import note, progress_display
+from taut.store.hub import as_path
+
+if TYPE_CHECKING:
+    from taut.lm.state.kvtc import Codec
+
+
+def prompt_codec(source: Source, engine: Engine, settings: CacheSettings) -> "Codec | None":
+    """Return the prompt cache's codec, if there is one, without opening the user's prompt cache."""
+    offloading = open_offloading(source, engine, replace(settings, store=settings.store and IN_MEMORY))
+    return offloading.codec if offloading else None
+
+
+def evaluate(
+    folder: Folder,
+    text: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="The text, data set or folder to score. Do not use the calibration text."),
+    ] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL",
+            help="The model to compare with, usually the original.  [default: DIR with a full f16 KV cache]",
+        ),
+    ] = None,
+    chunks: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="The number of chunks to score.  [default: up to 16, or 4 if --context is over 512]"
+        ),
+    ] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(
+            metavar="TOKENS", help="The length of each chunk. At most its last 255 tokens are scored.  [default: 512]"
+        ),
+    ] = None,
+    needles: Annotated[
+        int | None, typer.Option(metavar="N", help="Also run a needle-in-a-haystack test with this many needles.")
+    ] = None,
+    questions: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Multiple-choice questions or last words to predict, as JSON Lines."),
+    ] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Ask only the first N questions.")] = None,
+    kv: options.Kv = "f16",
+    kv_budget: options.KvBudget = None,
+    kv_policy: options.KvPolicy = None,
+    kv_store: options.KvStore = None,
+    threads: Threads = None,
+    device: options.Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Measure KL divergence and perplexity on your text, or count the answers that change on your questions.
+
+    This compares the model's next-token predictions with those of --reference, as llama-perplexity does. A KL
+    divergence of 0 means that they are identical. Without --reference, it measures the loss that the --kv options add,
+    or else only the perplexity and the accuracy.
+    """
+    from taut.lm.measure import answers, evaluation
+    from taut.lm.measure.needles import hide_needles, needles_found
+    from taut.lm.measure.questions import read_questions
+
+    if text is None and questions is None:
+        raise InputError("There is nothing to score. Give --text, --questions or both.")
+    _require("--text", text, chunks=chunks, context=context, needles=needles, kv_store=kv_store)
+    _require("--questions", questions, limit=limit)
+    chosen, settings = choose_device(device, threads), read_settings(kv, kv_budget, kv_policy, kv_store)
+    path = None if text is None else as_path("--text", text)
+    asked = [] if questions is None else read_questions(as_path("--questions", questions), limit)
+    source = open_source(folder)
+    other = source if reference is None else open_source(reference)
+    scored = evaluation.read_chunks(source, other, path, chunks, context) if path else []
+    encoded = [answers.encode_questions(asked, each) for each in (source, other)] if asked else []
+    if scored and settings.budget and settings.budget >= len(scored[0]) - 1:
+        note(
+            f"Warning: Chunks of {len(scored[0]):,} tokens fit in the budget of {settings.budget:,}, so nothing is "
+            "evicted. Give a longer --context."
+        )
+    haystack = None if needles is None else hide_needles(Prompts(source), scored[0], needles)
+    engine, is_alone = (
+        open_engine(source, chosen, settings),
+        reference is None and settings.is_lossless and not haystack,
+    )
+    baseline, codec = (
+        None if is_alone else Engine(other.plan, other.weights, chosen),
+        prompt_codec(source, engine, settings),
+    )
+    facts: dict[str, Any] = {}
+    with progress_display() as progress:
+        if scored and baseline:
+            expected = partial(evaluation.log_probabilities, baseline)
+            quality = evaluation.score(engine, expected, scored, partial(progress, "Scoring"), codec)
+            facts = asdict(quality) | {"context": len(scored[0]), "cache": str(settings)}
+        elif scored:
+            perplexity, tokens = evaluation.perplexity_of(engine, scored, partial(progress, "Scoring"))
+            facts = {"perplexity": perplexity, "scored_tokens": tokens, "context": len(scored[0])}
+        if haystack and baseline:
+            subjects = evaluation.Subject(engine, codec), evaluation.Subject(baseline)
+            facts["needles"] = needles
+            facts["needles_found"] = needles_found(subjects[0], haystack, partial(progress, "Needles"))
+            facts["reference_needles_found"] = needles_found(
+                subjects[1], haystack, partial(progress, "Needles (reference)")
+            )
+        if encoded:
+            ours = answers.answer_questions(engine, encoded[0], partial(progress, "Answering"))
+            theirs = baseline and answers.answer_questions(
+                baseline, encoded[1], partial(progress, "Answering (reference)")
+            )
+            facts |= answers.summarize(ours, theirs)
+    if as_json:
+        return print_json(facts)
+    print_rows([*(_text_rows(facts) if scored else []), *(_question_rows(facts) if asked else [])])
+
+
+def _require(needed: str, given: object, **dependents: object) -> None:
+    for name, value in dependents.items():
+        if given is None and value is not None:
+            raise InputError(
+                f"--{name.replace('_', '-')} applies to {needed}, which is not given. Give both, or neither."
+            )
+
+
+def _text_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    scored = "Scored on", f"{facts['scored_tokens']:,} tokens, at the ends of chunks of {facts['context']:,}"
+    if "kl" not in facts:
+        yield from [("Perplexity", f"{facts['perplexity']:.3f}"), scored]
+        return
+    yield "KL divergence", f"{facts['kl']:.5f} +/- {facts['kl_standard_error']:.5f} nats"
+    yield "In words", kl_in_words(facts["kl"])
+    yield "Top-1 agreement", f"{facts['top1_agreement']:.1%}"
+    yield "Perplexity", f"{facts['perplexity']:.3f} (reference: {facts['reference_perplexity']:.3f})"
+    yield from [scored, ("KV cache", facts["cache"])]
+    if "needles" in facts:
+        yield (
+            "Needles found",
+            f"{facts['needles_found']} of {facts['needles']} (reference: {facts['reference_needles_found']})",
+        )
+
+
+def _question_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    accuracy = f"{facts['accuracy']:.1%} of {facts['questions']:,} questions"
+    if "changed_answers" not in facts:
+        yield "Accuracy", accuracy
+        return
+    yield "Accuracy", f"{accuracy} (reference: {facts['reference_accuracy']:.1%})"
+    changed = f"{facts['changed_answers']:,} ({facts['changed_answers'] / facts['questions']:.1%})"
+    yield (
+        "Changed answers",
+        f"{changed}: {facts['now_wrong']:,} from right to wrong, {facts['now_right']:,} from wrong to right",
+    )
