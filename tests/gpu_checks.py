@@ -4,6 +4,7 @@ A check takes a device and yields comparisons. It needs neither the C++ extensio
 """
 
 import dataclasses
+import re
 from functools import partial
 from typing import NamedTuple
 
@@ -89,7 +90,7 @@ MATRICES = {
         for name, dtype in [("bf16", BF16), ("fp16", np.float16), ("fp32", np.float32)]
     },
     "lossless, mostly outliers": _any_bits,
-    **{name: make for name, make in packed.KINDS.items() if "cubic" not in name and name != "1 bit"},
+    **{name: make for name, make in packed.KINDS.items() if not re.search(r"cubic|1 bit|trellis \d", name)},
 }
 
 

@@ -22,7 +22,7 @@ def test_compress_shows_progress_and_ends_with_the_report(original, tmp_path):
 def test_info_as_json(original, compressed):
     before, after = (json.loads(output("info", folder, "--json")) for folder in (original, compressed))
     assert (before["report"], list(before["weights_by_format"])) == (None, ["float32"])
-    assert (after["report"]["recipe"], next(iter(after["weights_by_format"]))) == ("q4", "4-bit codes")
+    assert (after["report"]["recipe"], next(iter(after["weights_by_format"]))) == ("t4", "4-bit trellis codes")
     assert after["folder_bytes"] == after["report"]["folder_bytes"]
 
 

@@ -24,7 +24,8 @@ USUAL_ALIGNED = [
     *(f"aligned product, {bits} bits" for bits in range(2, 9)),
     *(f"aligned product, {name}" for name in ("stepped", "shifted 4", "4-bit pairs", "masked 4", "masked bf16")),
     *(f"aligned product, {name}" for name in ("4 bits f32", "3 bits nested", "lossless", "bf16", "fp32")),
-    *(f"aligned look-up, {name}" for name in ("4 bits", "6 bits", "lossless")),
+    *(f"aligned look-up, {name}" for name in ("4 bits", "6 bits", "lossless", "trellis")),
+    "aligned product, trellis",
     "aligned transform",
     "aligned decoding",
 ]

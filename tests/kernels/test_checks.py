@@ -53,9 +53,10 @@ def program(compressed):
 
 
 def test_every_view_is_checked(program):
+    widths = [int(record.numbers["width"]) for record in program if record.kind == "buffer"]
     for index, record in enumerate(program):
         for at, (buffer, offset, width) in enumerate(record.views):
-            for bad in [(999, offset, width), (buffer, -1, width), (buffer, offset + 1, width)]:
+            for bad in [(999, offset, width), (buffer, -1, width), (buffer, widths[buffer] - width + 1, width)]:
                 changed = replace(record, views=[*record.views[:at], bad, *record.views[at + 1 :]])
                 with pytest.raises(ValueError, match="view"):
                     choose_cpu().compile([*program[:index], changed, *program[index + 1 :]])

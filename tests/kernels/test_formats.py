@@ -21,6 +21,7 @@ from taut.formats.lossless import LosslessMatrix
 from taut.formats.numbers import bipolar_levels
 from taut.formats.tiles import RUN_PADDING, pack_codes
 from taut.formats.transform import pad_columns
+from taut.formats.trellis import stored_order
 from taut.graph.values import Linear
 from taut.kernels.cpu import Cpu, supported_tiers
 from taut.store.dtypes import BF16, widen
@@ -187,7 +188,7 @@ def test_damaged_arrays_are_refused_or_read_within_their_bounds(cpu, kind):
     random = np.random.default_rng(0)
     matrix, x = KINDS[kind](random, 40, 70), np.ones((6, 70), np.float32)
     whole = product(cpu, matrix).native(x)
-    first_stored = np.argsort(matrix.sources)[:3] if kind == "trellis" else slice(8)
+    first_stored = stored_order(matrix.widths)[:3] if kind == "trellis" else slice(8)
     for name, array in vars(matrix).items():
         for byte in (0, 255, random.integers(256)) if isinstance(array, np.ndarray) else ():
             damaged = array.copy()

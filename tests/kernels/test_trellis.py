@@ -1,5 +1,6 @@
 """The trellis search, extreme inputs and bad records. test_formats.py checks the products."""
 
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -94,6 +95,12 @@ def test_a_row_whose_scale_holds_only_its_width_is_zero(cpu):
     found = product(cpu, matrix).native(np.ones((1, 40), np.float32))[0]
     assert not found[::2].any() and not matrix.decode()[::2].any()
     assert found[1::2].all()
+
+
+def test_a_pickle_holds_the_codes_once():
+    matrix = trellis(np.random.default_rng(0), 200, 400)
+    expected, pickled = matrix.decode(), pickle.dumps(matrix)
+    assert len(pickled) < 1.2 * matrix.nbytes and np.array_equal(pickle.loads(pickled).decode(), expected)
 
 
 def test_damaged_fields_are_refused():

@@ -129,7 +129,7 @@ def test_a_size_that_holds_every_bit_loses_none(tmp_path):
 def test_bits_go_to_the_matrices_that_matter(text, tmp_path):
     model = tiny.build()
     model.model.layers[0].mlp.down_proj.weight *= 1e-3
-    taut.compress(tiny.save(model, tmp_path / "model"), tmp_path / "out", bits=7, calibration=text)
+    taut.compress(tiny.save(model, tmp_path / "model"), tmp_path / "out", bits=7.5, calibration=text)
     found = widths(tmp_path / "out")
     assert {found[f"model.layers.0.mlp.{name}_proj"] for name in ("gate", "up", "down")} == {2}
     assert min(found[f"model.layers.1.mlp.{name}_proj"] for name in ("gate", "up", "down")) >= 4
@@ -232,7 +232,7 @@ def test_sensitivity_is_not_measured_on_the_scored_text(original, text, tmp_path
 
     def watch(module, name, seen):
         real = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *given: seen.extend(given[2]) or real(*given))
+        monkeypatch.setattr(module, name, lambda *given, **named: seen.extend(given[2]) or real(*given, **named))
 
     watch(compressor, "fit_model", fits)
     watch(sensitivity, "measure_sensitivity", measured)

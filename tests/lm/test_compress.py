@@ -43,7 +43,7 @@ def test_the_report_describes_the_files_on_disk(original, tmp_path):
 def test_scored_text_is_never_calibrated_on(original, tmp_path, monkeypatch, text):
     seen = {}
     write, compare = compressor.fit_model, compressor.compare
-    monkeypatch.setattr(compressor, "fit_model", lambda *given: seen.update(fitted=given[2]) or write(*given))
+    monkeypatch.setattr(compressor, "fit_model", lambda *a, **k: seen.update(fitted=a[2]) or write(*a, **k))
     monkeypatch.setattr(compressor, "compare", lambda *given: seen.update(scored=given[2]) or compare(*given))
     (tmp_path / "text").write_text(text or "")
     report = taut.compress(original, tmp_path / "out", calibration=text and tmp_path / "text")

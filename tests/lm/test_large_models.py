@@ -75,7 +75,7 @@ def test_a_model_without_room_to_sample_takes_the_built_in_text_and_resumes_with
         expected = taut.compress(original, tmp_path / "whole")
     with pytest.warns(taut.TautWarning, match="built-in text"), pytest.raises(KeyboardInterrupt):
         taut.compress(original, tmp_path / "out", progress=interrupt)
-    assert stages == {"Checking the weights", "Compressing"}
+    assert stages == {"Checking the weights", "Measuring sensitivity", "Compressing"}
     limit_memory(monkeypatch, 10**10)
     report = taut.compress(original, tmp_path / "out")
     assert report.calibration == report.held_out == "taut's built-in text"

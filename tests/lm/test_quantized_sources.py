@@ -65,7 +65,11 @@ def test_four_bit_experts_are_kept_and_the_rest_is_compressed(tmp_path, text, wi
     assert stored({name: after.weights.packed[name] for name in weights}) == stored(
         {name: before.weights.packed[name] for name in weights}
     )
-    assert all(m.label.endswith("-bit codes") for name, m in after.weights.packed.items() if name not in weights)
+    assert all(
+        m.label.endswith(("-bit codes", "trellis codes"))
+        for name, m in after.weights.packed.items()
+        if name not in weights
+    )
     assert report.source_format.startswith("modelopt: 18 matrices (") and report.source_format.endswith("bit for bit")
     assert report.folder_bytes <= wish.get("size", np.inf)
     assert 0 < report.kl <= wish.get("max_kl", 0.2)
@@ -93,9 +97,9 @@ def test_gpt_oss_keeps_its_experts(tmp_path, text):
     assert np.median(np.linalg.norm(found - expected.numpy(), axis=1) / expected.norm(dim=1).numpy()) < 0.05
     report = taut.compress(folder, tmp_path / "out", calibration=text)
     packed = open_source(tmp_path / "out").weights.packed
-    assert report.recipe == "q4"
+    assert report.recipe == "t4"
     assert all(np.array_equal(packed[name].decode(), values) for name, values in weights.items())
-    assert packed["lm_head"].label == "5-bit codes"
+    assert packed["lm_head"].label == "trellis codes"
     experts = taut.nn.load(tmp_path / "out").model.layers[0].mlp.experts
     assert np.array_equal(
         experts.down_proj[3].kernel.matrix.decode(), weights["model.layers.0.mlp.experts.down_proj.3"]

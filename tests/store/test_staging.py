@@ -83,7 +83,7 @@ def test_two_runs_side_by_side_do_not_clear_each_other_away(tmp_path):
 def test_a_full_disk_leaves_the_old_model_and_the_finished_steps(original, compressed, copy):
     folder = copy(compressed)
     before = contents(folder)
-    limited = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (30000, 30000)); import taut.__main__"
+    limited = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (40000, 40000)); import taut.__main__"
     command = [sys.executable, "-B", "-c", limited, "compress", original, "-o", folder, "--force"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1

@@ -124,9 +124,8 @@ def evaluate(
             )
         if encoded:
             ours = answers.answer_questions(engine, encoded[0], partial(progress, "Answering"))
-            theirs = baseline and answers.answer_questions(
-                baseline, encoded[1], partial(progress, "Answering (reference)")
-            )
+            advance = partial(progress, "Answering (reference)")
+            theirs = answers.answer_questions(baseline, encoded[1], advance) if baseline else None
             facts |= answers.summarize(ours, theirs)
     if as_json:
         return print_json(facts)

@@ -86,7 +86,7 @@ def search_rings(targets: np.ndarray, grid: TrellisGrid) -> np.ndarray:
 
     seam = search(range(-overlap, overlap), np.zeros((len(rings), states)), None)[:, overlap] % states
     choices = levels[:, search(range(targets.shape[1]), np.where(np.arange(states) == seam[:, None], 0, np.inf), seam)]
-    return np.take_along_axis(choices, np.abs(choices - targets).argmin(axis=0)[None], axis=0)[0]
+    return np.asarray(np.choose(np.abs(choices - targets).argmin(axis=0), choices))
 
 
 def search_trellis(weights: np.ndarray, grid: TrellisGrid, feedback: Feedback) -> np.ndarray:

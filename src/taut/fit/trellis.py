@@ -85,8 +85,9 @@ class Trellis(Method):
                 tiles = found[own[0] :][: len(own) + -len(own) % TILE_OUTPUTS]  # A ring's padding has codes too.
                 codes.append(GRIDS[bits].pack(tiles).reshape(-1, 64))
         stored_mean = DenseMatrix.of(mean[None]) if has_mean(*weights.shape) else None
+        outputs, inputs = weights.shape
         return TrellisMatrix(
-            *weights.shape, (*GRIDS.values(),), scale, np.concatenate(codes), row_scales, transform, stored_mean
+            outputs, inputs, (*GRIDS.values(),), scale, np.concatenate(codes), row_scales, transform, stored_mean
         )
 
     def _prepare(self, site: Site) -> tuple[Transform, Feedback]:
@@ -115,7 +116,7 @@ def has_mean(outputs: int, inputs: int) -> bool:
 
 def _mean_row(weights: np.ndarray, site: Site) -> np.ndarray:
     def find() -> np.ndarray:
-        return floats(sum(slab.sum(axis=0, dtype=np.float64) for _, slab in slabs(weights)) / np.float64(len(weights)))
+        return floats(np.sum([slab.sum(axis=0, dtype=np.float64) for _, slab in slabs(weights)], axis=0) / len(weights))
 
     return (
         site.share((_mean_row, id(weights)), find)

@@ -1,7 +1,7 @@
 """Define trellis codes, with a bit width and a scale for each row. docs/formats.md describes the bytes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -98,6 +98,10 @@ class Band(GroupedMatrix):
         codes_shape, scales_shape = grid.shapes(outputs, inputs)
         ones = np.broadcast_to(np.float16(1), scales_shape)
         return cls(outputs, inputs, grid, scale, codes.reshape(codes_shape), ones, transform)
+
+    @property
+    def label(self) -> str:
+        return f"{self.grid.bits}-bit trellis codes" if self.grid.table else super().label
 
     @property
     def nbytes(self) -> int:
@@ -201,6 +205,10 @@ class TrellisMatrix(Matrix, layout="trellis-16x32"):
             bands.append(Band.of(height, grids[bits], self.scale, self.codes[start : start + lines], self.transform))
             start += lines
         return bands
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the bands, which a pickle would hold as a second copy of the codes."""
+        return {own.name: getattr(self, own.name) for own in fields(self)}
 
     @cached_property
     def sources(self) -> np.ndarray:

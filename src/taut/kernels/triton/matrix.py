@@ -88,7 +88,7 @@ class GpuMatrix:
             ROWS=tile_rows,
             num_warps=4 if is_few else 8,
             num_stages=3,
-            **(ALL_REGISTERS if self._arguments["BITS"] == 7 else {}),
+            **(ALL_REGISTERS if self._arguments["BITS"] == 7 or self._arguments["SOURCE"] is products.TRELLIS else {}),
         )
         if splits > 1:
             torch.sum(parts, 0, out=y)

@@ -22,7 +22,7 @@ from taut.formats.trellis import Band
 from taut.kernels.triton import products
 from taut.store.dtypes import BF16, to_bf16
 
-_INTEGER_STEP, _FLOAT_STEP, _MASKED_STEP, _PAIRS_STEP = 128, 64, 64, 32
+_INTEGER_STEP, _FLOAT_STEP, _MASKED_STEP, _PAIRS_STEP, _TRELLIS_STEP = 128, 64, 64, 32, 64
 _EXPONENT_WINDOW = 15
 
 
@@ -123,7 +123,7 @@ def _grouped(matrix: GroupedMatrix) -> Repacked:
 
 def _band(band: Band) -> Repacked:
     grid = band.grid
-    repacked = Repacked.of(products.TRELLIS if grid.table else products.CODES, band.inputs, _INTEGER_STEP)
+    repacked = Repacked.of(products.TRELLIS if grid.table else products.CODES, band.inputs, _TRELLIS_STEP)
     repacked.arithmetic, repacked.scale, repacked.bits = "int8", band.scale, grid.bits
     repacked.group_chunks = grid.group // repacked.step
     if grid.table:

@@ -18,8 +18,8 @@ OWN_TEXT = "the model's own text"  # Reports give this as the origin of sampled 
 _KV_CACHE_BYTES = 2_000_000_000
 # A text of "any" kind starts from a random token, which reaches what a model knows and the openings leave out. The
 # length is a prime, so that texts taken at even steps still have every kind.
-_MIX = ("prose", "chat", "code", "languages", "prose", "mathematics", "chat", "any")
-_MIX += ("prose", "code", "chat", "languages", "prose")
+_MIX = ["prose", "chat", "code", "languages", "prose", "mathematics", "chat", "any"]
+_MIX += ["prose", "code", "chat", "languages", "prose"]
 _TEXTS_A_CHUNK = 2  # Short texts cover more subjects, and more of them fit in a batch.
 _OPENINGS_A_TEXT = 3  # A text that ends early goes on with another opening.
 Openings = list[list[int]]

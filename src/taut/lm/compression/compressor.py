@@ -240,28 +240,29 @@ class LanguageModelCompressor(Compressor[FittedModel]):
     def probe_losses(self, work: Path) -> dict[str, float]:
         chunks = self.calibration_chunks(work)
         found = probe(self.source, self._kept, chunks, self._effort, work / "probe", self.device.host, self.progress)
-        found.importances.save(work / _IMPORTANCES)
+        Importances(found.importances.rows).save(work / _IMPORTANCES)
         return found.losses
 
     def importances(self, work: Path) -> Mapping[str, np.ndarray]:
-        return self._measured_importances(
-            self.source, work / _IMPORTANCES, gradient_texts(self.calibration_chunks(work), self._effort)
-        ).rows
+        self.calibration_chunks(work)
+        return self._importances(self.source, work / _IMPORTANCES, of_tokens=False).rows
 
-    def _measured_importances(self, source: Source, path: Path, texts: list[list[int]]) -> Importances:
+    def _importances(self, source: Source, path: Path, *, of_tokens: bool) -> Importances:
+        """Measure the rows on a few texts, or both rows and tokens on all of them, unless `path` has that already."""
+        chunks, advance = self.texts.fitting.chunks, partial(self.progress, "Measuring sensitivity")
         if not path.exists():
-            advance = partial(self.progress, "Measuring sensitivity")
-            measure_sensitivity(source, None, texts, self.device.host, advance).importances.save(path)
-        return Importances.load(path).with_vocabulary(source.plan, self.texts.fitting.chunks)
+            texts = chunks if of_tokens else gradient_texts(chunks, self._effort)
+            found = measure_sensitivity(source, None, texts, self.device.host, advance).importances
+            (found if of_tokens else Importances(found.rows)).save(path)
+        return Importances.load(path).with_vocabulary(source.plan, chunks)
 
-    def _importances_for(self, assignment: Assignment, source: Source, rewritten: str, work: Path) -> Importances:
-        """Return what the effort calls for. `rewritten` names the source, if it is no longer the original."""
-        chunks, methods = self.texts.fitting.chunks, assignment.methods.values()
+    def _importances_for(self, assignment: Assignment, source: Source, prefix: str, work: Path) -> Importances:
+        """Return what the effort calls for. A source that has been rewritten has a `prefix` for its files."""
+        methods = assignment.methods.values()
         if self._effort.fits_model_output and any(method.only_rounds for method in methods):
-            return self._measured_importances(source, work / f"{rewritten}all-{_IMPORTANCES}", chunks)
+            return self._importances(source, work / f"{prefix}all-{_IMPORTANCES}", of_tokens=True)
         if (self._effort.ranks_rows or assignment.is_budget) and any(method.needs_importance for method in methods):
-            texts = gradient_texts(chunks, self._effort)
-            return Importances(self._measured_importances(source, work / f"{rewritten}{_IMPORTANCES}", texts).rows)
+            return self._importances(source, work / f"{prefix}{_IMPORTANCES}", of_tokens=False)
         return Importances()
 
     def fit(self, assignment: Assignment, work: Path, suffix: str = "") -> FittedModel:

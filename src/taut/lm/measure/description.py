@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from taut.formats.trellis import TrellisMatrix
 from taut.graph.recurrent import Recurrent
 from taut.kernels.arena import HostArena
 from taut.kernels.device import PAGE_SLOTS
@@ -22,7 +23,9 @@ def describe(source: Source) -> dict[str, Any]:
     plan = source.plan
     formats: Counter[str] = Counter()
     for linear in plan.linears().values():
-        formats[source.weights.matrix(linear).label] += linear.outputs * linear.inputs
+        matrix = source.weights.matrix(linear)
+        for part in matrix.bands if isinstance(matrix, TrellisMatrix) else [matrix]:
+            formats[part.label] += part.outputs * part.inputs
     fetch_for_transformers(source)
     towers = open_towers(source) or Towers({}, {})
     for matrix in towers.matrices.values():
