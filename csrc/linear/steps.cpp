@@ -72,7 +72,7 @@ void add_matrix(Executor& executor, const Record& record) {
 }
 
 // The table is the record's matrices, one above the other. If its rows are stored sorted, "sources" has the place of
-// each, "scales" its factor, and "mean" may be a row that is added to all.
+// each, "scales" its factor, and "mean" may be a row that is added to all whose factor is not zero.
 void add_embed(Executor& executor, const Record& record) {
     executor.require_whole_batch(record);
     Matrices& matrices = executor.state<Matrices>();
@@ -102,7 +102,7 @@ void add_embed(Executor& executor, const Record& record) {
         float* values = executor.at(output, row, worker);
         band->look_up(band->matrix, band->transform, place, scales ? scales[index] * factor : factor, values,
                       executor.scratch()[worker]);
-        for (int at = 0; mean && at < output.width; ++at) values[at] += mean[at] * factor;
+        for (int at = 0; mean && (!scales || scales[index]) && at < output.width; ++at) values[at] += mean[at] * factor;
     });
 }
 

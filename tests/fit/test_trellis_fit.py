@@ -15,6 +15,7 @@ from taut.fit.trellis import Trellis
 from taut.fit.trellis_tables import ERRORS
 from taut.formats.decoding import decoded_slabs
 from taut.formats.trellis import WIDTHS
+from taut.graph.packed_operator import PackedOperator
 from taut.kernels.cpu import Cpu, choose_cpu
 from taut.store import slabs
 
@@ -73,6 +74,15 @@ def test_the_mean_row_of_an_embedding_costs_no_precision():
     weights = normal(1100, 64)
     shifted = fitted(Trellis(3), weights + 5 * normal(1, 64, seed=1))
     assert squared_error(shifted, weights + 5 * normal(1, 64, seed=1)) < 1.1 * ERRORS[3]
+
+
+def test_the_zero_rows_of_an_embedding_stay_zero_and_equal_rows_keep_their_mean(cpu):
+    weights = normal(1100, 64) + 1
+    weights[[3, 1099]] = 0
+    operator = PackedOperator(fitted(Trellis(4), weights), cpu)
+    for found in (operator.matrix.decode(), operator.decode_rows(np.arange(1100)), operator.multiply(weights[:2]).T):
+        assert np.flatnonzero(~found.any(axis=1)).tolist() == [3, 1099]
+    np.testing.assert_allclose(fitted(Trellis(4), np.ones((1100, 64), np.float32)).decode(), 1, rtol=1e-3)
 
 
 def test_one_huge_weight_is_not_clipped():

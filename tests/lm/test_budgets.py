@@ -18,6 +18,7 @@ from taut.lm.compression import compressor, sensitivity
 from taut.lm.compression.rewrites import slicing
 from taut.lm.compression.sensitivity import measure_sensitivity, run_steps
 from taut.lm.models.source import open_source
+from taut.recipes.allocator import SCALAR_OPTIONS, Allocator, Widths
 from taut.sizes import parse_size
 from taut.store.workspace import workspace
 
@@ -93,6 +94,14 @@ def test_a_folder_fills_its_size_and_never_passes_it(original, text, tmp_path):
     for size in sizes:
         assert size - 6000 < sum(path.stat().st_size for path in (tmp_path / str(size)).iterdir()) <= size
     assert reports[0].kl > 2 * reports[1].kl > 4 * reports[2].kl
+
+
+def test_the_smallest_size_is_met_where_both_codes_have_arrays_of_one_size(text, tmp_path):
+    source = tiny.save(tiny.build(hidden_size=128, intermediate_size=256, num_hidden_layers=1), tmp_path / "model")
+    model = compressor.LanguageModelCompressor(open_source(source), text, choose_cpu(), lambda *_: None)
+    plain = Widths(dict.fromkeys(SCALAR_OPTIONS, 1.0), SCALAR_OPTIONS[2])
+    size = Allocator(model.inventory(), plain, model.folder_bytes).least_bytes
+    assert taut.compress(source, tmp_path / "out", size=size, calibration=text).folder_bytes <= size
 
 
 def test_a_size_is_spent_on_weights_and_not_on_the_tokenizers_indentation(original, copy, text, tmp_path):

@@ -33,11 +33,13 @@ def ignore(_):
 
 def test_the_openings_have_every_kind_and_none_is_scored(original):
     prompts = Prompts(open_source(original))
-    starts = openings(26, tiny.VOCABULARY, prompts.tokenizer, prompts.template)
+    starts = openings(68, tiny.VOCABULARY, prompts.tokenizer, prompts.template, 4)
     firsts = [prompts.tokenizer.decode(own[0]) for own in starts]
-    assert starts[:8] == openings(4, tiny.VOCABULARY, prompts.tokenizer, prompts.template)
+    assert starts[:8] == openings(4, tiny.VOCABULARY, prompts.tokenizer, prompts.template, 4)
+    assert not any(opening in own for held in starts[:8] for opening in held if len(opening) > 1 for own in starts[8:])
+    assert [first[:6] for first in firsts[1:8:2]] == ["The Ba", "[user]", "import", "Die St"], "these are scored"
     assert len({*firsts}) > 48
-    for sign in ("The Battle", "[user]", "import ", "Theorem", "Die Stadt", "长江"):
+    for sign in ("The Battle", "[user]", "import ", "Problem", "Die Stadt", "长江"):
         assert any(first.startswith(sign) for first in firsts), sign
     passages = passages_by_kind(prompts.tokenizer, prompts.template, 512)
     assert {*passages} == {"prose", "code", "mathematics", "other languages", "chat"}
@@ -52,6 +54,15 @@ def test_a_text_that_ends_goes_on_with_another_opening_whatever_the_batch(origin
     assert chunks[0][:2] + chunks[0][3:6] + chunks[0][21:24:2] == [5, 6, 7, 8, 9, 10, 11]
     assert chunks[0] != chunks[1]
     assert sample_chunks(engine, starts, range(tiny.VOCABULARY), 41, ignore, room=1) == chunks
+
+
+def test_a_long_system_prompt_leaves_room_for_the_conversation(original, copy):
+    tiny.save_tokenizer(folder := copy(original), template="[system]" + "Be kind. " * 60 + tiny.TEMPLATE)
+    source = open_source(folder)
+    prompts, engine = Prompts(source), Engine(source.plan, source.weights, choose_cpu())
+    starts = openings(1, tiny.VOCABULARY, prompts.tokenizer, prompts.template)
+    assert "[assistant]" in prompts.tokenizer.decode(sample_chunks(engine, starts, (), 160, ignore)[0])
+    assert "[assistant]" in prompts.tokenizer.decode(passages_by_kind(prompts.tokenizer, prompts.template, 512)["chat"])
 
 
 def test_a_row_that_nothing_reads_is_unimportant(tmp_path):
@@ -125,8 +136,9 @@ def test_each_effort_runs_its_stages_and_high_resumes_to_the_same_bytes(model_ty
 def test_an_effort_that_cannot_be_used_is_named(original, tmp_path):
     with pytest.raises(taut.InputError, match="effort is 'max'; expected one of quick, normal, high"):
         taut.compress(original, tmp_path / "out", effort="max")
-    with pytest.warns(taut.TautWarning, match="the effort changes nothing"):
-        taut.compress(original, tmp_path / "out", recipe="lossless", effort="high")
+    for recipe in ("lossless", "nf4"):
+        with pytest.warns(taut.TautWarning, match=f"For {recipe}, the effort changes nothing"):
+            taut.compress(original, tmp_path / recipe, recipe=recipe, effort="high")
     other = shutil.copytree(original, tmp_path / "other")
     tiny.edit_json(other / "config.json", model_type="bert", architectures=["BertModel"])
     status, _, errors = command("compress", other, "-o", tmp_path / "bert", "--effort", "quick")

@@ -13,7 +13,7 @@ from scipy.special import log_softmax
 import taut
 from taut.kernels.cpu import choose_cpu
 from taut.lm.generate.engine import Engine
-from taut.lm.measure.answers import Answer, answer_questions, encode_questions, summarize
+from taut.lm.measure.answers import Answer, answer_questions, encode_for_both, encode_questions, summarize
 from taut.lm.measure.questions import Question, read_questions
 from taut.lm.models.source import open_source
 
@@ -34,11 +34,12 @@ def test_the_usual_layouts_give_the_same_question(tmp_path):
         {"question": "Why? ", "choices": ["a", " b"], "answer": "B"},
         {"query": "Question: Why?", "choices": ["a", "b"], "gold": 1},
         {"question": "Why?", "choices": {"text": ["a", "b"], "label": ["1", "2"]}, "answerKey": "2"},
+        {"question": "Why?", "choices": {"text": ["a", "b"], "label": [1, 2]}, "answerKey": 2},
     ]
     (tmp_path / "q.json.gz").write_bytes(gzip.compress(json.dumps(layouts, indent=2).encode("utf-8-sig")))
     for path in (written(tmp_path / "q.jsonl", layouts), tmp_path / "q.json.gz"):
         found = [(own.prompt, own.choices, own.right) for own in read_questions(path, None)]
-        assert found == [("Question: Why?\nAnswer:", (" a", " b"), 1)] * 4
+        assert found == [("Question: Why?\nAnswer:", (" a", " b"), 1)] * 5
     assert len(read_questions(path, 3)) == 3
     with pytest.warns(taut.TautWarning, match="not used: passage"):
         read_questions(written(tmp_path / "more.jsonl", [layouts[0] | {"passage": "Once", "id": 7}]), None)
@@ -86,6 +87,30 @@ def test_a_continuation_is_right_only_if_every_token_is_the_top_one(original):
     assert answer_questions(engine, [each], lambda _: None) == [Answer(top, True)]
     each.choices[0][1] ^= 1
     assert answer_questions(engine, [each], lambda _: None) == [Answer(top[:2], False)]
+
+
+@pytest.mark.parametrize(
+    ("context", "ending", "whole"),
+    [
+        ("He said,", "no", "He said, no"),
+        ("a ", "b", "a b"),
+        ("我喜欢", "你", "我喜欢你"),
+        ("f(", "x)", "f(x)"),
+        ("if x:\n", "  y", "if x:\n  y"),
+    ],
+)
+def test_a_continuation_gets_a_space_only_between_words(tmp_path, context, ending, whole):
+    (question,) = read_questions(written(tmp_path / "q", [{"context": context, "continuation": ending}]), None)
+    assert question.prompt + question.choices[0] == whole
+
+
+def test_a_reference_with_other_tokens_is_refused(original, copy):
+    other = copy(original)
+    described = json.loads((other / "tokenizer.json").read_text())
+    described["model"]["vocab"] |= {"x": described["model"]["vocab"]["y"], "y": described["model"]["vocab"]["x"]}
+    (other / "tokenizer.json").write_text(json.dumps(described))
+    with pytest.raises(taut.InputError, match="different tokens"):
+        encode_for_both([Question("here", "a", (" x",))], open_source(original), open_source(other))
 
 
 def test_changed_answers_are_counted_in_both_directions():

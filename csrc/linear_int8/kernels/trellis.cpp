@@ -1,7 +1,6 @@
 // The storage "trellis" has codes of 2 to 6 bits, and a weight's level also depends on the codes that follow its own.
 // Bytes:  up to four lines of a unit hold a bit stream for each of their byte positions. It runs on into the first
-// line,
-//         two bytes further along within 16. Any further lines hold plain bits. docs/formats.md has the details.
+//         line, two bytes further along within 16. Any further lines hold plain bits. docs/formats.md has the details.
 // Speed:  a level is the sum of two 16-entry look-ups, and each nibble of the stream serves two weights.
 // Twin:   taut.formats.trellis.TrellisGrid.levels_of.
 #include "linear_int8/kernels/grouped.h"

@@ -1,5 +1,5 @@
 // Puts the outputs of a trellis matrix back in their order, and scales each. The input has them in bands, by falling
-// width, and the lowest bits of an output's fp16 scale name its band. A subnormal scale counts as zero.
+// width, and the lowest bits of an output's fp16 scale name its band. A subnormal scale makes its output zero.
 // Speed:  a band keeps its outputs' order, so each vector of outputs takes a run of consecutive floats from each band.
 // Twin:   taut.kernels.torch_steps.
 #pragma once
@@ -30,7 +30,7 @@ void unsort(const Unsorting job, const float* input, float* output) {
             values = expand_lanes(runs[band], lanes, values), runs[band] += std::popcount(lanes);
         }
         const Floats factors = load_f16(scales);
-        values = fma(values, factors < 0x1p-14f ? Floats{} : factors, common);
+        values = factors < 0x1p-14f ? Floats{} : fma(values, factors, common);
         store_some(output + at, job.bias ? values + load_some(job.bias + at, count) : values, count);
     };
     const int whole = job.width - job.width % kLanes;

@@ -91,12 +91,14 @@ def evaluate(
     source = open_source(folder)
     other = source if reference is None else open_source(reference)
     scored = evaluation.read_chunks(source, other, path, chunks, context) if path else []
-    encoded = [answers.encode_questions(asked, each) for each in (source, other)] if asked else []
+    encoded = answers.encode_for_both(asked, source, other) if asked else []
     if scored and settings.budget and settings.budget >= len(scored[0]) - 1:
         note(
             f"Warning: Chunks of {len(scored[0]):,} tokens fit in the budget of {settings.budget:,}, so nothing is "
             "evicted. Give a longer --context."
         )
+    if encoded and settings.budget and all(len(each.prompt) <= settings.budget for each in encoded[0]):
+        note(f"Warning: Every question fits in the budget of {settings.budget:,} tokens, so nothing is evicted there.")
     haystack = None if needles is None else hide_needles(Prompts(source), scored[0], needles)
     engine, is_alone = (
         open_engine(source, chosen, settings),

@@ -65,12 +65,13 @@ class Trellis(Method):
     def fit(self, weights: np.ndarray, site: Site) -> TrellisMatrix:
         transform, feedback = site.share((Trellis, self.calibrated), lambda: self._prepare(site))
         mean = _mean_row(weights, site)
-        sizes = _row_sizes(weights, mean, transform)
+        sizes, is_zero = _row_sizes(weights, mean, transform)
         importance = site.importance_of(weights) if self.calibrated else None
         widths = RowRanking(sizes**2 if importance is None else sizes**2 * importance).widths(self.bits)
         steps = sizes / np.array([SPREADS.get(bits, 0) for bits in range(WIDTHS[-1] + 1)])[widths]
         scale = matrix_scale(float(steps.max()) / 1024)
-        row_scales = marked_scales(steps / scale, widths)
+        least = np.finfo(np.float16).smallest_normal if mean.any() else 0  # A row at the mean must not count as zero.
+        row_scales = marked_scales(np.where(is_zero, 0, np.maximum(steps / scale, least)), widths)
         divisors = np.where(scale_values(row_scales) > 0, scale_values(row_scales), np.inf)
         inverse = Transform(1 / (transform.channel_scales * np.float32(scale)), transform.block)
         order, codes = stored_order(widths), []
@@ -142,10 +143,14 @@ def _even_transform(weight_energy: np.ndarray, input_energy: np.ndarray | None) 
     return Transform(widen(to_bf16(scales * factors.astype(np.float32))), MAX_GROUP)
 
 
-def _row_sizes(weights: np.ndarray, mean: np.ndarray, transform: Transform) -> np.ndarray:
-    """Return the RMS for which each transformed row is scaled. A Hadamard transform keeps the energy of its block."""
-    sizes, bounds = np.empty(len(weights)), _block_starts(len(mean))
+def _row_sizes(weights: np.ndarray, mean: np.ndarray, transform: Transform) -> tuple[np.ndarray, np.ndarray]:
+    """Return the RMS for which each transformed row is scaled, and which rows are zero.
+
+    The rows need not be transformed for that, since a Hadamard transform keeps the energy of its block.
+    """
+    sizes, is_zero, bounds = np.empty(len(weights)), np.empty(len(weights), bool), _block_starts(len(mean))
     for rows, slab in slabs(weights):
+        is_zero[rows] = ~slab.any(axis=1)
         slab -= mean
         slab /= transform.channel_scales
         peak = max(slab.max(), -slab.min(), np.float32(1e-30))
@@ -153,7 +158,7 @@ def _row_sizes(weights: np.ndarray, mean: np.ndarray, transform: Transform) -> n
         energy = np.add.reduceat(np.square(slab, out=slab), bounds[:-1], axis=1)
         loudest = (energy / np.diff(bounds)).max(axis=1)
         sizes[rows] = np.sqrt(np.maximum(energy.sum(axis=1) / bounds[-1], _LOUDEST_BLOCK_SHARE * loudest)) * float(peak)
-    return sizes
+    return np.where(is_zero, 0, sizes), is_zero
 
 
 def ring_order(energy: np.ndarray) -> np.ndarray:

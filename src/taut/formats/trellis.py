@@ -163,7 +163,10 @@ def stored_places(row_scales: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class TrellisMatrix(Matrix, layout="trellis-16x32"):
-    """A weight is matrix scale x row scale x level, after the input transform, plus the mean row if there is one."""
+    """A weight is matrix scale x row scale x level, after the input transform, plus any mean row.
+
+    A row whose scale is zero does not get the mean, so that the zero rows of an embedding stay zero.
+    """
 
     grids: tuple[TrellisGrid, ...]  # Has one for each width that a row may have.
     scale: float
@@ -233,8 +236,8 @@ class TrellisMatrix(Matrix, layout="trellis-16x32"):
             if len(own := np.flatnonzero(widths == band.grid.bits)):
                 weights[own] = band.decode_rows(int(sources[own[0]]) - above, len(own))
             above += band.outputs
-        weights *= scale_values(self.row_scales[rows, None])
-        return weights + self.mean.decode() if self.mean else weights
+        weights *= (scales := scale_values(self.row_scales[rows, None]))
+        return np.asarray(weights + self.mean.decode() * (scales != 0)) if self.mean else weights
 
     def decode(self) -> np.ndarray:
         return self.export(np.dtype(np.float32))
@@ -246,7 +249,6 @@ class TrellisMatrix(Matrix, layout="trellis-16x32"):
         return weights
 
     def multiply(self, rows: np.ndarray) -> np.ndarray:
-        products = np.hstack([band.multiply(rows) for band in self.bands])[:, self.sources] * scale_values(
-            self.row_scales
-        )
-        return np.asarray(products + self.mean.multiply(rows) if self.mean else products)
+        scales = scale_values(self.row_scales)
+        products = np.hstack([band.multiply(rows) for band in self.bands])[:, self.sources] * scales
+        return np.asarray(products + self.mean.multiply(rows) * (scales != 0) if self.mean else products)

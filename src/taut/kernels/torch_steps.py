@@ -65,7 +65,7 @@ def row_function(record: Record, upload: Callable[[np.ndarray], Tensor] = torch.
 
 def _unsort(sources: Tensor, scales: Tensor, bias: Tensor | None, has_common: bool, x: Tensor) -> Tensor:
     y = x.index_select(1, sources) * scales
-    y = y + x[:, len(sources), None] if has_common else y
+    y = y + x[:, len(sources), None] * (scales != 0) if has_common else y
     return y if bias is None else y + bias
 
 

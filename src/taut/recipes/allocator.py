@@ -59,7 +59,9 @@ class Allocator:
                 for family in self._families
             ]
         )
-        self.least_bytes = self._bytes_with(self._sizes.argmin(axis=1).tolist())
+        # In a tiny model, the longer header of trellis codes can outweigh their smaller arrays.
+        self._smallest = min(self._sizes.argmin(axis=1).tolist(), [0] * len(self._families), key=self._bytes_with)
+        self.least_bytes = self._bytes_with(self._smallest)
 
     def _blank(self, name: str, option: Option) -> Matrix:
         linear, site = self._linears[name], (self._sites.get(name, name), option.block)
@@ -100,14 +102,15 @@ class Allocator:
 
     def within_size(self, frontier: Frontier, limit: int) -> dict[str, Option]:
         """Return the best methods within a limit that `check` has accepted."""
-        room = limit - self.least_bytes + frontier.least_size
+        room = limit - self.least_bytes + int(self._sizes[np.arange(len(self._sizes)), self._smallest].sum())
         # The header grows a little with the widths.
-        while True:
+        while room >= frontier.least_size:
             options = frontier.within_size(room)
             excess = self._bytes_with(options) - limit
             if excess <= 0:
                 return self.methods(options)
             room -= excess
+        return self.methods(self._smallest)
 
     def methods(self, options: list[int]) -> dict[str, Option]:
         return {

@@ -55,6 +55,9 @@ class Compressor(ABC, Generic[_Fitted]):
     def warn_of_unused_calibration(self) -> None:
         """Warn if calibration data was given that a lossless recipe has no use for."""
 
+    def warn_of_unused_effort(self, assignment: Assignment) -> None:
+        """Warn if an effort was chosen that makes no difference to a recipe's methods."""
+
     @abstractmethod
     def check_budget(self, budget: Budget) -> None:
         """Raise an error if this model cannot take the budget."""

@@ -78,4 +78,5 @@ def _recipe_job(compressor: Compressor[Any], recipe: Recipe) -> Job:
     bits = sum(w.outputs * w.inputs * assignment.methods[name].rough_bits for name, w in linears.items())
     disk_bytes = compressor.check_weights(None if assignment.is_exact else int(bits / 8))
     warn_of_fallbacks(assignment.methods, linears)
+    compressor.warn_of_unused_effort(assignment)
     return Job(compressor, disk_bytes, lambda _: assignment, assignment.is_exact)

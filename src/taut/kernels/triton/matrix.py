@@ -122,5 +122,6 @@ class GpuTable:
             own = band.look_up((places - above).clamp(0, band.outputs - 1))
             rows, above = torch.where(places[:, None] >= above, own, rows), above + band.outputs
         if "scales" in self._held:
-            rows = rows * self._held["scales"].index_select(0, ids)[:, None]
-        return (rows + self._held["mean"] if "mean" in self._held else rows) * self._factor
+            scales = self._held["scales"].index_select(0, ids)[:, None]
+            rows = rows * scales + (scales != 0) * self._held.get("mean", 0)
+        return rows * self._factor

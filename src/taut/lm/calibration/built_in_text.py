@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 from taut.errors import InputError
-from taut.lm.calibration.chunks import chunks_of
+from taut.lm.calibration.chunks import chunks_of, without_middle
 from taut.lm.documents.reading import read_documents, spread
 from taut.lm.text.chat import ChatTemplate
 from taut.lm.text.tokenizer import Tokenizer
@@ -32,7 +32,8 @@ def passages_by_kind(tokenizer: Tokenizer, template: ChatTemplate | None, contex
     for kind, passage in tomllib.loads(_FOLDER.with_name("kinds.toml").read_text(encoding="utf-8")).items():
         with contextlib.suppress(InputError):
             if template and isinstance(passage, list):
-                tokens = template.encode(passage, prompting=False)
+                tokens, first_turn = (template.encode(turns, prompting=False) for turns in (passage, passage[:1]))
+                tokens = without_middle(tokens[: len(first_turn)], _PASSAGE_TOKENS // 3) + tokens[len(first_turn) :]
             else:
                 text = passage if isinstance(passage, str) else "\n\n".join(turn["content"] for turn in passage)
                 tokens = tokenizer.opening + tokenizer.encode(text, add_special_tokens=False)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from taut.errors import InputError
+from taut.lm.calibration.chunks import without_middle
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.sampling import Sampler, Sampling
 from taut.lm.text.chat import ChatTemplate
@@ -18,23 +19,26 @@ OWN_TEXT = "the model's own text"  # Reports give this as the origin of sampled 
 _KV_CACHE_BYTES = 2_000_000_000
 # A text of "any" kind starts from a random token, which reaches what a model knows and the openings leave out. The
 # length is a prime, so that texts taken at even steps still have every kind.
-_MIX = ["prose", "chat", "code", "languages", "prose", "mathematics", "chat", "any"]
+# Of the first eight texts, which are held out, every second one is scored.
+_MIX = ["chat", "prose", "mathematics", "chat", "prose", "code", "any", "languages"]
 _MIX += ["prose", "code", "chat", "languages", "prose"]
 _TEXTS_A_CHUNK = 2  # Short texts cover more subjects, and more of them fit in a batch.
+_HELD_OUT_OPENINGS = 2  # Only held-out texts get the first openings of each kind.
 _OPENINGS_A_TEXT = 3  # A text that ends early goes on with another opening.
 Openings = list[list[int]]
 
 
 def openings(
-    chunks: int, vocabulary: int, tokenizer: Tokenizer | None, template: ChatTemplate | None
+    chunks: int, vocabulary: int, tokenizer: Tokenizer | None, template: ChatTemplate | None, held_out: int = 0
 ) -> list[Openings]:
-    """Return the openings of each text that this many chunks need. More chunks only add to the list."""
+    """Return the openings of each text that this many chunks need. The first `held_out` chunks share none."""
     written = tomllib.loads(Path(__file__).with_name("openings.toml").read_text(encoding="utf-8"))
     start, random = tokenizer.opening if tokenizer else [], np.random.default_rng(0)
 
-    def encode(kind: str, number: int) -> list[int]:
+    def encode(kind: str, number: int, is_held_out: bool) -> list[int]:
         if tokenizer and kind in written:
-            text = written[kind][number % len(written[kind])]
+            own = written[kind][:_HELD_OUT_OPENINGS] if is_held_out else written[kind][_HELD_OUT_OPENINGS:]
+            text = own[number % len(own)]
             with contextlib.suppress(InputError):
                 if kind == "chat" and template:
                     return template.encode([{"role": "user", "content": text}])
@@ -45,7 +49,10 @@ def openings(
 
     numbers = {kind: itertools.count() for kind in _MIX}
     texts = [(kind, next(numbers[kind])) for kind in itertools.islice(itertools.cycle(_MIX), chunks * _TEXTS_A_CHUNK)]
-    return [[encode(kind, number - 5 * turn) for turn in range(_OPENINGS_A_TEXT)] for kind, number in texts]
+    return [
+        [encode(kind, number - 5 * turn, at < held_out * _TEXTS_A_CHUNK) for turn in range(_OPENINGS_A_TEXT)]
+        for at, (kind, number) in enumerate(texts)
+    ]
 
 
 def sample_chunks(
@@ -61,7 +68,7 @@ def sample_chunks(
     `ends` are the tokens that end a text. A batch's state takes at most `room` bytes, which does not change the texts.
     """
     length = -(-size // _TEXTS_A_CHUNK)
-    waiting: list[Iterator[list[int]]] = [(opening[: max(1, length // 2)] for opening in own) for own in starts]
+    waiting: list[Iterator[list[int]]] = [(without_middle(opening, length // 2) for opening in own) for own in starts]
     texts = [next(own) for own in waiting]
     advance(0.0)
     samplers = [Sampler(Sampling(temperature=1.0, seed=index)) for index in range(len(texts))]

@@ -132,13 +132,17 @@ class LanguageModelCompressor(Compressor[FittedModel]):
             )
 
     def warn_of_unused_calibration(self) -> None:
-        if self._effort != EFFORTS[DEFAULT_EFFORT] and not self._cache_methods:
-            warnings.warn(
-                f"Every value of {self.name} is kept, so the effort changes nothing.", TautWarning, stacklevel=2
-            )
         if self._calibration and not self._cache_methods:
             problem = f"Every value of {self.name} is kept, so the calibration text {self._calibration} is not used."
             warnings.warn(problem, TautWarning, stacklevel=2)
+
+    def warn_of_unused_effort(self, assignment: Assignment) -> None:
+        uses_text = assignment.needs_inputs or assignment.rewrite or self._cache_methods
+        fits_output = self._effort.fits_model_output and any(own.only_rounds for own in assignment.methods.values())
+        usual = EFFORTS[DEFAULT_EFFORT]
+        has_other_text = self._effort.file_chunks != usual.file_chunks or not self._calibration
+        if self._effort != usual and not (uses_text and (fits_output or has_other_text)):
+            warnings.warn(f"For {assignment.name}, the effort changes nothing.", TautWarning, stacklevel=2)
 
     def check_budget(self, budget: Budget) -> None:
         check_something_is_left(self.source, self._kept)

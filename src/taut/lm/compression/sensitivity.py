@@ -8,7 +8,7 @@ which takes most of the noise out of the estimate.
 
 import math
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from scipy.special import softmax
 
 from taut.errors import ModelError
 from taut.graph.attention import ProjectHeads
-from taut.graph.gradients.walk import columns_of, walk_back_steps
+from taut.graph.gradients.walk import Visit, columns_of, walk_back_steps
 from taut.graph.plan import Experts
 from taut.graph.steps import Embed, Project
 from taut.graph.values import Value
@@ -36,6 +36,7 @@ from taut.report.progress import Progress
 from taut.store.tensor_file import temporary_tensor_file
 
 _GRADIENT_TOKENS = 256  # Every activation of a text in one stretch is held at once.
+_TEXTS_AT_ONCE = 8  # The values between stretches wait on the disk for this many.
 _Measured = Project | ProjectHeads | Embed
 
 
@@ -95,17 +96,35 @@ def measure_sensitivity(
     advance: Callable[[float], None],
     kept: Collection[str] = (),
 ) -> Sensitivity:
-    """Measure the rows' importances, and the losses of the `quantized` matrices if there are any.
+    """Measure the rows' importances, and the losses of the `quantized` matrices if there are any."""
+    losses, meter = dict.fromkeys(source.plan.linears(), 0.0), ImportanceMeter(source.plan)
+    others, random = [quantized] if quantized else [], np.random.default_rng(0)
+    advance(0.0)
+    for first in range(0, len(texts), _TEXTS_AT_ONCE):
+        some = texts[first : first + _TEXTS_AT_ONCE]
+        for text, (step, gradients, buffers), done in _walk_back(source, others, some, random, device):
+            if isinstance(step, Project):
+                meter.add(step, columns_of(buffers, step.inputs[0]), gradients)
+            if quantized and isinstance(step, _Measured) and any(linear.name not in kept for linear in step.matrices):
+                _add_losses(losses, step, output_errors(step, quantized, text, buffers, device), gradients)
+            advance((first + done * len(some)) / len(texts))
+            del gradients, buffers
+    advance(1.0)
+    tokens = sum(map(len, texts))
+    return Sensitivity({name: loss / (2 * tokens) for name, loss in losses.items()}, meter.importances())
+
+
+def _walk_back(
+    source: Source, others: list[Weights], texts: list[list[int]], random: np.random.Generator, device: Device
+) -> Iterator[tuple[list[int], Visit, float]]:
+    """Visit each step of the original with each text, and say what share is done. The caller also reads `others`.
 
     A large model is cut into stretches. A first pass saves the values between them, and the second runs each stretch
     again, from the last to the first, with all texts. So the original is read twice, whatever the number of texts.
     """
-    plan, original, random = source.plan, source.weights, np.random.default_rng(0)
-    losses, meter = dict.fromkeys(plan.linears(), 0.0), ImportanceMeter(plan)
-    models = [original, quantized] if quantized else [original]
-    parts = stretches(plan.steps, range(len(plan.steps)), models, max(map(len, texts)))
+    plan, original = source.plan, source.weights
+    parts = stretches(plan.steps, range(len(plan.steps)), [original, *others], max(map(len, texts)))
     activations, starts = Activations(plan, texts, device), []
-    advance(0.0)
     for part in parts:
         activations.advance(part.start, original)
         original.release()
@@ -119,23 +138,13 @@ def measure_sensitivity(
             buffers |= run_steps(steps, original, text, given, device)
             if not done:
                 gradients[number][plan.result.buffer] = _draw(buffers[plan.result.buffer], random)
-            for step, passed, own in walk_back_steps(steps, original, buffers, gradients[number], device):
-                if isinstance(step, Project):
-                    meter.add(step, columns_of(own, step.inputs[0]), passed)
-                if (
-                    quantized
-                    and isinstance(step, _Measured)
-                    and any(linear.name not in kept for linear in step.matrices)
-                ):
-                    _add_losses(losses, step, output_errors(step, quantized, text, own, device), passed)
-                    if own is buffers and len(parts) == 1:
-                        quantized.release()
-            del buffers, own
-            advance((done + (number + 1) / len(texts)) / len(parts))
-        for weights in models:
+            for visit in walk_back_steps(steps, original, buffers, gradients[number], device):
+                yield text, visit, (done + number / len(texts)) / len(parts)
+                for weights in others if visit.step.matrices and visit.buffers is buffers and len(parts) == 1 else ():
+                    weights.release()
+            del buffers, visit
+        for weights in (original, *others):
             weights.release()
-    tokens = sum(map(len, texts))
-    return Sensitivity({name: loss / (2 * tokens) for name, loss in losses.items()}, meter.importances())
 
 
 def _add_losses(

@@ -112,7 +112,7 @@ class Texts:
         return passages_by_kind(self._tokenizer, self._template, self._size) if self._tokenizer else {}
 
     def openings(self, count: int = HELD_OUT_CHUNKS) -> list[Openings]:
-        return openings(count, self._source.plan.vocabulary, self._tokenizer, self._template)
+        return openings(count, self._source.plan.vocabulary, self._tokenizer, self._template, HELD_OUT_CHUNKS)
 
     def _sample(self, count: int, folder: Path, device: Device, progress: Progress) -> list[list[int]]:
         plan = self._source.plan

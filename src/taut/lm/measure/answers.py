@@ -50,12 +50,26 @@ def encode_questions(questions: Sequence[Question], source: Source) -> list[Enco
     return encoded
 
 
+def encode_for_both(questions: Sequence[Question], model: Source, reference: Source) -> list[list[Encoded]]:
+    """Encode the questions for each model. Answers are compared by their tokens, so those must be the same."""
+    ours, theirs = (encode_questions(questions, source) for source in (model, reference))
+    for own, other in zip(ours, theirs, strict=True):
+        if own.choices != other.choices:
+            raise InputError(
+                f"{model.name} and {reference.name} split {own.question.place} into different tokens. "
+                "Give the model that it was compressed from as the reference."
+            )
+    return [ours, theirs]
+
+
 def answer_questions(engine: Engine, questions: Sequence[Encoded], advance: Advance) -> list[Answer]:
     """Pick the choice with the highest log-probability for each character, as lm-evaluation-harness's acc_norm does."""
     answers: list[Answer] = []
     advance(0.0)
     for batch in _batches(questions):
         prompts = [Feed(engine.new_sequence(), each.prompt[:-1], 0) for each in batch]
+        for each, feed in zip(batch, prompts, strict=True):
+            feed.sequence.prompt_length = len(each.prompt)
         if unread := [feed for feed in prompts if feed.tokens]:
             engine.forward(*unread)
         feeds = [

@@ -1,6 +1,7 @@
 """Read a file of questions: multiple choice as in ARC and MMLU, or a passage's last words as in LAMBADA."""
 
 import string
+import unicodedata
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -53,9 +54,17 @@ def _question(place: str, record: object, unused: set[str]) -> Question:
     if not all(text.strip() for text in (prompt, *choices)):
         raise InputError(f"{place}, has an empty context or choice. Correct it.")
     unused |= {str(name) for name, value in rest.items() if value and isinstance(value, str | list | dict)}
-    # The space between the two goes with the choice, as tokenizers have it.
-    texts = [checked_text(text, place) for text in (prompt.rstrip(" "), *(f" {choice.strip()}" for choice in choices))]
-    return Question(place, texts[0], tuple(texts[1:]), right)
+    endings = [checked_text(_with_space(prompt, choice), place) for choice in choices]
+    return Question(place, checked_text(prompt.rstrip(" "), place), tuple(endings), right)
+
+
+def _with_space(prompt: str, choice: str) -> str:
+    """Put the space between the two before the choice, as tokenizers have it. Data sets leave out one between words."""
+    if spaces := prompt[len(prompt.rstrip(" ")) :]:
+        return spaces + choice
+    is_joined = choice[0].isspace() or prompt[-1].isspace() or prompt[-1] in "([{" or choice[0] in ".,;:!?)]}"
+    is_joined |= any(unicodedata.east_asian_width(letter) in ("W", "F") for letter in (prompt[-1], choice[0]))
+    return choice if is_joined else f" {choice}"
 
 
 def _choices(place: str, listed: Any, rest: dict[Any, Any]) -> tuple[list[str], int]:
@@ -63,15 +72,16 @@ def _choices(place: str, listed: Any, rest: dict[Any, Any]) -> tuple[list[str], 
     texts, labels = (listed.get("text"), listed.get("label")) if isinstance(listed, dict) else (listed, None)
     if not (isinstance(texts, list) and len(texts) > 1 and all(type(text) in (str, int, float) for text in texts)):
         raise InputError(f"{place}, has the choices {listed!r:.60}; expected a list of two or more texts. Correct it.")
-    labels = (labels if isinstance(labels, list) else [*string.ascii_uppercase])[: len(texts)]
+    labels = [*map(str, labels if isinstance(labels, list) else string.ascii_uppercase)][: len(texts)]
     field = next((name for name in _ANSWER_FIELDS if name in rest), None)
     answer = rest.pop(field, None)
+    choices = [f" {str(text).strip()}" for text in texts]
+    if type(answer) in (str, int) and str(answer) in labels:
+        return choices, labels.index(str(answer))
     if type(answer) is int and 0 <= answer < len(texts):
-        return [*map(str, texts)], answer
-    if isinstance(answer, str) and answer in labels:
-        return [*map(str, texts)], labels.index(answer)
+        return choices, answer
     raise InputError(
         f"{place}, has {f'the {field} {answer!r:.40}' if field else 'no answer'}; expected a number from 0 to "
-        f"{len(texts) - 1} or one of {', '.join(map(str, labels)):.60}, in a field named "
+        f"{len(texts) - 1} or one of {', '.join(labels):.60}, in a field named "
         f"{' or '.join(_ANSWER_FIELDS)}. Correct it."
     )
