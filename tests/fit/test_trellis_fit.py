@@ -35,6 +35,18 @@ def test_calibration_lowers_the_error_of_the_outputs():
     assert output_error(calibrated) < 0.5 * output_error(blind)
 
 
+def test_a_span_keeps_the_feedback_between_columns_that_lie_within_it():
+    weights, mixing = normal(64, 600), np.zeros((600, 600), np.float32)
+    for start, size in [(0, 256), (256, 256), (512, 88)]:
+        mixing[start : start + size // 4, start : start + size] = normal(size // 4, size, seed=start)
+    inputs = normal(4000, 600, seed=1) @ mixing
+    whole, cut, blind = (
+        np.square(mixing @ (fitted(method, weights, inputs).decode() - weights).T).sum()
+        for method in (Trellis(3), Trellis(3, span=256), Trellis(3, calibrated=False))
+    )
+    assert cut < 1.05 * whole < 0.5 * blind
+
+
 @pytest.mark.parametrize("bits", [2.5, 4, 5.25, 6.75])
 def test_the_widths_are_the_best_that_the_bits_allow(bits):
     by_panel = np.random.default_rng(0).lognormal(sigma=2, size=4)

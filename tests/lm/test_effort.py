@@ -133,6 +133,12 @@ def test_each_effort_runs_its_stages_and_high_resumes_to_the_same_bytes(model_ty
     assert files[0] == files[1] != files[2]
 
 
+def test_quick_effort_writes_no_text(original, tmp_path):
+    stages = set()
+    report = taut.compress(original, tmp_path / "out", effort="quick", progress=lambda stage, _: stages.add(stage))
+    assert stages == {"Compressing", "Measuring"} and report.calibration == "taut's built-in text"
+
+
 def test_an_effort_that_cannot_be_used_is_named(original, tmp_path):
     with pytest.raises(taut.InputError, match="effort is 'max'; expected one of quick, normal, high"):
         taut.compress(original, tmp_path / "out", effort="max")

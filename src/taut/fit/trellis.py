@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from taut.fit.gptq import Feedback, feedback_in_order, no_feedback
-from taut.fit.method import Method, Site
+from taut.fit.method import TOKEN_CAP, Method, Site
 from taut.fit.rotated import DAMPING, LOOKED_UP_DAMPING
 from taut.fit.rounding import LONGEST_SCALE, matrix_scale
 from taut.fit.row_widths import PANEL_ROWS, RowRanking, tile_bits
+from taut.fit.statistics import row_factors, second_moment
 from taut.fit.transforms import balancing_transform, transform_moment, transform_rows
 from taut.fit.trellis_tables import GRIDS, SPREADS
 from taut.formats.dense import DenseMatrix
 from taut.formats.grouped import MAX_GROUP
+from taut.formats.matrix import MAX_EXTENT
 from taut.formats.tiles import TILE_OUTPUTS, tile_counts
 from taut.formats.transform import Transform, padded
 from taut.formats.trellis import WIDTHS, TrellisGrid, TrellisMatrix, marked_scales, scale_values, stored_order
@@ -38,9 +40,11 @@ class Trellis(Method):
 
     bits: float  # This is the mean over the rows.
     calibrated: bool = True
+    span: int = 0  # If it is given, errors are fed back only within runs of this many columns, which is quicker.
 
     def __post_init__(self) -> None:
         self.require_between("bits", WIDTHS[0], WIDTHS[-1])
+        self.require("span", range(0, MAX_EXTENT, MAX_GROUP))
 
     @property
     def block(self) -> int:
@@ -63,7 +67,7 @@ class Trellis(Method):
         return True
 
     def fit(self, weights: np.ndarray, site: Site) -> TrellisMatrix:
-        transform, feedback = site.share((Trellis, self.calibrated), lambda: self._prepare(site))
+        transform, feedbacks = site.share((Trellis, self.calibrated, self.span), lambda: self._prepare(site))
         mean = _mean_row(weights, site)
         sizes, is_zero = _row_sizes(weights, mean, transform)
         importance = site.importance_of(weights) if self.calibrated else None
@@ -80,7 +84,8 @@ class Trellis(Method):
             slab = transform_rows(widen(weights[rows]) - mean, inverse, site.device)
             page_out_array(weights)
             slab /= divisors[rows, None]
-            found = search_trellis(slab, widths[rows][::PANEL_ROWS], feedback, site.device.host)
+            panels = widths[rows][::PANEL_ROWS]
+            found = np.hstack([search_trellis(slab[:, run], panels, own, site.device.host) for run, own in feedbacks])
             for bits in np.unique(widths[rows])[::-1]:
                 own = np.flatnonzero(widths[rows] == bits)
                 tiles = found[own[0] :][: len(own) + -len(own) % TILE_OUTPUTS]  # A ring's padding has codes too.
@@ -91,16 +96,24 @@ class Trellis(Method):
             outputs, inputs, (*GRIDS.values(),), scale, np.concatenate(codes), row_scales, transform, stored_mean
         )
 
-    def _prepare(self, site: Site) -> tuple[Transform, Feedback]:
+    def _prepare(self, site: Site) -> tuple[Transform, list[tuple[slice, Feedback]]]:
+        """Return the transform, and the feedback within each run of columns."""
         energy = site.weight_energy - sum(len(w) * _mean_row(w, site).astype(np.float64) ** 2 for w in site.readers)
-        energy = np.maximum(energy, 0)
+        energy, columns = np.maximum(energy, 0), padded(len(energy))
         if site.inputs is None or not self.calibrated:
-            columns = padded(len(energy))
-            return _even_transform(energy, None), no_feedback(columns, ring_order(np.ones(columns)))
-        transform = _even_transform(energy, site.moment.diagonal())
-        moment = transform_moment(site.moment, transform, site.device)
-        damping = site.damping(LOOKED_UP_DAMPING if site.looked_up else DAMPING, len(moment))
-        return transform, feedback_in_order(moment, ring_order(moment.diagonal()), damping, site.name)
+            return _even_transform(energy, None), [(slice(None), no_feedback(columns, ring_order(np.ones(columns))))]
+        runs = [slice(start, start + (self.span or columns)) for start in range(0, columns, self.span or columns)]
+        if len(runs) > 1:
+            factors = row_factors(site.inputs, TOKEN_CAP)
+            moments = [second_moment(site.inputs[:, run], factors, site.device) for run in runs]
+        else:
+            moments = [site.moment]
+        transform, feedbacks = _even_transform(energy, np.concatenate([own.diagonal() for own in moments])), []
+        for run, own in zip(runs, moments, strict=True):
+            moment = transform_moment(own, Transform(transform.channel_scales[run], transform.block), site.device)
+            damping = site.damping(LOOKED_UP_DAMPING if site.looked_up else DAMPING, len(moment))
+            feedbacks.append((run, feedback_in_order(moment, ring_order(moment.diagonal()), damping, site.name)))
+        return transform, feedbacks
 
     def blank(self, outputs: int, inputs: int, transform: Transform) -> TrellisMatrix:
         """Return a matrix without values, which takes at least as much of a file as the fitted one will."""

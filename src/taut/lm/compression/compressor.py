@@ -280,7 +280,10 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         folder = work / key_of(assignment, assignment.rewrite and scan(source).checksum)
         chunks = self.texts.fitting.chunks if assignment.needs_inputs else []
         importances = self._importances_for(assignment, source, "" if source is self.source else folder.name, work)
-        methods, advance = with_gguf_orders(source, assignment.methods), partial(self.progress, f"Compressing{suffix}")
+        methods, advance = (
+            with_gguf_orders(source, self._effort.applied_to(assignment.methods)),
+            partial(self.progress, f"Compressing{suffix}"),
+        )
         weights = fit_model(
             source,
             methods,

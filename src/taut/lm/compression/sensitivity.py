@@ -60,7 +60,7 @@ def probe(
     progress: Progress,
 ) -> Sensitivity:
     """Fit a probe, and measure its errors on other chunks than it was fitted to, as the final error will be."""
-    methods = {name: WIDTHS.probe for name in source.plan.linears() if name not in kept}
+    methods = effort.applied_to({name: WIDTHS.probe for name in source.plan.linears() if name not in kept})
     fitted = spread(chunks[::2], effort.probe_chunks)
     quantized = fit_model(source, methods, fitted, folder, device, partial(progress, "Probing"))
     texts, advance = gradient_texts(chunks, effort), partial(progress, "Measuring sensitivity")

@@ -89,19 +89,20 @@ class Texts:
     @property
     def can_sample(self) -> bool:
         """Say whether the model writes the text that is missing. Without a tokenizer it must, however slowly."""
-        return not self._tokenizer or fits_in_memory(self.draft_bytes)
+        return not self._tokenizer or (self._effort.writes_text and fits_in_memory(self.draft_bytes))
 
     def _write(self, wanted: int, folder: Path, device: Device, progress: Progress) -> tuple[str, list[list[int]]]:
         """Return the origin of the text, and the held-out chunks followed by about `wanted` others."""
         if self.can_sample or not self._tokenizer:
             return OWN_TEXT, self._sample(HELD_OUT_CHUNKS + wanted, folder, device, progress)
-        warnings.warn(
-            f"{self._source.name} would need {self.draft_bytes / 1e6:,.0f} MB of memory to write its own text, which "
-            f"is too much here. It is {'calibrated' if wanted else 'scored'} on {BUILT_IN_TEXT} instead. To choose the "
-            "text, give at least 8,192 tokens with --calibration.",
-            TautWarning,
-            stacklevel=2,
-        )
+        if self._effort.writes_text:
+            warnings.warn(
+                f"{self._source.name} would need {self.draft_bytes / 1e6:,.0f} MB of memory to write its own text, "
+                f"which is too much here. It is {'calibrated' if wanted else 'scored'} on {BUILT_IN_TEXT} instead. To "
+                "choose the text, give at least 8,192 tokens with --calibration.",
+                TautWarning,
+                stacklevel=2,
+            )
         shutil.rmtree(folder, ignore_errors=True)  # An earlier run may have had more memory.
         count = self._effort.file_chunks if wanted else 0
         return BUILT_IN_TEXT, built_in_chunks(
