@@ -51,7 +51,7 @@ class Benchmark:
         for name in self.options.calibrations:
             source = ["--calibration", self.calibration] if name == "file" else []
             command = [TAUT, "compress", self.original, "-o", self.work / name, "--force", *source, *self.threads]
-            _, seconds, megabytes = watch(*command)
+            _, seconds, megabytes = watch(*command, "--recipe", self.options.recipe)
             print(f"taut, {FOLDERS[name]}: compressed in {seconds:.0f} s, peak {megabytes:,.0f} MB")
 
     def quality(self) -> None:
@@ -124,6 +124,13 @@ class Benchmark:
         models = {"original": open_source(self.original).weights}
         models |= {folder.name: open_source(folder).weights for folder in made if folder.exists()}
         models |= {f"{bits} bits": self._width(bits) for bits in self.options.widths}
+        self._time(models)
+
+    def relative_speed(self) -> None:
+        """Time each of --folders against the first."""
+        self._time({folder.name: open_source(folder).weights for folder in self.options.folders})
+
+    def _time(self, models: dict[str, Weights]) -> None:
         plan = open_source(self.original).plan
         engines = [Engine(plan, weights, choose_cpu(self.options.threads)) for weights in models.values()]
         rounds = [
@@ -166,9 +173,13 @@ def main() -> None:
     parser.add_argument("--wikitext", type=Path, required=True, help="the folder of wiki.valid.txt and wiki.test.txt")
     parser.add_argument("--llama-source", type=Path, required=True, help="llama.cpp's source folder")
     parser.add_argument("--llama-programs", type=Path, required=True, help="the folder of llama.cpp's built programs")
-    parser.add_argument("--parts", nargs="+", choices=[*parts, "budgets", "lossless", "recipe_speed"], default=parts)
+    parser.add_argument(
+        "--parts", nargs="+", choices=[*parts, "budgets", "lossless", "recipe_speed", "relative_speed"], default=parts
+    )
     parser.add_argument("--calibrations", nargs="+", choices=FOLDERS, default=list(FOLDERS))
     parser.add_argument("--widths", type=int, nargs="*", default=[], help="the bit widths that recipe_speed times")
+    parser.add_argument("--folders", type=Path, nargs="+", help="the models that relative_speed times")
+    parser.add_argument("--recipe", default="q4", help="the recipe that the part `compress` uses; default: q4")
     parser.add_argument("--types", nargs="+", default=FOUR_BIT_TYPES)
     for name, default in {"chunks": 16, "imatrix-chunks": 32, "threads": 2, "rounds": 5, "repetitions": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")

@@ -59,6 +59,6 @@ def test_the_default_recipe_keeps_a_real_models_predictions(tmp_path):
 @pytest.mark.slow
 def test_a_compressed_chat_model_still_answers(tmp_path):
     report = taut.compress(SMOL, tmp_path / "out")
-    assert report.folder_bytes < 82e6
-    assert report.kl < 0.06
+    assert report.folder_bytes < 75e6
+    assert np.mean([*report.kl_by_kind.values()]) < 0.055  # It is 0.045, on fixed text.
     assert "Paris" in taut.load(tmp_path / "out").chat([{"role": "user", "content": "What is the capital of France?"}])
