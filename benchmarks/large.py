@@ -100,6 +100,7 @@ def compress(folder: Path, options: argparse.Namespace, layer_share: float) -> N
 
     note("Opening", 0)
     settings = {"bits": options.bits, "threads": options.threads, "calibration": options.calibration}
+    settings["recipe"] = None if options.bits else "q4"
     report = taut.compress(folder / "model", folder / "compressed", progress=note, **settings)
     note("Done", 1)
     print(f"\n{report}\n")
@@ -136,7 +137,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=20, help="default: 20; each takes 1.9 GB of disk")
     parser.add_argument("--memory", type=float, default=12, help="in GB; default: 12")
     parser.add_argument("--threads", type=int, default=2, help="default: 2")
-    parser.add_argument("--bits", type=float, help="a budget, in place of the default recipe")
+    parser.add_argument("--bits", type=float, help="a budget, in place of q4")
     parser.add_argument("--calibration", type=Path)
     parser.add_argument("--folder", type=Path, help="where the temporary model goes")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=N", help="sizes to change, like num_experts=16")

@@ -41,19 +41,19 @@ def test_predictions_equal_transformers(name):
 
 
 def test_the_default_recipe_keeps_a_real_models_predictions(tmp_path):
-    """The KL is 0.024 to 0.026, and 0.062 without error feedback. It never skips, since every mirror has the model.
+    """The KL is 0.015, where plain codes give 0.025. It never skips, since every mirror has the model.
 
     The model writes its own calibration text, which differs between instruction sets, and so does the text behind the
     report's figure. The tight bound is therefore on a fixed text, which was written for this test.
     """
     report = taut.compress(DISTILGPT2, tmp_path / "out")
     assert report.folder_bytes < 50.5e6
-    assert report.kl < 0.05  # From 0.016 to 0.031, by the text that the model happens to write.
+    assert report.kl < 0.05  # It depends on the text that the model happens to write.
     paragraphs = Path(__file__).with_name("unseen.txt").read_text().split("\n\n")
     model = taut.load(tmp_path / "out")
     tokens = model.encode("\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs))
     p, q = (log_softmax(each.logits(tokens).astype(np.float64), axis=1) for each in (taut.load(DISTILGPT2), model))
-    assert (np.exp(p) * (p - q)).sum(axis=1).mean() < 0.029
+    assert (np.exp(p) * (p - q)).sum(axis=1).mean() < 0.02
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from taut.errors import ModelError
 from taut.fit.conversion import divided, float_grid, to_half
 from taut.fit.exact import Lossless
 from taut.fit.gptq import Feedback, error_feedback, no_feedback
-from taut.fit.method import Method, Site
+from taut.fit.method import Method, Quantizer, Site
 from taut.fit.rotated import DAMPING, LOOKED_UP_DAMPING
 from taut.fit.rounding import Rounded, ScaleSearch, scale_factors, search_codes
 from taut.fit.statistics import largest_size
@@ -27,7 +27,7 @@ _LARGEST_WEIGHT = 65504
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportGrid(Method):
+class ExportGrid(Quantizer):
     """A method for another tool's format. With no scale for the whole matrix, fp16 scales bound the weights."""
 
     scale_tries: int = 32
@@ -35,18 +35,6 @@ class ExportGrid(Method):
 
     def __post_init__(self) -> None:
         self.require_between("scale_tries", 1, 256)
-
-    @property
-    def needs_inputs(self) -> bool:
-        return self.calibrated
-
-    @property
-    def only_rounds(self) -> bool:
-        return self.calibrated
-
-    @property
-    def allows_look_up(self) -> bool:
-        return True
 
     @abstractmethod
     def fit_whole_blocks(self, weights: np.ndarray, site: Site) -> Matrix: ...

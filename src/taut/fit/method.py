@@ -123,3 +123,21 @@ class Method(ABC):
     def require_between(self, setting: str, least: float, most: float) -> None:
         if not least <= getattr(self, setting) <= most:
             raise ValueError(f"{setting} is {getattr(self, setting)!r}; expected a number from {least} to {most}")
+
+
+class Quantizer(Method):
+    """A method that only rounds the weights: by GPTQ if its setting `calibrated` is true, and plainly otherwise."""
+
+    calibrated: bool
+
+    @property
+    def needs_inputs(self) -> bool:
+        return self.calibrated
+
+    @property
+    def only_rounds(self) -> bool:
+        return self.calibrated
+
+    @property
+    def allows_look_up(self) -> bool:
+        return True

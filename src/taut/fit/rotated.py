@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from taut.fit.gptq import Feedback, error_feedback, no_feedback
-from taut.fit.method import Method, Site
+from taut.fit.method import Quantizer, Site
 from taut.fit.rounding import LONGEST_SCALE, quantize
 from taut.fit.transforms import balancing_transform, transform_moment
 from taut.formats.grouped import MAX_GROUP, Grid, GroupedMatrix
@@ -26,7 +26,7 @@ LOOKED_UP_DAMPING = 0.5  # A tied head is also an embedding, whose rows must sta
 
 
 @dataclass(frozen=True)
-class Rotated(Method):
+class Rotated(Quantizer):
     """Channel scaling and a block Hadamard transform, then GPTQ error feedback (Frantar et al., 2022).
 
     Unlike the paper, columns are sorted only within and by whole groups, the levels need not be evenly spaced,
@@ -49,18 +49,6 @@ class Rotated(Method):
     @property
     def widths(self) -> range:
         return range(1, 5) if self.bipolar else range(2, 9)
-
-    @property
-    def needs_inputs(self) -> bool:
-        return self.calibrated
-
-    @property
-    def only_rounds(self) -> bool:
-        return self.calibrated
-
-    @property
-    def allows_look_up(self) -> bool:
-        return True
 
     @property
     def grid(self) -> Grid:

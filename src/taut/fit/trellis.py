@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from taut.fit.gptq import Feedback, feedback_in_order, no_feedback
-from taut.fit.method import TOKEN_CAP, Method, Site
+from taut.fit.method import TOKEN_CAP, Quantizer, Site
 from taut.fit.rotated import DAMPING, LOOKED_UP_DAMPING
 from taut.fit.rounding import LONGEST_SCALE, matrix_scale
 from taut.fit.row_widths import PANEL_ROWS, RowRanking, tile_bits
@@ -31,7 +31,7 @@ _LOUDEST_BLOCK_SHARE = 0.64  # A row's scale follows its loudest block once that
 
 
 @dataclass(frozen=True)
-class Trellis(Method):
+class Trellis(Quantizer):
     """Trellis-coded quantization after a Hadamard transform, inside block GPTQ, as in QTIP (Tseng et al., 2024).
 
     Unlike the paper, a level is the sum of two small tables, the window has 8 or 10 bits in place of 16, only the
@@ -51,20 +51,8 @@ class Trellis(Method):
         return MAX_GROUP
 
     @property
-    def needs_inputs(self) -> bool:
-        return self.calibrated
-
-    @property
     def needs_importance(self) -> bool:
         return self.calibrated
-
-    @property
-    def only_rounds(self) -> bool:
-        return self.calibrated
-
-    @property
-    def allows_look_up(self) -> bool:
-        return True
 
     def fit(self, weights: np.ndarray, site: Site) -> TrellisMatrix:
         transform, feedbacks = site.share((Trellis, self.calibrated, self.span), lambda: self._prepare(site))
