@@ -4,8 +4,7 @@
 // Twin:   taut.fit.reference.search_codes.
 #pragma once
 
-#include "fitting/contract.h"
-#include "simd/blocks.h"
+#include "fitting/kernels/feedback.h"
 
 namespace taut {
 
@@ -35,7 +34,7 @@ class PanelRounder {
             int group = job_.order[start_] / job_.group;
             size_ = std::min(job_.group, job_.inputs - group * job_.group);
             gather();
-            if (job_.feedback) absorb_earlier_errors();
+            if (job_.feedback) absorb_errors(targets_, size_, feedback(0, 0), job_.inputs, errors_, start_);
             for (int lane = 0; lane < kPanelOutputs; lane += kBlockFloats) round_block(lane, group);
             scatter();
         }
@@ -65,17 +64,6 @@ class PanelRounder {
 
     const float* feedback(int j, int earlier) const {
         return job_.feedback + size_t(start_ + j) * job_.inputs + earlier;
-    }
-
-    void absorb_earlier_errors() {
-        constexpr int kDepth = 128;
-        for (int earlier = 0; earlier < start_; earlier += kDepth)
-            for_row_blocks(size_, [&](int j, auto count) {
-                for (int row = 0; row < count; ++row)
-                    for (int at = 0; at < kDepth; at += 16) prefetch_to_l2(feedback(j + row, earlier + kDepth + at));
-                accumulate_panel<count>(targets_ + j * kPanelOutputs, feedback(j, earlier), job_.inputs,
-                                        std::min(kDepth, start_ - earlier), errors_ + size_t(earlier) * kPanelOutputs);
-            });
     }
 
     // Visits the group's columns; choose(j, v, target) returns the value that stands for the target. A few columns take

@@ -4,8 +4,8 @@
 // Twin:   taut.fit.reference.search_trellis.
 #pragma once
 
+#include "fitting/kernels/feedback.h"
 #include "fitting/kernels/viterbi.h"
-#include "simd/blocks.h"
 
 namespace taut {
 
@@ -60,15 +60,9 @@ class TrellisRounder {
 
     // Moves `count` targets from `first` on by the errors of the visits from `begin` to `end`.
     void absorb(int first, int count, int begin, int end) {
-        for (int earlier = begin; job_.feedback && earlier < end; earlier += kSpan)
-            for_row_blocks(count, [&](int j, auto rows) {
-                for (int row = 0; row < rows; ++row)
-                    for (int at = 0; at < kSpan; at += 16)
-                        prefetch_to_l2(feedback(first + j + row, earlier + kSpan + at));
-                accumulate_panel<rows>(targets_ + (first + j) * kPanelOutputs, feedback(first + j, earlier),
-                                       job_.inputs, std::min(kSpan, end - earlier),
-                                       errors_ + size_t(earlier) * kPanelOutputs);
-            });
+        if (!job_.feedback) return;
+        absorb_errors(targets_ + first * kPanelOutputs, count, feedback(first, begin), job_.inputs,
+                      errors_ + size_t(begin) * kPanelOutputs, end - begin);
     }
 
     // Passes on the errors that a ring's columns would have if each took its target exactly.

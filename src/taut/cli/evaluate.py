@@ -100,14 +100,10 @@ def evaluate(
     if encoded and settings.budget and all(len(each.prompt) <= settings.budget for each in encoded[0]):
         note(f"Warning: Every question fits in the budget of {settings.budget:,} tokens, so nothing is evicted there.")
     haystack = None if needles is None else hide_needles(Prompts(source), scored[0], needles)
-    engine, is_alone = (
-        open_engine(source, chosen, settings),
-        reference is None and settings.is_lossless and not haystack,
-    )
-    baseline, codec = (
-        None if is_alone else Engine(other.plan, other.weights, chosen),
-        prompt_codec(source, engine, settings),
-    )
+    engine = open_engine(source, chosen, settings)
+    is_alone = reference is None and settings.is_lossless and not haystack
+    baseline = None if is_alone else Engine(other.plan, other.weights, chosen)
+    codec = prompt_codec(source, engine, settings)
     facts: dict[str, Any] = {}
     with progress_display() as progress:
         if scored and baseline:

@@ -17,7 +17,7 @@ from taut.formats.dense import DenseMatrix
 from taut.formats.grouped import MAX_GROUP
 from taut.formats.matrix import MAX_EXTENT
 from taut.formats.tiles import TILE_OUTPUTS, tile_counts
-from taut.formats.transform import Transform, padded
+from taut.formats.transform import Transform, block_bounds, padded
 from taut.formats.trellis import WIDTHS, TrellisGrid, TrellisMatrix, marked_scales, scale_values, stored_order
 from taut.kernels.device import Device
 from taut.kernels.program import Record, floats
@@ -64,7 +64,8 @@ class Trellis(Quantizer):
         scale = matrix_scale(float(steps.max()) / 1024)
         least = np.finfo(np.float16).smallest_normal if mean.any() else 0  # A row at the mean must not count as zero.
         row_scales = marked_scales(np.where(is_zero, 0, np.maximum(steps / scale, least)), widths)
-        divisors = np.where(scale_values(row_scales) > 0, scale_values(row_scales), np.inf)
+        divisors = scale_values(row_scales)
+        divisors[divisors == 0] = np.inf
         inverse = Transform(1 / (transform.channel_scales * np.float32(scale)), transform.block)
         order, codes = stored_order(widths), []
         for part in slab_rows(*weights.shape):
@@ -127,18 +128,10 @@ def _mean_row(weights: np.ndarray, site: Site) -> np.ndarray:
     )
 
 
-def _block_starts(inputs: int) -> np.ndarray:
-    """Return where each Hadamard block begins."""
-    starts = [0]
-    while (left := padded(inputs) - starts[-1]) > 0:
-        starts.append(starts[-1] + min(MAX_GROUP, 1 << left.bit_length() - 1))
-    return np.array(starts)
-
-
 def _even_transform(weight_energy: np.ndarray, input_energy: np.ndarray | None) -> Transform:
     """Balance the channels, and then give the weights of each block the same energy, since a row has only one scale."""
     scales = balancing_transform(weight_energy, input_energy, MAX_GROUP).channel_scales
-    bounds = _block_starts(len(scales))
+    bounds = np.array(block_bounds(padded(len(scales)), MAX_GROUP))
     energy = np.add.reduceat(weight_energy / scales.astype(np.float64) ** 2, bounds[:-1]) / np.diff(bounds)
     factors = np.sqrt(energy / (energy.mean() or 1) + 1e-4).repeat(np.diff(bounds))[: len(scales)]
     return Transform(widen(to_bf16(scales * factors.astype(np.float32))), MAX_GROUP)
@@ -149,7 +142,8 @@ def _row_sizes(weights: np.ndarray, mean: np.ndarray, transform: Transform) -> t
 
     The rows need not be transformed for that, since a Hadamard transform keeps the energy of its block.
     """
-    sizes, is_zero, bounds = np.empty(len(weights)), np.empty(len(weights), bool), _block_starts(len(mean))
+    sizes, is_zero = np.empty(len(weights)), np.empty(len(weights), bool)
+    bounds = np.array(block_bounds(padded(len(mean)), transform.block))
     for rows, slab in slabs(weights):
         is_zero[rows] = ~slab.any(axis=1)
         slab -= mean

@@ -1,6 +1,7 @@
 """Define the input transform T of y = P T x: channel scales, then a block Hadamard transform."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,19 +31,21 @@ def _sylvester(size: int) -> np.ndarray:
     return np.asarray(signs / np.float32(np.sqrt(size)))
 
 
-def hadamard(rows: np.ndarray, block: int) -> np.ndarray:
-    """Apply the block Hadamard transform, which is orthonormal and its own inverse.
+def block_bounds(width: int, block: int) -> list[int]:
+    """Return where each block starts, and then the end. What follows the whole blocks is cut into powers of two."""
+    bounds = [0]
+    while left := width - bounds[-1]:
+        bounds.append(bounds[-1] + min(block, 1 << left.bit_length() - 1))
+    return bounds
 
-    What is left after the whole blocks is cut into falling powers of two.
-    """
+
+def hadamard(rows: np.ndarray, block: int) -> np.ndarray:
+    """Apply the block Hadamard transform, which is orthonormal and its own inverse."""
     if block == 1:
         return rows
     result = np.empty(rows.shape, rows.dtype)
-    start = 0
-    while left := rows.shape[1] - start:
-        size = min(block, 1 << left.bit_length() - 1)
-        np.matmul(rows[:, start : start + size], _sylvester(size), out=result[:, start : start + size])
-        start += size
+    for start, end in itertools.pairwise(block_bounds(rows.shape[1], block)):
+        np.matmul(rows[:, start:end], _sylvester(end - start), out=result[:, start:end])
     return result
 
 

@@ -88,7 +88,7 @@ class Allocator:
 
         With another method, a matrix's loss is taken to be proportional to that method's squared error.
         """
-        plain = {option: _normal_error(option, device) for option in (*self._options, self._widths.probe)}
+        plain = {option: _normal_error(option, device) for option in self._options if isinstance(option, Rotated)}
 
         def errors(linear: Linear) -> np.ndarray:
             ranking = RowRanking(importances.get(linear.name, np.ones(linear.outputs)))
@@ -96,7 +96,7 @@ class Allocator:
                 [ranking.error(own.bits) if isinstance(own, Trellis) else plain[own] for own in self._options]
             )
 
-        factors = np.array([*self._widths.options.values()]) / plain[self._widths.probe]
+        factors = np.array([*self._widths.options.values()]) / _normal_error(self._widths.probe, device)
         by_family = [sum(losses[w.name] * errors(w) for w in family) for family in self._families]
         return Frontier(self._sizes, np.array(by_family) * factors)
 

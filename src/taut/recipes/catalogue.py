@@ -60,7 +60,7 @@ FAMILIES = {
         _rotated(3, "Like t3, with about twice its loss.", head=4, embedding=4),
         _rotated(4, "Like t4, with about twice its loss.", head=5, embedding=4),
         _rotated(5, "Like t5, with about twice its loss.", head=6, embedding=5),
-        _rotated(6, "Like t6, with about twice its loss.", head=7, embedding=6),
+        _rotated(6, "Like t6, a little larger and with a little more loss.", head=7, embedding=6),
         _rotated(7, "The loss should be hard to measure.", head=8, embedding=7),
         _rotated(8, "Half of BF16's size is enough.", head=8, embedding=8),
     ],

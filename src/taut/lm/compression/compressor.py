@@ -280,19 +280,10 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         folder = work / key_of(assignment, assignment.rewrite and scan(source).checksum)
         chunks = self.texts.fitting.chunks if assignment.needs_inputs else []
         importances = self._importances_for(assignment, source, "" if source is self.source else folder.name, work)
-        methods, advance = (
-            with_gguf_orders(source, self._effort.applied_to(assignment.methods)),
-            partial(self.progress, f"Compressing{suffix}"),
-        )
+        methods = with_gguf_orders(source, self._effort.applied_to(assignment.methods))
+        advance, follows = partial(self.progress, f"Compressing{suffix}"), self._effort.fits_model_output
         weights = fit_model(
-            source,
-            methods,
-            chunks,
-            folder,
-            self.device,
-            advance,
-            importances,
-            follows_original=self._effort.fits_model_output,
+            source, methods, chunks, folder, self.device, advance, importances, follows_original=follows
         )
         return FittedModel(
             assignment, dict(weights.packed), folder, source, weights, self._fit_towers(assignment, work)

@@ -120,7 +120,7 @@ def _walk_back(
     """Visit each step of the original with each text, and say what share is done. The caller also reads `others`.
 
     A large model is cut into stretches. A first pass saves the values between them, and the second runs each stretch
-    again, from the last to the first, with all texts. So the original is read twice, whatever the number of texts.
+    again, from the last to the first, with all texts. So the original is read twice for all of `texts`.
     """
     plan, original = source.plan, source.weights
     parts = stretches(plan.steps, range(len(plan.steps)), [original, *others], max(map(len, texts)))
@@ -140,8 +140,9 @@ def _walk_back(
                 gradients[number][plan.result.buffer] = _draw(buffers[plan.result.buffer], random)
             for visit in walk_back_steps(steps, original, buffers, gradients[number], device):
                 yield text, visit, (done + number / len(texts)) / len(parts)
-                for weights in others if visit.step.matrices and visit.buffers is buffers and len(parts) == 1 else ():
-                    weights.release()
+                if visit.step.matrices and visit.buffers is buffers and len(parts) == 1:
+                    for weights in others:
+                        weights.release()
             del buffers, visit
         for weights in (original, *others):
             weights.release()

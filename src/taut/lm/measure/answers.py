@@ -52,7 +52,8 @@ def encode_questions(questions: Sequence[Question], source: Source) -> list[Enco
 
 def encode_for_both(questions: Sequence[Question], model: Source, reference: Source) -> list[list[Encoded]]:
     """Encode the questions for each model. Answers are compared by their tokens, so those must be the same."""
-    ours, theirs = (encode_questions(questions, source) for source in (model, reference))
+    ours = encode_questions(questions, model)
+    theirs = ours if reference is model else encode_questions(questions, reference)
     for own, other in zip(ours, theirs, strict=True):
         if own.choices != other.choices:
             raise InputError(
