@@ -1,14 +1,15 @@
 """Check every GPU kernel against its twin, and time it. This needs no download or C++ build. See docs/gpu.md."""
 
 import argparse
-import copy
 import statistics
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("src", "tests")]
 
@@ -19,13 +20,20 @@ import triton
 from gpu_checks import CHECKS, random_language_model
 
 from taut.errors import TautError
+from taut.fit.row_widths import RowRanking
+from taut.fit.trellis import Trellis
+from taut.formats.dense import DenseMatrix
 from taut.formats.lossless import LosslessMatrix
 from taut.formats.masked import MaskedFloats
 from taut.formats.matrix import Matrix
+from taut.formats.transform import Transform
+from taut.formats.trellis import marked_scales
 from taut.graph.attention import Heads
+from taut.graph.lowering import lower_product
+from taut.kernels.triton.executor import Program
 from taut.kernels.triton.gpu import Gpu, check_hardware
 from taut.kernels.triton.launcher import Launcher
-from taut.kernels.triton.matrix import GpuMatrix
+from taut.kernels.triton.repacking import repack
 from taut.lm.generate.engine import Engine
 from taut.lm.measure.speed import measure_speed
 from taut.lm.state.kv_cache import KvCache
@@ -39,8 +47,18 @@ def normal(random: np.random.Generator, *shape: int) -> np.ndarray:
     return to_bf16(random.standard_normal(shape, np.float32))
 
 
+def trellis(random: np.random.Generator, outputs: int, inputs: int, bits: float) -> Matrix:
+    """Return random codes, whose rows differ in width about as much as a real model's."""
+    blank = Trellis(bits).blank(outputs, inputs, Transform(np.ones(inputs, np.float32), 256))
+    widths = RowRanking(np.exp(0.7 * random.standard_normal(outputs))).widths(bits)
+    codes = random.integers(256, size=blank.codes.shape, dtype=np.uint8)
+    return replace(blank, scale=1e-3, codes=codes, row_scales=marked_scales(np.ones(outputs), widths))
+
+
 FORMATS: dict[str, Callable[..., Matrix]] = {
+    **{f"trellis, {bits} bits": partial(trellis, bits=bits) for bits in (4.25, 3.25)},
     **{f"{bits} bits": partial(packed.random_grouped, bits=bits, block=128) for bits in (4, 2, 3, 6, 8)},
+    "BF16": lambda random, *shape: DenseMatrix.of(normal(random, *shape)),
     "lossless": lambda random, *shape: LosslessMatrix.of(normal(random, *shape), 8),
     "masked, half kept": lambda random, *shape: MaskedFloats.of(normal(random, *shape), random.random(shape) < 0.5),
 }
@@ -77,13 +95,8 @@ def seconds_in_turns(launcher: Launcher, works: list[Callable[[], object]], roun
     return times
 
 
-def copy_of(matrix: GpuMatrix) -> GpuMatrix:
-    return copy.deepcopy(matrix, {id(matrix._launcher): matrix._launcher})
-
-
-def multiply_all(matrices: list[GpuMatrix], x: torch.Tensor, y: torch.Tensor) -> None:
-    for matrix in matrices:
-        matrix.multiply(matrix.prepare(x), y)
+def multiply_all(programs: list[Program], x: torch.Tensor) -> list[torch.Tensor]:
+    return [program.map(x) for program in programs]
 
 
 def multiply_dense(matrices: list[torch.Tensor], x: torch.Tensor) -> list[torch.Tensor]:
@@ -97,37 +110,42 @@ def products(gpu: Gpu, options: argparse.Namespace) -> None:
     with launcher.working():
         dense = [torch.randn(size, size, dtype=torch.bfloat16, device=launcher.place) for _ in range(COPIES)]
         for name, make in FORMATS.items():
-            first = GpuMatrix(launcher, make(np.random.default_rng(0), size, size))
-            copies = [first, *(copy_of(first) for _ in range(COPIES - 1))]
+            records = lower_product(make(np.random.default_rng(0), size, size))
+            with mock.patch("taut.kernels.triton.matrix.repack", cache(repack)):  # The copies are alike.
+                copies = [Program(launcher, records) for _ in range(COPIES)]
+            nbytes = sum(matrix.nbytes for matrix in copies[0].matrices)
             for rows in options.rows:
-                x, y = torch.randn(rows, size, device=launcher.place), launcher.empty(rows, size)
-                works = [partial(multiply_all, copies, x, y), partial(multiply_dense, dense, x.bfloat16())]
+                x = torch.randn(rows, size, device=launcher.place)
+                works = [partial(multiply_all, copies, x), partial(multiply_dense, dense, x.bfloat16())]
                 ours, theirs = seconds_in_turns(launcher, works, options.rounds)
                 ratios, each = np.divide(theirs, ours), statistics.median(ours) / COPIES
                 print(
                     f"{name}, {rows} rows: {each * 1e6:,.1f} us, {np.median(ratios):.2f} x BF16 "
-                    f"({ratios.min():.2f}-{ratios.max():.2f}), {first.nbytes / each / bandwidth:.0%} of the bandwidth",
+                    f"({ratios.min():.2f}-{ratios.max():.2f}), {nbytes / each / bandwidth:.0%} of the bandwidth",
                     flush=True,
                 )
 
 
 def engine(gpu: Gpu, options: argparse.Namespace) -> None:
     """Time a whole model, including Python's overhead. By default it has the shape of SmolLM2-1.7B."""
-    width, make = options.size // 4, FORMATS["4 bits"]
-    heads, made = Heads(max(1, width // 64), max(1, width // 64), 64), dict[tuple[int, ...], Matrix]()
-
-    def copied(random: np.random.Generator, *shape: int) -> Matrix:
-        made[shape] = made.get(shape) or make(random, *shape)
-        return type(made[shape])(**vars(made[shape]))
-
-    plan, weights = random_language_model(width, options.size, heads, options.layers, 6 * options.size, copied)
-    engines = {
-        encoding: Engine(plan, weights, gpu, KvCache(Layout(plan.steps, encoding), gpu)) for encoding in ("f16", "q4")
-    }
-    for encoding, depth in [("f16", 0), ("f16", options.size // 2), ("q4", options.size // 2)]:
-        speed = measure_speed(engines[encoding], options.size // 16, options.size // 128, depth, options.rounds)
-        rates = f"prefill {speed.prefill_tokens_per_s:,.0f}, decode {speed.decode_tokens_per_s:,.0f} tokens/s"
-        print(f"4 bits, {encoding} cache at depth {depth:,}: {rates}", flush=True)
+    width = options.size // 4
+    heads = Heads(max(1, width // 64), max(1, width // 64), 64)
+    for name in ("trellis, 4.25 bits", "4 bits", "BF16"):
+        make = cache(FORMATS[name])
+        plan, weights = random_language_model(
+            width,
+            options.size,
+            heads,
+            options.layers,
+            6 * options.size,
+            lambda *shape, make=make: replace(make(*shape)),
+        )
+        deep = [("f16", options.size // 2), ("q4", options.size // 2)] if name == "4 bits" else []
+        for encoding, depth in [("f16", 0), *deep]:
+            own = Engine(plan, weights, gpu, KvCache(Layout(plan.steps, encoding), gpu))
+            speed = measure_speed(own, options.size // 16, options.size // 128, depth, options.rounds)
+            rates = f"prefill {speed.prefill_tokens_per_s:,.0f}, decode {speed.decode_tokens_per_s:,.0f} tokens/s"
+            print(f"{name}, {encoding} cache at depth {depth:,}: {rates}", flush=True)
 
 
 def potential(gpu: Gpu, options: argparse.Namespace) -> None:

@@ -60,7 +60,8 @@ class CompilingLauncher(Launcher):
     def _start(self, kernel, grid, arguments):
         assert "enable_fp_fusion" in arguments, "Triton's default depends on its release"
         assert max(grid[1:], default=0) < 1 << 16
-        multiplies = kernel.__name__ == "attend_kernel" or (arguments.get("pairs_each") and arguments["x"] is not None)
+        multiplies = kernel.__name__ in ("attend_kernel", "bands_kernel")
+        multiplies = multiplies or (arguments.get("pairs_each") and arguments["x"] is not None)
         for self.driver.capability in SHARED_BYTES:
             compiled, capability = kernel.warmup(grid=grid, **arguments), self.driver.capability
             if compiled.hash not in self.seen:

@@ -2,6 +2,7 @@ import re
 from functools import partial
 
 import numpy as np
+import packed
 import pytest
 import triton
 from gpu_checks import ALIGNED_CHECKS, CHECKS, MATRICES, Comparison, check_attention
@@ -11,12 +12,15 @@ from steps import product
 from triton.runtime import interpreter
 
 import taut
+from taut.fit.trellis_tables import GRIDS
 from taut.formats.dense import DenseMatrix
+from taut.formats.trellis import WIDTHS
 from taut.graph.attention import Heads
 from taut.kernels.triton import gpu as gpu_module
 from taut.kernels.triton import matrix
 from taut.kernels.triton.products import table_assembly
 from taut.kernels.triton.repacking import repack
+from taut.kernels.triton.trellis_assembly import quad_assemblies
 
 # Alignment changes only what the compiler makes of a kernel.
 RUNNABLE = CHECKS if triton.knobs.runtime.interpret else CHECKS | ALIGNED_CHECKS
@@ -84,18 +88,43 @@ def permute_bytes(low, high, selector):
     return sum(((byte >> 7) * 255 if sign else byte) << 8 * at for at, (byte, sign) in enumerate(picked))
 
 
+PTX = {
+    "mov": int,
+    "shl": int.__lshift__,
+    "shr": int.__rshift__,
+    "and": int.__and__,
+    "or": int.__or__,
+    "xor": int.__xor__,
+    "add": int.__add__,
+    "prmt": permute_bytes,
+}
+
+
+def run_assembly(text, *inputs):
+    """The interpreter runs no assembly, so this follows it by PTX's manual. Each input is four bytes."""
+    registers = {f"${number}": int.from_bytes(data, "little") for number, data in enumerate(inputs, 1)}
+    for line in re.findall(r"(?<![.\w])\w+\.[bu]32 [^;]+", text):
+        operation, _, target, *operands = re.split(r"[., ]+", line)
+        registers[target] = PTX[operation](*(registers[x] if x in registers else int(x, 0) for x in operands)) % 2**32
+    return np.frombuffer(registers["$0"].to_bytes(4, "little"), np.int8).tolist()
+
+
 @given(
     st.lists(st.integers(-64, 63), min_size=16, max_size=16), st.binary(min_size=4, max_size=4), st.sampled_from([0, 4])
 )
 def test_the_assembly_looks_up_levels(table, data, shift):
-    """The interpreter runs no assembly, so this follows it by PTX's manual."""
-    meanings = {"shr": int.__rshift__, "and": int.__and__, "or": int.__or__, "prmt": permute_bytes}
-    registers = {"$1": int.from_bytes(data, "little")}
-    for line in table_assembly(tuple(table), shift).split("; ")[1:-1]:
-        operation, _, target, *operands = re.split(r"[., ]+", line)
-        registers[target] = meanings[operation](*(registers[x] if x in registers else int(x, 0) for x in operands))
-    found = np.frombuffer(registers["$0"].to_bytes(4, "little"), np.int8)
-    assert found.tolist() == [table[byte >> shift & 15] for byte in data]
+    assert run_assembly(table_assembly(tuple(table), shift), data) == [table[byte >> shift & 15] for byte in data]
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("tables", ["fitted", "extreme"])
+def test_the_assembly_decodes_trellis_codes(bits, tables):
+    (band,) = packed.trellis(np.random.default_rng(bits), 16, 32, [bits]).bands
+    grid, lines = GRIDS[bits] if tables == "fitted" else band.grid, band.codes[0, 0]
+    following = np.roll(lines[0].reshape(4, 16), -2, axis=1).ravel()
+    words = np.vstack([lines, following]).reshape(-1, 16, 4).swapaxes(0, 1)
+    found = [[run_assembly(text, *map(bytes, own)) for text in quad_assemblies(grid)] for own in words]
+    np.testing.assert_array_equal(np.reshape(found, (16, 32)), grid.levels_of(band.codes))
 
 
 def test_the_check_on_first_use_finds_a_wrong_or_broken_kernel(gpu, monkeypatch):

@@ -84,7 +84,7 @@ class Kernel:
 
     def _table_on_gpu(self, gpu: Any) -> Any:
         """Return a table that reads the matrices of the operator's program."""
-        from taut.kernels.triton.matrix import GpuTable
+        from taut.kernels.triton.table import GpuTable
 
         if gpu.launcher not in self._tables:
             bound = look_up(self.matrix, embed_record(), Value(0, self.inputs))

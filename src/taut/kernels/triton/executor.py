@@ -1,19 +1,23 @@
 """Run a program's records in PyTorch, with Triton for products and attention. Twin: taut.graph.torch_executor."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from taut.formats.trellis import Band, TrellisGrid
 from taut.kernels.program import Record
 from taut.kernels.torch_steps import mixing_function, row_function
 from taut.kernels.triton.attention import Attention
 from taut.kernels.triton.batch import Batch, Shape, flatten
 from taut.kernels.triton.launcher import Launcher, download
-from taut.kernels.triton.matrix import GpuMatrix, GpuTable
+from taut.kernels.triton.matrix import GpuMatrix
+from taut.kernels.triton.projection import Projection
 from taut.kernels.triton.recurrence import recurrent_function, split_into_rounds
+from taut.kernels.triton.table import GpuTable
+from taut.kernels.triton.trellis import GpuBand
 
 _MOST_CAPTURED_ROWS = 64
 _LEAST_CAPTURED_NUMBERS = 1 << 16
@@ -26,15 +30,28 @@ class _Buffers:
     def view(self, number: int, offset: int, width: int) -> Tensor:
         if number not in self.held:
             self.held[number] = self._launcher.empty(self.rows, self._widths[number])
-        return self.held[number][:, offset : offset + width]
+        whole = self.held[number]
+        return whole if width == whole.shape[1] else whole[:, offset : offset + width]
+
+    def write(self, number: int, offset: int, width: int, result: Tensor, inputs: list[Tensor]) -> None:
+        """Keep a step's result. One that fills its buffer becomes that buffer, which saves a launch."""
+        is_new = all(result.untyped_storage().data_ptr() != own.untyped_storage().data_ptr() for own in inputs)
+        fills = result.shape == (self.rows, self._widths[number]) and result.dtype == torch.float32
+        if is_new and fills and result.is_contiguous():
+            self.held[number] = result
+        else:
+            self.view(number, offset, width).copy_(result)
 
 
 Operation = Callable[[Any, _Buffers], None]  # A map has no batch.
 
 
 class Program:
-    def __init__(self, launcher: Launcher, records: list[Record]) -> None:
-        self._launcher, self.matrices = launcher, list[GpuMatrix]()
+    def __init__(self, launcher: Launcher, records: list[Record], grids: Sequence[TrellisGrid] = ()) -> None:
+        """Upload a program. A part is given the trellis `grids` of the whole, so that they share a kernel."""
+        self._launcher, self.matrices = launcher, list[GpuMatrix | GpuBand]()
+        own_grids = {record.source.grid for record in records if isinstance(record.source, Band)}
+        self._grids = grids or sorted(own_grids, key=lambda grid: (grid.bits, grid.table))
         self._widths: list[int] = []
         self._operations: list[Operation] = []
         self._limits: dict[str, int] = {}  # The tokens and positions that are looked up stay below these.
@@ -50,11 +67,14 @@ class Program:
         for record in records:
             if record.kind == "buffer":
                 self._widths.append(int(record.numbers["width"]))
+            elif isinstance(record.source, Band):
+                self.matrices.append(GpuBand(self._launcher, record.source))
             elif record.source:
                 bias = self._launcher.upload(record.arrays["bias"]) if "bias" in record.arrays else None
                 self.matrices.append(GpuMatrix(self._launcher, record.source, bias))
             elif record.kind == "part":
-                parts.append(Program(self._launcher, [*itertools.islice(records, int(record.numbers["records"]))]))
+                own = [*itertools.islice(records, int(record.numbers["records"]))]
+                parts.append(Program(self._launcher, own, self._grids))
             else:
                 self._operations.append(self._operation(record, parts))
                 parts = []
@@ -66,23 +86,22 @@ class Program:
             buffers.rows = len(batch.wanted)
             buffers.held = {number: buffers.held[number].index_select(0, batch.wanted) for number, _, _ in views}
 
-        def project(_: Batch, buffers: _Buffers) -> None:
-            prepared: dict[Hashable, dict[str, Any]] = {}
-            for matrix, x, y in zip(matrices, views, views[len(matrices) :], strict=False):
-                if (key := (x, matrix.input_key)) not in prepared:
-                    prepared[key] = matrix.prepare(buffers.view(*x))
-                matrix.multiply(prepared[key], buffers.view(*y))
-
-        if record.kind in ("select", "project"):
-            return select if record.kind == "select" else project
+        if record.kind == "select":
+            return select
+        if record.kind == "project":
+            projection = Projection(self._launcher, matrices, views, self._grids)
+            return lambda _, buffers: projection(buffers.view)
         function = self._function(record, matrices, parts)
 
         def apply(batch: Batch, buffers: _Buffers) -> None:
-            buffers.view(*views[-1]).copy_(function(batch, *(buffers.view(*view) for view in views[:-1])))
+            inputs = [buffers.view(*view) for view in views[:-1]]
+            buffers.write(*views[-1], function(batch, *inputs), inputs)
 
         return apply
 
-    def _function(self, record: Record, matrices: list[GpuMatrix], parts: list["Program"]) -> Callable[..., Tensor]:
+    def _function(
+        self, record: Record, matrices: list[GpuMatrix | GpuBand], parts: list["Program"]
+    ) -> Callable[..., Tensor]:
         """Return the function from the batch and a step's inputs to its output."""
         numbers: dict[str, Any] = record.numbers
         match record.kind:

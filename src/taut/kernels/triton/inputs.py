@@ -93,14 +93,15 @@ def round_kernel(
     GROUP: tl.constexpr,
     LANES: tl.constexpr,
     GROUPS: tl.constexpr,
-    PAIR_PEAKS: tl.constexpr,
+    FOR_TRELLIS: tl.constexpr,
 ):
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
     groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     columns = groups[:, None] * GROUP + lanes
     values = tl.load(x + row * stride + columns, (lanes < GROUP) & (columns < inputs), 0.0)
     tops, peaks = tl.where(groups < wide_groups, 127, top).to(tl.float32), tl.max(tl.abs(values), 1)
-    if PAIR_PEAKS:  # Twin: taut.formats.trellis.pair_peaks.
+    if FOR_TRELLIS:  # Twin: taut.formats.trellis.pair_peaks.
+        columns += lanes // 4 % 8 * 32 + lanes // 2 % 2 * 16 + lanes // 32 * 2 + lanes % 2 - lanes
         halves = tl.reshape(values / 2, (GROUPS, LANES // 8, 2, 2, 2))
         above, below = tl.sum(tl.sum(tl.maximum(halves, 0.0), 2), 3), tl.sum(tl.sum(tl.maximum(-halves, 0.0), 2), 3)
         peaks = tl.maximum(peaks, tl.max(tl.max(tl.maximum(above, below), 2), 1))
@@ -113,9 +114,9 @@ def round_kernel(
 
 
 def round_rows(
-    launcher: Launcher, x: Tensor, width: int, group: int, bits: int, wide_groups: int, pair_peaks: bool = False
+    launcher: Launcher, x: Tensor, width: int, group: int, bits: int, wide_groups: int, for_trellis: bool = False
 ) -> Rounded:
-    """Round rows to int8, and pad them with zeros to `width`."""
+    """Round rows to int8, and pad them with zeros to `width`. Trellis codes have their own peaks and order."""
     (rows, inputs), groups, lanes = x.shape, triton.cdiv(width, group), triton.next_power_of_2(group)
     codes = launcher.empty(rows, width, dtype=torch.int8)
     rounded = Rounded(codes, launcher.empty(groups, rows), launcher.empty(groups, rows))
@@ -133,6 +134,6 @@ def round_rows(
         GROUP=group,
         LANES=lanes,
         GROUPS=_LEAST_TILE // lanes,
-        PAIR_PEAKS=pair_peaks,
+        FOR_TRELLIS=for_trellis,
     )
     return rounded

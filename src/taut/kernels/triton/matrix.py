@@ -1,6 +1,6 @@
 """Hold a matrix in a GPU's memory, and launch the kernels that multiply by it and read its rows."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,8 +11,6 @@ from torch.nn import functional
 from taut.formats.grouped import GroupedMatrix
 from taut.formats.matrix import Matrix
 from taut.formats.transform import padded
-from taut.formats.trellis import Band
-from taut.kernels.program import Record
 from taut.kernels.triton import products
 from taut.kernels.triton.inputs import round_rows, transform
 from taut.kernels.triton.launcher import ALL_REGISTERS, Launcher
@@ -22,6 +20,16 @@ FEW_ROWS = 16
 _OUTS, _MANY_ROWS = 64, 64
 _PROGRAMS_A_PROCESSOR = 4
 _ARRAYS = ("codes", "table", "values", "starts", "scales", "offsets", "ends", "columns", "outliers")
+
+
+def split_work(
+    launcher: Launcher, rows: int, tiles: int, steps: int, least_steps: int
+) -> tuple[tuple[int, int, int], int, int]:
+    """Return a product's grid as (rows, outputs, splits), and each program's rows and steps along the inputs."""
+    is_few = rows <= FEW_ROWS
+    wanted_splits = triton.cdiv(_PROGRAMS_A_PROCESSOR * launcher.processors, tiles) if is_few else 1
+    steps_each, tile_rows = max(least_steps, triton.cdiv(steps, wanted_splits)), FEW_ROWS if is_few else _MANY_ROWS
+    return (triton.cdiv(rows, tile_rows), tiles, triton.cdiv(steps, steps_each)), tile_rows, steps_each
 
 
 class GpuMatrix:
@@ -36,11 +44,11 @@ class GpuMatrix:
         self._arguments |= {"outputs": self.outputs, "inputs": self.inputs, "GROUP_CHUNKS": repacked.group_chunks}
         self._arguments["row_bytes"] = tensors["codes"].shape[1] if "codes" in tensors else 0
         self._arithmetic, self._width = repacked.arithmetic, 2 * repacked.pairs * repacked.step
-        self._assembly, self._rounding, self._block = ["", ""], (0, 0, 0, False), 1
+        self._assembly, self._rounding, self._block = ["", ""], (0, 0, 0), 1
         self._channel_scales: Tensor | None = None
         scales_key = b""
         if isinstance(matrix, GroupedMatrix) and repacked.arithmetic == "int8":
-            self._rounding = matrix.grid.group, matrix.input_bits, matrix.wide_groups, isinstance(matrix, Band)
+            self._rounding = matrix.grid.group, matrix.input_bits, matrix.wide_groups
             if launcher.is_native and repacked.source is products.CODES and matrix.grid.table:
                 shifts = 0, 4 * (repacked.bits == 4)  # Narrower codes are first joined from their planes.
                 self._assembly = [products.table_assembly(matrix.grid.table, shift) for shift in shifts]
@@ -66,14 +74,12 @@ class GpuMatrix:
     def multiply(self, prepared: dict[str, Any], y: Tensor) -> None:
         """Write the product to `y`. Splits are summed in a fixed order, so a result is the same at every run."""
         launcher, rows, pairs = self._launcher, len(y), max(1, self._arguments["pairs"])
-        tiles, is_few = triton.cdiv(self.outputs, _OUTS), rows <= FEW_ROWS
-        wanted_splits = triton.cdiv(_PROGRAMS_A_PROCESSOR * launcher.processors, tiles) if is_few else 1
-        pairs_each = max(2, triton.cdiv(pairs, wanted_splits))
-        splits, tile_rows = triton.cdiv(pairs, pairs_each), FEW_ROWS if is_few else _MANY_ROWS
+        grid, tile_rows, pairs_each = split_work(launcher, rows, triton.cdiv(self.outputs, _OUTS), pairs, 2)
+        splits = grid[2]
         parts = launcher.empty(splits, rows, self.outputs) if splits > 1 else y
         launcher.launch(
             products.multiply_kernel,
-            (triton.cdiv(rows, tile_rows), tiles, splits),
+            grid,
             **prepared,
             **self._arguments,
             y=parts,
@@ -86,9 +92,9 @@ class GpuMatrix:
             TF32=launcher.uses_tf32 and self._arithmetic == "tf32",
             OUTS=_OUTS,
             ROWS=tile_rows,
-            num_warps=4 if is_few else 8,
+            num_warps=4 if rows <= FEW_ROWS else 8,
             num_stages=3,
-            **(ALL_REGISTERS if self._arguments["BITS"] == 7 or self._arguments["SOURCE"] is products.TRELLIS else {}),
+            **(ALL_REGISTERS if self._arguments["BITS"] == 7 else {}),
         )
         if splits > 1:
             torch.sum(parts, 0, out=y)
@@ -104,24 +110,3 @@ class GpuMatrix:
         if self._channel_scales is None:
             return rows[:, : self.inputs]
         return transform(launcher, rows, None, self._block)[:, : self.inputs] * self._channel_scales
-
-
-class GpuTable:
-    """The embedding of an "embed" record: its matrices one above the other, whose rows may be stored sorted."""
-
-    def __init__(self, launcher: Launcher, record: Record, bands: Sequence[GpuMatrix]) -> None:
-        self._bands, self._factor, self.rows = bands, record.numbers["factor"], sum(band.outputs for band in bands)
-        self._held = {name: launcher.upload(array) for name, array in record.arrays.items()}
-
-    def look_up(self, ids: Tensor) -> Tensor:
-        """Every band reads a row for every id, so that the launches do not depend on the ids."""
-        places = self._held["sources"].index_select(0, ids) if "sources" in self._held else ids
-        first, *others = self._bands
-        rows, above = first.look_up(places.clamp(max=first.outputs - 1) if others else places), first.outputs
-        for band in others:
-            own = band.look_up((places - above).clamp(0, band.outputs - 1))
-            rows, above = torch.where(places[:, None] >= above, own, rows), above + band.outputs
-        if "scales" in self._held:
-            scales = self._held["scales"].index_select(0, ids)[:, None]
-            rows = rows * scales + (scales != 0) * self._held.get("mean", 0)
-        return rows * self._factor

@@ -1,9 +1,8 @@
-"""Multiply by a packed matrix and look up its rows, with one decoder for every format.
+"""Multiply by a packed matrix and look up its rows, with one decoder for every format but trellis codes.
 
 Bytes:  a row is cut into an even number of chunks of STEP inputs. Its codes are split into planes of 8, 4, 2 and 1
         bits, low bits first. Byte k of a plane's line holds input k of 8 / width consecutive chunks, so that decoding
         moves nothing between lanes and its result is the tensor cores' operand as it lies.
-        Trellis codes keep the CPU's tiles, since their streams run from row to row.
 Needs:  inputs padded with zeros to whole chunks. taut.kernels.triton.repacking makes the rest.
 Speed:  for few rows it is bound by memory, so the inputs are split among programs until every processor has work.
 Twin:   Matrix.multiply and Matrix.decode.
@@ -15,7 +14,7 @@ import triton.language as tl
 from taut.kernels.triton.inputs import nearest_tf32
 
 # These say where a weight comes from.
-CODES, PAIRS, MASKED, EXPONENTS, DENSE, NOTHING, TRELLIS = map(tl.constexpr, range(7))
+CODES, PAIRS, MASKED, EXPONENTS, DENSE, NOTHING = map(tl.constexpr, range(6))
 
 
 @triton.jit
@@ -54,31 +53,6 @@ def _codes(
 
 
 @triton.jit
-def _trellis_entries(
-    outs: tl.tensor, chunk: int, codes: tl.tensor, tile_bytes: int, BITS: tl.constexpr, STEP: tl.constexpr
-) -> tl.tensor:
-    """Return each weight's window, with its plain bits above it. It works on [output][unit][quad][4 inputs]."""
-    STREAM: tl.constexpr = BITS if BITS < 4 else 4
-    units = chunk * (STEP // 32) + tl.arange(0, STEP // 32)[None, :, None, None]
-    quads = tl.arange(0, 8)[None, None, :, None]
-    places = (outs % 16 * 4)[:, None, None, None] + tl.arange(0, 4)[None, None, None, :]
-    unit = codes + (outs // 16 * tile_bytes)[:, None, None, None] + units * (64 * BITS)
-    stream = tl.load(unit + places).to(tl.uint32)
-    for line in tl.static_range(1, STREAM):
-        stream |= tl.load(unit + 64 * line + places).to(tl.uint32) << 8 * line
-    following = tl.load(unit + places // 16 * 16 + (places + 2) % 16).to(tl.uint32)
-    shifts = (STREAM * quads).to(tl.uint32)
-    # A shift by all 32 bits is undefined, so it is made in two.
-    entries = (stream >> shifts | following << 1 << (8 * STREAM - 1 - shifts)) & (1023 if BITS < 4 else 255)
-    if BITS > 4:
-        plain = tl.load(unit + 256 + places).to(tl.uint32)
-        if BITS == 6:
-            plain |= tl.load(unit + 320 + places).to(tl.uint32) << 8
-        entries |= (plain >> ((BITS - 4) * quads).to(tl.uint32) & (1 << BITS - 4) - 1) << 8
-    return tl.reshape(entries.to(tl.int32), (outs.shape[0], STEP))
-
-
-@triton.jit
 def _decode(
     outs: tl.tensor,
     pair: int,
@@ -101,8 +75,6 @@ def _decode(
     if SOURCE == DENSE:
         columns = chunk * STEP + lanes
         return tl.load(values + outs[:, None] * inputs + columns, columns < inputs, 0)
-    elif SOURCE == TRELLIS:
-        return tl.load(table + _trellis_entries(outs, chunk, codes, row_bytes, BITS, STEP))
     elif SOURCE == PAIRS:
         lines = codes + outs[:, None] * row_bytes + (lanes // 8 * 4 + lanes % 4)
         return tl.load(table + _codes(lines, pair, pairs, HALF, BITS, STEP // 2) + (lanes // 4 % 2 << BITS))

@@ -16,13 +16,12 @@ from taut.formats.lossless import LosslessMatrix
 from taut.formats.masked import ListedMatrix, MaskedCodes, MaskedFloats, unpack_kept
 from taut.formats.matrix import Matrix
 from taut.formats.subblocks import SubblockMatrix
-from taut.formats.tiles import TILE_OUTPUTS, from_planes, from_quads, unpack_codes
+from taut.formats.tiles import from_planes, from_quads, unpack_codes
 from taut.formats.transform import UNIT_INPUTS
-from taut.formats.trellis import Band
 from taut.kernels.triton import products
 from taut.store.dtypes import BF16, to_bf16
 
-_INTEGER_STEP, _FLOAT_STEP, _MASKED_STEP, _PAIRS_STEP, _TRELLIS_STEP = 128, 64, 64, 32, 64
+_INTEGER_STEP, _FLOAT_STEP, _MASKED_STEP, _PAIRS_STEP = 128, 64, 64, 32
 _EXPONENT_WINDOW = 15
 
 
@@ -121,21 +120,6 @@ def _grouped(matrix: GroupedMatrix) -> Repacked:
     return repacked
 
 
-def _band(band: Band) -> Repacked:
-    grid = band.grid
-    repacked = Repacked.of(products.TRELLIS if grid.table else products.CODES, band.inputs, _TRELLIS_STEP)
-    repacked.arithmetic, repacked.scale, repacked.bits = "int8", band.scale, grid.bits
-    repacked.group_chunks = grid.group // repacked.step
-    if grid.table:
-        units = repacked.in_chunks(
-            band.codes.reshape(len(band.codes), -1), repacked.step * TILE_OUTPUTS * grid.bits // 8
-        )
-        repacked.arrays = {"codes": units.reshape(len(units), -1), "table": grid.window_levels.ravel()}
-    else:
-        repacked.add_codes(unpack_codes(band.codes)[: band.outputs], grid.bits)
-    return repacked
-
-
 def _subblocks(matrix: SubblockMatrix) -> Repacked:
     """Keep groups of 32 on int8. The tensor cores take no fewer int8 inputs, so groups of 16 are multiplied in BF16."""
     grid, rows = matrix.grid, slice(matrix.outputs)
@@ -205,7 +189,6 @@ _REPACKERS: dict[type[Matrix], Callable[[Any], Repacked]] = {
     SteppedMatrix: _grouped,
     SubblockMatrix: _subblocks,
     MaskedCodes: _grouped,
-    Band: _band,
     LevelMatrix: _levels,
     LosslessMatrix: _lossless,
     MaskedFloats: _masked_floats,
