@@ -1,9 +1,9 @@
 """Define `taut eval`."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -12,22 +12,13 @@ from taut.cli.options import Folder, Json, Threads
 from taut.cli.output import print_json, print_rows
 from taut.errors import InputError
 from taut.kernels.choice import choose_device
-from taut.lm.generate.cache_settings import IN_MEMORY, CacheSettings, open_engine, open_offloading, read_settings
+from taut.lm.generate.cache_settings import open_engine, prompt_codec, read_settings
 from taut.lm.generate.engine import Engine
-from taut.lm.models.source import Source, open_source
+from taut.lm.models.source import open_source
 from taut.lm.text.prompts import Prompts
 from taut.report.meaning import kl_in_words
 from taut.report.terminal import note, progress_display
 from taut.store.hub import as_path
-
-if TYPE_CHECKING:
-    from taut.lm.state.kvtc import Codec
-
-
-def prompt_codec(source: Source, engine: Engine, settings: CacheSettings) -> "Codec | None":
-    """Return the prompt cache's codec, if there is one, without opening the user's prompt cache."""
-    offloading = open_offloading(source, engine, replace(settings, store=settings.store and IN_MEMORY))
-    return offloading.codec if offloading else None
 
 
 def evaluate(

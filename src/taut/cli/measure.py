@@ -6,12 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from taut.cli import options
-from taut.cli.evaluate import prompt_codec
 from taut.cli.options import Folder, Json, Threads
 from taut.cli.output import print_json, print_rows
 from taut.kernels.choice import choose_device
 from taut.kernels.cpu import choose_cpu
-from taut.lm.generate.cache_settings import open_engine, read_settings
+from taut.lm.generate.cache_settings import open_engine, prompt_codec, read_settings
 from taut.lm.models.architectures import UnsupportedModelError
 from taut.lm.models.source import open_source
 from taut.lm.state.layout import SIDES

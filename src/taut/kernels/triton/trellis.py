@@ -92,7 +92,11 @@ def bands_kernel(
                 sums = tl.zeros((_OUTS, ROWS), tl.int32)
                 for quad in tl.static_range(8):
                     weights = _levels(
-                        lines, tables + grid * _MOST_ENTRIES, quad, WIDTHS[grid], tl.constexpr(ASSEMBLIES[8 * grid + quad])
+                        lines,
+                        tables + grid * _MOST_ENTRIES,
+                        quad,
+                        WIDTHS[grid],
+                        tl.constexpr(ASSEMBLIES[8 * grid + quad]),
                     )
                     sums = tl.dot(weights, tl.load(x_lines + group * _GROUP + 32 * quad), sums, out_dtype=tl.int32)
                 total += sums.to(tl.float32) * tl.load(x_scales + group * rows + own)[None, :]

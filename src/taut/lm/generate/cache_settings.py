@@ -3,7 +3,8 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from taut.errors import InputError, check_integer
 from taut.kernels.device import Device
@@ -19,6 +20,9 @@ from taut.lm.text.tokenizer import Tokenizer, has_tokenizer
 from taut.store.folder import WEIGHTS
 from taut.store.hub import as_path
 from taut.store.workspace import key_of
+
+if TYPE_CHECKING:
+    from taut.lm.state.kvtc import Codec
 
 ENCODINGS = ("f16", "q8", "q4", "qjl", "palu")
 POLICIES = ("rocketkv", "fastgen")
@@ -111,3 +115,9 @@ def open_offloading(source: Source, engine: Engine, settings: CacheSettings) -> 
     return Offloading(
         codec, PromptStore(None if settings.store == IN_MEMORY else as_path("kv_store", settings.store), owner)
     )
+
+
+def prompt_codec(source: Source, engine: Engine, settings: CacheSettings) -> "Codec | None":
+    """Return the prompt cache's codec, if there is one, without opening the user's prompt cache."""
+    offloading = open_offloading(source, engine, replace(settings, store=settings.store and IN_MEMORY))
+    return offloading.codec if offloading else None
