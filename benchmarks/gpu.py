@@ -132,14 +132,8 @@ def engine(gpu: Gpu, options: argparse.Namespace) -> None:
     heads = Heads(max(1, width // 64), max(1, width // 64), 64)
     for name in ("trellis, 4.25 bits", "4 bits", "BF16"):
         make = cache(FORMATS[name])
-        plan, weights = random_language_model(
-            width,
-            options.size,
-            heads,
-            options.layers,
-            6 * options.size,
-            lambda *shape, make=make: replace(make(*shape)),
-        )
+        sizes = width, options.size, heads, options.layers, 6 * options.size
+        plan, weights = random_language_model(*sizes, lambda *shape, make=make: replace(make(*shape)))
         deep = [("f16", options.size // 2), ("q4", options.size // 2)] if name == "4 bits" else []
         for encoding, depth in [("f16", 0), *deep]:
             own = Engine(plan, weights, gpu, KvCache(Layout(plan.steps, encoding), gpu))

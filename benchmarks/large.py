@@ -100,7 +100,7 @@ def compress(folder: Path, options: argparse.Namespace, layer_share: float) -> N
 
     note("Opening", 0)
     settings = {"bits": options.bits, "threads": options.threads, "calibration": options.calibration}
-    settings["recipe"] = None if options.bits else "q4"
+    settings["recipe"] = None if options.bits else options.recipe
     report = taut.compress(folder / "model", folder / "compressed", progress=note, **settings)
     note("Done", 1)
     print(f"\n{report}\n")
@@ -139,6 +139,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2, help="default: 2")
     parser.add_argument("--bits", type=float, help="a budget, in place of q4")
     parser.add_argument("--calibration", type=Path)
+    parser.add_argument("--recipe", default="q4", help="the recipe, unless --bits is given; default: q4")
     parser.add_argument("--folder", type=Path, help="where the temporary model goes")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=N", help="sizes to change, like num_experts=16")
     options = parser.parse_args()

@@ -2,6 +2,7 @@
 
 import argparse
 import filecmp
+import itertools
 import json
 import statistics
 import sys
@@ -133,11 +134,12 @@ class Benchmark:
     def _time(self, models: dict[str, Weights]) -> None:
         plan = open_source(self.original).plan
         engines = [Engine(plan, weights, choose_cpu(self.options.threads)) for weights in models.values()]
+        lengths = self.options.prompt, self.options.generate
         rounds = [
-            [measure_speed(engine, 512, 64, repetitions=1) for engine in engines] for _ in range(self.options.rounds)
+            [measure_speed(engine, *lengths, repetitions=1) for engine in engines] for _ in range(self.options.rounds)
         ]
         for name, speeds in zip(models, zip(*rounds, strict=True), strict=True):
-            for test in TESTS:
+            for test in itertools.compress(TESTS, lengths):
                 rates, dense = (
                     [getattr(s, f"{test}_tokens_per_s") for s in side] for side in (speeds, [r[0] for r in rounds])
                 )
@@ -180,10 +182,14 @@ def main() -> None:
     parser.add_argument("--widths", type=int, nargs="*", default=[], help="the bit widths that recipe_speed times")
     parser.add_argument("--folders", type=Path, nargs="+", help="the models that relative_speed times")
     parser.add_argument("--recipe", default="q4", help="the recipe that the part `compress` uses; default: q4")
+    for name, default in {"prompt": 512, "generate": 64}.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"tokens in a round of taut alone: {default}")
     parser.add_argument("--types", nargs="+", default=FOUR_BIT_TYPES)
     for name, default in {"chunks": 16, "imatrix-chunks": 32, "threads": 2, "rounds": 5, "repetitions": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
+    if "relative_speed" in options.parts and not options.folders:
+        parser.error("relative_speed needs --folders")
     benchmark = Benchmark(options)
     for part in options.parts:
         getattr(benchmark, part)()

@@ -20,11 +20,14 @@ from taut.lm.measure.evaluation import log_probabilities, quality_of, read_chunk
 from taut.lm.measure.questions import read_questions
 from taut.lm.models.source import Source, open_source
 from taut.store.folder import folder_bytes
+from taut.store.staging import staged_file
+from taut.store.workspace import key_of
 
 
 def kept(path: Path, work_out: Callable[[], Any]) -> Any:
     if not path.exists():
-        path.write_bytes(pickle.dumps(work_out()))
+        with staged_file(path) as staging:
+            staging.write_bytes(pickle.dumps(work_out()))
     return pickle.loads(path.read_bytes())
 
 
@@ -38,7 +41,7 @@ def score(model: Source, original: Source, options: argparse.Namespace) -> None:
     divergences = []
     for path in options.texts:
         chunks = read_chunks(original, original, path, options.chunks)
-        expected = kept(options.work / f"{path.name}.{len(chunks)}.pickle", partial(predictions, theirs, chunks))
+        expected = kept(options.work / key_of(options.original, chunks), partial(predictions, theirs, chunks))
         found = quality_of(zip(predictions(ours, chunks), expected, strict=True), chunks)
         divergences.append(found.kl)
         print(f"  {path.name}: KL {found.kl:.4f} +/- {found.kl_standard_error:.4f}, top-1 {found.top1_agreement:.1%}")
@@ -47,7 +50,7 @@ def score(model: Source, original: Source, options: argparse.Namespace) -> None:
     for path in options.questions:
         asked = encode_questions(read_questions(path, options.limit), original)
         answer = partial(answer_questions, questions=asked, advance=lambda _: None)
-        expected = kept(options.work / f"{path.name}.{len(asked)}.pickle", partial(answer, theirs))
+        expected = kept(options.work / key_of(options.original, asked), partial(answer, theirs))
         print(f"  {path.name}: {summarize(answer(ours), expected)}", flush=True)
 
 
@@ -55,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--original", required=True)
-    parser.add_argument("--work", type=Path, required=True, help="a folder of this original's own")
+    parser.add_argument("--work", type=Path, required=True, help="the folder that keeps the original's results")
     for name in ("texts", "questions"):
         parser.add_argument(f"--{name}", type=Path, nargs="+", default=[])
     for name, default in {"chunks": 4, "limit": None, "threads": 2}.items():

@@ -83,7 +83,7 @@ class Search:
 
     def run(self, starts: int) -> tuple[TrellisGrid, float]:
         tables = [self.start() for _ in range(starts)]
-        for rounds, count, kept in ((16, 4096, starts // 8), (40, 8192, 4), (60, 65536, 1)):
+        for rounds, count, kept in ((16, 4096, max(4, starts // 8)), (40, 8192, 4), (60, 65536, 1)):
             judged, trained = self.samples(4 * count), [self.train(table, rounds, count) for table in tables]
             tables = sorted(trained, key=lambda table: self.error(*self.rounded(table), judged))[:kept]
         return self.polish(*self.rounded(tables[0]), self.samples(1 << 18))

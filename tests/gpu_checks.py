@@ -19,6 +19,7 @@ from taut.fit.gptq import error_feedback, no_feedback
 from taut.fit.rounding import search_codes
 from taut.fit.statistics import row_factors, second_moment
 from taut.fit.transforms import transform_rows
+from taut.fit.trellis_tables import GRIDS
 from taut.formats.dense import DenseMatrix
 from taut.formats.ggml.repack import to_matrix
 from taut.formats.ggml.types import GGML_NAMES
@@ -27,6 +28,7 @@ from taut.formats.lossless import LosslessMatrix
 from taut.formats.transform import Transform
 from taut.formats.trellis import TrellisMatrix
 from taut.graph.attention import Heads, QueryGrowth, Rope
+from taut.graph.executor import map_steps
 from taut.graph.plan import Plan
 from taut.graph.torch_attention import as_cached_keys, as_cached_values, rotate
 from taut.graph.torch_executor import run_steps
@@ -39,6 +41,7 @@ from taut.store.dtypes import BF16
 EXACT, TF32, BF16_ROUNDING = 1e-5, 3e-3, 8e-3
 FLIPS = 3e-3  # A few inputs are rounded to int8 the other way.
 ALIGNED_SHAPE = 128, 768
+PLAIN_CODES = partial(random_grouped, bits=4, block=128)
 
 
 class Comparison(NamedTuple):
@@ -79,10 +82,16 @@ def _narrow_inputs(random, outputs, inputs):
     return dataclasses.replace(random_grouped(random, outputs, inputs, 4, 64), input_bits=4, wide_groups=2)
 
 
+def fitted_trellis(random, outputs, inputs):
+    """Any codes, under the tables and the kind of transform that a fitted matrix has."""
+    return dataclasses.replace(packed.trellis(random, outputs, inputs, (3, 4, 6), block=256), grids=(*GRIDS.values(),))
+
+
 MATRICES = {
     **{f"{bits} bits": partial(random_grouped, bits=bits) for bits in range(1, 9)},
     "3 bits in groups of 96": partial(random_grouped, bits=3, group=96),
     "4 bits in groups of 256, transformed": partial(random_grouped, bits=4, group=256, block=128),
+    "trellis, transformed": fitted_trellis,
     "4-bit inputs": _narrow_inputs,
     "stepped": lambda random, outputs, _: packed.stepped(random, outputs, 768, 5),
     **{
@@ -109,6 +118,20 @@ def check_product(gpu, make, row_counts=(3, 67), aligned=False):
         tolerance = FLIPS if rounds_otherwise else BF16_ROUNDING if make is packed.composite else EXACT
         on_hardware = 0 if is_integer or matrix.exact_dtype == BF16 else BF16_ROUNDING
         yield Comparison(steps.native(x), matrix.multiply(x) + bias, tolerance, on_hardware)
+
+
+def check_shared_input(gpu):
+    """Two trellis matrices share a launch. One with another transform, and one in plain codes, do not."""
+    random = np.random.default_rng(0)
+    first, second, third = (fitted_trellis(random, outputs, 300) for outputs in (150, 20, 30))
+    second, plain = dataclasses.replace(second, transform=first.transform), random_grouped(random, 10, 300, 4)
+    matrices, x = {"a": first, "b": third, "c": plain, "d": second}, on_the_input_grid(random, 3, 300)
+    linears = [Linear(name, "other", own.outputs, own.inputs) for name, own in matrices.items()]
+    given, weights = (plan := Plan(8)).new_value(300), weights_of(packed=matrices)
+    results = plan.project(given, *linears)
+    found = map_steps(plan.steps, weights, {given: x}, gpu)
+    for result, matrix in zip(results, matrices.values(), strict=True):
+        yield Comparison(found[result.buffer], matrix.multiply(x), FLIPS)
 
 
 def check_gguf_blocks(gpu, name):
@@ -204,9 +227,8 @@ def random_language_model(width, inner, heads, layers, vocabulary, make):
     return plan, weights_of(tensors, {name: make(random, w.outputs, w.inputs) for name, w in plan.linears().items()})
 
 
-def check_decoding(gpu, width=72, inner=100, vocabulary=90):
+def check_decoding(gpu, width=72, inner=100, vocabulary=90, make=PLAIN_CODES):
     """Two sequences are read together and then decoded together, which replays a graph."""
-    make = partial(random_grouped, bits=4, block=128)
     plan, weights = random_language_model(width, inner, Heads(2, 1, 64), 1, vocabulary, make)
     engine, texts = Engine(plan, weights, gpu), [[*range(66)], [*range(80, 73, -1)]]
     sequences = [engine.new_sequence() for _ in texts]
@@ -313,6 +335,7 @@ CHECKS = {
     ),
     "attention, shared pages": check_shared_pages,
     "decoding": check_decoding,
+    "trellis matrices with one input": check_shared_input,
     **{
         f"rounding, {kind}": partial(check_rounding, kind=kind, calibrated=kind != 3)
         for kind in (3, 4, 8, "plain", "steps", "offsets")

@@ -109,7 +109,7 @@ def levels(random, outputs, inputs, bits, scaling, group):
     return LevelMatrix(outputs, inputs, grid, 0.3, codes, scales)
 
 
-def trellis(random, outputs, inputs, widths=WIDTHS, mean=False):
+def trellis(random, outputs, inputs, widths=WIDTHS, mean=False, block=1):
     """Any codes, in bands of any heights, under tables that reach the ends of their ranges."""
 
     def grid(bits):
@@ -122,7 +122,7 @@ def trellis(random, outputs, inputs, widths=WIDTHS, mean=False):
     chosen = random.choice(widths, outputs)
     lines = sum(bits * -(-int((chosen == bits).sum()) // 16) for bits in widths) * padded(inputs) // 32
     codes, scales = random.integers(256, size=(lines, 64), dtype=np.uint8), random.uniform(0.5, 2, outputs)
-    transform = Transform(np.ones(inputs, np.float32), 1)
+    transform = Transform((random.choice([-2, 0.5, 1.5], inputs) if block > 1 else np.ones(inputs)).astype("f4"), block)
     parts = codes, marked_scales(scales, chosen), transform, dense(random, 1, inputs) if mean else None
     return TrellisMatrix(outputs, inputs, tuple(map(grid, WIDTHS)), 2.0**-6, *parts)
 

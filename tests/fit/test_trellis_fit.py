@@ -105,10 +105,11 @@ def test_one_huge_weight_is_not_clipped():
 
 def test_neither_slabs_nor_threads_change_a_byte(monkeypatch):
     weights, inputs = normal(1300, 40) * np.geomspace(0.1, 10, 1300, dtype=np.float32)[::-1, None], normal(200, 40)
-    weights = np.random.default_rng(0).permutation(weights[:1000])
+    weights = np.random.default_rng(0).permutation(weights + 1)
     whole = fitted(Trellis(4), weights, inputs)
     expected = whole.decode()
     monkeypatch.setattr(slabs, "_SLAB_BYTES", 1)
     cut = Trellis(4).fit(weights, Site("w", [weights], inputs, Cpu(choose_cpu().tier, 3)))
     assert len(cut.bands) > 3 and np.array_equal(cut.codes, whole.codes)
+    assert cut.row_scales.tobytes() == whole.row_scales.tobytes() and cut.mean.values.any()
     np.testing.assert_allclose(np.vstack([slab for _, slab in decoded_slabs(cut)]), expected, atol=1e-5)

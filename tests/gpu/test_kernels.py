@@ -16,8 +16,7 @@ from taut.fit.trellis_tables import GRIDS
 from taut.formats.dense import DenseMatrix
 from taut.formats.trellis import WIDTHS
 from taut.graph.attention import Heads
-from taut.kernels.triton import gpu as gpu_module
-from taut.kernels.triton import matrix
+from taut.kernels.triton import first_use, matrix, trellis
 from taut.kernels.triton.products import table_assembly
 from taut.kernels.triton.repacking import repack
 from taut.kernels.triton.trellis_assembly import quad_assemblies
@@ -127,14 +126,17 @@ def test_the_assembly_decodes_trellis_codes(bits, tables):
     np.testing.assert_array_equal(np.reshape(found, (16, 32)), grid.levels_of(band.codes))
 
 
-def test_the_check_on_first_use_finds_a_wrong_or_broken_kernel(gpu, monkeypatch):
-    gpu_module.check_kernels(gpu.launcher)
-    monkeypatch.setattr(matrix, "transform", lambda launcher, x, *_: x)
+@pytest.mark.parametrize("module", [matrix, trellis])
+def test_the_check_on_first_use_finds_a_wrong_or_broken_kernel(gpu, monkeypatch, module):
+    check_trellis = partial(first_use.check_trellis_codes.__wrapped__, grids=(GRIDS[4],))
+    check = partial(check_trellis if module is trellis else first_use.check_plain_codes, gpu.launcher)
+    check()
+    monkeypatch.setattr(module, "transform", lambda launcher, x, *_: x)
     with pytest.raises(taut.TautError, match=r"off by .* from its twin"):
-        gpu_module.check_kernels(gpu.launcher)
-    monkeypatch.setattr(matrix, "transform", None)
+        check()
+    monkeypatch.setattr(module, "transform", None)
     with pytest.raises(taut.TautError, match=r"cannot run \(TypeError"):
-        gpu_module.check_kernels(gpu.launcher)
+        check()
 
 
 def test_a_format_without_a_repacker_is_refused_even_if_its_base_class_has_one():

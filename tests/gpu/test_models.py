@@ -10,7 +10,7 @@ import tiny
 import tiny_families
 import torch
 from ase import Atoms
-from gpu_checks import check_decoding
+from gpu_checks import PLAIN_CODES, check_decoding, fitted_trellis
 from packed import KINDS
 from potentials import ELEMENTS, assert_same, check_vectors, fused, random_model
 from steps import product
@@ -75,7 +75,13 @@ def test_the_commands_run_a_compressed_folder_as_the_cpu_does(gpu, compressed, t
     assert service.worker.scheduler.engine.device.is_gpu
 
 
-def test_a_decode_step_is_captured_once_and_never_waits_for_the_gpu(gpu, monkeypatch):
+def small_trellis(random, outputs, inputs):
+    """Its weights are about as large as a real model's."""
+    return dataclasses.replace(fitted_trellis(random, outputs, inputs), scale=2.0**-10)
+
+
+@pytest.mark.parametrize("make", [PLAIN_CODES, small_trellis], ids=["plain", "trellis"])
+def test_a_decode_step_is_captured_once_and_never_waits_for_the_gpu(gpu, monkeypatch, make):
     class Forbidding(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}, op
@@ -92,7 +98,7 @@ def test_a_decode_step_is_captured_once_and_never_waits_for_the_gpu(gpu, monkeyp
 
     captures = []
     monkeypatch.setattr(gpu.launcher, "capture", capture)
-    assert all(each.error <= each.limit(gpu) for each in check_decoding(gpu))
+    assert all(each.error <= each.limit(gpu) for each in check_decoding(gpu, make=make))
     assert len(captures) == 1
 
 
@@ -152,20 +158,22 @@ def test_what_has_no_kernel_is_refused_by_name(gpu, prepared):
             taut.load(prepared, device="cuda", **options)
 
 
-def test_compressing_fits_as_the_cpu_does(gpu, tmp_path):
+@pytest.mark.parametrize("recipe", ["scale_tries = 1", 'recipe = "t4"'])
+def test_compressing_fits_as_the_cpu_does(gpu, tmp_path, recipe):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "max_position_embeddings": 16}
     source = tiny.save(
         tiny.build(num_hidden_layers=1, tie_word_embeddings=True, **sizes).bfloat16(), tmp_path / "model"
     )
     (tmp_path / "text").write_text(tiny.PROSE[:150])
-    (tmp_path / "quick.toml").write_text("scale_tries = 1\n")
+    (tmp_path / "quick.toml").write_text(recipe)
     options = {"calibration": tmp_path / "text", "recipe": tmp_path / "quick.toml"}
     found, expected = (taut.compress(source, tmp_path / device, device=device, **options) for device in ("cuda", "cpu"))
     assert (found.kernels, found.calibration_tokens > 0) == (gpu.tier, True)
     assert found.kl == pytest.approx(expected.kl, rel=0.4)
 
 
-def test_packed_layers_follow_their_inputs(gpu, monkeypatch):
+@pytest.mark.parametrize("recipe", ["q5", "t5"])
+def test_packed_layers_follow_their_inputs(gpu, monkeypatch, recipe):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Embedding(4096, 40), torch.nn.Linear(40, 70))
     ids, x = torch.tensor([[5, 4095, 0]]), torch.randn(2, 3, 40)
@@ -175,7 +183,7 @@ def test_packed_layers_follow_their_inputs(gpu, monkeypatch):
         model[1](given).square().sum().backward()
         return [each.detach().cpu() for each in (model(ids.to(place)), given.grad, model[1].weight + 0)]
 
-    taut.nn.compress(model, recipe="q5")
+    taut.nn.compress(model, recipe=recipe)
     expected = results("cpu")
     monkeypatch.setattr("taut.nn.kernel.gpu_of", lambda tensor: gpu)
     model.to(gpu.launcher.place)

@@ -136,3 +136,16 @@ def test_the_command(original, compressed, tmp_path):
     for options, problem in [([], "nothing to score"), ([*asked, "--chunks", 2], "--chunks applies to --text")]:
         status, _, errors = command("eval", compressed, *options)
         assert status and problem in errors
+
+
+@pytest.mark.parametrize(("length", "warns"), [(128, True), (129, False)])
+def test_questions_too_short_to_meet_a_quantized_cache_get_a_warning(prepared, tmp_path, length, warns):
+    source = open_source(prepared)
+    records = ({"context": "a" + " a" * count, "continuation": "a"} for count in range(130))
+    questions = read_questions(written(tmp_path / "all.jsonl", [*records]), None)
+    (each,) = (each for each in encode_questions(questions, source) if each.length == length)
+    path = written(tmp_path / "q.jsonl", [{"context": each.question.prompt, "continuation": "a"}])
+    status, _, errors = command("eval", prepared, "--questions", path, "--kv", "q4")
+    assert (status, "do not show what --kv q4 loses" in " ".join(errors.split())) == (0, warns)
+    logits = (taut.load(prepared, kv=kv).logits([*each.prompt, *each.choices[0][:-1]]) for kv in ("f16", "q4"))
+    assert np.array_equal(*logits) == warns

@@ -15,6 +15,7 @@ from taut.fit.conversion import Absmax, NormalFloat
 from taut.fit.exact import Lossless
 from taut.fit.pruning import Hybrid
 from taut.fit.rotated import Rotated
+from taut.fit.trellis import Trellis
 from taut.formats.masked import MaskedCodes, MaskedFloats
 from taut.graph.steps import Project
 from taut.graph.torch_executor import run_steps
@@ -201,6 +202,7 @@ def test_a_recipe_file_applies_its_rules_in_order(biased, text, tmp_path):
         ('[[rules]]\nlayers = "*_proj"\nrecipe = "w6a6"', "down_proj", Absmax(6, 8)),
         ('[[rules]]\nlayers = "lm_head"\ngroup = 64', "lm_head", Rotated(5, 64)),
         ('[[rules]]\nlayers = "lm_head"\nrecipe = "nf4"', "lm_head", NormalFloat()),
+        ('recipe = "t4"\nbits = 3\n[[rules]]\nlayers = "*.down_proj"\nbits = 3.5', "down_proj", Trellis(3.5)),
         ("bipolar = true", "v_proj", Rotated(4, bipolar=True)),
         ('recipe = "lossless"\narchive = true', "lm_head", Lossless(archive=True)),
     ],

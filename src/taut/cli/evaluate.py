@@ -12,6 +12,7 @@ from taut.cli.options import Folder, Json, Threads
 from taut.cli.output import print_json, print_rows
 from taut.errors import InputError
 from taut.kernels.choice import choose_device
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.generate.cache_settings import open_engine, prompt_codec, read_settings
 from taut.lm.generate.engine import Engine
 from taut.lm.models.source import open_source
@@ -19,6 +20,8 @@ from taut.lm.text.prompts import Prompts
 from taut.report.meaning import kl_in_words
 from taut.report.terminal import note, progress_display
 from taut.store.hub import as_path
+
+_UNQUANTIZED = 2 * PAGE_SLOTS  # A query reads the first page of the KV cache, and its own, at 16 bits.
 
 
 def evaluate(
@@ -90,6 +93,11 @@ def evaluate(
         )
     if encoded and settings.budget and all(len(each.prompt) <= settings.budget for each in encoded[0]):
         note(f"Warning: Every question fits in the budget of {settings.budget:,} tokens, so nothing is evicted there.")
+    if encoded and settings.encoding in ("q8", "q4", "qjl") and max(each.length for each in encoded[0]) <= _UNQUANTIZED:
+        note(
+            f"Warning: No question has over {_UNQUANTIZED} tokens, and so few stay at 16 bits, so the answers do not "
+            f"show what --kv {settings.encoding} loses. Give longer questions, or --text."
+        )
     haystack = None if needles is None else hide_needles(Prompts(source), scored[0], needles)
     engine = open_engine(source, chosen, settings)
     is_alone = reference is None and settings.is_lossless and not haystack

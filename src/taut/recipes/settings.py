@@ -27,4 +27,6 @@ def check_settings(settings: Mapping[str, Any], known: Mapping[str, Any]) -> Non
 def with_settings(owner: _Owner, settings: Mapping[str, Any]) -> _Owner:
     """Return a copy with those of the settings that it has. A bad value raises ValueError."""
     known = settings_of(owner)
-    return replace(owner, **{key: value for key, value in settings.items() if key in known})  # type: ignore[type-var]
+    own = {key: value for key, value in settings.items() if key in known}
+    own |= {key: float(value) for key, value in own.items() if (type(known[key]), type(value)) == (float, int)}
+    return replace(owner, **own)  # type: ignore[type-var]

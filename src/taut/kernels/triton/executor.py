@@ -12,6 +12,7 @@ from taut.kernels.program import Record
 from taut.kernels.torch_steps import mixing_function, row_function
 from taut.kernels.triton.attention import Attention
 from taut.kernels.triton.batch import Batch, Shape, flatten
+from taut.kernels.triton.first_use import check_trellis_codes
 from taut.kernels.triton.launcher import Launcher, download
 from taut.kernels.triton.matrix import GpuMatrix
 from taut.kernels.triton.projection import Projection
@@ -52,6 +53,8 @@ class Program:
         self._launcher, self.matrices = launcher, list[GpuMatrix | GpuBand]()
         own_grids = {record.source.grid for record in records if isinstance(record.source, Band)}
         self._grids = grids or sorted(own_grids, key=lambda grid: (grid.bits, grid.table))
+        if own_grids and launcher.is_real:
+            check_trellis_codes(launcher, tuple(self._grids))
         self._widths: list[int] = []
         self._operations: list[Operation] = []
         self._limits: dict[str, int] = {}  # The tokens and positions that are looked up stay below these.

@@ -8,22 +8,18 @@ import numpy as np
 import torch
 import triton
 
-from taut.errors import InputError, TautError
-from taut.formats.grouped import Grid, GroupedMatrix, pack_scales
-from taut.formats.tiles import pack_codes
-from taut.formats.transform import Transform
+from taut.errors import InputError
 from taut.kernels.cpu import choose_cpu
 from taut.kernels.device import Device
 from taut.kernels.program import Record
 from taut.kernels.triton.arena import GpuArena
 from taut.kernels.triton.executor import Program
+from taut.kernels.triton.first_use import check_plain_codes
 from taut.kernels.triton.fitting import JOBS
 from taut.kernels.triton.launcher import Launcher
-from taut.kernels.triton.matrix import FEW_ROWS, GpuMatrix
 
 _OLDEST_CAPABILITY = (8, 0)
 _LEAST_PROBE_BYTES = 1 << 30  # This is far beyond a GPU's cache.
-_CHECK_TOLERANCE = 2e-3  # A few inputs may be rounded the other way.
 
 
 class Gpu(Device):
@@ -86,7 +82,7 @@ def _open_launcher(index: int) -> Launcher:
     else:
         check_hardware(index)
         launcher = Launcher(torch.device("cuda", index))
-    check_kernels(launcher)
+    check_plain_codes(launcher)
     return launcher
 
 
@@ -106,29 +102,3 @@ def check_hardware(index: int) -> None:
             f"The GPU is a {torch.cuda.get_device_name(index)}, and taut needs compute capability 8.0 or later. "
             "Use the device cpu."
         )
-
-
-def check_kernels(launcher: Launcher) -> None:
-    """Check both forms of the default product against their twin, before a model trusts this GPU and compiler."""
-    random, (outputs, inputs) = np.random.default_rng(0), (70, 1056)
-    grid = Grid(4, 128, tuple(random.integers(-64, 64, 16).tolist()))
-    codes = pack_codes(random.integers(16, size=(outputs, inputs), dtype=np.uint8), grid.bits)
-    scales = pack_scales(random.normal(size=(outputs, -(-inputs // grid.group))))
-    matrix = GroupedMatrix(outputs, inputs, grid, 0.01, codes, scales, Transform(np.ones(inputs, np.float32), 128))
-    advice = "Use the device cpu, and report this with the output of `python benchmarks/gpu.py`."
-    for rows in (2, FEW_ROWS + 1):
-        x = random.normal(size=(rows, inputs)).astype(np.float32)
-        try:
-            with launcher.working():
-                own, y = GpuMatrix(launcher, matrix), launcher.empty(rows, outputs)
-                own.multiply(own.prepare(launcher.upload(x)), y)
-                found, expected = y.cpu().numpy(), matrix.multiply(x)
-        except MemoryError:
-            raise
-        except Exception as problem:  # Triton and the driver raise errors of every type.
-            detail = (str(problem).strip().splitlines() or [""])[-1]
-            raise TautError(f"A GPU kernel cannot run ({type(problem).__name__}: {detail:.300}). {advice}") from problem
-        if not (error := np.linalg.norm(found - expected) / np.linalg.norm(expected)) < _CHECK_TOLERANCE:
-            raise TautError(
-                f"A GPU kernel is off by {error:.1e} from its twin; expected under {_CHECK_TOLERANCE}. {advice}"
-            )

@@ -87,17 +87,12 @@ def bands_kernel(
     total, own_grid = tl.zeros((_OUTS, ROWS), tl.float32), tl.load(fields + 1)
     for grid in tl.static_range(len(WIDTHS)):
         if grid == own_grid:
+            table = tables + grid * _MOST_ENTRIES
             for group in range(split * groups_each, tl.minimum((split + 1) * groups_each, groups)):
                 lines = _load_lines(start + group * WIDTHS[grid] * _LINE, places, WIDTHS[grid])
                 sums = tl.zeros((_OUTS, ROWS), tl.int32)
                 for quad in tl.static_range(8):
-                    weights = _levels(
-                        lines,
-                        tables + grid * _MOST_ENTRIES,
-                        quad,
-                        WIDTHS[grid],
-                        tl.constexpr(ASSEMBLIES[8 * grid + quad]),
-                    )
+                    weights = _levels(lines, table, quad, WIDTHS[grid], tl.constexpr(ASSEMBLIES[8 * grid + quad]))
                     sums = tl.dot(weights, tl.load(x_lines + group * _GROUP + 32 * quad), sums, out_dtype=tl.int32)
                 total += sums.to(tl.float32) * tl.load(x_scales + group * rows + own)[None, :]
     total *= tl.load(fields + 4).to(tl.float32, bitcast=True)

@@ -23,6 +23,11 @@ class Encoded:
     prompt: list[int]
     choices: list[list[int]]
 
+    @property
+    def length(self) -> int:
+        """Return the most tokens that the model reads. It need not read a choice's last."""
+        return len(self.prompt) + max(map(len, self.choices)) - 1
+
 
 @dataclass(frozen=True)
 class Answer:
