@@ -118,7 +118,8 @@ def _open_compressor(
         reason = f"{model} is {refusal.kind}, which taut's engine does not run"
         if engine_option:
             raise InputError(
-                f"{reason}, so its layers are packed for PyTorch. That takes no {engine_option}. Leave it out."
+                f"{reason}, so its layers are packed for PyTorch. The option {engine_option} applies only to models "
+                "that the engine runs. Leave it out."
             )
         require_extra("transformers", f"{reason}. Packing its layers", "torch", "transformers")
         from taut.nn.pretrained_compressor import check_before_loading

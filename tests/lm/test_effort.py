@@ -23,6 +23,8 @@ from taut.lm.compression.sensitivity import measure_sensitivity
 from taut.lm.generate.engine import Engine
 from taut.lm.models.source import open_source
 from taut.lm.text.prompts import Prompts
+from taut.report.meaning import worse_kinds_in_words
+from taut.store.dtypes import BF16
 
 TEXTS = np.random.default_rng(0).integers(3, 259, (40, 100)).tolist()
 
@@ -122,6 +124,8 @@ def test_each_effort_runs_its_stages_and_high_resumes_to_the_same_bytes(model_ty
         return taut.compress(source, tmp_path / name, effort=effort, calibration=text, progress=progress)
 
     reports = {effort: run(effort, effort) for effort in EFFORTS}
+    assert [report.effort for report in reports.values()] == [*EFFORTS]
+    assert "Effort high" in " ".join(command("info", tmp_path / "high")[1].split())
     assert reports["quick"].calibration_tokens < reports["normal"].calibration_tokens
     assert ["Measuring sensitivity" in stages[effort] for effort in EFFORTS] == [False, True, True]
     with pytest.raises(KeyboardInterrupt):
@@ -131,6 +135,20 @@ def test_each_effort_runs_its_stages_and_high_resumes_to_the_same_bytes(model_ty
     assert "Measuring sensitivity" not in stages["resumed"]
     files = [(tmp_path / name / "weights.safetensors").read_bytes() for name in ("resumed", "high", "normal")]
     assert files[0] == files[1] != files[2]
+
+
+@pytest.mark.filterwarnings("ignore:The rows of some matrices")
+def test_high_effort_leaves_a_matrix_that_is_not_rounded_as_it_is(tmp_path):
+    source, text = tiny.save(tiny.build(intermediate_size=64).bfloat16(), tmp_path / "source"), tmp_path / "text"
+    text.write_text(PROSE)
+    taut.compress(source, tmp_path / "out", recipe="gguf-q4_0", effort="high", calibration=text)
+    assert open_source(tmp_path / "out").weights.packed["model.layers.1.self_attn.q_proj"].exact_dtype == BF16
+
+
+def test_the_kinds_of_text_that_fare_worse_are_named():
+    by_kind = {"prose": 0.035, "code": 0.05, "chat": 0.06, "other languages": 0.16, "mathematics": 0.001}
+    assert worse_kinds_in_words(0.03, by_kind) == "other languages (clearly damaged); chat, code (a noticeable loss)"
+    assert not worse_kinds_in_words(0.13, by_kind)
 
 
 def test_quick_effort_writes_no_text(original, tmp_path):
@@ -148,7 +166,7 @@ def test_an_effort_that_cannot_be_used_is_named(original, tmp_path):
     other = shutil.copytree(original, tmp_path / "other")
     tiny.edit_json(other / "config.json", model_type="bert", architectures=["BertModel"])
     status, _, errors = command("compress", other, "-o", tmp_path / "bert", "--effort", "quick")
-    assert status and "takes no effort" in errors
+    assert status and "option effort applies only" in errors
 
 
 def test_the_report_gives_the_loss_in_words_and_by_kind_of_text(compressed):

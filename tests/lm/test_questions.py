@@ -4,6 +4,7 @@ import gzip
 import json
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import tiny
 import tiny_hybrids
@@ -35,20 +36,50 @@ def test_the_usual_layouts_give_the_same_question(tmp_path):
         {"query": "Question: Why?", "choices": ["a", "b"], "gold": 1},
         {"question": "Why?", "choices": {"text": ["a", "b"], "label": ["1", "2"]}, "answerKey": "2"},
         {"question": "Why?", "choices": {"text": ["a", "b"], "label": [1, 2]}, "answerKey": 2},
+        {"question": "Why?", "choices": {"text": ["a", "b"], "label": ["1", "2"]}, "gold": 1},
+        {"question": {"stem": "Why?", "choices": [{"text": x, "label": x.upper()} for x in "ab"]}, "answerKey": "B"},
+        {"query": "Question: Why?\nAnswer: ", "choices": ["a", "b"], "gold": 1.0},
+        {"Question": "Why?", "Options": ["a", "b"], "Answer": "b"},
+        {"question": "Why?", "A": "a", "B": "b", "answer": "1"},
     ]
     (tmp_path / "q.json.gz").write_bytes(gzip.compress(json.dumps(layouts, indent=2).encode("utf-8-sig")))
     for path in (written(tmp_path / "q.jsonl", layouts), tmp_path / "q.json.gz"):
         found = [(own.prompt, own.choices, own.right) for own in read_questions(path, None)]
-        assert found == [("Question: Why?\nAnswer:", (" a", " b"), 1)] * 5
+        assert found == [("Question: Why?\nAnswer:", (" a", " b"), 1)] * len(layouts)
     assert len(read_questions(path, 3)) == 3
-    with pytest.warns(taut.TautWarning, match="not used: passage"):
-        read_questions(written(tmp_path / "more.jsonl", [layouts[0] | {"passage": "Once", "id": 7}]), None)
+    with pytest.warns(taut.TautWarning, match="not used: hint"):
+        read_questions(written(tmp_path / "more.jsonl", [layouts[0] | {"hint": "Once", "id": 7}]), None)
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt", "choices"),
+    [
+        ({"ctx": "He sits. He", "endings": ["runs.", "naps."], "label": "0"}, "He sits. He", (" runs.", " naps.")),
+        ({"query": "He sits. He", "choices": ["runs.", "naps."], "gold": 0}, "He sits. He", (" runs.", " naps.")),
+        ({"passage": "A.", "question": "B?", "choices": [1, 2], "gold": 0}, "A.\nQuestion: B?\nAnswer:", (" 1", " 2")),
+        ({"text": "I care about signs\n"}, "I care about", (" signs",)),
+        ({"prompt": "np.", "completion": "array"}, "np.", ("array",)),
+    ],
+)
+def test_other_kinds_of_question_in_parquet(tmp_path, record, prompt, choices):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), path := tmp_path / "q.parquet")
+    assert read_questions(path, None) == [Question(f"{path}, row 1", prompt, choices, 0)]
+
+
+def test_a_table_and_answers_that_count_from_one_are_named(tmp_path):
+    with pytest.raises(taut.InputError, match="is a table in text"):
+        read_questions(written(tmp_path / "q.csv", RECORDS), None)
+    with pytest.warns(taut.TautWarning, match="count from 1"):
+        read_questions(written(tmp_path / "q", [own | {"answer": 1 + own["answer"] % 2} for own in RECORDS]), None)
 
 
 @pytest.mark.parametrize(
     ("record", "problem"),
     [
-        ({"text": "Why?"}, "expected an object like"),
+        ({"title": "Why?"}, r"fields \['title'\]; expected an object like"),
+        ({"question": " ", "choices": ["a", "b"], "answer": 0}, "empty"),
+        ({"ctx": "He", "endings": ["a", "b"], "label": ""}, "test split"),
+        ({"question": "Why?", "choices": {"text": ["a", "b"], "label": [1, 2]}, "answer": 1}, "a label or a place"),
         ({"question": "Why?", "choices": ["a"], "answer": 0}, "two or more"),
         ({"question": "Why?", "choices": "ab", "answer": 0}, "two or more"),
         ({"question": "Why?", "choices": ["a", "b"]}, "no answer"),
@@ -96,6 +127,8 @@ def test_a_continuation_is_right_only_if_every_token_is_the_top_one(original):
         ("a ", "b", "a b"),
         ("我喜欢", "你", "我喜欢你"),
         ("f(", "x)", "f(x)"),
+        ("don", "'t", "don't"),
+        ("well-", "known", "well-known"),
         ("if x:\n", "  y", "if x:\n  y"),
     ],
 )
@@ -141,10 +174,10 @@ def test_the_command(original, compressed, tmp_path):
 @pytest.mark.parametrize(("length", "warns"), [(128, True), (129, False)])
 def test_questions_too_short_to_meet_a_quantized_cache_get_a_warning(prepared, tmp_path, length, warns):
     source = open_source(prepared)
-    records = ({"context": "a" + " a" * count, "continuation": "a"} for count in range(130))
+    records = ({"prompt": "~" * count, "completion": "~"} for count in range(120, 135))
     questions = read_questions(written(tmp_path / "all.jsonl", [*records]), None)
     (each,) = (each for each in encode_questions(questions, source) if each.length == length)
-    path = written(tmp_path / "q.jsonl", [{"context": each.question.prompt, "continuation": "a"}])
+    path = written(tmp_path / "q.jsonl", [{"prompt": each.question.prompt, "completion": "~"}])
     status, _, errors = command("eval", prepared, "--questions", path, "--kv", "q4")
     assert (status, "do not show what --kv q4 loses" in " ".join(errors.split())) == (0, warns)
     logits = (taut.load(prepared, kv=kv).logits([*each.prompt, *each.choices[0][:-1]]) for kv in ("f16", "q4"))

@@ -37,6 +37,14 @@ class Effort(StrEnum):
     high = "high"
 
 
+EffortOption = Annotated[
+    Effort,
+    typer.Option(
+        case_sensitive=False, help="How much time to spend on a language model, for less loss in the same size."
+    ),
+]
+
+
 class Target(StrEnum):
     hf = "hf"
     gguf = "gguf"
@@ -80,12 +88,7 @@ def compress(
         bool,
         typer.Option("--text-only", help="Leave out a multimodal model's vision and audio towers."),
     ] = False,
-    effort: Annotated[
-        Effort,
-        typer.Option(
-            case_sensitive=False, help="How much time to spend on a language model, for less loss in the same size."
-        ),
-    ] = Effort.normal,
+    effort: EffortOption = Effort.normal,
     force: Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR.")] = False,
     threads: Threads = None,
     device: Device = "cpu",
@@ -156,6 +159,7 @@ def compare(
     chunks: Annotated[
         int | None, typer.Option(metavar="N", help="The number of chunks of --text to score.  [default: up to 16]")
     ] = None,
+    effort: EffortOption = Effort.normal,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE.")] = False,
     threads: Threads = None,
     as_json: Json = False,
@@ -171,6 +175,7 @@ def compare(
             calibration=calibration,
             text=text,
             chunks=chunks,
+            effort=effort.value,
             force=force,
             threads=threads,
             progress=progress,

@@ -161,7 +161,6 @@ def _question_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         return
     yield "Accuracy", f"{accuracy} (reference: {facts['reference_accuracy']:.1%})"
     changed = f"{facts['changed_answers']:,} ({facts['changed_answers'] / facts['questions']:.1%})"
-    yield (
-        "Changed answers",
-        f"{changed}: {facts['now_wrong']:,} from right to wrong, {facts['now_right']:,} from wrong to right",
-    )
+    kinds = {"right to wrong": facts["now_wrong"], "wrong to right": facts["now_right"]}
+    kinds["one wrong answer to another"] = facts["changed_answers"] - sum(kinds.values())
+    yield "Changed answers", f"{changed}: {', '.join(f'{count:,} from {kind}' for kind, count in kinds.items())}"

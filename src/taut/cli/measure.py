@@ -64,7 +64,7 @@ def info(folder: Folder, as_json: Json = False) -> None:
     rows.append(
         (
             "Matrices",
-            ", ".join(f"{count / max(1, sum(formats.values())):.0%} {name}" for name, count in formats.items()),
+            ", ".join(f"{_percent(count / max(1, sum(formats.values())))} {name}" for name, count in formats.items()),
         )
     )
     size = f"{facts['folder_bytes'] / 1e6:,.1f} MB, {facts['bits_per_weight']:.2f} bits per weight"
@@ -174,3 +174,7 @@ def analyze(
         shares = (layer[side]["effective_rank"] for side in SIDES)
         print(f"{number:>5}  " + "".join(f"{share:.2f} {'#' * round(30 * share):<32}" for share in shares).rstrip())
     note(f"\nThe charts are in {output}." if page else "\nAdd -o page.html for charts of the singular values.")
+
+
+def _percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.01 else f"{share:.0%}"

@@ -53,7 +53,8 @@ def read_recipe(path: Path) -> Recipe:
             place = f"in rule {number}"
             rules.append(_read_rule(_lower_keys(rule), recipe))
     except ValueError as problem:
-        raise InputError(f"{path}, {place}: {problem}. Correct the file.") from None
+        base = "" if "recipe" in map(str.lower, table) else f" It names no recipe, and so starts from {_BASE_RECIPE}."
+        raise InputError(f"{path}, {place}: {problem}.{base} Correct the file.") from None
     return replace(recipe, name=path.name, rules=tuple(rules))
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
 
-from taut.report.meaning import kl_in_words
+from taut.report.meaning import kl_in_words, worse_kinds_in_words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,7 @@ class Report:
     speedup: float | None = None  # Divides its speed on one input by the original's. It is zero if not measured.
     # Holds the KL divergence on one short passage of each kind of text, such as code or chat.
     kl_by_kind: dict[str, float] | None = field(default=None, hash=False)
+    effort: str | None = None  # A lossless recipe has none, and neither has a folder from the first release.
 
     def __str__(self) -> str:
         return "\n".join(f"{label:<17}{value}" for label, value in report_rows(self))
@@ -141,7 +142,9 @@ def _language_rows(report: Report) -> list[tuple[str, str]]:
         _kl_row(report.kl),
         *([("In words", kl_in_words(report.kl))] if report.scored_tokens else []),
         *([("By kind of text", by_kind)] if by_kind else []),
+        *([("Worse on", worse)] if (worse := worse_kinds_in_words(report.kl, report.kl_by_kind or {})) else []),
         ("Top-1 agreement", f"{report.top1_agreement:.1%}"),
+        *([("Effort", report.effort)] if report.effort else []),
         ("Calibrated on", calibration if report.calibration_tokens else "nothing"),
         ("Scored on", held_out if report.scored_tokens else "no text: every tensor read back bit for bit"),
         ("Speed", speed if report.decode_tokens_per_s else "not measured: the model did not fit in memory"),

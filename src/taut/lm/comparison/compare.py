@@ -22,6 +22,7 @@ from taut.lm.comparison.page import comparison_page
 from taut.lm.comparison.results import Comparison, Point
 from taut.lm.compression.activations import run_steps
 from taut.lm.compression.compressor import LanguageModelCompressor
+from taut.lm.compression.effort import DEFAULT_EFFORT, read_effort
 from taut.lm.compression.packaging import carried_bytes
 from taut.lm.compression.sensitivity import output_errors
 from taut.lm.compression.texts import HELD_OUT_CHUNKS, Text
@@ -59,6 +60,7 @@ def compare_recipes(
     force: bool,
     threads: int | None,
     progress: Progress,
+    effort: str = DEFAULT_EFFORT,
 ) -> Comparison:
     cpu, destination = choose_cpu(threads), as_path("The output", output)
     if chunks is not None and text is None:
@@ -67,7 +69,9 @@ def compare_recipes(
     file = None if calibration is None else as_path("The calibration file", calibration)
     path = None if text is None else as_path("--text", text)
     check_file_destination(destination, force=force, inputs=(file, path))
-    compressor = LanguageModelCompressor(open_source(model), file, cpu, progress, text_only=True)
+    compressor = LanguageModelCompressor(
+        open_source(model), file, cpu, progress, text_only=True, effort=read_effort(effort)
+    )
     scored = _read_scored(compressor, path, chunks, file) if path else None
     compressor.check_finite()
     jobs = {name: check_job(compressor, choice) for name, choice in choices.items()}
@@ -80,6 +84,7 @@ def compare_recipes(
         compressor.calibration_chunks(work)
         trials = _Trials(compressor, scored or compressor.texts.held_out, work)
         base = ["taut", "compress", model, "-o", "DIR", *(["--calibration", calibration] if calibration else [])]
+        base += ["--effort", effort] if effort != DEFAULT_EFFORT else []
         points, folders = [trials.original()], [compressor.source.folder]
         for number, (name, choice) in enumerate(choices.items()):
             compressor.progress = partial(_report_share, progress, number, len(choices))

@@ -352,5 +352,6 @@ class LanguageModelCompressor(Compressor[FittedModel]):
             tower_weights=self._towers.weight_count or None,
             tower_bytes=fitted.other_bytes or None,
             kl_by_kind=by_kind or None,
+            effort=None if assignment.is_exact else self._effort.name,
             **former_fields,
         )

@@ -10,6 +10,7 @@ from taut.fit.trellis import Trellis
 
 @dataclass(frozen=True)
 class Effort:
+    name: str
     file_chunks: int  # At most this many chunks of a calibration file are used.
     sampled_chunks: int  # Without a file, the model writes this many.
     gradient_texts: int  # A backward pass over this many texts measures what each matrix and each row is worth.
@@ -29,6 +30,7 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(
+        "quick",
         file_chunks=12,
         sampled_chunks=8,
         gradient_texts=4,
@@ -37,8 +39,10 @@ EFFORTS = {
         feedback_span=2048,
         ranks_rows=False,
     ),
-    "normal": Effort(file_chunks=64, sampled_chunks=40, gradient_texts=8, probe_chunks=16),
-    "high": Effort(file_chunks=64, sampled_chunks=64, gradient_texts=24, probe_chunks=32, fits_model_output=True),
+    "normal": Effort("normal", file_chunks=64, sampled_chunks=40, gradient_texts=8, probe_chunks=16),
+    "high": Effort(
+        "high", file_chunks=64, sampled_chunks=64, gradient_texts=24, probe_chunks=32, fits_model_output=True
+    ),
 }
 DEFAULT_EFFORT = "normal"
 

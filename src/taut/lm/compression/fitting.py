@@ -140,7 +140,8 @@ class _Fitter:
         return name not in self.methods or (name in self.original.packed and self.methods[name].is_exact)
 
     def only_rounds(self, linears: Sequence[Linear]) -> bool:
-        return all(self.methods[w.name].only_rounds for w in linears if not self._is_kept(w.name))
+        fitted = (w for w in linears if not self._is_kept(w.name))
+        return all(self.methods[w.name].for_inputs(w.inputs).only_rounds for w in fitted)
 
     def projections(
         self, linears: Sequence[Linear], inputs: np.ndarray | None, device: Device, drift: Drift | None = None

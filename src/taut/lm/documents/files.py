@@ -51,11 +51,38 @@ def _opened(path: Path, advice: str) -> Iterator[tuple[io.BufferedReader, str]]:
         raise InputError(f"Cannot read {path}: {getattr(problem, 'strerror', None) or problem}. {advice}") from None
 
 
-def json_records(path: Path) -> Iterator[tuple[str, object]]:
-    """Yield the records of JSON Lines or of a JSON array, each with its location."""
-    advice = "Give JSON Lines or a JSON array, saved as UTF-8."
-    with _opened(path, advice) as (file, _), contextlib.closing(TextStream(file, path, advice)) as stream:
-        yield from json_values(stream)
+def read_records(path: Path) -> Iterator[tuple[str, object]]:
+    """Yield the records of JSON Lines, a JSON array or Parquet, each with its location."""
+    advice = "Give JSON Lines or a JSON array, saved as UTF-8, or Parquet."
+    with _opened(path, advice) as (file, ending):
+        if ending in _DELIMITERS:
+            raise InputError(f"{path} is a table in text, which cannot hold a record's lists. {advice}")
+        if _is_parquet(file, ending):
+            with _parquet_file(path, lambda: 0) as table:
+                rows = (row for batch in table.iter_batches(64, use_threads=False) for row in batch.to_pylist())
+                yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+            return
+        with contextlib.closing(TextStream(file, path, advice)) as stream:
+            yield from json_values(stream)
+
+
+def _is_parquet(file: io.BufferedReader, ending: str) -> bool:
+    return ending == ".parquet" or file.peek(5).startswith(b"PAR1\x15")
+
+
+@contextlib.contextmanager
+def _parquet_file(path: Path, rows_read: Callable[[], int]) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        # With a buffer, a row group is streamed instead of being read whole.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield file
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as problem:
+        after = f" after row {rows_read()}" if rows_read() else ""
+        advice = "Unpack it first." if path.suffix.lower() in _OPENERS else "Copy or export it again."
+        raise InputError(f"Cannot read {path} as Parquet{after} ({problem}). {advice}") from None
 
 
 class DocumentStream:
@@ -104,7 +131,7 @@ class DocumentStream:
 
     def _file(self, path: Path) -> Iterator[Document]:
         with _opened(path, _FORMATS) as (file, ending):
-            if ending == ".parquet" or file.peek(5).startswith(b"PAR1\x15"):
+            if _is_parquet(file, ending):
                 yield from self._parquet(path)
                 return
             with contextlib.closing(TextStream(file, path, _FORMATS)) as stream:
@@ -183,37 +210,27 @@ class DocumentStream:
         return fields
 
     def _parquet(self, path: Path) -> Iterator[Document]:
-        import pyarrow
-        import pyarrow.parquet
-
         number = 0
-        try:
-            # With a buffer, a row group is streamed instead of being read whole.
-            with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-                schema, sizes = file.schema_arrow, file.metadata
-                names = _column_names(schema.names)
-                strings = [name for name, kind in zip(names, schema.types, strict=True) if str(kind).endswith("string")]
-                if not fields_to_read(names):
-                    if len(strings) != 1:
-                        raise InputError(
-                            f"{path} is a Parquet file with the columns {schema.names!r:.200}; expected {EXPECTED}. "
-                            'Rename the column to read to "text".'
-                        )
-                    names[names.index(strings[0])] = "text"
-                fields = self._columns_to_read(names, path)
-                columns = [schema.names[names.index(name)] for name in fields]
-                groups = (sizes.row_group(group) for group in range(sizes.num_row_groups))
-                row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
-                rows = max(1, min(64, _PARQUET_BATCH_BYTES // max(1, row_bytes)))
-                for batch in file.iter_batches(rows, columns=columns, use_threads=False):
-                    for values in zip(*(batch[column].to_pylist() for column in columns), strict=True):
-                        number += 1
-                        yield from self._document(
-                            dict(zip(fields, values, strict=True)), fields, f"{path}, row {number}"
-                        )
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as problem:
-            after = f" after row {number}" if number else ""
-            raise InputError(f"Cannot read {path} as Parquet{after} ({problem}). Copy or export it again.") from None
+        with _parquet_file(path, lambda: number) as file:
+            schema, sizes = file.schema_arrow, file.metadata
+            names = _column_names(schema.names)
+            strings = [name for name, kind in zip(names, schema.types, strict=True) if str(kind).endswith("string")]
+            if not fields_to_read(names):
+                if len(strings) != 1:
+                    raise InputError(
+                        f"{path} is a Parquet file with the columns {schema.names!r:.200}; expected {EXPECTED}. "
+                        'Rename the column to read to "text".'
+                    )
+                names[names.index(strings[0])] = "text"
+            fields = self._columns_to_read(names, path)
+            columns = [schema.names[names.index(name)] for name in fields]
+            groups = (sizes.row_group(group) for group in range(sizes.num_row_groups))
+            row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
+            rows = max(1, min(64, _PARQUET_BATCH_BYTES // max(1, row_bytes)))
+            for batch in file.iter_batches(rows, columns=columns, use_threads=False):
+                for values in zip(*(batch[column].to_pylist() for column in columns), strict=True):
+                    number += 1
+                    yield from self._document(dict(zip(fields, values, strict=True)), fields, f"{path}, row {number}")
 
 
 def _plain_text(stream: TextStream) -> Iterator[Document]:

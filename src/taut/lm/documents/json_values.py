@@ -37,7 +37,7 @@ def json_values(stream: TextStream) -> Iterator[tuple[str, object]]:
     window, numbers = _Window(stream), itertools.count(1)
     while window.next_character():
         if not window.take("["):
-            yield window.take_value(next(numbers))
+            yield window.take_value(None)
         elif not window.take("]"):
             yield window.take_value(next(numbers))
             while window.take(","):
@@ -70,9 +70,9 @@ class _Window:
             self._position += 1
         return is_next
 
-    def take_value(self, number: int) -> tuple[str, object]:
+    def take_value(self, number: int | None) -> tuple[str, object]:
         self.next_character()
-        place = f"{self.place()}, item {number}"
+        place = f"{self.place()}, item {number}" if number else self.place()
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._position)

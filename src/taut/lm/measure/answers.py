@@ -45,12 +45,13 @@ def encode_questions(questions: Sequence[Question], source: Source) -> list[Enco
         while prompt and any(whole[: len(prompt)] != prompt or whole == prompt for whole in wholes):
             prompt.pop()
         choices, prompt = [whole[len(prompt) :] for whole in wholes], tokenizer.opening + prompt
-        length = len(prompt) + max(map(len, choices))
-        if not prompt or not all(choices) or length > source.plan.context:
+        if (length := len(prompt) + max(map(len, choices))) > source.plan.context:
             raise InputError(
-                f"{question.place}, has {length:,} tokens, of which {len(prompt):,} come before the answer; expected "
-                f"at least one on each side, and at most {source.plan.context:,} for {source.name}. Correct it."
+                f"{question.place}, has {length:,} tokens; expected at most {source.plan.context:,}, the context of "
+                f"{source.name}. Shorten that question, or remove it."
             )
+        if not prompt or not all(choices):
+            raise InputError(f"{question.place}, has no token before its answer, or none in it. Lengthen it.")
         encoded.append(Encoded(question, prompt, choices))
     return encoded
 
