@@ -35,7 +35,8 @@ def main(folder: Path = DOCS) -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "taut", "axes.titlesize": 10, "legend.frameon": False}
     plt.rcParams |= {"axes.spines.top": False, "axes.spines.right": False}
     figure, (quality, speed) = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
-    rows = [cells("Budgets and lossless", f"{kind} |") for kind in ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q6_K")]
+    kinds = "IQ2_M", "Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q6_K"
+    rows = [cells("Budgets and lossless", f"{kind} |") for kind in kinds]
     for column, name, colour in [(4, "taut --size", OURS), (1, "llama.cpp", THEIRS)]:
         points = [(number(row[column]) / 1e6, number(row[column + 1])) for row in rows]
         quality.semilogy(*zip(*points, strict=True), "o-", color=colour, label=name)
