@@ -128,8 +128,9 @@ class Benchmark:
         self._time(models)
 
     def relative_speed(self) -> None:
-        """Time each of --folders against the first."""
-        self._time({folder.name: open_source(folder).weights for folder in self.options.folders})
+        """Time plain codes of each of --widths, and then each of --folders, against the first of those."""
+        models = {f"{bits} bits": self._width(bits) for bits in self.options.widths}
+        self._time(models | {folder.name: open_source(folder).weights for folder in self.options.folders})
 
     def _time(self, models: dict[str, Weights]) -> None:
         plan = open_source(self.original).plan
@@ -179,7 +180,7 @@ def main() -> None:
         "--parts", nargs="+", choices=[*parts, "budgets", "lossless", "recipe_speed", "relative_speed"], default=parts
     )
     parser.add_argument("--calibrations", nargs="+", choices=FOLDERS, default=list(FOLDERS))
-    parser.add_argument("--widths", type=int, nargs="*", default=[], help="the bit widths that recipe_speed times")
+    parser.add_argument("--widths", type=int, nargs="*", default=[], help="the widths of plain codes to time")
     parser.add_argument("--folders", type=Path, nargs="+", help="the models that relative_speed times")
     parser.add_argument("--recipe", default="q4", help="the recipe that the part `compress` uses; default: q4")
     for name, default in {"prompt": 512, "generate": 64}.items():

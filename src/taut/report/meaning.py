@@ -9,7 +9,7 @@ _MEANINGS = {
     0.001: "all but identical: expect under 1 in 30 answers to differ from the original's",
     0.01: "hard to notice: expect the same accuracy, with about 1 in 20 answers changed",
     0.04: "a small loss: expect about the same accuracy, with about 1 in 10 answers changed",
-    0.12: "a noticeable loss: expect about a point less accuracy, with about 1 in 6 answers changed",
+    0.12: "a noticeable loss: expect up to a few points less accuracy, with about 1 in 6 answers changed",
     0.35: "clearly damaged: expect several points less accuracy, with about 1 in 3 answers changed",
     math.inf: "badly damaged: expect far less accuracy, with more than 1 in 3 answers changed",
 }

@@ -34,7 +34,7 @@ def _load_lines(start: tl.tensor, places: tl.tensor, BITS: tl.constexpr):
     """Return a group's lines as [output][32], and after them the line into which the streams run on."""
     lines = ()
     for line in tl.static_range(BITS):
-        lines += (tl.load(start + line * _LINE + places),)
+        lines += (tl.load(start + line * _LINE + places),)  # type: ignore[assignment]
     following = tl.max_contiguous(tl.multiple_of(places & -128 | places + 16 & 127, (1, 16)), (1, 16))
     return lines + (tl.load(start + following),)  # noqa: RUF005 (Triton cannot unpack)
 
