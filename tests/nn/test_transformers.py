@@ -247,7 +247,7 @@ def test_what_cannot_be_packed_is_refused_and_no_code_runs(bert, tmp_path):
     folder = shutil.copytree(bert, tmp_path / "model")
     for options, complaint in [
         ({"size": "1kB"}, "cannot be made as small"),
-        ({"kv": "palu"}, "no kv"),
+        ({"kv": "palu"}, "option kv applies only"),
         ({"recipe": "slicegpt"}, "whole language"),
     ]:
         with pytest.raises(taut.InputError, match=complaint):
