@@ -42,7 +42,7 @@ def main(folder: Path = DOCS) -> None:
         quality.semilogy(*zip(*points, strict=True), "o-", color=colour, label=name)
     quality.set(title="SmolLM2-1.7B: loss at each size, lower is better", xlabel="MB", ylabel="KL divergence")
     quality.legend()
-    tests = {test: cells("Speed", f"1.7B {test} |")[1:4:2] for test in ("prefill", "decode")}
+    tests = {test: cells("Speed", f"1.7B `t4` {test} on")[1:4:2] for test in ("prefill", "decode")}
     bars(speed, "Tokens a second at 4 bits, on two cores", tests, "llama.cpp")
     speed.legend(loc="lower right")
     figure.savefig(folder / "llama-cpp.svg", metadata={"Date": None, "Creator": None})
