@@ -95,8 +95,8 @@ def evaluate(
         note(f"Warning: Every question fits in the budget of {settings.budget:,} tokens, so nothing is evicted there.")
     if encoded and settings.encoding in ("q8", "q4", "qjl") and max(each.length for each in encoded[0]) <= _UNQUANTIZED:
         note(
-            f"Warning: No question has over {_UNQUANTIZED} tokens, and so few stay at 16 bits, so the answers do not "
-            f"show what --kv {settings.encoding} loses. Give longer questions, or --text."
+            f"Warning: The KV cache is not quantized within {_UNQUANTIZED} tokens, and no question is longer. So the "
+            f"answers do not show what --kv {settings.encoding} loses. Give longer questions, or --text."
         )
     haystack = None if needles is None else hide_needles(Prompts(source), scored[0], needles)
     engine = open_engine(source, chosen, settings)
