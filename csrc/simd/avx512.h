@@ -63,8 +63,10 @@ TAUT_INLINE Words select_bits(uint32_t mask, Words set, Words clear) {
 #define TAUT_HAS_LOOK_UP_NIBBLES
 
 // The table is there four times over, so the bits above a nibble need no mask.
-TAUT_INLINE Words look_up_nibbles(Words table, Words at) {
-    return Words(_mm512_permutexvar_epi8(__m512i(at), __m512i(table)));
+TAUT_INLINE Words low_nibbles(Words bytes) { return bytes; }
+TAUT_INLINE Words join_nibbles(uint32_t mask, Words set, Words clear) { return select_bits(mask, set, clear); }
+TAUT_INLINE Words look_up_nibbles(Words table, Words nibbles) {
+    return Words(_mm512_permutexvar_epi8(__m512i(nibbles), __m512i(table)));
 }
 
 template <int kBits>

@@ -16,8 +16,13 @@ TAUT_INLINE Words select_bits(uint32_t mask, Words set, Words clear) { return (s
 #endif
 
 #ifndef TAUT_HAS_LOOK_UP_NIBBLES
-// Looks up the low four bits of each byte, in a table from load_table.
-TAUT_INLINE Words look_up_nibbles(Words table, Words at) { return look_up_bytes(table, at & 0x0f0f0f0fu); }
+// These two make nibbles from the low four bits of each byte: those of `bytes`, or those that select_bits would give.
+TAUT_INLINE Words low_nibbles(Words bytes) { return bytes & 0x0f0f0f0fu; }
+TAUT_INLINE Words join_nibbles(uint32_t mask, Words set, Words clear) {
+    return (set & (mask & 0x0f0f0f0fu)) | (clear & (~mask & 0x0f0f0f0fu));
+}
+// Looks up such nibbles in a table from load_table.
+TAUT_INLINE Words look_up_nibbles(Words table, Words nibbles) { return look_up_bytes(table, nibbles); }
 #endif
 
 #ifndef TAUT_HAS_LOOK_UP_WIDE

@@ -62,7 +62,8 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
             const uint8_t* inputs = x.data + size_t(group) * kRows * group_size;
             for (int left = shape.units_in(group); left > 0; --left) {
                 TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
-                    if (s >= streams) continue;
+                    // GCC builds the reader's constants outside the loop only if it sees that one stream always runs.
+                    if (s > 0 && s >= streams) continue;
                     Words earlier{};
                     auto add = [&](int quad, int v, Words weights) __attribute__((always_inline)) {
                         TAUT_UNROLL for (int r = 0; r < kRows; ++r) {

@@ -32,16 +32,18 @@ struct TrellisReader : FixedLength<kBits> {
         if (ahead) this->fetch(unit + ahead);
         TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
             const uint8_t* bytes = unit + v * kVectorBytes;
-            Words lines[kStreamBits + 1];
+            Words lines[kStreamBits + 1], nibbles[kUnitQuads + kLag];
             TAUT_UNROLL for (int line = 0; line < kStreamBits; ++line) lines[line] = load<Words>(bytes + 64 * line);
-            lines[kStreamBits] = look_up_bytes(lines[0], load_table(kCounting + 2));
+            lines[kStreamBits] = following(low_nibbles(lines[0]));
+            TAUT_UNROLL for (int at = 0; at < kUnitQuads + kLag; ++at) nibbles[at] =
+                at < kUnitQuads ? nibble_at(lines, kStreamBits * at) : following(nibbles[at - kUnitQuads]);
             TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) {
-                Words levels = add_bytes(look_up_nibbles(near, nibble_at(lines, kStreamBits * quad)),
-                                         look_up_nibbles(far, nibble_at(lines, kStreamBits * (quad + kLag))));
+                Words levels =
+                    add_bytes(look_up_nibbles(near, nibbles[quad]), look_up_nibbles(far, nibbles[quad + kLag]));
                 if constexpr (kPlainBits > 0) {
                     const int nibble = quad / kNibbleQuads;
                     const Words bits = load<Words>(bytes + 64 * (kStreamBits + nibble / 2)) >> nibble % 2 * 4;
-                    levels = add_bytes(levels, look_up_nibbles(plain[quad % kNibbleQuads], bits));
+                    levels = add_bytes(levels, look_up_nibbles(plain[quad % kNibbleQuads], low_nibbles(bits)));
                 }
                 use(quad, v, levels);
             }
@@ -51,11 +53,14 @@ struct TrellisReader : FixedLength<kBits> {
    private:
     static constexpr uint8_t kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1};
 
-    // Returns bytes whose low nibbles hold the stream from `bit` on.
+    // Moves each stream's continuation to the stream's own byte.
+    static TAUT_INLINE Words following(Words bytes) { return look_up_bytes(bytes, load_table(kCounting + 2)); }
+
+    // Returns the stream's four bits from `bit` on, as look_up_nibbles takes them.
     static TAUT_INLINE Words nibble_at(const Words* lines, int bit) {
         const int line = bit / 8, shift = bit % 8;
-        if (shift <= 4) return lines[line] >> shift;
-        return select_bits((0xffu >> shift) * 0x01010101u, lines[line] >> shift, lines[line + 1] << (8 - shift));
+        if (shift <= 4) return low_nibbles(lines[line] >> shift);
+        return join_nibbles((0xffu >> shift) * 0x01010101u, lines[line] >> shift, lines[line + 1] << (8 - shift));
     }
 };
 
