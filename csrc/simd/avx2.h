@@ -47,6 +47,12 @@ TAUT_INLINE Floats look_up_floats(const void* table, Words at) {
                             __m256(at << 28));
 }
 
+// Zen 3 shifts on the two pipes that also look up bytes, and multiplies on the other two.
+#define TAUT_HAS_HIGH_NIBBLES
+TAUT_INLINE Words high_nibbles(Words bytes) {
+    return Words(_mm256_mulhi_epu16(__m256i(bytes), _mm256_set1_epi16(0x1000))) & 0x0f0f0f0fu;
+}
+
 #define TAUT_HAS_PAIR_SUMS
 TAUT_INLINE Words pair_sums(Words weights, Words inputs) {
     return Words(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs)));

@@ -25,6 +25,10 @@ TAUT_INLINE Words join_nibbles(uint32_t mask, Words set, Words clear) {
 TAUT_INLINE Words look_up_nibbles(Words table, Words nibbles) { return look_up_bytes(table, nibbles); }
 #endif
 
+#ifndef TAUT_HAS_HIGH_NIBBLES
+TAUT_INLINE Words high_nibbles(Words bytes) { return low_nibbles(bytes >> 4); }
+#endif
+
 #ifndef TAUT_HAS_LOOK_UP_WIDE
 // Returns the entry for each byte of `at`, in a table of 2^kBits bytes.
 template <int kBits>

@@ -42,8 +42,9 @@ struct TrellisReader : FixedLength<kBits> {
                     add_bytes(look_up_nibbles(near, nibbles[quad]), look_up_nibbles(far, nibbles[quad + kLag]));
                 if constexpr (kPlainBits > 0) {
                     const int nibble = quad / kNibbleQuads;
-                    const Words bits = load<Words>(bytes + 64 * (kStreamBits + nibble / 2)) >> nibble % 2 * 4;
-                    levels = add_bytes(levels, look_up_nibbles(plain[quad % kNibbleQuads], low_nibbles(bits)));
+                    const Words bits = load<Words>(bytes + 64 * (kStreamBits + nibble / 2));
+                    levels = add_bytes(levels, look_up_nibbles(plain[quad % kNibbleQuads],
+                                                               nibble % 2 ? high_nibbles(bits) : low_nibbles(bits)));
                 }
                 use(quad, v, levels);
             }
@@ -59,7 +60,8 @@ struct TrellisReader : FixedLength<kBits> {
     // Returns the stream's four bits from `bit` on, as look_up_nibbles takes them.
     static TAUT_INLINE Words nibble_at(const Words* lines, int bit) {
         const int line = bit / 8, shift = bit % 8;
-        if (shift <= 4) return low_nibbles(lines[line] >> shift);
+        if (shift == 4) return high_nibbles(lines[line]);
+        if (shift < 4) return low_nibbles(lines[line] >> shift);
         return join_nibbles((0xffu >> shift) * 0x01010101u, lines[line] >> shift, lines[line + 1] << (8 - shift));
     }
 };
