@@ -138,7 +138,7 @@ def test_a_size_that_holds_every_bit_loses_none(tmp_path):
 def test_bits_go_to_the_matrices_that_matter(text, tmp_path):
     model = tiny.build()
     model.model.layers[0].mlp.down_proj.weight *= 1e-3
-    taut.compress(tiny.save(model, tmp_path / "model"), tmp_path / "out", bits=7.5, calibration=text)
+    taut.compress(tiny.save(model, tmp_path / "model"), tmp_path / "out", bits=8, calibration=text)
     found = widths(tmp_path / "out")
     assert {found[f"model.layers.0.mlp.{name}_proj"] for name in ("gate", "up", "down")} == {2}
     assert min(found[f"model.layers.1.mlp.{name}_proj"] for name in ("gate", "up", "down")) >= 4
