@@ -1,4 +1,4 @@
-# Defines the commands with which CMakeLists.txt lists the instruction-set tiers and the kernel families.
+# Defines the commands with which kernels.cmake lists the instruction-set tiers and the kernel families.
 
 function(taut_target name)
   target_include_directories(${name} PRIVATE csrc)

@@ -1,7 +1,7 @@
 // Finds the instruction-set tiers that this CPU can run, and loads their kernels.
 //
 // Each family is a shared library for each tier, so the linker can never hand one tier's copy of an inline function
-// to another. CMakeLists.txt decides which library serves a family on a tier.
+// to another. cmake/kernels.cmake decides which library serves a family on a tier.
 #pragma once
 
 #include <string>

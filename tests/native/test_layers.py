@@ -11,7 +11,7 @@ SOURCES = {path.relative_to(CSRC).as_posix(): path.read_text() for path in CSRC.
 GAINS = {
     family: gains.split()
     for family, gains in re.findall(
-        r"^taut_family\((\w+)(?: GAINS)?(.*)\)", (ROOT / "CMakeLists.txt").read_text(), re.M
+        r"^taut_family\((\w+)(?: GAINS)?(.*)\)", (ROOT / "cmake/kernels.cmake").read_text(), re.M
     )
 }
 # Each folder that is not a family may include its own files, and those whose names start like this.
