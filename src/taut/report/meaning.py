@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 # Each holds up to its KL divergence. The cases behind them are in docs/benchmarks.md, under "What the loss means".
-_MEANINGS = {
+KL_MEANINGS = {
     0.0: "identical: the predictions are the same",
     0.001: "all but identical: expect under 1 in 30 answers to differ from the original's",
     0.01: "hard to notice: expect the same accuracy, with about 1 in 20 answers changed",
@@ -16,7 +16,7 @@ _MEANINGS = {
 
 
 def kl_in_words(kl: float) -> str:
-    return next((words for most, words in _MEANINGS.items() if kl <= most), _MEANINGS[math.inf])
+    return next((words for most, words in KL_MEANINGS.items() if kl <= most), KL_MEANINGS[math.inf])
 
 
 def worse_kinds_in_words(kl: float, kl_by_kind: Mapping[str, float]) -> str:
