@@ -1,4 +1,4 @@
-"""Find the folder of a model that is given as a path, or as a name on the Hugging Face Hub."""
+"""Find the folder of a model that is given as a path, a stored name, or a name on the Hugging Face Hub."""
 
 import errno
 import logging
@@ -12,6 +12,7 @@ from taut.errors import InputError, ModelError
 from taut.interrupts import interruptible
 from taut.store.checkpoint import ENTRY_FILES, read_index
 from taut.store.folder import CARD, MANIFEST, NAMED_TEMPLATES, WEIGHTS
+from taut.store.model_store import name_in_store, resolve
 
 # This matches what git allows in a reference.
 _REVISION = re.compile(r"(?!.*\.\.)[^\s\x00-\x1f/~^:?*\[\\][^\s\x00-\x1f~^:?*\[\\]*")
@@ -61,12 +62,13 @@ def with_revision(model: str | os.PathLike[str], revision: str | None) -> str | 
 
 def locate(model: str | os.PathLike[str], small_files: Sequence[str], check_config: Callable[[Path], object]) -> Path:
     """Return the model's folder. `check_config` may refuse a Hub model before its weights are downloaded."""
+    model = resolve(model)
     return complete(model, locate_small_files(model, small_files), check_config)
 
 
 def is_local(model: str | os.PathLike[str], folder: Path) -> bool:
     """Return whether `folder`, which `model` led to, is the user's own and not a download."""
-    return as_path("The model", model) == folder
+    return as_path("The model", model) == folder or bool(name_in_store(folder))
 
 
 def locate_small_files(model: str | os.PathLike[str], small_files: Sequence[str]) -> Path:

@@ -38,6 +38,7 @@ from taut.store.folder import (
 from taut.store.gguf_names import whole_name
 from taut.store.hf_config import CONFIG
 from taut.store.hub import download, is_local
+from taut.store.model_store import name_in_store, resolve
 from taut.store.module_folder import CARRIED_PATTERNS, carried_files
 from taut.store.tensor_file import PADDING, TensorFile
 from taut.store.text import read_object
@@ -84,7 +85,7 @@ class Source:
         """Return the name of the folder or of the GGUF file. A copy may have been made through another link to that."""
         if isinstance(self.located, LocatedGguf):
             return whole_name(self.located.parts[0].name)
-        return Path(os.path.abspath(self.folder)).name  # noqa: PTH100
+        return name_in_store(self.folder) or Path(os.path.abspath(self.folder)).name  # noqa: PTH100
 
     @property
     def gguf(self) -> Repacked | None:
@@ -178,7 +179,7 @@ def fetch_for_transformers(source: Source) -> None:
 
 
 def open_source(model: str | os.PathLike[str], *, private: bool = False) -> Source:
-    """Open a model by its folder, its GGUF file or its Hub name.
+    """Open a model by its folder, its GGUF file, its stored name or its Hub name.
 
     `private` copies the weights into memory, so that overwriting their files cannot change a running model.
     """
@@ -189,7 +190,7 @@ def locate_source(
     model: str | os.PathLike[str], vet: Callable[[Path], object], more_files: Sequence[str] = ()
 ) -> Located:
     """Find or download a model's files. `vet` may refuse a Hub model before its weights are downloaded."""
-    return locate_model(model, (*_SMALL_FILES, *more_files), vet)
+    return locate_model(resolve(model), (*_SMALL_FILES, *more_files), vet)
 
 
 def open_located(model: str | os.PathLike[str], located: Located, *, private: bool = False) -> Source:

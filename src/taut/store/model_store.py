@@ -1,0 +1,118 @@
+"""Find the models in the user's store, which holds one taut folder for each name."""
+
+import contextlib
+import difflib
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from taut.errors import ModelError
+from taut.store.folder import MANIFEST, folder_bytes
+from taut.store.stored_names import canonical, folder_name, name_of_folder
+from taut.store.text import read_object
+from taut.system.data_folder import user_data_folder
+
+LAYOUT_VERSION = 1
+LAYOUT_FILE = ".store.json"  # A store without it has the first layout.
+LAYOUT_FORMAT = "taut-store"
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: str
+    folder: Path
+    nbytes: int
+    modified: float  # It is in Unix seconds.
+    source: str | None
+    recipe: str | None
+    kl: float | None
+
+
+def store_folder() -> Path:
+    """Return the store's folder, which may not exist yet."""
+    return user_data_folder() / "models"
+
+
+def check_layout() -> None:
+    path = store_folder() / LAYOUT_FILE
+    if not os.path.exists(path):  # noqa: PTH110 (Path's version raises for a folder that may not be read)
+        return
+    with contextlib.suppress(ModelError):
+        layout = read_object(path)
+        if layout.get("format") == LAYOUT_FORMAT and layout.get("version") == LAYOUT_VERSION:
+            return
+    raise ModelError(
+        f"{path} is damaged or was written by a later release: expected layout version {LAYOUT_VERSION}. Upgrade "
+        "taut, or set TAUT_HOME to another folder."
+    )
+
+
+def stored_names() -> list[str]:
+    store = store_folder()
+    try:
+        own_names = [path.name for path in store.iterdir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as problem:
+        raise ModelError(f"Cannot read the model store, {store}: {problem.strerror}. Check its permissions.") from None
+    check_layout()
+    return sorted(name for own in own_names if (name := name_of_folder(own)) and os.path.isdir(store / own))  # noqa: PTH112
+
+
+def stored_models() -> list[StoredModel]:
+    """Return every stored model, in the order of their names."""
+    return [summarize(name, folder_of(name)) for name in stored_names()]
+
+
+def folder_of(name: str) -> Path:
+    """Return the folder that a model of exactly this name has, or would have."""
+    return store_folder() / folder_name(name)
+
+
+def full_name(name: object) -> str | None:
+    """Return the stored model's name that `name` stands for. A name's tag may be left out if it has only one."""
+    if not (wanted := canonical(name)):
+        return None
+    names = stored_names()
+    tagged = [own for own in names if own.partition(":")[0] == wanted]
+    return wanted if wanted in names else tagged[0] if len(tagged) == 1 else None
+
+
+def find_stored(name: str) -> StoredModel | None:
+    """Return the stored model of this name, in any case of letters. No path and no Hub name is looked up."""
+    found = full_name(name)
+    return summarize(found, folder_of(found)) if found else None
+
+
+def resolve(model: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """Return the folder of a stored name, and anything else unchanged. A local path wins over a stored name."""
+    found = None if not isinstance(model, str) or os.path.lexists(model) else full_name(model)
+    return folder_of(found) if found else model
+
+
+def name_in_store(folder: Path) -> str | None:
+    """Return the stored name of the model in `folder`, or None if that is not in the store."""
+    return name_of_folder(folder.name) if folder.parent == store_folder() else None
+
+
+def near_names(name: str) -> list[str]:
+    """Return the stored names that may have been meant, best first."""
+    names, wanted = stored_names(), name.lower().rpartition("/")[2].partition("@")[0]
+    base = wanted.partition(":")[0]
+    containing = [own for own in names if len(base) > 2 and base in own]
+    return [*dict.fromkeys([*difflib.get_close_matches(wanted, names, cutoff=0.75), *containing])][:5]
+
+
+def summarize(name: str, folder: Path) -> StoredModel:
+    """Describe any model's folder without opening its weights. What a damaged folder does not tell is None or 0."""
+    about, nbytes, modified = {}, 0, 0.0
+    with contextlib.suppress(OSError):
+        nbytes, modified = folder_bytes(folder), folder.stat().st_mtime
+        modified = (folder / MANIFEST).stat().st_mtime
+    with contextlib.suppress(ModelError):
+        about = found if isinstance(found := read_object(folder / MANIFEST).get("about"), dict) else {}
+    source, recipe = (value if isinstance(value := about.get(key), str) else None for key in ("source", "recipe"))
+    kl = about.get("kl")
+    is_number = isinstance(kl, float) and math.isfinite(kl)
+    return StoredModel(name, folder, nbytes, modified, source, recipe, kl if is_number else None)
