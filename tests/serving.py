@@ -15,8 +15,8 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from taut.lm.server.runner import _Server
-from taut.lm.server.service import Service
-from taut.lm.server.settings import ServerSettings
+from taut.lm.server.settings import PoolSettings, ServerSettings
+from taut.lm.server.starting import open_pool
 from taut.loading import open_in_transformers
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -73,18 +73,23 @@ class Client:
 
 @contextlib.contextmanager
 def served(folder, *options, key="none"):
-    """Run the server in a process of its own. It must stop cleanly, having logged nothing."""
-    line = [sys.executable, "-m", "taut", "serve", folder, "--port", 0, "--threads", 1, *options]
+    """Run the server in a process of its own. It must stop cleanly, having logged nothing but requests, if asked to.
+
+    With None for the folder, it serves the store.
+    """
+    line = [sys.executable, "-m", "taut", "serve", *filter(None, [folder]), "--port", 0, "--threads", 1, "--no-log"]
+    line += options
     with subprocess.Popen([*map(str, line)], stderr=subprocess.PIPE, text=True) as process:
         try:
             first = process.stderr.readline()
             found = re.search(r"http://127\.0\.0\.1:(\d+)/v1", first)
             assert found, first + process.stderr.read()
             client = Client(int(found[1]), key)
-            client.process = process
+            client.process, client.greeting = process, first
             yield client
             process.terminate()
-            assert (process.communicate(timeout=30)[1], process.returncode) == ("", 0)
+            client.log = process.communicate(timeout=30)[1]
+            assert ("" if "--log" in options else client.log, process.returncode) == ("", 0)
         finally:
             process.kill()
 
@@ -113,20 +118,35 @@ class Gate:
 
 
 @contextlib.contextmanager
-def running(folder, **options):
-    service, ready = Service(ServerSettings(str(folder), threads=1, **options), open_in_transformers), threading.Event()
+def pooled(*folders, memory=None, keep_alive=None, **options):
+    """Serve one model, several, or with none the store."""
+    only, several = (str(folders[0]), ()) if len(folders) == 1 else (None, tuple(map(str, folders)))
+    settings, ready = ServerSettings(only, threads=1, **options), threading.Event()
+    pool = open_pool(settings, PoolSettings(several, memory, keep_alive), open_in_transformers)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        client, server = Client(listener.getsockname()[1]), _Server(service, ready.set)
-        client.worker, client.scheduler, client.server = service.worker, service.worker.scheduler, server
-        client.service, client.gate = service, Gate(client.scheduler.engine)
+        client, server = Client(listener.getsockname()[1], options.get("api_key", "none")), _Server(pool, ready.set)
+        client.pool, client.server, client.gates, client.log = pool, server, [], []
+        pool.log = client.log.append
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
             assert ready.wait(30)
             yield client
         finally:
-            server.should_exit, client.gate.is_shut = True, False
-            service.worker.close()
+            server.should_exit = True
+            for gate in client.gates:
+                gate.is_shut = False
+            pool.close()
             thread.join()
+
+
+@contextlib.contextmanager
+def running(folder, **options):
+    with pooled(folder, **options) as client:
+        service = client.service = client.pool.loaded()[0].service
+        client.worker, client.scheduler = service.worker, service.worker.scheduler
+        client.gate = Gate(client.scheduler.engine)
+        client.gates.append(client.gate)
+        yield client
     assert service.worker.scheduler.memory.used == 0

@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from taut.errors import InputError, check_integer
 from taut.extras import require_extra
 from taut.lm.server.app import create_app
-from taut.lm.server.service import Service
-from taut.lm.server.settings import GRACE_SECONDS, ServerSettings
+from taut.lm.server.settings import GRACE_SECONDS, PoolSettings, ServerSettings
+from taut.lm.server.starting import open_pool
 from taut.loading import open_in_transformers
 
 require_extra("ray", "taut.ray_serve", "ray")
@@ -37,19 +37,19 @@ class _Forward(Response):
 
 class _Replica:
     def __init__(self, settings: ServerSettings) -> None:
-        self._service = Service(settings, open_in_transformers)
-        self._app = create_app(self._service)
+        self._pool = open_pool(settings, PoolSettings(), open_in_transformers)
+        self._app = create_app(self._pool)
 
     async def __call__(self, request: Request) -> Response:
         return _Forward(self._app)
 
     def check_health(self) -> None:
-        if not self._service.worker.is_open:
+        if not self._pool.is_open:
             raise RuntimeError("the scheduler has stopped")
 
     async def __del__(self) -> None:
-        if hasattr(self, "_service"):
-            await asyncio.to_thread(self._service.worker.close)
+        if hasattr(self, "_pool"):
+            await asyncio.to_thread(self._pool.close)
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -59,7 +59,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     """
     given: dict[str, Any] = {"api_key": os.environ.get("TAUT_API_KEY") or None, "threads": 1} | args
     replicas, known = given.pop("replicas", 1), [field.name for field in fields(ServerSettings)]
-    if "model" not in given or given.keys() - known:
+    if given.get("model") is None or given.keys() - known:
         found = f"have {min(given.keys() - known)}" if given.keys() - known else "lack model"
         raise InputError(f"The args {found}; expected model, and any of replicas, {', '.join(known[1:])}.")
     check_integer("replicas", replicas, 1)

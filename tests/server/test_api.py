@@ -69,6 +69,17 @@ def test_replies_are_those_of_the_library_streamed_or_not(server, model):
     assert server.send("/v1/completions", {"prompt": "a", "stream": True})[1].endswith("\n\ndata: [DONE]\n\n")
 
 
+def test_the_last_chunk_has_timings(server):
+    whole = server.chat("Timed", **ENDLESS)
+    timings = whole.timings
+    assert timings["cache_n"] + timings["prompt_n"] == whole.usage.prompt_tokens and timings["predicted_n"] == 12
+    assert timings["predicted_per_second"] == pytest.approx(11_000 / timings["predicted_ms"], rel=0.01)
+    assert timings["prompt_per_second"] == pytest.approx(1000 * timings["prompt_n"] / timings["prompt_ms"], rel=0.01)
+    for usage in (False, True):
+        *others, last = server.chat("Timed", stream=True, stream_options={"include_usage": usage}, **ENDLESS)
+        assert last.timings["prompt_n"] == 1 and not any(hasattr(chunk, "timings") for chunk in others)
+
+
 def test_seeds_and_choices(server, model):
     options = {"temperature": 1.5, "top_p": 0.9, "seed": 7, "max_tokens": 20}
     found = server.complete(["a", "b"], n=2, **options)

@@ -15,7 +15,8 @@ from serving import running, served, wait_until
 
 import taut
 from taut.lm.generate import admission, grammar
-from taut.lm.server import limits, replying, runner, service
+from taut.lm.server import limits, relay, replying, runner, service
+from taut.lm.server.bodies import read_json
 from taut.lm.server.errors import ApiError
 from taut.lm.server.requests import ChatRequest, CompletionRequest
 
@@ -51,23 +52,21 @@ def test_a_body_of_many_mistakes_is_refused_at_the_first(kind, body):
     tracemalloc.start()
     try:
         with pytest.raises(ApiError):
-            kind.parse(data)
+            kind.checked(read_json(data))
         assert tracemalloc.get_traced_memory()[1] < 10_000_000  # An error for each would take 100 MB.
     finally:
         tracemalloc.stop()
 
 
 def test_slow_requests_wait_for_each_other_and_not_in_front_of_quick_ones(prepared, monkeypatch):
-    release, entered, complete = threading.Event(), [], service.Service.complete
+    release, entered = threading.Event(), []
 
     def held_up(result):
         entered.append(result)
         return release.wait(60) and result
 
     monkeypatch.setattr(grammar, "_compiles_safely", lambda _: held_up(True))
-    monkeypatch.setattr(
-        service.Service, "complete", lambda s, body: complete(s, held_up(body) if len(body) > 1e6 else body)
-    )
+    monkeypatch.setattr(replying, "read_json", lambda body: read_json(held_up(body) if len(body) > 1e6 else body))
     with running(prepared) as server, ThreadPoolExecutor(12) as pool:
         bodies = [{"prompt": "a" * 1_100_000}] * 6
         bodies += [
@@ -192,7 +191,7 @@ def test_requests_with_many_choices_leave_room_in_the_queue(prepared):
 
 
 def test_the_size_of_a_response_is_limited(prepared, monkeypatch):
-    for module in (service, replying):
+    for module in (service, relay):
         monkeypatch.setattr(module, "MOST_HELD_LOGPROBS", 3000)
     with running(prepared) as server:
         options = {"max_tokens": 200, "logprobs": 20, **ENDLESS}

@@ -5,12 +5,19 @@ from typing import Annotated
 import typer
 
 from taut.cli import options
-from taut.lm.server.settings import ServerSettings
+from taut.lm.server.settings import CACHE_MEMORY, PoolSettings, ServerSettings
 from taut.report.terminal import note
 
 
 def serve(
-    folder: options.Folder,
+    folder: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            show_default=False,
+            help="The models: stored names, folders, GGUF files or Hub names.  [default: every stored model]",
+        ),
+    ] = None,
     port: Annotated[int, typer.Option(help="The port to listen on. 0 takes any free one.")] = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 means all of them.")] = "127.0.0.1",
     api_key: Annotated[
@@ -25,9 +32,14 @@ def serve(
     max_queue: Annotated[
         int, typer.Option(help="The most replies that may wait in the queue. Further requests get a 429.")
     ] = ServerSettings.max_queue,
-    cache_memory: Annotated[str, typer.Option(metavar="SIZE", help="The most memory that the KV cache may use.")] = str(
-        ServerSettings.cache_memory
-    ),
+    cache_memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help=f"The most memory that a model's KV cache may use.  [default: {CACHE_MEMORY}, or with several models "
+            "a quarter of --memory if that is less]",
+        ),
+    ] = None,
     idle_seconds: Annotated[
         float | None,
         typer.Option(help="Seconds to keep an idle conversation's KV cache.  [default: 600, or 30 with --kv-store]"),
@@ -40,13 +52,35 @@ def serve(
     kv_store: options.KvStore = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="The most memory for all models and their KV caches. Idle models are unloaded to stay within it.  "
+            "[default: 80% of the available memory, or no limit for one model]",
+        ),
+    ] = None,
+    keep_alive: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="Unload a model that has been idle this long, like 90s or 1h. -1 means never.  "
+            "[default: 5m, or never for models that you name]",
+        ),
+    ] = None,
+    log: Annotated[bool, typer.Option(help="Log each request to standard error, without its text.")] = True,
 ) -> None:
-    """Serve a model with an OpenAI-compatible API. A request may have up to 4 MB."""
+    """Serve models to a chat page, and to clients of the OpenAI, Anthropic and Ollama APIs.
+
+    With no model, this serves the whole store, and loads each model when it is asked for. A request may have up to
+    4 MB.
+    """
     from taut.lm.server import runner
     from taut.loading import open_in_transformers
 
+    only, several = (folder[0], ()) if folder and len(folder) == 1 else (None, tuple(folder or ()))
     limits = max_streams, max_queue, cache_memory, idle_seconds
     settings = ServerSettings(
-        folder, name, api_key, *limits, draft, lookup, kv, kv_budget, kv_policy, kv_store, threads, device
+        only, name, api_key, *limits, draft, lookup, kv, kv_budget, kv_policy, kv_store, threads, device
     )
-    runner.serve(settings, open_in_transformers, host, port, note)
+    runner.serve(settings, PoolSettings(several, memory, keep_alive), open_in_transformers, host, port, note, logs=log)

@@ -1,127 +1,121 @@
-"""Define the routes, and check who may use them."""
+"""Define the routes."""
 
-import hmac
-import ipaddress
-import time
-from urllib.parse import urlsplit
+from collections.abc import Callable
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
-from taut.lm.server.errors import ApiError, shutting_down
+from taut.errors import TautError
+from taut.lm.server.access import LOOPBACK_PAGES, check_caller
+from taut.lm.server.apis import models, openai_completions
+from taut.lm.server.apis.exchange import Exchange, openai_error
+from taut.lm.server.bodies import Json
+from taut.lm.server.errors import ApiError, as_api_error, shutting_down
 from taut.lm.server.limits import Limits
-from taut.lm.server.replying import IGNORED_HEADER, Replying, error_response, json_response
-from taut.lm.server.responses import Json
-from taut.lm.server.service import Service
+from taut.lm.server.page import add_page
+from taut.lm.server.pool import Pool
+from taut.lm.server.relay import IGNORED_HEADER
+from taut.lm.server.replying import Replying, json_response
+from taut.lm.server.request_log import recorded
 
-_ROUTES = "GET /v1/models, POST /v1/completions, POST /v1/chat/completions, GET /health and GET /metrics"
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
+_API_PATHS = ("/v1/", "/api/", "/infill", "/tokenize", "/detokenize")
 
 
-def _check_caller(request: Request, key: str | None) -> None:
-    if key is not None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
-            message = "The API key is missing or wrong. Send it as the header Authorization: Bearer KEY."
-            raise ApiError(message, status=401, code="invalid_api_key")
-    elif (origin := request.headers.get("origin")) is not None:  # Any web page can make a browser call loopback.
-        try:
-            host = urlsplit(origin).hostname
-        except ValueError:
-            host = None
-        if not is_loopback(host):
-            raise ApiError(
-                f"A page from {origin!r:.80} may not use a server that has no API key. Set --api-key.", status=403
-            )
+def _is_anthropic(request: Request) -> bool:
+    return request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
 
 
-def create_app(service: Service) -> ASGIApp:
-    app, started = FastAPI(openapi_url=None), int(time.time())
-    pages = ".*" if service.settings.api_key else r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?"
-    app.add_middleware(
-        CORSMiddleware,
-        allow_origin_regex=pages,
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-        expose_headers=[IGNORED_HEADER],
-    )
-    limits = Limits(service.settings.max_streams + service.settings.max_queue)
+def _error_shape(request: Request) -> Callable[[ApiError], Json]:
+    return openai_error
 
-    async def check_caller(request: Request) -> None:
-        _check_caller(request, service.settings.api_key)
 
-    def card() -> Json:
-        return {
-            "id": service.name,
-            "object": "model",
-            "created": started,
-            "owned_by": "taut",
-            "max_model_len": service.context,
-        }
+def _error_response(request: Request, error: ApiError, headers: dict[str, str] | None = None) -> Response:
+    return json_response(_error_shape(request)(error), error.status, error.headers | (headers or {}))
 
-    guarded = [Depends(check_caller)]
 
-    @app.post("/v1/completions", dependencies=guarded)
-    async def completions() -> Response:
-        return Replying(service, limits, service.complete)
+def _add_exchanges(router: APIRouter, pool: Pool) -> None:
+    """Add the routes whose body names a model."""
+    limits = Limits(pool.settings.max_streams + pool.settings.max_queue)
 
-    @app.post("/v1/chat/completions", dependencies=guarded)
-    async def chat() -> Response:
-        return Replying(service, limits, service.chat)
+    def add(path: str, new_exchange: Callable[[], Exchange]) -> None:
+        @router.post(path)
+        async def reply(request: Request) -> Response:
+            return Replying(pool, limits, new_exchange(), _error_shape(request))
 
-    @app.get("/v1/models", dependencies=guarded)
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card()]})
+    add("/v1/completions", openai_completions.Completion)
+    add("/v1/chat/completions", openai_completions.ChatCompletion)
 
-    @app.get("/v1/models/{name:path}", dependencies=guarded)
-    async def model(name: str) -> Response:
-        if name != service.name:
-            raise ApiError(
-                f"There is no model {name!r:.80} here. Ask for {service.name!r}.",
-                "model",
-                status=404,
-                code="model_not_found",
-            )
-        return json_response(card())
 
-    @app.get("/metrics", dependencies=guarded)
+def _add_lookups(router: APIRouter, pool: Pool) -> None:
+    """Add the routes that have no body. FastAPI runs those that are not async, and so may read the disk, on threads."""
+
+    @router.get("/v1/models")
+    def list_models(request: Request) -> Response:
+        return json_response(models.model_list(pool, for_anthropic=_is_anthropic(request)))
+
+    @router.get("/v1/models/{name:path}")
+    def describe_model(request: Request, name: str) -> Response:
+        listing = pool.catalog.named(name)
+        return json_response(models.model_cards(pool, [listing], for_anthropic=_is_anthropic(request))[0])
+
+    @router.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(pool.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/health")
-    async def health() -> Response:
-        return json_response({"status": "ok"}) if service.worker.is_open else error_response(shutting_down())
 
-    @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
-        return error_response(error)
+def _add_error_handlers(app: FastAPI, routes: list[str]) -> None:
+    @app.exception_handler(TautError)
+    async def refuse(request: Request, problem: TautError) -> Response:
+        return _error_response(request, as_api_error(problem))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        message = f"There is no {request.method} {request.scope['path']:.200}. The routes are {_ROUTES}."
-        return json_response(
-            ApiError(message, status=error.status_code).body, error.status_code, dict(error.headers or {})
-        )
+        path = request.scope["path"]
+        listed = ", ".join(route for route in routes if (" /api/" in route) == path.startswith("/api/"))
+        message = f"There is no {request.method} {path:.200}. The routes are {listed}."
+        return _error_response(request, ApiError(message, status=error.status_code), dict(error.headers or {}))
 
     @app.exception_handler(Exception)
-    async def fail(_: Request, error: Exception) -> Response:
-        return error_response(ApiError("The server failed; its log says why.", status=500))
+    async def fail(request: Request, _: Exception) -> Response:
+        return _error_response(request, ApiError("The server failed; its log says why.", status=500))
 
-    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
-        async def count(message: Message) -> None:
-            if message["type"] == "http.response.start" and "/v1/" in scope["path"]:
-                service.worker.metrics.requests.labels(message["status"]).inc()
-            await send(message)
 
-        await app(scope, receive, count)
+def create_app(pool: Pool) -> ASGIApp:
+    app, key = FastAPI(openapi_url=None), pool.settings.api_key
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origin_regex=".*" if key else LOOPBACK_PAGES,
+        allow_methods=["GET", "POST", "DELETE"],
+        allow_headers=["*"],
+        expose_headers=[IGNORED_HEADER],
+    )
 
-    return counted
+    async def check(request: Request) -> None:
+        check_caller(request, key)
+
+    guarded = APIRouter(dependencies=[Depends(check)])
+    _add_exchanges(guarded, pool)
+    _add_lookups(guarded, pool)
+    app.include_router(guarded)
+    add_page(app)
+
+    @app.get("/health")
+    async def health(request: Request) -> Response:
+        return json_response({"status": "ok"}) if pool.is_open else _error_response(request, shutting_down())
+
+    routes = [
+        f"{min(route.methods)} {route.path_format}"
+        for route in guarded.routes
+        if isinstance(route, APIRoute) and route.methods
+    ]
+    _add_error_handlers(app, [*routes, "GET /health"])
+
+    def count(path: str, status: int) -> None:
+        if any(part in path for part in _API_PATHS):
+            pool.metrics.requests.labels(status).inc()
+
+    return recorded(app, count, lambda line: pool.log(line))

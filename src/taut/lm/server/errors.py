@@ -1,7 +1,6 @@
-"""Report failures as the OpenAI API does."""
+"""Describe a failed request. Each API gives it a shape of its own."""
 
 import logging
-from typing import Any
 
 from taut.errors import TautError
 from taut.lm.generate.grammar import SchemaError
@@ -16,9 +15,13 @@ class ApiError(TautError):
         self.param, self.status, self.code = param, status, code
 
     @property
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _KINDS.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+    def kind(self) -> str:
+        return "server_error" if self.status >= 500 else _KINDS.get(self.status, "invalid_request_error")
+
+    @property
+    def with_param(self) -> str:
+        """Return the message for an API that has no other place for the field at fault."""
+        return f"{self.param}: {self}" if self.param and not str(self).startswith(self.param) else str(self)
 
     @property
     def headers(self) -> dict[str, str]:

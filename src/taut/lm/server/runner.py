@@ -1,6 +1,7 @@
 """Run the server on one machine, with uvicorn."""
 
 import asyncio
+import contextlib
 import os
 import socket
 import sys
@@ -14,9 +15,12 @@ import uvicorn
 
 from taut.errors import InputError, TautWarning, check_integer
 from taut.lm.generate.opening import Fallback
-from taut.lm.server.app import create_app, is_loopback
-from taut.lm.server.service import Service
-from taut.lm.server.settings import GRACE_SECONDS, PATIENCE_SECONDS, ServerSettings
+from taut.lm.server.access import is_loopback
+from taut.lm.server.app import create_app
+from taut.lm.server.pool import Pool
+from taut.lm.server.request_log import LogWriter
+from taut.lm.server.settings import GRACE_SECONDS, PATIENCE_SECONDS, PoolSettings, ServerSettings
+from taut.lm.server.starting import open_pool
 from taut.system.process import CTRL_C
 from taut.system.streams import drop_stalled_connections
 
@@ -37,7 +41,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, announce: Callable[[], None]) -> None:
+    def __init__(self, pool: Pool, announce: Callable[[], None]) -> None:
         options = {
             "log_level": "warning",
             "lifespan": "off",
@@ -45,8 +49,8 @@ class _Server(uvicorn.Server):
             "interface": "asgi3",
             "timeout_keep_alive": 75,
         }
-        super().__init__(uvicorn.Config(create_app(service), timeout_graceful_shutdown=2 * GRACE_SECONDS, **options))  # type: ignore[arg-type]
-        self._service, self._announce = service, announce
+        super().__init__(uvicorn.Config(create_app(pool), timeout_graceful_shutdown=2 * GRACE_SECONDS, **options))  # type: ignore[arg-type]
+        self._pool, self._announce = pool, announce
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -59,7 +63,7 @@ class _Server(uvicorn.Server):
 
     async def _drop_connections(self) -> None:
         """Abort the connections that are left after the deadline, so that no stalled client delays the exit."""
-        while (deadline := self._service.worker.deadline) is None or time.monotonic() < deadline + 0.4:
+        while (deadline := self._pool.deadline) is None or time.monotonic() < deadline + 0.4:
             await asyncio.sleep(0.05)
         for connection in [*self.server_state.connections]:
             connection.transport.abort()
@@ -68,7 +72,7 @@ class _Server(uvicorn.Server):
         """Start shutting down. A second signal ends the grace period."""
         grace = 0 if self.should_exit else _INTERRUPT_GRACE_SECONDS if sig == CTRL_C else GRACE_SECONDS
         # A signal handler must take no lock that its own thread could be holding.
-        threading.Thread(target=self._service.worker.drain, args=[grace]).start()
+        threading.Thread(target=self._pool.drain, args=[grace]).start()
         self.should_exit = True
         if sig == CTRL_C:
             timer = threading.Timer(_INTERRUPT_SECONDS, os._exit, [0])
@@ -76,7 +80,31 @@ class _Server(uvicorn.Server):
             timer.start()
 
 
-def serve(settings: ServerSettings, fallback: Fallback, host: str, port: int, announce: Callable[[str], None]) -> None:
+def _greeting(pool: Pool, address: str, port: int) -> str:
+    def url(host: str) -> str:
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    names, services = [listing.name for listing in pool.catalog.listings()], [own.service for own in pool.loaded()]
+    served, limit = ", ".join(names), f"in up to {pool.budget.memory / 1e9:,.1f} GB of memory"
+    if pool.catalog.may_change:
+        served = f"the store's {len(names)} model{'s' * (len(names) != 1)}"
+    elif len(names) == 1 and services and services[0]:
+        limit = f"with up to {services[0].context:,} tokens a conversation"
+    page = url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address))
+    advice = "" if names else " Add a model with `taut pull`."
+    return f"Serving {served} at {url(address)}/v1, {limit}.{advice} The chat page is at {page}/"
+
+
+def serve(
+    settings: ServerSettings,
+    pooling: PoolSettings,
+    fallback: Fallback,
+    host: str,
+    port: int,
+    announce: Callable[[str], None],
+    *,
+    logs: bool,
+) -> None:
     """Serve until SIGINT or SIGTERM."""
     with _bind(host, port) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -84,16 +112,13 @@ def serve(settings: ServerSettings, fallback: Fallback, host: str, port: int, an
         # While another thread prepares a request, the scheduler waits this long for the GIL, many times a step.
         sys.setswitchinterval(0.001)
         address, port = listener.getsockname()[:2]
-        service = Service(settings, fallback)
+        pool = open_pool(settings, pooling, fallback)
         if not is_loopback(address) and settings.api_key is None:
             warnings.warn(
                 f"Anyone who can reach {address} may use this server. Consider --api-key.", TautWarning, stacklevel=2
             )
-        shown = f"[{address}]" if ":" in address else address
-        line = (
-            f"Serving {service.name} at http://{shown}:{port}/v1, with up to {service.context:,} tokens a conversation."
-        )
-        try:
-            _Server(service, lambda: announce(line)).run([listener])
-        finally:
-            service.worker.close()
+        line = _greeting(pool, address, port)
+        with contextlib.closing(LogWriter()) as writer, contextlib.closing(pool):
+            if logs:
+                pool.log = writer.write
+            _Server(pool, lambda: announce(line)).run([listener])

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from taut.errors import InputError
@@ -14,7 +12,7 @@ from taut.lm.calls.grammars import ReplyFormat
 from taut.lm.calls.tool_template import ToolTemplate
 from taut.lm.generate.cache_settings import open_offloading
 from taut.lm.generate.drafts import Speculation
-from taut.lm.generate.generation import Client, Generation
+from taut.lm.generate.generation import Generation
 from taut.lm.generate.grammar import Grammar, Vocabulary, may_reason_first
 from taut.lm.generate.harmony_parser import HarmonyParser
 from taut.lm.generate.memory import CappedMemory
@@ -22,56 +20,20 @@ from taut.lm.generate.opening import Fallback, open_for_generating
 from taut.lm.generate.prefix_cache import PrefixCache
 from taut.lm.generate.reply_parser import ReplyParser
 from taut.lm.generate.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling, read_suppression
+from taut.lm.server.bodies import MOST_NAMED
+from taut.lm.server.catalog import located_of, model_id
 from taut.lm.server.errors import ApiError
+from taut.lm.server.job import Job, NamingStops
+from taut.lm.server.metrics import Metrics
 from taut.lm.server.requests import MOST_CHOICES, ChatRequest, CompletionRequest, Request
 from taut.lm.server.settings import MOST_HELD_LOGPROBS, MOST_REQUEST_BYTES, ServerSettings
 from taut.lm.server.toolbox import Toolbox
+from taut.lm.server.turns import Turns
 from taut.lm.server.worker import Worker
 from taut.lm.text.chat import ChatOptions, Rendered
+from taut.lm.text.infill import Gap, InfillPrompt, find_infill
 from taut.lm.text.prompts import ContextError, Prompts
-from taut.lm.text.reply import ReplyText, StopStrings
-
-MOST_UNREAD_EVENTS = 256
-_MOST_NAMED = 32  # A response names at most this many ignored fields.
-
-
-@dataclass(eq=False)
-class HttpClient(Client):
-    """This counts the events of one response. The scheduler's thread posts them, and the event loop writes them."""
-
-    posted: int = 0
-    written: int = 0
-
-    @property
-    def is_behind(self) -> bool:
-        return self.posted - self.written > MOST_UNREAD_EVENTS
-
-
-@dataclass
-class Job:
-    """A job is a request that has been checked and is ready to run."""
-
-    is_chat: bool
-    streams: bool
-    reports_usage: bool
-    choices_per_prompt: int
-    unused: list[str]  # These fields of the request have no effect.
-    client: HttpClient = field(default_factory=HttpClient)
-    generations: list[Generation] = field(default_factory=list)  # Each choice has one.
-    echoes: list[str] = field(default_factory=list)  # Each choice's text starts with one of these.
-    toolbox: Toolbox | None = None
-    grammars: list[Grammar] = field(default_factory=list)  # The first is the reply's; a second checks calls.
-
-    @property
-    def nbytes(self) -> int:
-        tokens = sum(len(generation.prompt) for generation in self.generations[:: self.choices_per_prompt])
-        return 40 * tokens + sum(len(grammar.text) for grammar in self.grammars)
-
-    @classmethod
-    def of(cls, request: Request) -> "Job":
-        usage = bool(request.stream_options.include_usage)
-        unknown = [*islice(request.model_extra or (), _MOST_NAMED)]
-        return cls(isinstance(request, ChatRequest), request.stream, usage, request.n, unknown)
+from taut.lm.text.reply import ReplyText
 
 
 def _dropped(request: ChatRequest, rendered: Rendered) -> list[str]:
@@ -84,7 +46,7 @@ def _dropped(request: ChatRequest, rendered: Rendered) -> list[str]:
     ]
     return [
         f"messages[{number}].content"
-        for number, content in suspects[:_MOST_NAMED]
+        for number, content in suspects[:MOST_NAMED]
         if (words := re.findall(r"[A-Za-z0-9 ]{8,}|\w+", content[-200:])) and max(words, key=len).strip() not in text
     ]
 
@@ -100,18 +62,22 @@ def _chat_options(request: ChatRequest) -> ChatOptions:
 
 
 class Service:
-    def __init__(self, settings: ServerSettings, fallback: Fallback) -> None:
+    def __init__(
+        self, settings: ServerSettings, fallback: Fallback, metrics: Metrics | None = None, turns: Turns | None = None
+    ) -> None:
+        """The models of one server share its `metrics`, and take `turns` on the cores."""
+        assert settings.model is not None
         self.settings, device = settings, choose_device(settings.device, settings.threads)
         source, engine, draft = open_for_generating(
             settings.model, device, settings.cache, settings.draft, fallback, private=True
         )
-        self._source = source
-        local = source.local_name.encode(errors="replace").decode()
-        self.name = settings.name or (local if source.is_local else source.name)
-        self._prompts = Prompts(source)
-        tokenizer, template, ends = self._prompts.tokenizer, self._prompts.template, self._prompts.end_tokens(chat=True)
+        self.source = source
+        self.name = settings.name or model_id(source.name, located_of(source))
+        self.prompts = Prompts(source)
+        tokenizer, template, ends = self.prompts.tokenizer, self.prompts.template, self.prompts.end_tokens(chat=True)
         self.vocabulary = Vocabulary(tokenizer, source.plan.vocabulary, ends)
         self._tool_template = ToolTemplate(template, tokenizer, ends) if template else None
+        self._infill = find_infill(tokenizer)
         self._sampling: dict[str, Any] = {"temperature": 1.0} | read_declared_sampling(source.folder)
         self._suppression = read_suppression(source.folder, source.plan.vocabulary)
         prefixes = PrefixCache(engine, open_offloading(source, engine, settings.cache))
@@ -122,52 +88,85 @@ class Service:
                 f"{memory.claim(least) / 1e6:,.3f} MB. Give more."
             )
         self.context = memory.longest
-        self.worker = Worker(engine, memory, Speculation(settings.lookup, draft), settings)
+        speculation = Speculation(settings.lookup, draft)
+        self.worker = Worker(engine, memory, speculation, settings, metrics or Metrics(), turns or Turns())
 
-    def complete(self, body: bytes) -> Job:
-        request = CompletionRequest.parse(body)
+    def complete(self, request: CompletionRequest) -> Job:
         if request.best_of not in (None, request.n):
             raise ApiError(f"best_of is {request.best_of}, and taut returns every choice it makes. Use n.", "best_of")
         given = request.prompt
         prompts = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
-        self._check_choices(request, len(prompts))
-        job = Job.of(request)
-        if (schema := request.wanted_schema()) is not None:
-            job.grammars = [self.vocabulary.grammar(ReplyFormat(schema), "response_format")]
+        if request.suffix:
+            texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+            if request.echo or len(texts) < len(prompts):
+                raise ApiError("suffix needs a prompt of text, and no echo. Change the request.", "suffix")
+            return self.fill(request, [Gap(text, request.suffix) for text in texts])
+        job = self._text_job(request, len(prompts))
+        ends = self.prompts.end_tokens(chat=bool(job.grammars))
         for prompt in prompts:
             tokens, echo = self._tokens(prompt, "prompt"), ""
             if request.echo:
-                echo = prompt if isinstance(prompt, str) else self._prompts.tokenizer.decode(tokens)
-            self._add_choices(job, request, tokens, request.max_tokens, request.logprobs, ReplyParser, continues=True)
-            job.echoes += [echo] * request.n
+                echo = prompt if isinstance(prompt, str) else self.prompts.tokenizer.decode(tokens)
+            self._add_text_choices(job, request, tokens, ends, echo)
         self._check_echo(job)
         return job
 
-    def chat(self, body: bytes) -> Job:
-        request = ChatRequest.parse(body)
+    def fill(self, request: CompletionRequest, gaps: list[Gap]) -> Job:
+        """Fill in the middle of each gap. The gaps take the place of the request's prompt."""
+        if not self._infill:
+            raise ApiError(
+                f"suffix needs a model with tokens for filling in the middle, and {self.name} has none. Use a code "
+                "model, such as Qwen2.5-Coder.",
+                "suffix",
+            )
+        job = self._text_job(request, len(gaps))
+        ends = self.prompts.end_tokens(chat=True) | self._infill.end_tokens
+        for gap in gaps:
+            self._add_text_choices(job, request, self._tokens(self._infill.prompt(gap), "prompt"), ends)
+        return job
+
+    def _text_job(self, request: CompletionRequest, prompts: int) -> Job:
+        self._check_choices(request, prompts)
+        job = Job.of(request)
+        if (schema := request.wanted_schema()) is not None:
+            job.grammars = [self.vocabulary.grammar(ReplyFormat(schema), "response_format")]
+        return job
+
+    def _add_text_choices(
+        self, job: Job, request: CompletionRequest, tokens: list[int], ends: frozenset[int], echo: str = ""
+    ) -> None:
+        most, logprobs = request.max_tokens, request.logprobs
+        self._add_choices(job, request, tokens, ends, most, logprobs, ReplyParser, continues=True)
+        job.echoes += [echo] * request.n
+
+    def prompt_of(self, request: ChatRequest) -> tuple[list[int], list[str]]:
+        """Return the prompt's tokens, even if they exceed the context, and the fields that have no effect on them."""
+        _, rendered, unused = self._render(request)
+        try:
+            return self.prompts.encode(rendered), unused
+        except InputError as problem:
+            raise ApiError(str(problem), "messages") from None
+
+    def chat(self, request: ChatRequest) -> Job:
         self._check_choices(request, 1)
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs, which is false. Set it to true.", "top_logprobs")
-        job, toolbox = Job.of(request), Toolbox(request, self._tool_template, self.name)
-        options = _chat_options(request)
-        most = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
-        is_constrained = toolbox.must_call or request.wanted_schema() is not None
-        rendered = self._render(request, options, toolbox, answers_at_once=is_constrained and most is not None)
-        tokens = self._tokens(rendered, "messages")
-        job.toolbox = toolbox
-        job.unused = [*job.unused, *rendered.unused, *toolbox.unused, *_dropped(request, rendered)][:_MOST_NAMED]
-        may_reason = may_reason_first(rendered, options, is_limited=most is not None)
+        job, most = Job.of(request), request.most_tokens
+        toolbox, rendered, job.unused = self._render(request)
+        tokens, job.toolbox = self._tokens(rendered, "messages"), toolbox
+        may_reason = may_reason_first(rendered, _chat_options(request), is_limited=most is not None)
         job.grammars = self._grammars(request, toolbox, rendered, may_reason=may_reason)
         new_parser = partial(self._new_parser, rendered, toolbox)
         logprobs = request.top_logprobs if request.logprobs else None
-        self._add_choices(job, request, tokens, most, logprobs, new_parser, continues=request.continue_final_message)
+        ends, continues = self.prompts.end_tokens(chat=True), request.continue_final_message
+        self._add_choices(job, request, tokens, ends, most, logprobs, new_parser, continues=continues)
         return job
 
     def _new_parser(self, rendered: Rendered, toolbox: Toolbox, reply: ReplyText) -> ReplyParser:
         calls = toolbox.new_call_parser if toolbox.form else None, None if toolbox.several_calls else 1
         if rendered.channel is not None:
             return HarmonyParser(reply, rendered.channel, *calls)
-        template = self._prompts.template
+        template = self.prompts.template
         reasoning = template.reasoning if template and (rendered.is_reasoning or rendered.may_reason) else None
         return ReplyParser(reply, reasoning, rendered.is_reasoning, *calls)
 
@@ -179,15 +178,18 @@ class Service:
         if job.toolbox and arguments:
             job.toolbox.check = partial(self.vocabulary.accepts, arguments[0])
 
-    def _render(
-        self, request: ChatRequest, options: ChatOptions, toolbox: Toolbox, *, answers_at_once: bool
-    ) -> Rendered:
+    def _render(self, request: ChatRequest) -> tuple[Toolbox, Rendered, list[str]]:
+        """Return the request's tools, its prompt, and its fields that have no effect."""
+        toolbox, options = Toolbox(request, self._tool_template, self.name), _chat_options(request)
+        is_constrained = toolbox.must_call or request.wanted_schema() is not None
+        at_once = is_constrained and request.most_tokens is not None
         messages = [message.for_template(number) for number, message in enumerate(request.messages)]
         try:
             messages = self._tool_template.adapt(messages, toolbox.shown) if self._tool_template else messages
-            return self._prompts.render(messages, toolbox.shown, options, answers_at_once=answers_at_once)
+            rendered = self.prompts.render(messages, toolbox.shown, options, answers_at_once=at_once)
         except InputError as problem:
             raise ApiError(str(problem), "messages") from None
+        return toolbox, rendered, [*request.unknown, *rendered.unused, *toolbox.unused, *_dropped(request, rendered)]
 
     def _grammars(self, request: ChatRequest, tools: Toolbox, rendered: Rendered, *, may_reason: bool) -> list[Grammar]:
         schema = request.wanted_schema()
@@ -201,7 +203,7 @@ class Service:
             form=tools.form,
             functions=tools.schemas(strict_only=is_free),
             several_calls=tools.several_calls and not tools.must_call,
-            reasoning=self._prompts.template.reasoning if self._prompts.template and may_reason else None,
+            reasoning=self.prompts.template.reasoning if self.prompts.template and may_reason else None,
             is_reasoning=rendered.is_reasoning,
             channel=rendered.channel,
         )
@@ -220,9 +222,6 @@ class Service:
             raise ApiError(message, "echo")
 
     def _check_choices(self, request: Request, prompts: int) -> None:
-        if self.settings.name and request.model not in (None, self.name):
-            message = f"There is no model {request.model!r:.80} here. Ask for {self.name!r}."
-            raise ApiError(message, "model", status=404, code="model_not_found")
         most = min(MOST_CHOICES, self.settings.max_streams + self.settings.max_queue)
         if not 0 < prompts * request.n <= most:
             message = (
@@ -231,13 +230,13 @@ class Service:
             raise ApiError(message, "n" if request.n > 1 else "prompt")
 
     def _tokens(self, prompt: object, param: str) -> list[int]:
-        context = self._source.plan.context
+        context = self.source.plan.context
         try:
-            if not isinstance(prompt, str | Rendered):
-                tokens = self._prompts.checked_ids(prompt)  # type: ignore[arg-type]
+            if not isinstance(prompt, str | Rendered | InfillPrompt):
+                tokens = self.prompts.checked_ids(prompt)  # type: ignore[arg-type]
             else:
-                tokens = self._prompts.encode(prompt, context)
-            tokens = self._prompts.with_room(tokens, context)
+                tokens = self.prompts.encode(prompt, context)
+            tokens = self.prompts.with_room(tokens, context)
             if len(tokens) >= self.context:
                 raise ContextError(
                     f"The prompt has {len(tokens)} tokens, which leaves no room for a reply in the {self.context} "
@@ -250,7 +249,7 @@ class Service:
         return tokens
 
     def _bias(self, request: Request) -> dict[int, float]:
-        size = self._source.plan.vocabulary
+        size = self.source.plan.vocabulary
         for key in request.logit_bias:
             if not (key.isascii() and key.isdigit() and len(key) < 12 and int(key) < size):
                 raise ApiError(
@@ -263,6 +262,7 @@ class Service:
         job: Job,
         request: Request,
         tokens: list[int],
+        ends: frozenset[int],
         most: int | None,
         logprobs: int | None,
         new_parser: Callable[[ReplyText], ReplyParser],
@@ -270,7 +270,6 @@ class Service:
         continues: bool,
     ) -> None:
         """Add a generation for each choice. One that `continues` the prompt's text keeps any leading space."""
-        ends = self._prompts.end_tokens(chat=job.is_chat or bool(job.grammars))
         ends = frozenset[int]() if request.ignore_eos and not job.grammars else ends
         if logprobs is not None:
             self.vocabulary.load()
@@ -281,7 +280,8 @@ class Service:
         room = self.context - len(tokens)
         for choice in range(request.n):
             seed = None if request.seed is None else request.seed % 2**64 + (choice << 64)
-            reply = ReplyText(self._prompts.tokenizer, tokens if continues else [], ends, StopStrings(request.stop))
+            job.stops.append(NamingStops(request.stop))
+            reply = ReplyText(self.prompts.tokenizer, tokens if continues else [], ends, job.stops[-1])
             generation = Generation(
                 tokens,
                 room if most is None else min(most, room),

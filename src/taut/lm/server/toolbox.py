@@ -15,6 +15,10 @@ from taut.lm.server.requests import AllowedTools, ChatRequest, Tool
 _NO_PARAMETERS = {"additionalProperties": False}
 
 
+def new_call_id() -> str:
+    return secrets.token_hex(5)[:9]  # Mistral's templates take no other length.
+
+
 class Toolbox:
     def __init__(self, request: ChatRequest, tool_template: ToolTemplate | None, model: str) -> None:
         choice, listed = request.tool_choice, {tool.name: tool for tool in request.tools}
@@ -73,11 +77,14 @@ class Toolbox:
         ordered = in_schema_order(arguments, self._schemas[name], self._schemas[name])
         return self.check(f"{name} {json.dumps(ordered, ensure_ascii=False)}".encode(errors="replace").decode())
 
+    def is_custom(self, name: str) -> bool:
+        return self._offered[name].type == "custom"
+
     def described(self, call: Call) -> dict[str, Any]:
         """Return the call as the OpenAI API reports it."""
         name, arguments = call
-        call_id, text = secrets.token_hex(5)[:9], json.dumps(arguments, ensure_ascii=False)
-        if self._offered[name].type == "function":
+        call_id, text = new_call_id(), json.dumps(arguments, ensure_ascii=False)
+        if not self.is_custom(name):
             return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
         given = arguments.get("input")
         return {

@@ -11,18 +11,25 @@ from taut.lm.generate.generation import Generation
 from taut.lm.generate.memory import CappedMemory
 from taut.lm.generate.scheduler import Scheduler
 from taut.lm.server.errors import ApiError, as_api_error, shutting_down
-from taut.lm.server.metrics import Metrics
+from taut.lm.server.metrics import Metrics, Usage
 from taut.lm.server.settings import ServerSettings
+from taut.lm.server.turns import Turns
 
 
 class Worker:
     """Any thread may call the public methods."""
 
     def __init__(
-        self, engine: Engine, memory: CappedMemory, speculation: Speculation, settings: ServerSettings
+        self,
+        engine: Engine,
+        memory: CappedMemory,
+        speculation: Speculation,
+        settings: ServerSettings,
+        metrics: Metrics,
+        turns: Turns,
     ) -> None:
         self._memory, self._capacity = memory, settings.max_streams + settings.max_queue
-        self.metrics = Metrics()
+        self.metrics, self._turns = metrics, turns
         self.scheduler = Scheduler(
             engine,
             memory,
@@ -34,9 +41,9 @@ class Worker:
         streams = self._streams = self.scheduler.streams
         self._changed = threading.Condition(streams.lock)
         self.deadline: float | None = None  # Once the server shuts down, replies have until this time.
-        self.metrics.cache_limit.set(memory.limit)
-        self.metrics.running.set_function(lambda: len(streams.running))
-        self.metrics.waiting.set_function(lambda: len(streams.waiting))
+        self.peak_cache_bytes = 0  # Pages that were used once may still be resident.
+        self._usage = Usage(streams, memory.limit)
+        metrics.usages.add(self._usage)
         self._thread = threading.Thread(target=self._serve, name="taut scheduler", daemon=True)
         self._thread.start()
 
@@ -73,16 +80,19 @@ class Worker:
     def close(self) -> None:
         self.drain(0)
         self._thread.join()
+        self.metrics.usages.discard(self._usage)
 
     def _serve(self) -> None:
         try:
             while self._wait_for_work():
                 try:
-                    self._step()
+                    with self._turns.taken(self):
+                        self._step()
                 except BaseException as problem:  # The replies in this batch are lost, and the server goes on.
                     self._fail_batch(as_api_error(problem))
                 self._retire()
         finally:
+            self._turns.leave(self)
             self.drain(0)
             for stream in (*self._streams.running, *self._streams.waiting):
                 stream.generation.fail(shutting_down())
@@ -95,6 +105,7 @@ class Worker:
         with self._changed:
             generations = (stream.generation for stream in streams.waiting)
             if not streams.running and all(g.client.is_behind and not g.cancelled for g in generations):
+                self._turns.leave(self)
                 if self.deadline is None:
                     self._changed.wait(self._memory.seconds_to_expiry())
                 elif streams.waiting:
@@ -109,6 +120,7 @@ class Worker:
         start = time.perf_counter()
         if self.scheduler.step():
             self.metrics.step.observe(time.perf_counter() - start)
+            self.peak_cache_bytes = max(self.peak_cache_bytes, self._memory.used)
 
     def _fail_batch(self, error: ApiError) -> None:
         self._memory.prefixes.idle.clear()
@@ -119,6 +131,5 @@ class Worker:
     def _retire(self) -> None:
         self.scheduler.retire()
         prefixes = self._memory.prefixes
-        self.metrics.idle.set(len(prefixes.idle))
-        self.metrics.cache_bytes.set(self._memory.used)
-        self.metrics.offloaded_bytes.set(prefixes.offloading.store.nbytes if prefixes.offloading else 0)
+        self._usage.idle_conversations, self._usage.cache_bytes = len(prefixes.idle), self._memory.used
+        self._usage.offloaded_bytes = prefixes.offloading.store.nbytes if prefixes.offloading else 0

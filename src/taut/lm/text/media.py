@@ -44,7 +44,7 @@ def refuse_media(messages: object) -> None:
         content = message.get("content")
         is_list = isinstance(content, list | tuple)
         for index, part in enumerate(content if isinstance(content, list | tuple) else [content]):
-            if kind := _kind_of(part):
+            if kind := kind_of_part(part):
                 raise MediaError(f"messages[{number}].content" + f"[{index}]" * is_list, kind)
 
 
@@ -57,7 +57,8 @@ def _is_given(value: object) -> bool:
     return bool(value) if isinstance(value, str | list | tuple | dict | int | None) else True
 
 
-def _kind_of(part: object) -> str | None:
+def kind_of_part(part: object) -> str | None:
+    """Return what to call one part of a message's content, if it holds anything but text."""
     if not isinstance(part, Mapping):
         return _KINDS["image"] if type(part).__module__.startswith("PIL.") else None
     names = [part.get("type"), *(() if "text" in part else part)]

@@ -10,6 +10,7 @@ from taut.errors import InputError
 from taut.lm.models.source import Source
 from taut.lm.text import harmony
 from taut.lm.text.chat import ChatOptions, ChatTemplate, Messages, Rendered, Tools, read_chat_template
+from taut.lm.text.infill import InfillPrompt
 from taut.lm.text.media import refuse_media
 from taut.lm.text.tokenizer import Tokenizer, has_tokenizer
 
@@ -50,7 +51,7 @@ class Prompts:
             return self.template.apply(messages, tools, replace(options, reasoning_effort="none"))
         return rendered
 
-    def encode(self, prompt: str | Rendered, context: int | None = None) -> list[int]:
+    def encode(self, prompt: str | Rendered | InfillPrompt, context: int | None = None) -> list[int]:
         """Return the prompt's tokens. Given a context length, refuse a far longer text without encoding all of it."""
         text = prompt if isinstance(prompt, str) else prompt.text
         if context and (
@@ -62,6 +63,8 @@ class Prompts:
             )
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt, add_special_tokens=True)
+        if isinstance(prompt, InfillPrompt):
+            return prompt.tokens()
         assert self.template
         return self.template.tokens_of(prompt)
 

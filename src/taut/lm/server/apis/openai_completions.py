@@ -1,49 +1,91 @@
-"""Turn a job's events into the JSON of the OpenAI API, whole or in chunks."""
+"""Serve OpenAI's two kinds of completion. Their requests need no translation."""
 
 import secrets
 import time
-from typing import Any
 
 from taut.lm.generate.generation import Event, Scored
 from taut.lm.generate.grammar import Vocabulary
-from taut.lm.server.service import Job
+from taut.lm.server.apis.exchange import Exchange, Writer
+from taut.lm.server.bodies import Json
+from taut.lm.server.job import Job
+from taut.lm.server.requests import ChatRequest, CompletionRequest, Request
+from taut.lm.server.service import Service
 
-Json = dict[str, Any]
+
+class Completion(Exchange):
+    def read(self, values: Json) -> None:
+        self._request = CompletionRequest.checked(values)
+        self.model = self._request.model
+
+    def prepare(self, service: Service) -> tuple[Job, Writer]:
+        job = service.complete(self._request)
+        return job, _CompletionWriter(job, self._request, service)
 
 
-class ResponseBuilder:
-    def __init__(self, job: Job, model: str, vocabulary: Vocabulary) -> None:
-        self._job, self._vocabulary = job, vocabulary
-        self._is_chat, self._streams = job.is_chat, job.streams
+class ChatCompletion(Exchange):
+    def read(self, values: Json) -> None:
+        self._request = ChatRequest.checked(values)
+        self.model = self._request.model
+
+    def prepare(self, service: Service) -> tuple[Job, Writer]:
+        job = service.chat(self._request)
+        return job, _CompletionWriter(job, self._request, service)
+
+
+def token_text(vocabulary: Vocabulary, token: int) -> str:
+    """Return a token's text. Part of a character is spelt in bytes, so that no two tokens look the same."""
+    data = vocabulary.bytes_of(token)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def listed_logprobs(vocabulary: Vocabulary, scores: list[Scored]) -> list[Json]:
+    def entry(token: int, logprob: float | None) -> Json:
+        return {"token": token_text(vocabulary, token), "logprob": logprob, "bytes": [*vocabulary.bytes_of(token)]}
+
+    return [entry(s.token, s.logprob) | {"top_logprobs": [entry(*pair) for pair in s.likeliest]} for s in scores]
+
+
+class _CompletionWriter(Writer):
+    trailer = b"data: [DONE]\n\n"
+
+    def __init__(self, job: Job, request: Request, service: Service) -> None:
+        self._job, self._vocabulary = job, service.vocabulary
+        self._is_chat, self._streams = isinstance(request, ChatRequest), job.streams
+        self._reports_usage = bool(request.stream_options.include_usage)
         kind = ("chat.completion.chunk" if self._streams else "chat.completion") if self._is_chat else "text_completion"
         name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
-        self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
+        self._head = {"id": name, "object": kind, "created": int(time.time()), "model": service.name}
         self._calls = [0] * len(job.generations)  # Each choice has reported this many calls.
         self._begun: set[int] = set()
+        self._unfinished = len(job.generations)
 
     def whole(self, events: dict[int, Event]) -> Json:
-        """Return the whole response, given one joined event for each choice."""
         choices = [choice for index in sorted(events) for choice in self._choices(index, events[index])]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        return self._head | {"choices": choices} | self._totals()
 
     def chunks(self, index: int, event: Event) -> list[Json]:
-        usage = {"usage": None} if self._job.reports_usage else {}
-        return [self._head | {"choices": [choice]} | usage for choice in self._choices(index, event)]
+        usage = {"usage": None} if self._reports_usage else {}
+        chunks = [self._head | {"choices": [choice]} | usage for choice in self._choices(index, event)]
+        self._unfinished -= event.finish is not None
+        if not (self._unfinished or self._reports_usage):
+            chunks[-1]["timings"] = self._job.timings()
+        return chunks
 
     def last_chunks(self) -> list[Json]:
-        return [self._head | {"choices": [], "usage": self._usage()}] if self._job.reports_usage else []
+        return [self._head | {"choices": []} | self._totals()] if self._reports_usage else []
 
-    def _usage(self) -> Json:
-        firsts = self._job.generations[:: self._job.choices_per_prompt]
-        prompt = sum(len(generation.prompt) for generation in firsts)
-        completion = sum(generation.generated for generation in self._job.generations)
-        details = {"cached_tokens": sum(generation.cached_tokens for generation in firsts)}
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": details,
+    def _totals(self) -> Json:
+        job = self._job
+        usage = {
+            "prompt_tokens": job.prompt_tokens,
+            "completion_tokens": job.generated_tokens,
+            "total_tokens": job.prompt_tokens + job.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
         }
+        return {"usage": usage, "timings": job.timings()}
 
     def _choices(self, index: int, event: Event) -> list[Json]:
         is_first = index not in self._begun
@@ -55,15 +97,10 @@ class ResponseBuilder:
         text, reasoning, first = event.parts.content, event.parts.reasoning, self._calls[index]
         calls = [toolbox.described(call) for call in event.parts.calls] if toolbox else []
         self._calls[index] += len(calls)
-        # A reply that was cut off may have had more calls to make.
-        is_whole = event.finish == "stop" or (event.finish and generation.parser.has_all_calls)
+        is_whole = event.finish and not self._job.is_cut_short(index, event)
         finish = "tool_calls" if is_whole and self._calls[index] else event.finish
         if generation.top_logprobs is not None:
-            listed = [
-                self._entry(s.token, s.logprob) | {"top_logprobs": [self._entry(*pair) for pair in s.likeliest]}
-                for s in event.scored
-            ]
-            logprobs = {"content": listed, "refusal": None}
+            logprobs = {"content": listed_logprobs(self._vocabulary, event.scored), "refusal": None}
         if not self._streams:
             message: Json = {"role": "assistant", "content": text or (None if calls else ""), "refusal": None}
             message |= {"reasoning_content": reasoning} if reasoning else {}
@@ -80,16 +117,8 @@ class ResponseBuilder:
         choices += [choice({"tool_calls": [{"index": number} | call]}) for number, call in enumerate(calls, first)]
         return choices + ([choice({}, finish=finish)] if finish else [])
 
-    def _entry(self, token: int, logprob: float | None) -> Json:
-        return {"token": self._text_of(token), "logprob": logprob, "bytes": [*self._vocabulary.bytes_of(token)]}
-
     def _text_of(self, token: int) -> str:
-        """Return a token's text. Part of a character is spelt in bytes, so that no two tokens look the same."""
-        data = self._vocabulary.bytes_of(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return token_text(self._vocabulary, token)
 
     def _text_choices(self, index: int, event: Event, is_first: bool) -> list[Json]:
         generation, echo, logprobs = self._job.generations[index], self._job.echoes[index], None

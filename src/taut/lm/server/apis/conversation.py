@@ -1,0 +1,50 @@
+"""Gather the items or blocks of an API into the turns that chat templates expect."""
+
+from dataclasses import dataclass, field
+
+from taut.lm.server.bodies import Json
+from taut.lm.server.errors import ApiError
+
+
+@dataclass
+class Conversation:
+    """Items of one role that follow each other become one message.
+
+    Most templates take a system message only at the start, so a later one becomes the user's.
+    """
+
+    messages: list[Json] = field(default_factory=list)
+    _origins: list[str] = field(default_factory=list)  # Each message begins with this item of the client's.
+    _called: dict[str, str] = field(default_factory=dict)  # Maps a call's id to its tool's name.
+
+    def _turn(self, role: str, origin: str) -> Json:
+        if role == "tool" or not self.messages or self.messages[-1]["role"] != role:
+            self.messages.append({"role": role, "content": ""})
+            self._origins.append(origin)
+        return self.messages[-1]
+
+    def _append(self, turn: Json, key: str, text: str) -> None:
+        turn[key] = "\n\n".join(filter(None, (turn.get(key), text)))
+
+    def add_text(self, role: str, text: str, origin: str) -> None:
+        if role in ("system", "developer"):
+            role = "user" if self.messages and self.messages[-1]["role"] != "system" else "system"
+        self._append(self._turn(role, origin), "content", text)
+
+    def add_reasoning(self, text: str, origin: str) -> None:
+        if text:
+            self._append(self._turn("assistant", origin), "reasoning_content", text)
+
+    def add_call(self, call_id: str, name: str, arguments: Json, origin: str) -> None:
+        self._called[call_id] = name
+        call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
+        self._turn("assistant", origin).setdefault("tool_calls", []).append(call)
+
+    def add_result(self, call_id: str, text: str, origin: str) -> None:
+        if call_id not in self._called:
+            raise ApiError(f"{origin} answers the call {call_id!r:.60}, which no earlier turn makes. Add it.", origin)
+        self._turn("tool", origin).update(content=text, tool_call_id=call_id, name=self._called[call_id])
+
+    def spellings(self) -> dict[str, str]:
+        parts = ("", ".content", ".tool_calls")
+        return {f"messages[{number}]{part}": origin for number, origin in enumerate(self._origins) for part in parts}
