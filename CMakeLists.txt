@@ -11,6 +11,15 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 find_package(Threads REQUIRED)
 
+if(WIN32)
+  # MSVC lacks the kernels' vector extensions, and GCC does not align their vectors on the stack (its bug 54412).
+  if(MSVC OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+    message(FATAL_ERROR "On Windows, taut needs Clang for MinGW, and this is ${CMAKE_CXX_COMPILER}. "
+      "Install taut with pip, or configure with -G Ninja --toolchain cmake/toolchains/windows.cmake.")
+  endif()
+  add_compile_definitions(NOMINMAX WIN32_LEAN_AND_MEAN)
+endif()
+
 find_program(TAUT_CCACHE ccache)
 if(TAUT_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${TAUT_CCACHE})
@@ -22,12 +31,16 @@ if(TAUT_SANITIZE)
   add_compile_options(-fsanitize=${TAUT_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${TAUT_SANITIZE})
 endif()
+option(TAUT_PYTHON "Build the Python module, as pip always does")
+if(SKBUILD)
+  set(TAUT_PYTHON ON)
+endif()
 
 include(cmake/families.cmake)
 include(cmake/kernels.cmake)
 taut_core(os runtime graph)
 
-if(SKBUILD)
+if(TAUT_PYTHON AND NOT WIN32)
   # The pair style is compiled on the user's machine, against this library and the user's LAMMPS.
   add_library(taut_potential SHARED csrc/bindings/interface.cpp)
   taut_target(taut_potential)
@@ -38,7 +51,9 @@ if(SKBUILD)
     csrc/bindings/lammps_host.h csrc/bindings/lammps_limit.h csrc/bindings/lammps_model.h
     csrc/bindings/lammps_options.h csrc/bindings/lammps_pair.h csrc/bindings/lammps_uncertainty.h
     DESTINATION taut/kernels)
+endif()
 
+if(TAUT_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native csrc/bindings/module.cpp)

@@ -1,7 +1,8 @@
 """Run the command line as a user does, in a process of its own.
 
 Importing libraries takes most of a short command's time, so each process is forked from fork_server.py, which has
-imported them. A test of start-up itself, or one that talks to the running process, uses `subprocess`.
+imported them. A test of start-up itself, or one that talks to the running process, uses `subprocess`. So do
+all tests on Windows, which cannot fork, and on macOS, whose libraries do not survive a fork.
 """
 
 import atexit
@@ -27,6 +28,10 @@ def _fork_server():
 
 def command(*arguments, given=""):
     """Run `taut` with `given` on its standard input. Return its exit status, output and errors."""
+    if sys.platform != "linux":
+        line = [sys.executable, "-P", "-m", "taut", *map(str, arguments)]
+        done = subprocess.run(line, input=given.encode(errors="surrogateescape"), capture_output=True, timeout=240)
+        return done.returncode, *(text.decode().replace(os.linesep, "\n") for text in (done.stdout, done.stderr))
     with tempfile.NamedTemporaryFile() as printed, tempfile.NamedTemporaryFile() as errors:
         request = [*map(str, arguments)], os.fsencode(given), printed.name, errors.name, Path.cwd(), dict(os.environ)
         _fork_server().send(request)

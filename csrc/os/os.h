@@ -1,5 +1,5 @@
 // Declares everything that native code needs from the operating system.
-// A port replaces only the sources in this folder.
+// The folders posix/, for Linux and macOS, and windows/ implement it. Paths are UTF-8 on Windows.
 #pragma once
 
 #include <cstddef>
@@ -15,12 +15,16 @@ void free_pages(void* data, size_t bytes);
 
 // Loads a shared library for good and returns one of its symbols, or throws std::runtime_error.
 void* load_symbol(const std::string& library, const char* name);
-// Returns the folder of the shared library that holds `address`.
-std::string folder_of_library(const void* address);
 
 int64_t process_id();
 // Calls `before` ahead of every fork, and `after` in both processes.
 void around_fork(void (*before)(), void (*after)());
+// Stops standard input and output from translating newlines, as they do on Windows.
+void use_binary_streams();
+
+// Only the LAMMPS pair style needs these two, so Windows has neither.
+// Returns the folder of the shared library that holds `address`.
+std::string folder_of_library(const void* address);
 // Runs a program without input, and returns what it printed if it succeeds. `command` ends with a null pointer.
 std::optional<std::string> output_of(const char* const* command);
 

@@ -3,6 +3,7 @@
 // other end. A "batch" runs the program read so far, and any other record with result arrays is a job.
 #include <iostream>
 
+#include "os/os.h"
 #include "runtime/device.h"
 #include "runtime/record_stream.h"
 #include "runtime/tiers.h"
@@ -10,6 +11,7 @@
 using namespace taut;
 
 int main(int count, char** arguments) {
+    os::use_binary_streams();
     const std::string tier = count > 2 ? arguments[2] : supported_tiers().at(0);
     Device device(arguments[1], tier, 2);
     std::cout << tier << std::endl;

@@ -1,12 +1,13 @@
 """Cores and memory, on made-up /proc and /sys folders."""
 
 import os
-import resource
+import sys
 
 import pytest
 
 from taut.system.machine import available_memory, usable_cores
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these folders")
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
 
@@ -47,6 +48,8 @@ def test_a_containers_limit_counts(tmp_path):
 
 
 def test_a_limit_on_resident_memory_counts(tmp_path, monkeypatch):
+    import resource
+
     (tmp_path / "proc/self").mkdir(parents=True)
     (tmp_path / "proc/self/status").write_text("RssAnon:\t    1000 kB\nRssFile:\t    2000 kB\n")
     monkeypatch.setattr(resource, "getrlimit", lambda kind: {resource.RLIMIT_RSS: (5_024_000, -1)}[kind])

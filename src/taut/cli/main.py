@@ -8,6 +8,7 @@ import warnings
 from taut.cli.interrupts import exit_at_once_on_signals, unwinding_on_signals
 from taut.errors import TautError, TautWarning
 from taut.report.terminal import printable
+from taut.system.streams import is_broken_pipe, prepare_standard_streams
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: object) -> None:
@@ -23,6 +24,7 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     warnings.showwarning = _show_warning  # type: ignore[assignment]
+    prepare_standard_streams()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     # In a conversation Ctrl-C only stops the reply, however long that takes.
@@ -30,7 +32,8 @@ def main() -> None:
     try:
         with unwinding_on_signals(watched=not is_conversation, saves_work=sys.argv[1:2] == ["potential"]):
             try:
-                app(prog_name="taut")
+                # On Windows, typer expands wildcards and variables. That suits data files, but would change a prompt.
+                app(prog_name="taut", windows_expand_args=sys.argv[1:2] == ["potential"])
             finally:
                 sys.stdout.flush()
     except TautError as error:
@@ -39,4 +42,4 @@ def main() -> None:
         sys.exit("Error: There is not enough memory. Close other programs, or use a smaller model or a shorter text.")
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would fail again on flushing it.
-        sys.exit(1 if isinstance(error, BrokenPipeError) else f"Error: {printable(str(error))}")
+        sys.exit(1 if is_broken_pipe(error) else f"Error: {printable(str(error))}")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from taut.errors import OutputError
 from taut.store.work_folders import remove_if_abandoned
-from taut.system.files import lock, open_descriptor, symbolic_link
+from taut.system.files import close_descriptor, link_or_copy, lock, open_descriptor
 
 _PREFIX = "taut-overlay-"
 
@@ -29,7 +29,7 @@ class Overlay:
             self.folder = root / (name or "model")
             self.folder.mkdir()
             for link, target in files.items():
-                symbolic_link(target, self.folder / link)
+                link_or_copy(target, self.folder / link)
         except OSError as problem:
             raise OutputError(
                 f"Cannot make a temporary folder for {name}: {problem.strerror}. Set TMPDIR to a writable folder."
@@ -39,7 +39,7 @@ class Overlay:
 def _remove(root: Path, descriptor: int, owner: int) -> None:
     if os.getpid() == owner:  # A forked child must leave it.
         shutil.rmtree(root, ignore_errors=True)
-    os.close(descriptor)
+    close_descriptor(descriptor)
 
 
 def _remove_abandoned() -> None:

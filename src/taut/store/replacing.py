@@ -34,11 +34,11 @@ def replace_model(new: Path, target: Path) -> None:
         try_lock(descriptor)  # Keeps other runs from cleaning up the old folder as abandoned.
         _link_other_files(target, new)
         try:
-            new.rename(aside)
+            rename_folder(new, aside)
             if not try_swap(aside, target):
-                aside.rename(new)
-                target.rename(aside)
-                new.rename(target)
+                rename_folder(aside, new)
+                rename_folder(target, aside)
+                rename_folder(new, target)
         finally:
             if aside.exists():
                 _finish(aside, target)

@@ -11,7 +11,15 @@ from taut.store.folder import MANIFEST, record_originals
 from taut.store.replacing import finish_abandoned, replace_model
 from taut.store.work_folders import partial_folder, remove_abandoned, remove_if_abandoned, resume_folder
 from taut.store.written_files import WrittenFiles
-from taut.system.files import flush_to_disk, opened, rename_folder, status_changed_ns, try_lock
+from taut.system.files import (
+    files_in_use,
+    flush_to_disk,
+    opened,
+    rename_folder,
+    replace_file,
+    status_changed_ns,
+    try_lock,
+)
 
 START_OVER = "Add --force to start over, or choose another output."
 
@@ -44,7 +52,7 @@ def staged_file(output: Path) -> Iterator[Path]:
             flush(staging)
             with contextlib.suppress(OSError):  # A private file stays private when it is replaced.
                 shutil.copymode(target, staging)
-            staging.replace(target)
+            replace_file(staging, target)
 
 
 def check_file_destination(output: Path, *, force: bool, inputs: Iterable[Path | None] = ()) -> None:
@@ -59,6 +67,7 @@ def check_file_destination(output: Path, *, force: bool, inputs: Iterable[Path |
             raise OutputError(f"Cannot write {output}: it is not an ordinary file. Choose another name.")
         if target.exists() and not force:
             raise OutputError(f"{output} already exists. Add --force to replace it, or choose another name.")
+        check_not_in_use(output, [target])
         if not os.access(target.parent, os.W_OK):
             raise OutputError(f"Cannot write {output}: its folder is read-only. Choose another folder.")
 
@@ -139,6 +148,16 @@ def _check_target(output: Path, target: Path, force: bool) -> None:
         )
     if not force:
         raise OutputError(f"{output} already holds a model. Add --force to replace it, or choose another folder.")
+    check_not_in_use(output, target.glob("*.safetensors"))
+
+
+def check_not_in_use(output: Path, files: Iterable[Path]) -> None:
+    """Raise if any of these files of `output` cannot be replaced or removed, since a program has it open."""
+    if used := files_in_use(files):
+        raise OutputError(
+            f"Cannot change {output}: {used[0].name} is in use, and Windows neither replaces nor removes such a file. "
+            "Stop the program that has it open. If this run reads it, choose another output."
+        )
 
 
 def _remove_superseded_work(target: Path) -> None:

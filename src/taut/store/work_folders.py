@@ -6,14 +6,13 @@ A live run holds a lock on its folder, so a folder that is not locked was left b
 import contextlib
 import os
 import secrets
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
 
-from taut.system.files import opened, try_lock
+from taut.system.files import opened, remove_folder, try_lock
 
 _PARTIAL = ".taut-partial-"
 _RESUME = ".taut-resume-"
@@ -56,7 +55,7 @@ def remove(path: Path) -> None:
     """Remove a file or a whole folder, as far as possible. Links are not followed."""
     with contextlib.suppress(OSError):
         path.unlink()
-    shutil.rmtree(path, ignore_errors=True)
+    remove_folder(path)
 
 
 def remove_if_abandoned(path: Path) -> None:

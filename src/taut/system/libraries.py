@@ -5,9 +5,12 @@ import ctypes
 import sys
 from pathlib import Path
 
+# A library on Windows cannot leave symbols for its host program to supply, as a plugin of LAMMPS must.
+CAN_LINK_PLUGINS = sys.platform != "win32"
+
 
 def file_name(name: str) -> str:
-    return f"lib{name}.so"
+    return f"lib{name}" + {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
 
 
 def function_address(folder: Path, name: str, function: str) -> int:

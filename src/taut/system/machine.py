@@ -1,18 +1,23 @@
 """Find how many cores and how much memory this process may use, also inside a container.
 
-Each function takes the `root` of the file system, so that a test can supply its own /proc and /sys.
+On Linux, each function reads /proc and /sys under `root`, so that a test can supply its own. Other systems need psutil.
 """
 
 import contextlib
 import os
 import re
-import resource
+import sys
 from pathlib import Path
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Return the number of physical cores that this process may run on, or the container's CPU quota if less."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    """Return the number of physical cores that this process may run on, or the container's CPU quota if less.
+
+    On Apple silicon, only the performance cores count.
+    """
+    if sys.platform != "linux":
+        return _desktop_cores()
+    cpus = os.sched_getaffinity(0)
     # Two threads on one core share its vector units, and would only spin against each other.
     cores = {_read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
     return max(1, min([len(cores), *_cpu_quotas(root)]))
@@ -20,6 +25,12 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Return the bytes that this process can still take: the least that the machine, cgroups and ulimit -m allow."""
+    if sys.platform != "linux":
+        import psutil
+
+        return int(psutil.virtual_memory().available)
+    import resource
+
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     limits += [1024 * size for size in _numbers(root / "proc/meminfo", r"^MemAvailable:\s+(\d+)")]
     for group in _cgroups(root):
@@ -29,6 +40,26 @@ def available_memory(root: Path = Path("/")) -> int:
     if (resident := resource.getrlimit(resource.RLIMIT_RSS)[0]) != resource.RLIM_INFINITY:
         limits.append(resident - 1024 * sum(_numbers(root / "proc/self/status", r"^RssAnon:\s+(\d+)")))
     return max(0, min(limits))
+
+
+def _desktop_cores() -> int:
+    if sys.platform == "darwin" and (cores := _apple_performance_cores()):
+        return cores
+    import psutil
+
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(psutil.Process().cpu_affinity())) if sys.platform == "win32" else cores
+
+
+def _apple_performance_cores() -> int:
+    """Return the number of the fastest kind of core, or 0 on a Mac whose cores are all alike."""
+    import ctypes
+
+    cores = ctypes.c_int(0)
+    size = ctypes.c_size_t(ctypes.sizeof(cores))
+    name = b"hw.perflevel0.physicalcpu"
+    ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(cores), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return cores.value
 
 
 def _cpu_quotas(root: Path) -> list[int]:
@@ -59,6 +90,6 @@ def _numbers(path: Path, pattern: str) -> list[int]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return path.read_text(encoding="utf-8").strip()
     except (OSError, ValueError):
         return ""

@@ -67,6 +67,7 @@ def probe(
     found = measure_sensitivity(source, quantized, texts, device, advance, kept)
     if not math.isfinite(sum(found.losses.values())):
         raise ModelError(f"{source.name} gives values that are not finite. Check its weights.")
+    del quantized  # Windows does not remove a file that is mapped.
     shutil.rmtree(folder, ignore_errors=True)
     return found
 

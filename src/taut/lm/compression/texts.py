@@ -126,6 +126,7 @@ class Texts:
         advance = partial(progress, "Writing calibration text")
         engine, ends = Engine(plan, draft, device), self._source.end_tokens
         texts = sample_chunks(engine, self.openings(count), ends, self._size, advance, working_memory())
+        del draft, engine  # Windows does not remove a file that is mapped.
         shutil.rmtree(folder, ignore_errors=True)
         return texts
 

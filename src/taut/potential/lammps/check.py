@@ -18,7 +18,7 @@ from taut.potential.architecture import Architecture
 from taut.potential.calculator import Calculator
 from taut.potential.data.sample_structures import rattled_crystal
 from taut.potential.formulas.initial_weights import initial_model
-from taut.potential.lammps.plugin import Lammps, build, installed_lammps
+from taut.potential.lammps.plugin import Lammps, build, check_supported, installed_lammps
 from taut.potential.model import Estimator, Model
 from taut.potential.source import write_potential
 from taut.potential.table import tabulate
@@ -55,6 +55,7 @@ def find_program(name: str) -> str:
 
 
 def rebuild_and_check(lmp: str | None = None, headers: Path | None = None) -> Checked:
+    check_supported()
     program = find_program(lmp or "lmp")
     lammps = Lammps(headers, _version_of(program)) if headers else installed_lammps()
     if lmp and (version := _version_of(program)) != lammps.version:

@@ -34,8 +34,16 @@ class Lammps:
     old_abi: bool = False  # True if it uses libstdc++'s string ABI from before C++11. A plugin must match.
 
 
+def check_supported() -> None:
+    if not libraries.CAN_LINK_PLUGINS:
+        raise TautError(
+            "The LAMMPS plugin cannot be built on Windows. Run LAMMPS and taut under WSL, or use `taut potential md`."
+        )
+
+
 def installed_lammps() -> Lammps:
     """Find the LAMMPS that was installed with pip, without importing it."""
+    check_supported()
     try:
         package = importlib.metadata.distribution("lammps")
         date = datetime.date(*map(int, package.version.split(".")[:3]))

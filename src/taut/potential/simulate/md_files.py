@@ -145,6 +145,7 @@ class MdFiles:
             return None
 
     def _keep_binary_frames(self, saved: SavedState) -> None:
+        self._frames.close()  # Only text is written through it, and Windows cannot replace an open file.
         with staged_file(self.trajectory) as staging, ase.io.Trajectory(staging, "w") as kept:
             try:
                 with ase.io.Trajectory(self.trajectory) as written:

@@ -17,7 +17,7 @@ from ase.io.extxyz import key_val_str_to_dict
 from taut.errors import OutputError, check_integer
 from taut.potential.simulate.md_files import append_text, extxyz_text
 from taut.store.staging import check_file_destination, claim, explaining
-from taut.system.files import flush_to_disk
+from taut.system.files import flush_to_disk, open_removable
 
 DEFAULT_SPACING = 100
 
@@ -48,7 +48,7 @@ class UncertainFrames:
     def opened(self, last_step: int | None) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with explaining(self.path):
-                self._file: io.FileIO = stack.enter_context(self.path.open("ab", buffering=0))
+                self._file: io.FileIO = stack.enter_context(open_removable(self.path))
                 claim(self._file.fileno(), self.path)
                 steps, size = self._whole_frames() if self._resumes else ([], 0)
                 self._file.truncate(size)

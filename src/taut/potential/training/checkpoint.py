@@ -22,6 +22,7 @@ from taut.potential.model import Model
 from taut.potential.training.frames import Frame
 from taut.store.staging import START_OVER, claim, explaining, staged_file
 from taut.store.work_folders import remove_abandoned
+from taut.system.files import open_removable
 
 VERSION = 2  # Version 1 lacks the labels' weights, the frames' places and the outliers.
 _DAMAGED = "is damaged, or is not a checkpoint"
@@ -65,7 +66,7 @@ class Checkpoint:
     def claimed(self) -> Iterator[None]:
         lock = self.path.with_name(f".{self.path.name}.lock")
         with explaining(self.path):
-            file = lock.open("a")
+            file = open_removable(lock)
         with file:
             claim(file.fileno(), self.path)
             remove_abandoned(self.path.parent, self.path.name)

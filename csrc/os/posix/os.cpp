@@ -15,7 +15,12 @@
 
 #include "os/os.h"
 
+#ifdef __APPLE__  // There, only a program can link to the variable.
+#include <crt_externs.h>
+#define environ (*_NSGetEnviron())
+#else
 extern char** environ;
+#endif
 
 namespace taut::os {
 
@@ -83,6 +88,8 @@ std::optional<std::string> output_of(const char* const* command) {
     if (failure || status) return {};
     return output;
 }
+
+void use_binary_streams() {}
 
 void yield_thread() { sched_yield(); }
 

@@ -1,0 +1,6 @@
+# Builds for a Mac with Apple silicon on another system, to check that taut compiles and links. A Mac needs no toolchain.
+
+set(CMAKE_SYSTEM_NAME Darwin)
+set(CMAKE_SYSTEM_PROCESSOR arm64)
+set(zig_target aarch64-macos.13.0)
+include(${CMAKE_CURRENT_LIST_DIR}/zig.cmake)
