@@ -80,9 +80,15 @@ def quantized(folder, form, model_type="llama", only="", **sizes):
 
     The matrices of the layers are quantized, if their names contain `only`.
     """
-    (make, settings), stored, weights = FORMS[form], {}, {}
     sizes = {"hidden_size": 160, "intermediate_size": 288, "num_hidden_layers": 1, "num_attention_heads": 2} | sizes
     sizes |= {"moe_intermediate_size": 32} if model_type == "qwen3_moe" else {}
+    tiny.save(tiny.build(model_type, **sizes), folder / "decoded")
+    return quantize_saved(folder, form, only)
+
+
+def quantize_saved(folder, form, only=""):
+    """Do the same for a model that is saved in "decoded" already."""
+    (make, settings), stored, weights = FORMS[form], {}, {}
 
     def decode(tensors):
         for name, tensor in tensors.items():
@@ -109,7 +115,7 @@ def quantized(folder, form, model_type="llama", only="", **sizes):
             del tensors[name]
             tensors |= parts
 
-    tiny.edit_tensors(tiny.save(tiny.build(model_type, **sizes), folder / "decoded"), decode)
+    tiny.edit_tensors(folder / "decoded", decode)
     tiny.edit_tensors(shutil.copytree(folder / "decoded", folder / "model"), encode)
     if "quant_method" in settings:
         tiny.edit_json(folder / "model" / "config.json", quantization_config=settings)

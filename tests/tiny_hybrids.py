@@ -121,7 +121,6 @@ def _save_wrapped(model, folder):
     wrapper.model.language_model.load_state_dict(model.model.state_dict())
     wrapper.lm_head.load_state_dict(model.lm_head.state_dict())
     tiny.save(wrapper, folder, save_original_format=False)  # The releases stack their experts.
-    tiny.edit_tensors(folder, lambda tensors: tensors.update({"mtp.norm.weight": torch.ones(text["hidden_size"])}))
     return folder
 
 

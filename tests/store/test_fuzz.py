@@ -89,6 +89,7 @@ CASES = {
     **dict.fromkeys(["folder-v1", "folder-v2", "folder-v2-lossless", "folder-v2-sliced", "folder-v3"], run_model),
     "folder-v3-subblocks": run_model,
     "folder-v5-towers": run_model,
+    "folder-v6-draft-head": run_model,
     "folder-v2-cache": run_cache,
     "folder-recurrent": run_recurrent,
     **dict.fromkeys(["potential-v1", "nano.dp", "charge.pt"], run_potential),

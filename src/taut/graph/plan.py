@@ -89,6 +89,7 @@ class Plan:
         self.steps: list[Step] = []
         self.buffers: list[Value] = []
         self.unused_prefixes: list[str] = []  # Published checkpoints have such tensors, which the model does not need.
+        self.prediction_prefixes: list[str] = []  # Such tensors are those of layers that only draft tokens.
         self._angles: dict[Rope, Value] = {}
 
     @classmethod

@@ -40,6 +40,7 @@ class Report:
     # Holds the KL divergence on one short passage of each kind of text, such as code or chat.
     kl_by_kind: dict[str, float] | None = field(default=None, hash=False)
     effort: str | None = None  # A lossless recipe has none, and neither has a folder from the first release.
+    draft_head_bytes: int | None = None  # The model's multi-token head takes this much of the folder.
 
     def __str__(self) -> str:
         return "\n".join(f"{label:<17}{value}" for label, value in report_rows(self))
@@ -136,9 +137,11 @@ def _language_rows(report: Report) -> list[tuple[str, str]]:
     calibration = f"{report.calibration_tokens:,} tokens of {report.calibration}"
     held_out = f"{report.scored_tokens:,} held-out tokens of {report.held_out}"
     towers = f"{(report.tower_bytes or 0) / 1e6:,.1f} MB of that size, for images or audio in transformers"
+    head = f"{(report.draft_head_bytes or 0) / 1e6:,.1f} MB of that size, for speculative decoding"
     by_kind = ", ".join(f"{kind} {kl:.2g}" for kind, kl in (report.kl_by_kind or {}).items())
     return [
         *([("Towers", f"{towers}; the figures below are for text")] if report.tower_bytes else []),
+        *([("Draft head", f"{head}; the speed below is without it")] if report.draft_head_bytes else []),
         _kl_row(report.kl),
         *([("In words", kl_in_words(report.kl))] if report.scored_tokens else []),
         *([("By kind of text", by_kind)] if by_kind else []),

@@ -22,11 +22,14 @@ FORMAT_VERSION = 3
 _SUBFOLDER_VERSION = 4  # Only a folder with named templates gets this, so that earlier releases still open the others.
 UNSTACKED_VERSION = 5  # A module's folder gets this only if it has packed experts.
 _TOWERS_VERSION = 5  # A language model's folder gets this only if it has towers.
-LATEST_VERSION = 5
+_DRAFT_HEAD_VERSION = 6  # The same goes for a draft head.
+LATEST_VERSION = 6
 MANIFEST = "taut.json"
 # The name is not model.safetensors, so a loader that does not know the format finds no weights instead of wrong ones.
 WEIGHTS = "weights.safetensors"
 TOWERS = "towers.safetensors"  # It has a multimodal model's other parts, and is checked only by what reads it.
+DRAFT_HEAD = "draft_head.safetensors"  # It has a multi-token prediction head, and is checked in the same way.
+_OPTIONAL_PARTS = {TOWERS: _TOWERS_VERSION, DRAFT_HEAD: _DRAFT_HEAD_VERSION}
 CARD = "README.md"
 POTENTIAL = "potential.json"  # Only the folder of an interatomic potential has it.
 MODULE = "module.json"  # Only the folder of a PyTorch module has it.
@@ -62,7 +65,7 @@ def describe_files(folder: Path, checksummed: list[str], editable: list[str]) ->
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     version = max(manifest.version, _SUBFOLDER_VERSION if any("/" in name for name in manifest.files) else 0)
-    version = max(version, _TOWERS_VERSION if TOWERS in manifest.files else 0)
+    version = max([version, *(_OPTIONAL_PARTS.get(name, 0) for name in manifest.files)])
     content = {"format": "taut", "version": version, "files": manifest.files, "about": manifest.about}
     _write_with_originals(folder, content)
 
@@ -105,7 +108,12 @@ def read_manifest(folder: Path) -> Manifest:
             raise ModelError(
                 f"{path} has format version {version}, and this release reads up to {LATEST_VERSION}. Upgrade taut."
             )
-        case {"format": "taut", "version": 1 | 2 | 3 | 4 | 5 as version, "files": dict(files), "about": dict(about)}:
+        case {
+            "format": "taut",
+            "version": 1 | 2 | 3 | 4 | 5 | 6 as version,
+            "files": dict(files),
+            "about": dict(about),
+        }:
             plain = all(_is_own_name(name) and isinstance(entry, dict) for name, entry in files.items())
             if plain and files.get(WEIGHTS):
                 return Manifest(files, about, version)
@@ -120,7 +128,7 @@ def open_weights(folder: Path, manifest: Manifest) -> TensorFile:
 def open_tensor_files(
     folder: Path, manifest: Manifest, names: Sequence[str], *, private: bool = False
 ) -> dict[str, TensorFile]:
-    """Check every file but the towers against the manifest, and open the named ones.
+    """Check every file but the towers and the draft head against the manifest, and open the named ones.
 
     Those are checked in the memory that holds them, so the bytes that were checked are the ones that are used.
     """
@@ -128,7 +136,7 @@ def open_tensor_files(
     opened = {name: TensorFile(folder / name, private=private) for name in names}
     for name, expected in manifest.files.items():
         path = folder / name
-        if name == TOWERS and name not in opened:
+        if name in _OPTIONAL_PARTS and name not in opened:
             continue
         if not path.is_file():
             raise ModelError(f"{path} is missing, though {MANIFEST} lists it. {FETCH_AGAIN}")
@@ -140,7 +148,9 @@ def open_tensor_files(
             found = _fingerprint(path)
         if found != expected:
             on_purpose = (
-                "" if name in (WEIGHTS, TOWERS) else " If you changed it on purpose, set its entry there to {}."
+                ""
+                if name in (WEIGHTS, *_OPTIONAL_PARTS)
+                else " If you changed it on purpose, set its entry there to {}."
             )
             raise ModelError(
                 f"{path} is damaged or was changed: it has {found['bytes']} bytes and checksum {found['xxh3']}, "

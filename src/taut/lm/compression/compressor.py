@@ -28,6 +28,7 @@ from taut.lm.compression.checks import (
     scan,
 )
 from taut.lm.compression.column_orders import with_gguf_orders
+from taut.lm.compression.draft_head import head_packer
 from taut.lm.compression.effort import DEFAULT_EFFORT, EFFORTS, Effort
 from taut.lm.compression.fitting import fit_model, fitting_order
 from taut.lm.compression.importance import Importances
@@ -42,6 +43,7 @@ from taut.lm.compression.texts import Text, Texts
 from taut.lm.compression.towers import TowerPacker
 from taut.lm.compression.zeros import check_zeros
 from taut.lm.documents.reading import read_documents
+from taut.lm.models.draft_head import warn_of_unusable_head
 from taut.lm.models.former_modules import layer_names, model_class, tower_layer_names, was_module
 from taut.lm.models.source import CACHE_FILES, Source, packed_weights
 from taut.lm.state.suitability import check_suitable
@@ -56,7 +58,7 @@ from taut.report.cards import most_label_bytes
 from taut.report.progress import Advance, Progress
 from taut.report.reports import Report
 from taut.store.dtypes import BF16
-from taut.store.folder import TOWERS, WEIGHTS
+from taut.store.folder import DRAFT_HEAD, TOWERS, WEIGHTS
 from taut.store.tensor_file import TensorFile
 from taut.store.workspace import key_of
 from taut.system import machine
@@ -64,6 +66,7 @@ from taut.system import machine
 _LOSSLESS_BF16_SHARE = 0.72  # BF16 weights shrink to about this share of their size.
 _IMPORTANCES = "importances.safetensors"
 _SPARE_DISK = 1.1  # A recipe's bits leave out the scales, and the matrices that it widens.
+_HEAD_LABEL_BYTES = 300  # The manifest's entries for a draft head, and its line in the card, take less than this.
 _MODULE_FIELD_BYTES = 500  # A report's fields from a ModuleReport, and its lines on the towers, take less than this.
 
 
@@ -72,10 +75,11 @@ class FittedModel(Fitted):
     source: Source  # Any rewrite has been applied to it.
     weights: Weights
     towers: Path | None  # This is their finished file.
+    draft_head: Path | None
 
     @property
     def other_bytes(self) -> int:
-        return self.towers.stat().st_size if self.towers else 0
+        return sum(path.stat().st_size for path in (self.towers, self.draft_head) if path)
 
 
 class LanguageModelCompressor(Compressor[FittedModel]):
@@ -91,6 +95,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         *,
         text_only: bool = False,
         effort: Effort | None = None,
+        draft_head: bool = True,
     ) -> None:
         documents = read_documents(calibration) if calibration else None
         check_compressible(source)
@@ -99,6 +104,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         self.source, self.device, self.progress = source, device, progress
         self.name, self.public_name = source.name, source.local_name if source.is_local else source.name
         self._towers = TowerPacker(source, text_only=text_only)
+        self._head = head_packer(source) if draft_head else None
         self.weight_count = source.plan.weight_count() + self._towers.weight_count
         self.source_bytes = source_bytes(source) + self._towers.source_bytes
         self.default_recipe = RECIPES["lossless" if source.quantized_with and not source.is_release else DEFAULT_RECIPE]
@@ -146,6 +152,15 @@ class LanguageModelCompressor(Compressor[FittedModel]):
 
     def check_budget(self, budget: Budget) -> None:
         check_something_is_left(self.source, self._kept)
+        if self._head and (limit := budget.max_bytes(self.weight_count)) is not None:
+            least = self._least_text_bytes()
+            least += self._towers.most_bytes(tower_method(0)) if self._towers.weight_count else 0
+            if least + self._head.most_bytes > limit:
+                self._head = None
+                warn_of_unusable_head(self.source, "The budget has no room for it.")
+
+    def _least_text_bytes(self) -> int:
+        return Allocator(self.inventory(), self.widths, self.folder_bytes).least_bytes
 
     def inventory(self, rewrite: Rewrite | None = None) -> Inventory:
         inventory = Inventory.of_plan(plan_after(rewrite, self.source)).without(self._kept)
@@ -164,7 +179,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         else:
             drafts = self.texts.can_sample and not self.texts.held_out.chunks
             written = int(_SPARE_DISK * packed_bytes) + sum(matrix.nbytes for matrix in self._kept.values())
-            written += self._towers.source_bytes // 2
+            written += self._towers.source_bytes // 2 + self._head_bytes
             needed = max(2 * written, self.texts.draft_bytes if drafts else 0)
         if self._is_large:
             warnings.warn(
@@ -190,7 +205,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
 
     def key(self) -> str:
         texts = self.texts.fitting.chunks, self.texts.held_out.chunks, self.texts.openings(), self._effort
-        checksums = self._scan.checksum, self._towers.checksum()
+        checksums = self._scan.checksum, self._towers.checksum(), *([self._head.checksum] if self._head else [])
         return key_of(*checksums, self.source.config.values, texts, version("taut"), self.device.tier)
 
     def prepare(self, work: Path) -> None:
@@ -215,19 +230,25 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         names = self.public_name, self.texts.fitting.origin, quantization, *(path.name for path in self._cache_files)
         small_files = self._carried_bytes + sum(path.stat().st_size for path in self._cache_files)
         small_files += _MODULE_FIELD_BYTES + len(json.dumps(model_class(self.source.config))) if self._was_module else 0
+        small_files += _HEAD_LABEL_BYTES if self._head else 0
         # The order decides how many digits the header's offsets have.
         matrices = {name: matrices.get(name) or self._kept[name] for name in fitting_order(self.source.plan)}
         whole = exact and not self.source.quantized_with
         return weights_bytes(self.source, matrices, whole=whole) + small_files + most_label_bytes(*names)
 
     def other_bytes(self, limit: int) -> int:
-        return self._towers.most_bytes(self._tower_method(limit)) if self._towers.weight_count else 0
+        towers = self._towers.most_bytes(self._tower_method(limit)) if self._towers.weight_count else 0
+        return towers + self._head_bytes
+
+    @property
+    def _head_bytes(self) -> int:
+        return self._head.most_bytes if self._head else 0
 
     def _tower_method(self, limit: int | None) -> Rotated:
         """Return the towers' method under a budget. The KL divergence on text ignores them, so max_kl gives 8 bits."""
         if limit is None:
             return tower_method(8)
-        least = Allocator(self.inventory(), self.widths, self.folder_bytes).least_bytes
+        least = self._least_text_bytes() + self._head_bytes
         return self._towers.method_within(limit, self.source.plan.weight_count(), least)
 
     def _tower_methods(self, assignment: Assignment) -> Mapping[str, Method]:
@@ -239,6 +260,15 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         methods = self._tower_methods(assignment)
         if not (path := work / f"towers-{key_of(methods)}.safetensors").exists():
             self._towers.write(methods, path, self.device, partial(self.progress, "Packing the towers"))
+        return path
+
+    def _pack_head(self, assignment: Assignment, work: Path) -> Path | None:
+        """Return the head's file. A lossless folder of an unquantized model has the head among its kept tensors."""
+        if not self._head or (assignment.is_exact and not self.source.quantized_with):
+            return None
+        if not (path := work / f"{'exact-' * assignment.is_exact}{DRAFT_HEAD}").exists():
+            advance = partial(self.progress, "Packing the draft head")
+            self._head.write(path, self.device, advance, exact=assignment.is_exact)
         return path
 
     def probe_losses(self, work: Path) -> dict[str, float]:
@@ -285,9 +315,8 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         weights = fit_model(
             source, methods, chunks, folder, self.device, advance, importances, follows_original=follows
         )
-        return FittedModel(
-            assignment, dict(weights.packed), folder, source, weights, self._fit_towers(assignment, work)
-        )
+        towers, head = self._fit_towers(assignment, work), self._pack_head(assignment, work)
+        return FittedModel(assignment, dict(weights.packed), folder, source, weights, towers, head)
 
     def measure_kl(self, fitted: FittedModel, stage: str) -> float:
         self.progress(stage, 0.0)
@@ -301,6 +330,8 @@ class LanguageModelCompressor(Compressor[FittedModel]):
             shutil.copyfile(path, folder / path.name)
         if fitted.towers:
             shutil.copyfile(fitted.towers, folder / TOWERS)
+        if fitted.draft_head:
+            shutil.copyfile(fitted.draft_head, folder / DRAFT_HEAD)
         return write_small_files(self.source, folder, compact=fitted.assignment.max_bytes is not None)
 
     def _score(self, model: Source, passages: Mapping[str, list[int]], advance: Advance) -> Scores:
@@ -350,7 +381,8 @@ class LanguageModelCompressor(Compressor[FittedModel]):
             kernels=self.device.tier,
             source_format=None if is_repacked else describe_quantization(original, self._kept),
             tower_weights=self._towers.weight_count or None,
-            tower_bytes=fitted.other_bytes or None,
+            tower_bytes=fitted.towers.stat().st_size if fitted.towers else None,
+            draft_head_bytes=fitted.draft_head.stat().st_size if fitted.draft_head else None,
             kl_by_kind=by_kind or None,
             effort=None if assignment.is_exact else self._effort.name,
             **former_fields,

@@ -12,6 +12,7 @@ from taut.formats.stored import compact_json, describe_matrices
 from taut.lm.models.source import (
     CACHE_FILES,
     EDITABLE_FILES,
+    KEPT_PREFIX,
     LICENCE_FILES,
     ORIGINS_KEY,
     SLICED_KEY,
@@ -24,6 +25,7 @@ from taut.lm.models.towers import tower_tensors
 from taut.store.carrying import carry_files
 from taut.store.dtypes import same_bits
 from taut.store.folder import (
+    DRAFT_HEAD,
     TOWERS,
     WEIGHTS,
     describe_files,
@@ -54,7 +56,7 @@ def _contents(
         for name, tensor in originals.items():
             if name not in places:
                 twin = next((other for other, kept in tied.items() if same_bits(tensor, kept)), None)
-                places[name] = places[twin] if twin else f"kept.{name}"
+                places[name] = places[twin] if twin else KEPT_PREFIX + name
                 tensors |= {} if twin else {places[name]: tensor}
         metadata[ORIGINS_KEY] = compact_json({name: places[name] for name in originals})
         if stacks := {w.tensor: True for w in source.plan.linears().values() if w.stack and w.transposed}:
@@ -107,5 +109,5 @@ def write_small_files(source: Source, folder: Path, *, compact: bool) -> dict[st
     checksummed = [name for name in carried if name not in unchecked]
     for name, contents in _rewritten_files(source, compact).items():
         (folder / name).write_bytes(contents)
-    prepared = [name for name in (*CACHE_FILES.values(), TOWERS) if (folder / name).exists()]
+    prepared = [name for name in (*CACHE_FILES.values(), TOWERS, DRAFT_HEAD) if (folder / name).exists()]
     return describe_files(folder, [WEIGHTS, *prepared, *checksummed], editable)

@@ -1,15 +1,17 @@
 """Implement `taut export`: check the model and the destination, and hand them to the format's writer."""
 
 import os
+import warnings
 from collections.abc import Callable
 
-from taut.errors import ModelError, OutputError
+from taut.errors import ModelError, OutputError, TautWarning
 from taut.formats.stored_module import open_module
 from taut.lm.exchange.compressed_tensors import export_compressed_tensors
 from taut.lm.exchange.gguf_file import export_gguf
 from taut.lm.exchange.hf_checkpoint import Exported, export_checkpoint
 from taut.lm.exchange.modules import export_module
 from taut.lm.models.source import open_source
+from taut.store.folder import DRAFT_HEAD
 from taut.store.gguf_names import is_gguf_name
 from taut.store.hub import as_path
 from taut.store.staging import check_empty_destination, check_file_destination
@@ -54,4 +56,8 @@ def export_model(
             f"Cannot export {source.name}: slicing put a matrix on each skip connection, and other formats have no "
             "place for one. Run it with taut, or compress the original with another recipe."
         )
-    return _WRITERS[to](source, destination, advance)
+    exported = _WRITERS[to](source, destination, advance)
+    if DRAFT_HEAD in source.manifest.files:
+        problem = f"The multi-token head of {source.name} is not exported. It only drafts tokens, and changes no reply."
+        warnings.warn(problem, TautWarning, stacklevel=2)
+    return exported

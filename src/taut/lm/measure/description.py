@@ -7,6 +7,7 @@ from taut.formats.trellis import TrellisMatrix
 from taut.graph.recurrent import Recurrent
 from taut.kernels.arena import HostArena
 from taut.kernels.device import PAGE_SLOTS
+from taut.lm.models.draft_head import open_draft_head
 from taut.lm.models.source import Source, fetch_for_transformers
 from taut.lm.models.towers import Towers, open_towers
 from taut.lm.state.layout import Layout
@@ -48,6 +49,7 @@ def describe(source: Source) -> dict[str, Any]:
         "cache_bytes_per_token": layout.bytes_for(PAGE_SLOTS) // PAGE_SLOTS,
         "cache_bytes_at_full_context": Windows(layout).bytes_for(plan.context),
         "recurrent_state_bytes": recurrent_bytes,
+        "draft_head_weights": head.plan.weight_count() if (head := open_draft_head(source)) else 0,
         "cache_prepared_for": prepared_methods(source),
         "folder_bytes": size,
         "bits_per_weight": 8 * size / count,

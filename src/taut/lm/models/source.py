@@ -20,10 +20,11 @@ from taut.lm.models.gguf.cache import Repacked, remove_entries
 from taut.lm.models.gguf.locating import LocatedGguf, locate_model
 from taut.lm.models.prequantized.settings import SETTINGS_FILES, quantized_with, with_settings_files
 from taut.lm.models.slicing import check_sliceable, sliced_plan
-from taut.lm.models.unused_tensors import warn_of_unused
+from taut.lm.models.unused_tensors import unused_names, warn_of_unused
 from taut.lm.models.wrappers import text_config
 from taut.store.checkpoint import ENTRY_FILES, Checkpoint, open_checkpoint
 from taut.store.folder import (
+    DRAFT_HEAD,
     MODULE,
     NAMED_TEMPLATES,
     POTENTIAL,
@@ -54,10 +55,11 @@ CACHE_FILES = {"palu": "palu.safetensors", "kvtc": "kvtc.safetensors"}  # These 
 ORIGINS_KEY = "taut.origins"
 SLICED_KEY = "taut.sliced"
 TRANSPOSED_KEY = "taut.transposed"  # With the origins, it names the stacks of experts that were transposed.
+KEPT_PREFIX = "kept."  # A lossless folder puts this before the tensors that the model's plan does not read.
 _WEIGHTS_KEY = "transformers_weights"  # Makes transformers read another file than the usual one.
 _SMALL_FILES = (
     *(*CHECKSUMMED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values()),
-    *(f"{NAMED_TEMPLATES}/*.jinja", POTENTIAL, MODULE, *SETTINGS_FILES),
+    *(f"{NAMED_TEMPLATES}/*.jinja", DRAFT_HEAD, POTENTIAL, MODULE, *SETTINGS_FILES),
 )
 
 
@@ -254,7 +256,7 @@ def _open_original(name: str, located: Located, private: bool) -> Source:
     if method:
         from taut.lm.models.prequantized.loading import open_quantized
 
-        plan, weights, originals, in_floats = open_quantized(checkpoint, config, method, private=private)
+        plan, weights, originals, in_floats, *_ = open_quantized(checkpoint, config, method, private=private)
         return source(config, plan, weights, quantized_with=method, originals=originals, is_release=in_floats)
     weights = Weights(checkpoint)
     if adapter:
@@ -263,5 +265,5 @@ def _open_original(name: str, located: Located, private: bool) -> Source:
         weights, config = merge_into(weights, config, adapter)
     plan = build_plan(config, weights)
     plan.check(weights)
-    warn_of_unused(weights, plan)
+    warn_of_unused(checkpoint.entry, unused_names(weights, plan))
     return source(config, plan, weights)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from pathlib import Path
 
 from taut.errors import TautWarning
 from taut.graph.plan import Plan
@@ -16,14 +17,16 @@ PREDICTION_PREFIXES = ("mtp.", "model.mtp.")  # Multi-token prediction only draf
 _MOST_NAMED = 5
 
 
-def warn_of_unused(weights: Weights, plan: Plan) -> None:
+def unused_names(weights: Weights, plan: Plan) -> list[str]:
+    """Return the tensors that the plan does not read, without those of a draft head and those that mean nothing."""
+    known = (*PREDICTION_PREFIXES, *plan.prediction_prefixes, *plan.unused_prefixes)
     tensors, linears = weights.checkpoint.tensors, plan.linears()
     used = {weights.stored_name(name) for name in plan.tensor_names()}
     tables = [weights.dense(w) for w in linears.values() if w.role == "head" and w.name not in weights.packed]
 
     def is_harmless(name: str) -> bool:
         own, part, tensor = unwrapped_name(name), name.rpartition(".")[2], tensors[name]
-        if own.startswith((*PREDICTION_PREFIXES, *plan.unused_prefixes)) or weights.published_name(own) != name:
+        if own.startswith(known) or weights.published_name(own) != name:
             return True  # The latter lies outside a wrapper's text model.
         if _BUFFERS.search(name):
             return True
@@ -35,12 +38,19 @@ def warn_of_unused(weights: Weights, plan: Plan) -> None:
 
     unused = [name for name in tensors if name not in used and not is_harmless(name)]
     weights.checkpoint.release()
+    return unused
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(f"{name:.100}" for name in names[:_MOST_NAMED]) + more
+
+
+def warn_of_unused(entry: Path, unused: list[str]) -> None:
     if unused:
-        more = f" and {len(unused) - _MOST_NAMED:,} more" if len(unused) > _MOST_NAMED else ""
         warnings.warn(
-            f"{weights.checkpoint.entry} has tensors that config.json does not call for, so they are not used: "
-            f"{', '.join(f'{name:.100}' for name in unused[:_MOST_NAMED])}{more}. If the model needs them, use the "
-            "config.json that came with these weights.",
+            f"{entry} has tensors that config.json does not call for, so they are not used: "
+            f"{listed(unused)}. If the model needs them, use the config.json that came with these weights.",
             TautWarning,
             stacklevel=3,
         )

@@ -96,7 +96,7 @@ def _latent_decoder(
                 x, parts.gated_mlp(plan, normed, f"{layer}.mlp", config.integer("intermediate_size"), function)
             )
     plan.linear(plan.rms_norm(x, "model.norm", epsilon), head)
-    plan.unused_prefixes += parts.prediction_layers(config)
+    plan.prediction_prefixes = parts.prediction_layers(config)
     return plan
 
 

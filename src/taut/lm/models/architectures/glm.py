@@ -20,5 +20,5 @@ def glm4_moe(config: Config, weights: Weights) -> Plan:
 
     bias, head_norms = config.flag("attention_bias", False), config.flag("use_qk_norm", False)
     plan = decoder(config, weights, qkv_bias=bias, head_norms=head_norms, partial_rope=True, mlp=experts)
-    plan.unused_prefixes += parts.prediction_layers(config)
+    plan.prediction_prefixes = parts.prediction_layers(config)
     return plan

@@ -22,7 +22,7 @@ from taut.store.work_folders import partial_folder, remove, remove_abandoned
 from taut.store.workspace import key_of
 from taut.system.files import lock, opened, rename_folder, status_changed_ns, try_lock, user_cache_folder
 
-_VERSION = 1  # Raise it whenever the same file would be repacked differently.
+_VERSION = 2  # Raise it whenever the same file would be repacked differently.
 _RECORD = "source.json"
 _MODEL = "model"
 

@@ -26,9 +26,12 @@ class PlannedModel:
         self.name, self.config, self.plan = name, config, plan
         self.attention = [step for step in plan.steps if isinstance(step, Attend)]
         self.norms = [step for step in plan.steps if isinstance(step, Normalize)]
-        self.embed = next(step for step in plan.steps if isinstance(step, Embed))
         self.layer_count = 1 + max(int(found[0]) for name in plan.linears() if (found := _NUMBER.search(name)))
         self._ropes = {step.outputs[0]: step.rope for step in plan.steps if isinstance(step, Angles)}
+
+    @property
+    def embed(self) -> Embed:
+        return next(step for step in self.plan.steps if isinstance(step, Embed))
 
     @property
     def heads(self) -> Heads:

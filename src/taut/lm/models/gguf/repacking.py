@@ -19,6 +19,7 @@ from taut.formats.stored import describe_each
 from taut.graph.values import Linear
 from taut.lm.models.architectures import build_plan
 from taut.lm.models.config import Config
+from taut.lm.models.gguf.draft_head import head_tensors
 from taut.lm.models.gguf.families import ARCHITECTURES, family_of_file
 from taut.lm.models.gguf.family import PlannedModel
 from taut.lm.models.gguf.metadata import Metadata
@@ -29,7 +30,7 @@ from taut.lm.models.gguf.text_files import text_files, token_ids
 from taut.lm.models.gguf.tokenizer import KEYS, Vocabulary
 from taut.report.progress import Advance
 from taut.store.dtypes import widen
-from taut.store.folder import FORMAT_VERSION, WEIGHTS, Manifest, describe_files, write_manifest
+from taut.store.folder import DRAFT_HEAD, FORMAT_VERSION, WEIGHTS, Manifest, describe_files, write_manifest
 from taut.store.hf_config import CONFIG
 from taut.store.tensor_stream import TensorStream
 
@@ -87,7 +88,11 @@ class Repacking:
             setting.read(file, config)
         checked = Config(config, file.path)
         model = PlannedModel(str(file.path), checked, build_plan(checked, FileContents(file, family)))
-        self._tensors = FileTensors(file, family, model)
+        try:
+            self._head = head_tensors(file, family, model)
+        except ModelError as problem:
+            self._drop_head(problem)
+        self._tensors = FileTensors(file, family, model, self._head)
         vocabulary = Vocabulary(file, file.vocabulary_size())
         config |= token_ids(vocabulary) | {"pad_token_id": vocabulary.roles.get("pad")}
         self._small_files = {CONFIG: config} | text_files(file, vocabulary)
@@ -96,8 +101,10 @@ class Repacking:
         is_ollamas = file.path.resolve().name.startswith("sha256-")
         if is_ollamas and "chat_template" not in self._small_files["tokenizer_config.json"]:
             file.notes.append("has no chat template, and taut does not read Ollama's. It can only continue plain text.")
-        self._weights, self._originals = Counter[str](), list[str]()
-        self._grown: dict[str, list[int]] = {}  # Holds a type's bytes in the file, and in its layout.
+
+    def _drop_head(self, problem: ModelError) -> None:
+        self._head = None
+        self._file.notes.append(f"has a multi-token head that is not used, which only makes replies slower: {problem}")
 
     @property
     def disk_bytes(self) -> int:
@@ -111,28 +118,47 @@ class Repacking:
         for name, contents in self._small_files.items():
             text = json.dumps(contents, ensure_ascii=False, indent=None if name == "tokenizer.json" else 2)
             (folder / name).write_text(text + "\n", encoding="utf-8")
-        with (folder / WEIGHTS).open("w+b") as output:
-            stream = TensorStream(output)
-            for place in self._tensors.plain:
-                stream.add(place.name, self._tensors.read_plain(place))
-            stream.finish(describe_each(self._packed_matrices(stream, advance), stream.add))
-        files = describe_files(folder, [WEIGHTS, *self._small_files], [])
+        written = _WeightsFile(self._tensors)
+        written.write(folder / WEIGHTS, advance)
+        try:
+            if self._head:
+                _WeightsFile(self._head).write(folder / DRAFT_HEAD, lambda _: None)
+        except ModelError as problem:
+            self._drop_head(problem)
+            (folder / DRAFT_HEAD).unlink()
+        files = describe_files(folder, [WEIGHTS, *[DRAFT_HEAD] * bool(self._head), *self._small_files], [])
         write_manifest(folder, Manifest(files, {}, FORMAT_VERSION))
         advance(1.0)
         notes = self._file.notes + [
             f"has {before / 1e6:,.1f} MB of {name}, for which taut has no layout of that size. It runs with the same "
             f"values in {after / 1e6:,.1f} MB."
-            for name, (before, after) in self._grown.items()
+            for name, (before, after) in written.grown.items()
         ]
-        types = dict(self._weights.most_common())
-        return {"file_type": self._file_type(), "weights_by_type": types, "originals": self._originals, "notes": notes}
+        kind, types = self._file_type(written.weights), dict(written.weights.most_common())
+        return {"file_type": kind, "weights_by_type": types, "originals": written.originals, "notes": notes}
 
-    def _file_type(self) -> str:
+    def _file_type(self, weights: Counter[str]) -> str:
         """Return the name that the file gives its mixture of types, unless its tensors contradict that."""
-        usual, number = self._weights.most_common(1)[0][0], self._file.get("general.file_type")
+        usual, number = weights.most_common(1)[0][0], self._file.get("general.file_type")
         named = next((kind.name.partition("_")[2] for kind in LlamaFileType if kind.value == number), "")
-        fits = any(named.startswith(kind[:4]) for kind in self._weights)
+        fits = any(named.startswith(kind[:4]) for kind in weights)
         return named if fits and (named in FLOAT_TYPES) == (usual in FLOAT_TYPES) else usual
+
+
+class _WeightsFile:
+    """This writes the tensors of a model or of its draft head, and notes what types they had."""
+
+    def __init__(self, tensors: FileTensors) -> None:
+        self._tensors = tensors
+        self.weights, self.originals = Counter[str](), list[str]()
+        self.grown: dict[str, list[int]] = {}  # Holds a type's bytes in the file, and in its layout.
+
+    def write(self, path: Path, advance: Advance) -> None:
+        with path.open("w+b") as output:
+            stream = TensorStream(output)
+            for place in self._tensors.plain:
+                stream.add(place.name, self._tensors.read_plain(place))
+            stream.finish(describe_each(self._packed_matrices(stream, advance), stream.add))
 
     def _packed_matrices(self, stream: TensorStream, advance: Advance) -> Iterator[tuple[str, Matrix]]:
         """Yield the quantized matrices. Write the others, and the biases, under their names in a checkpoint."""
@@ -143,7 +169,7 @@ class Repacking:
             advance(0.9 * sum(sizes[:number]) / sum(sizes))
             linears, kinds = place.linears, [tensor.kind for tensor in self._tensors.stored_in(place)]
             for part, kind in zip(place.parts, kinds, strict=True):
-                self._weights[kind.name] += len(linears) * len(part.rows) * linears[0].inputs
+                self.weights[kind.name] += len(linears) * len(part.rows) * linears[0].inputs
             self._write_bias(place, stream)
             matrices = self._tensors.read_matrices(place)
             if all(kind.name in FLOAT_TYPES for kind in kinds):
@@ -153,10 +179,10 @@ class Repacking:
                     _write_floats(place, matrices, stream)
                 continue
             if all(kind.bits >= _ORIGINAL_BITS for kind in kinds):
-                self._originals += [linear.name for linear in linears]
+                self.originals += [linear.name for linear in linears]
             for linear, matrix in zip(linears, matrices, strict=True):
                 if grown := next((kind for kind in kinds if kind.grows), None):
-                    both = self._grown.setdefault(grown.name, [0, 0])
+                    both = self.grown.setdefault(grown.name, [0, 0])
                     both[:] = both[0] + linear.outputs * grown.row_bytes(linear.inputs), both[1] + matrix.nbytes
                 yield linear.name, matrix
         yield from ((linear.name, matrix) for own in bands.values() for linear, matrix in own)

@@ -27,6 +27,10 @@ FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 _FUSED = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
 _FUSED_INTO = {member: fused for fused, members in _FUSED.items() for member in members}
 _INPUT_SCALE = ".input_scale"
+_UNAPPLIED = (
+    "also says how to quantize its activations, and taut does not apply that: input_scale. Its weights keep their "
+    "values."
+)
 _OTHER_MODELS = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\.|blk\.\d+\.nextn\.")
 
 
@@ -73,7 +77,8 @@ class _Rows:
 class FileTensors:
     """These are a file's tensors, checked against the plan before any is read."""
 
-    def __init__(self, file: Metadata, family: Family, model: PlannedModel) -> None:
+    def __init__(self, file: Metadata, family: Family, model: PlannedModel, head: "FileTensors | None" = None) -> None:
+        """`head` has the tensors of the file that a draft head uses."""
         self._file, self._model = file, model
         # A wrong size must not cost memory. The checks below name the tensor, when the sizes are merely near.
         planned, stored = model.plan.weight_count(), sum(math.prod(each.shape) for each in file.tensors.values())
@@ -85,7 +90,7 @@ class FileTensors:
         self.matrices = [place for place in places if isinstance(place, MatrixPlace)]
         self.plain = [place for place in places if isinstance(place, PlainPlace)]
         self._heights = {part.name: len(part.rows) for place in self.matrices for part in place.parts}
-        self._used: set[str] = set()
+        self._used: set[str] = {*head._used} if head else set()
         self._plain_names = {part.name for place in self.plain for part in place.parts}
         for place in self.matrices:
             for part in place.parts:
@@ -137,11 +142,8 @@ class FileTensors:
 
     def _check_unused(self) -> None:
         unused = [name for name in self._file.tensors if name not in self._used and not name.endswith(_INPUT_SCALE)]
-        if any(name.endswith(_INPUT_SCALE) for name in self._file.tensors):
-            self._file.notes.append(
-                "also says how to quantize its activations, and taut does not apply that: input_scale. Its weights "
-                "keep their values."
-            )
+        if any(name.endswith(_INPUT_SCALE) for name in self._file.tensors) and _UNAPPLIED not in self._file.notes:
+            self._file.notes.append(_UNAPPLIED)
         layers = [f"blk.{number}." for number in range(self._model.layer_count, self._file.integer("block_count"))]
         others = [name for name in unused if _OTHER_MODELS.match(name) or name.startswith(tuple(layers))]
         if unknown := sorted({*unused} - {*others}):

@@ -17,13 +17,13 @@ from taut.graph.plan import Plan
 from taut.graph.values import Linear
 from taut.graph.weights import Weights
 from taut.interrupts import interruptible
-from taut.lm.models.architectures import build_plan
+from taut.lm.models.architectures import Architecture, build_plan
 from taut.lm.models.config import Config
 from taut.lm.models.prequantized.floats import find_floats
 from taut.lm.models.prequantized.integers import PARTS, Layer, Reader
 from taut.lm.models.prequantized.repacking import repack
 from taut.lm.models.prequantized.settings import USE_ORIGINAL, Scheme, read_scheme
-from taut.lm.models.unused_tensors import warn_of_unused
+from taut.lm.models.unused_tensors import unused_names, warn_of_unused
 from taut.store.checkpoint import Checkpoint
 from taut.store.memory_copies import unchanged
 from taut.system.memory import page_out_array
@@ -50,6 +50,8 @@ class QuantizedModel(NamedTuple):
     weights: Weights
     originals: frozenset[str]  # These matrices are in FP8.
     in_floats: bool  # No matrix is quantized to integers.
+    unused: list[str]  # The plan does not read these tensors.
+    unapplied: list[str]  # These settings and tensors say how to quantize something other than weights.
 
 
 def _read_integers(read: Reader, layer: Layer, linear: Linear) -> Matrix | None:
@@ -72,18 +74,30 @@ def _find_stored(tensors: dict[str, np.ndarray], scheme: Scheme) -> Iterator[tup
 def open_quantized(checkpoint: Checkpoint, config: Config, method: str, *, private: bool) -> QuantizedModel:
     """Plan and check the model. With `private`, repack it at once, and keep no reference to its files."""
     scheme = read_scheme(config, method)
-    if not (stored := dict(_find_stored(checkpoint.tensors, scheme))):
+    if not any(_find_stored(checkpoint.tensors, scheme)):
         raise ModelError(
             f"{config.path} says that the model is already quantized, with {method}, but {checkpoint.entry.name} "
             f"has no {scheme.integer_key or 'quantized'} tensors. Use the config.json that came with these weights."
         )
+    model = read_quantized(checkpoint, config, method, build_plan, private=private)
+    warn_of_unused(checkpoint.entry, model.unused)
+    _warn_of_unapplied(checkpoint, model.unapplied)
+    return model
+
+
+def read_quantized(
+    checkpoint: Checkpoint, config: Config, method: str, architecture: Architecture, *, private: bool
+) -> QuantizedModel:
+    """Plan and check a model or its draft head, of which any number of matrices may be quantized."""
+    scheme = read_scheme(config, method)
+    stored = dict(_find_stored(checkpoint.tensors, scheme))
     # The architecture sees the names of an unquantized checkpoint, so it need not know of any of this.
     parts = {name for own in stored.values() for name in own.parts}
     others = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in parts}
     unapplied = {name: found[1] or found[2] for name in others if (found := _UNAPPLIED.search(name))}
     tensors = {name: tensor for name, tensor in others.items() if name not in unapplied}
     outline = Weights(replace(checkpoint, tensors=tensors | {name: own.stand_in for name, own in stored.items()}))
-    plan = build_plan(config, outline)
+    plan = architecture(config, outline)
 
     @lru_cache(1)
     def decode_whole(tensor: str, *shape: int) -> np.ndarray:
@@ -116,8 +130,7 @@ def open_quantized(checkpoint: Checkpoint, config: Config, method: str, *, priva
         name: DenseMatrix.of(np.broadcast_to(np.float16(0), (w.outputs, w.inputs))) for name, w in linears.items()
     }
     plan.check(outline)
-    warn_of_unused(outline, plan)
-    _warn_of_unapplied(checkpoint, [*scheme.unapplied, *dict.fromkeys(unapplied.values())])
+    left_over = unused_names(outline, plan), [*scheme.unapplied, *dict.fromkeys(unapplied.values())]
 
     matrices = LazyMatrices({name: partial(convert, linear) for name, linear in linears.items()})
     used = {name: outline.checkpoint.tensors[name] for name in _used_names(outline, plan)}
@@ -126,7 +139,7 @@ def open_quantized(checkpoint: Checkpoint, config: Config, method: str, *, priva
     weights = Weights(replace(checkpoint, tensors=used), matrices)
     originals = frozenset(name for name, w in linears.items() if stored[outline.stored_name(w.tensor)].float_bits == 8)
     in_floats = all(own.float_bits for own in stored.values())
-    return QuantizedModel(plan, _copied(weights, plan) if private else weights, originals, in_floats)
+    return QuantizedModel(plan, _copied(weights, plan) if private else weights, originals, in_floats, *left_over)
 
 
 def _used_names(weights: Weights, plan: Plan) -> list[str]:
