@@ -1,4 +1,4 @@
-"""Read sizes as people write them, such as 92MB."""
+"""Read and show sizes as people write them, such as 92MB."""
 
 import math
 import re
@@ -17,3 +17,7 @@ def parse_size(size: object) -> int:
     if not found or not (found[2] or found[3]):
         raise InputError(f"The size is {size!r:.60}; expected a number and a unit, like 92MB, 1.5GB or 800MiB.")
     return math.floor(Fraction(found[1]) * _UNITS[found[2]])
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.{0 if size >= 1e7 else 1}f} MB"

@@ -4,9 +4,15 @@ from typing import Annotated
 
 import typer
 
-from taut.cli import cache, compress, evaluate, generate, measure, potential, serve
+from taut.cli import cache, compress, evaluate, generate, measure, potential, serve, store
+from taut.report.terminal import note
+from taut.store.uncompressed import show_announcements
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(store.pull)
+app.command("list")(store.list_models)
+app.command("rm")(store.remove)
+app.command()(store.push)
 app.command()(compress.compress)
 app.command()(compress.recipes)
 app.command()(compress.compare)
@@ -32,6 +38,7 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
@@ -40,10 +47,13 @@ def options(
 
     \b
     Language models:
-      taut compress HuggingFaceTB/SmolLM2-135M-Instruct -o smol
+      taut pull HuggingFaceTB/SmolLM2-135M-Instruct --name smol
       taut run smol "Why is the sky blue?"
+      taut serve
 
     \b
     Interatomic potentials:
       taut potential md starter Cu --steps 1000 -o cu.extxyz
     """
+    if context.invoked_subcommand in ("run", "chat", "serve"):
+        show_announcements(lambda advice: note(f"Note: {advice}"))

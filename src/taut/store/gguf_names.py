@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from taut.errors import ModelError
 from taut.store import hub
+from taut.store.model_store import suggestion
 from taut.store.text import FETCH_AGAIN, read_start
 
 MAGIC = b"GGUF"
@@ -110,13 +111,23 @@ def _chosen(models: list[str], tag: str | None) -> list[str]:
 
 def on_hub(repository: str, tag: str | None) -> list[Path] | None:
     """Download the one model that the tag names, and return its parts. With no tag and no GGUF file, return None."""
+    files = _files_on_hub(repository, None if tag == hub.LATEST_TAG else tag)
+    if not (parts := choose_parts(repository, files, tag)):
+        return None
+    return parts_of(hub.download(repository, [*map(glob.escape, parts)]) / parts[0])
+
+
+def choose_parts(repository: str, files: Iterable[str], tag: str | None) -> list[str] | None:
+    """Return the names of the parts of the one model among a repository's files that the tag names."""
     wants_gguf, tag = tag is not None, None if tag == hub.LATEST_TAG else tag
-    models = _models_among(_files_on_hub(repository, tag))
+    models = _models_among(files)
     name = repository.partition("@")[0]
     if not models:
         if not wants_gguf:
             return None
-        raise ModelError(f"{name} has no GGUF model. To use its other weights, give only {repository}.")
+        raise ModelError(
+            f"{name} has no GGUF model. To use its other weights, give only {repository}.{suggestion(name)}"
+        )
     found = _chosen(models, tag)
     if len(found) != 1:
         tags = [own for own, model in zip(_tags(models), models, strict=True) if not found or model in found]
@@ -124,8 +135,7 @@ def on_hub(repository: str, tag: str | None) -> list[Path] | None:
             f"{name} has {len(found) or 'no'} GGUF files with the tag {tag or USUAL_TAG!r:.60}. Choose one of "
             f"{', '.join(tags):.1000}, as in {name}:{tags[0]}."
         )
-    snapshot = hub.download(repository, [glob.escape(part) for part in _part_names(found[0])])
-    return parts_of(snapshot / found[0])
+    return _part_names(found[0])
 
 
 def is_gguf_name(model: str | os.PathLike[str]) -> bool:
@@ -153,6 +163,6 @@ def find_gguf(model: str | os.PathLike[str]) -> list[Path] | None:
     if isinstance(model, str) and _OLLAMA_NAME.fullmatch(model):
         raise ModelError(
             f"There is no file or folder {model}, and taut does not look up Ollama's names. Give the path that "
-            f"`ollama show --modelfile {model}` prints after FROM."
+            f"`ollama show --modelfile {model}` prints after FROM.{suggestion(model)}"
         )
     return None

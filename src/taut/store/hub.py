@@ -1,18 +1,20 @@
 """Find the folder of a model that is given as a path, a stored name, or a name on the Hugging Face Hub."""
 
+import contextlib
 import errno
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
 
 from taut.errors import InputError, ModelError
 from taut.interrupts import interruptible
 from taut.store.checkpoint import ENTRY_FILES, read_index
-from taut.store.folder import CARD, MANIFEST, NAMED_TEMPLATES, WEIGHTS
-from taut.store.model_store import name_in_store, resolve
+from taut.store.folder import CARD, MANIFEST, NAMED_TEMPLATES, TOWERS, WEIGHTS
+from taut.store.model_store import name_in_store, resolve, suggestion
 
 # This matches what git allows in a reference.
 _REVISION = re.compile(r"(?!.*\.\.)[^\s\x00-\x1f/~^:?*\[\\][^\s\x00-\x1f~^:?*\[\\]*")
@@ -21,6 +23,8 @@ _TAGGED_NAME = re.compile(r"(hf\.co/|huggingface\.co/)?([^/:@]+/[^/:@]+)(?::([^:
 LATEST_TAG = "latest"  # Ollama puts the host before a name, and then gives it this tag if it has none.
 # A model runs without these.
 _OPTIONAL_FILES = ("LICENSE", "NOTICE", CARD, "pytorch_model.bin.index.json", NAMED_TEMPLATES)
+_WEIGHT_FILE = re.compile(r"[^*]*\.(safetensors|bin|gguf|pt|pth|pte|pt2)")
+_OWN_CACHE: ContextVar[tuple[str, Path] | None] = ContextVar("own_cache", default=None)
 _Answer = TypeVar("_Answer")
 
 
@@ -79,8 +83,12 @@ def locate_small_files(model: str | os.PathLike[str], small_files: Sequence[str]
     if os.path.isfile(path):  # noqa: PTH113
         raise ModelError(f"{path} is a file, and a model is a folder. Give the folder that holds config.json.")
     if not isinstance(model, str) or not is_hub_name(model):
-        raise ModelError(f"There is no folder {path}. Give a model's folder, or its name on the Hugging Face Hub.")
-    return download(model, [*small_files, MANIFEST, *(name for name in ENTRY_FILES if name.endswith(".json"))])
+        raise ModelError(
+            f"There is no folder {path}. Give a model's folder, or its name on the Hugging Face Hub."
+            f"{suggestion(os.fspath(model))}"
+        )
+    with _without_bars(TOWERS not in small_files):
+        return download(model, [*small_files, MANIFEST, *(name for name in ENTRY_FILES if name.endswith(".json"))])
 
 
 def complete(name: str | os.PathLike[str], folder: Path, check_config: Callable[[Path], object]) -> Path:
@@ -93,7 +101,8 @@ def complete(name: str | os.PathLike[str], folder: Path, check_config: Callable[
         return download(model, [WEIGHTS, CARD], folder.name)
     for entry in ENTRY_FILES:
         if not entry.endswith(".json"):
-            download(model, [entry], folder.name)
+            with _without_bars((folder / f"{entry}.index.json").exists()):  # Then there is hardly ever such a file.
+                download(model, [entry], folder.name)
         elif (folder / entry).exists():
             download(model, sorted(set(read_index(folder / entry).values())), folder.name)
         if (folder / entry).exists():
@@ -106,22 +115,51 @@ def download(name: str, files: list[str], revision: str | None = None, cache: Pa
 
     `revision` overrides one in the name. Pass the first download's commit, so that all files come from it.
     """
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
     repository, _, named = name.partition("@")
     revision = revision or named or None
+    if (own := _OWN_CACHE.get()) and own[0] == repository:
+        cache = own[1]
+
+    def is_cached(file: str) -> bool:
+        return isinstance(try_to_load_from_cache(repository, file, cache, revision), str)
 
     def fetch(wanted: list[str]) -> Path:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted, cache_dir=cache))
 
     def request() -> Path:
-        try:
-            return fetch(files)
-        except getattr(errors, "IncompleteSnapshotError", ()):  # We are offline, and another library filled the cache.
-            return fetch([file for file in files if not file.startswith(_OPTIONAL_FILES)])
+        with _without_bars(all(map(is_cached, filter(_WEIGHT_FILE.fullmatch, files)))):
+            try:
+                return fetch(files)
+            except getattr(errors, "IncompleteSnapshotError", ()):  # We are offline. Another library filled the cache.
+                return fetch([file for file in files if not file.startswith(_OPTIONAL_FILES)])
 
     logging.getLogger("huggingface_hub._snapshot_download").addFilter(_is_worth_logging)
-    return _ask_hub(name, request)
+    return ask_hub(name, request)
+
+
+@contextlib.contextmanager
+def downloading_into(repository: str, cache: Path) -> Iterator[None]:
+    """Put this repository's files in a cache of their own, which can be deleted without touching the user's."""
+    before = _OWN_CACHE.set((repository, cache))
+    try:
+        yield
+    finally:
+        _OWN_CACHE.reset(before)
+
+
+@contextlib.contextmanager
+def _without_bars(hide: bool) -> Iterator[None]:
+    """Hide the Hub library's progress bars, which it also draws for cached files. The user's own setting wins."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    with contextlib.ExitStack() as stack:
+        if hide and constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not are_progress_bars_disabled():
+            disable_progress_bars()
+            stack.callback(enable_progress_bars)
+        yield
 
 
 def downloaded(name: str) -> Path | None:
@@ -144,11 +182,11 @@ def list_files(name: str) -> list[str]:
     from huggingface_hub import list_repo_files
 
     repository, _, revision = name.partition("@")
-    return _ask_hub(name, lambda: list_repo_files(repository, revision=revision) if revision else list_repo_files(name))
+    return ask_hub(name, lambda: list_repo_files(repository, revision=revision) if revision else list_repo_files(name))
 
 
 @interruptible
-def _ask_hub(name: str, request: Callable[[], _Answer]) -> _Answer:
+def ask_hub(name: str, request: Callable[[], _Answer]) -> _Answer:
     from huggingface_hub import errors
 
     try:
@@ -167,4 +205,6 @@ def _ask_hub(name: str, request: Callable[[], _Answer]) -> _Answer:
             reason = "the disk is full. Free some space, or set HF_HOME to a folder on another disk"
         else:
             reason = f"{detail}. Check the name and the connection"
-    raise ModelError(f"{name} is not a folder here, and cannot be fetched from the Hugging Face Hub: {reason}.")
+    raise ModelError(
+        f"{name} is not a folder here, and cannot be fetched from the Hugging Face Hub: {reason}.{suggestion(name)}"
+    )

@@ -100,8 +100,20 @@ def near_names(name: str) -> list[str]:
     """Return the stored names that may have been meant, best first."""
     names, wanted = stored_names(), name.lower().rpartition("/")[2].partition("@")[0]
     base = wanted.partition(":")[0]
-    containing = [own for own in names if len(base) > 2 and base in own]
-    return [*dict.fromkeys([*difflib.get_close_matches(wanted, names, cutoff=0.75), *containing])][:5]
+    close = difflib.get_close_matches(base, {own.partition(":")[0] for own in names}, cutoff=0.75)
+    near = [own for other in close for own in names if own.partition(":")[0] == other]
+    return [*dict.fromkeys([*near, *(own for own in names if len(base) > 2 and base in own)])][:4]
+
+
+def suggestion(name: str) -> str:
+    """Return a sentence to add to the error for an unknown name, or nothing if no stored name is near it."""
+    near = [own for own in near_names(name) if own != name]
+    return f" Did you mean the stored model {' or '.join(near)}?" if near else ""
+
+
+def made_from(source: str) -> list[str]:
+    """Return the names of the stored models whose report gives this source."""
+    return [model.name for model in stored_models() if model.source and model.source.lower() == source.lower()]
 
 
 def summarize(name: str, folder: Path) -> StoredModel:

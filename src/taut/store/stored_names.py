@@ -11,12 +11,13 @@ DEFAULT_TAG = "latest"  # As in Ollama, NAME:latest is NAME.
 _TAG_MARK = "+"  # Windows allows no colon in a file's name.
 _NAME_LENGTH, _TAG_LENGTH = 96, 40  # The first is the Hub's limit too.
 _WORD = re.compile(r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?")
+_BEING_REPLACED = re.compile(r".*\.replaced-[0-9a-f]{8}")  # An old folder has such a name for a moment.
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?")  # Windows has these in every folder.
 
 
 def canonical(name: object) -> str | None:
     """Return the name in lower case and without the default tag, or None if no stored model may have it."""
-    if not isinstance(name, str) or not name.isascii():
+    if not isinstance(name, str) or not name.isascii() or _BEING_REPLACED.fullmatch(name.lower()):
         return None
     base, colon, tag = name.lower().partition(":")
     if not _WORD.fullmatch(base) or len(base) > _NAME_LENGTH or _DEVICE.fullmatch(base):

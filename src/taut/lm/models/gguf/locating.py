@@ -13,6 +13,7 @@ from taut.store import gguf_names, hub
 from taut.store.checkpoint import find_entry
 from taut.store.folder import POTENTIAL, is_taut_folder
 from taut.store.hf_config import CONFIG
+from taut.store.uncompressed import announce_if_uncompressed
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def locate_model(model: str | os.PathLike[str], small_files: Sequence[str], vet:
         if not (folder / CONFIG).exists() and not _has_model(folder):
             raise _NoConfigError
         vet(folder)
+        if find_entry(folder):  # An index of shards shows that it is no GGUF repository, before a long download.
+            announce_if_uncompressed(os.fspath(model), folder)
 
     try:
         located = locate_with_adapter(model, small_files, vet_config)
@@ -60,4 +63,7 @@ def locate_model(model: str | os.PathLike[str], small_files: Sequence[str], vet:
         located = None
     if not (located and _has_model(located.base)) and (parts := gguf_names.on_hub(os.fspath(model), None)):
         return LocatedGguf.of(parts)
-    return located or locate_with_adapter(model, small_files, vet)
+    located = located or locate_with_adapter(model, small_files, vet)
+    if find_entry(located.base):
+        announce_if_uncompressed(os.fspath(model), located.base)
+    return located
