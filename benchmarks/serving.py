@@ -85,7 +85,8 @@ class Server:
 
 @contextlib.contextmanager
 def served(options: argparse.Namespace, *more: object) -> Iterator[Server]:
-    line = [sys.executable, "-m", "taut", "serve", options.folder, "--port", 0, "--threads", options.threads, *more]
+    line = [sys.executable, "-m", "taut", "serve", options.folder, "--port", 0, "--threads", options.threads]
+    line += ["--no-log", *more]
     with subprocess.Popen([*map(str, line)], stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         try:

@@ -203,13 +203,12 @@ class Pool:
         return idle if sum(resident.claimed_bytes for resident in idle) >= self._shortfall(listing) else []
 
     def _lend_in_order(self) -> None:
-        """Lend each model that is ready. None passes a request that waits for memory, or that might wait for ever."""
+        """Lend each model that is ready. No request passes one that waits for memory, or that one could starve."""
         for lease in [*self._waiting]:
-            resident, fits = self._residents.get(lease.listing), self._shortfall(lease.listing) <= 0
-            if resident and resident.service and fits:
-                self._lend(lease, resident)
-            elif not (fits or self._evictable(lease.listing)):
+            if self._shortfall(lease.listing) > 0:
                 return
+            if (resident := self._residents.get(lease.listing)) and resident.service:
+                self._lend(lease, resident)
 
     def _lend(self, lease: _Lease, resident: Resident) -> None:
         resident.users += 1
