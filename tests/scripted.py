@@ -7,6 +7,8 @@ import dialects
 import tiny
 from serving import running
 
+from taut.errors import ModelError
+
 HI = [{"role": "user", "content": "Hi"}]
 DAYS = {"type": "object", "properties": {"days": {"enum": [1, 2]}}, "required": ["days"], "additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": DAYS}} for name in ("tide", "ebb")]
@@ -27,16 +29,49 @@ def script(engine, tokens):
     engine.forward = scripted
 
 
+def tagged_call(name="tide", **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments or {'days': 2}})}\n</tool_call>"
+
+
+def failing_step(server, monkeypatch):
+    """Make the model fail at its next step."""
+
+    def fail(*_):
+        raise ModelError("It broke.")
+
+    monkeypatch.setattr(server.scheduler.engine, "forward", fail)
+
+
+def agent_server(folder, **options):
+    """Serve a scripted model that reasons and calls tools, and whose template shows all that it is given."""
+    text = dialects.template("tagged", dialects.THINKING)
+    thought = "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    text = text.replace("{{ message.content }}", thought + "{{ message.content }}")
+    return scripted_server(folder / "tiny", text, ["<tool_call>", "<think>", "</think>"], **options)
+
+
 @contextlib.contextmanager
-def scripted_server(folder, text, special):
+def scripted_server(folder, text, special, **options):
     tiny.save(tiny.build(max_position_embeddings=1024), folder)
     tokenizer, tokens = dialects.save(folder, text, special), []
-    with running(folder, lookup=False) as server:
+    with running(folder, lookup=False, **options) as server:
         script(server.scheduler.engine, tokens)
+
+        submit, server.prompts = server.worker.submit, []
+
+        def recording(generations):
+            server.prompts.append(generations[0].prompt)
+            submit(generations)
+
+        def will_say(reply):
+            tokens[:] = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
+
+        server.worker.submit, server.will_say = recording, will_say
+        server.prompt = lambda: tokenizer.decode(server.prompts[-1], with_special=True)
 
         def answer(reply, messages=HI, **options):
             """Return the reasoning, content, calls and finish reason, which streaming must not change."""
-            tokens[:] = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
+            will_say(reply)
             options = {"max_tokens": None} | options
             (choice,) = server.chat(messages, **options).choices
             made = [(c.function.name, json.loads(c.function.arguments)) for c in choice.message.tool_calls or []]

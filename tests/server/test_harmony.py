@@ -1,6 +1,5 @@
 """What a client receives from a model that writes the Harmony format, and what the model is shown."""
 
-import json
 
 import dialects
 import numpy as np
@@ -12,6 +11,7 @@ import taut
 from taut.lm.calls.form import HARMONY
 from taut.lm.calls.grammars import ReplyFormat
 from taut.lm.generate.grammar import Vocabulary
+from taut.lm.server.requests import ChatRequest
 
 MARKERS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
 # Like gpt-oss's, it needs descriptions, shows one call a turn, and refuses a call with both text and reasoning.
@@ -109,8 +109,8 @@ def test_reasoning_preambles_and_results_go_back_in_as_text(server):
     ]
     turn = {"role": "assistant", "reasoning_content": "Hm<|end|>", "content": "So<|call|>", "tool_calls": calls}
     results = [{"role": "tool", "tool_call_id": name, "content": f"{name}<|start|>"} for name in ("tide", "ebb")]
-    body = json.dumps({"messages": [turn, *results], "tools": TOOLS, "reasoning_effort": "max"}).encode()
-    (generation,) = server.service.chat(body).generations
+    body = {"messages": [turn, *results], "tools": TOOLS, "reasoning_effort": "max"}
+    (generation,) = server.service.chat(ChatRequest.checked(body)).generations
     shown = "".join(
         server.tokenizer.hidden_tokens.get(token, "").upper() or server.tokenizer.decode([token])
         for token in generation.prompt

@@ -1,6 +1,7 @@
 """Define the routes."""
 
 from collections.abc import Callable
+from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.routing import APIRoute
@@ -11,8 +12,17 @@ from starlette.types import ASGIApp
 
 from taut.errors import TautError
 from taut.lm.server.access import LOOPBACK_PAGES, check_caller
-from taut.lm.server.apis import models, openai_completions
+from taut.lm.server.apis import (
+    anthropic,
+    llama_cpp,
+    models,
+    ollama,
+    ollama_models,
+    openai_completions,
+    openai_responses,
+)
 from taut.lm.server.apis.exchange import Exchange, openai_error
+from taut.lm.server.apis.response_store import ResponseStore
 from taut.lm.server.bodies import Json
 from taut.lm.server.errors import ApiError, as_api_error, shutting_down
 from taut.lm.server.limits import Limits
@@ -22,7 +32,8 @@ from taut.lm.server.relay import IGNORED_HEADER
 from taut.lm.server.replying import Replying, json_response
 from taut.lm.server.request_log import recorded
 
-_API_PATHS = ("/v1/", "/api/", "/infill", "/tokenize", "/detokenize")
+_LLAMA_CPP_PATHS = ("/infill", "/tokenize", "/detokenize")
+_API_PATHS = ("/v1/", "/api/", *_LLAMA_CPP_PATHS)
 
 
 def _is_anthropic(request: Request) -> bool:
@@ -30,14 +41,18 @@ def _is_anthropic(request: Request) -> bool:
 
 
 def _error_shape(request: Request) -> Callable[[ApiError], Json]:
-    return openai_error
+    if (path := request.scope["path"]).startswith("/api/"):
+        return ollama.error_body
+    if path in _LLAMA_CPP_PATHS:
+        return llama_cpp.error_body
+    return anthropic.error_body if _is_anthropic(request) else openai_error
 
 
 def _error_response(request: Request, error: ApiError, headers: dict[str, str] | None = None) -> Response:
     return json_response(_error_shape(request)(error), error.status, error.headers | (headers or {}))
 
 
-def _add_exchanges(router: APIRouter, pool: Pool) -> None:
+def _add_exchanges(router: APIRouter, pool: Pool, responses: ResponseStore) -> None:
     """Add the routes whose body names a model."""
     limits = Limits(pool.settings.max_streams + pool.settings.max_queue)
 
@@ -48,9 +63,19 @@ def _add_exchanges(router: APIRouter, pool: Pool) -> None:
 
     add("/v1/completions", openai_completions.Completion)
     add("/v1/chat/completions", openai_completions.ChatCompletion)
+    add("/v1/responses", partial(openai_responses.Responses, responses))
+    add("/v1/responses/input_tokens", partial(openai_responses.InputTokens, responses))
+    add("/v1/messages", anthropic.Messages)
+    add("/v1/messages/count_tokens", anthropic.CountTokens)
+    add("/api/chat", ollama.Chat)
+    add("/api/generate", ollama.Generate)
+    add("/api/show", ollama_models.Show)
+    add("/infill", llama_cpp.Infill)
+    add("/tokenize", llama_cpp.Tokenize)
+    add("/detokenize", llama_cpp.Detokenize)
 
 
-def _add_lookups(router: APIRouter, pool: Pool) -> None:
+def _add_lookups(router: APIRouter, pool: Pool, responses: ResponseStore) -> None:
     """Add the routes that have no body. FastAPI runs those that are not async, and so may read the disk, on threads."""
 
     @router.get("/v1/models")
@@ -61,6 +86,29 @@ def _add_lookups(router: APIRouter, pool: Pool) -> None:
     def describe_model(request: Request, name: str) -> Response:
         listing = pool.catalog.named(name)
         return json_response(models.model_cards(pool, [listing], for_anthropic=_is_anthropic(request))[0])
+
+    @router.get("/v1/responses/{name}")
+    async def retrieve_response(request: Request, name: str) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise ApiError("stream cannot replay a stored response. Leave it out.", "stream")
+        return Response(responses.response(name), media_type="application/json")
+
+    @router.delete("/v1/responses/{name}")
+    async def delete_response(name: str) -> Response:
+        responses.remove(name)
+        return json_response({"id": name, "object": "response", "deleted": True})
+
+    @router.get("/api/tags")
+    def tags() -> Response:
+        return json_response(ollama_models.tags(pool))
+
+    @router.get("/api/ps")
+    def running() -> Response:
+        return json_response(ollama_models.running(pool))
+
+    @router.get("/api/version")
+    async def version() -> Response:
+        return json_response(ollama_models.version())
 
     @router.get("/metrics")
     async def metrics() -> Response:
@@ -75,6 +123,8 @@ def _add_error_handlers(app: FastAPI, routes: list[str]) -> None:
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         path = request.scope["path"]
+        if path.startswith("/api/") and (refusal := ollama_models.unsupported(path)):
+            return _error_response(request, refusal)
         listed = ", ".join(route for route in routes if (" /api/" in route) == path.startswith("/api/"))
         message = f"There is no {request.method} {path:.200}. The routes are {listed}."
         return _error_response(request, ApiError(message, status=error.status_code), dict(error.headers or {}))
@@ -97,9 +147,9 @@ def create_app(pool: Pool) -> ASGIApp:
     async def check(request: Request) -> None:
         check_caller(request, key)
 
-    guarded = APIRouter(dependencies=[Depends(check)])
-    _add_exchanges(guarded, pool)
-    _add_lookups(guarded, pool)
+    guarded, responses = APIRouter(dependencies=[Depends(check)]), ResponseStore()
+    _add_exchanges(guarded, pool, responses)
+    _add_lookups(guarded, pool, responses)
     app.include_router(guarded)
     add_page(app)
 

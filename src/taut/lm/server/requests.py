@@ -12,6 +12,7 @@ from taut.lm.text.reasoning import EFFORTS, FIELDS
 
 MOST_CHOICES = 64
 MOST_MESSAGES = 20_000
+MOST_TOOLS = 128
 _MOST_BIASES = 1024
 _ANY_JSON = pydantic.TypeAdapter[Any](Any)
 Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
@@ -142,7 +143,7 @@ class Tool(_FunctionOrCustom):
 
 class _Allowed(Part):
     mode: Literal["auto", "required"]
-    tools: List[Tool] = Field(max_length=128)
+    tools: List[Tool] = Field(max_length=MOST_TOOLS)
 
 
 class AllowedTools(Part):
@@ -160,6 +161,13 @@ class CustomCalled(Part):
     input: str
 
 
+def read_arguments(text: str, param: str) -> Any:
+    try:
+        return _ANY_JSON.validate_json(text or "{}")
+    except pydantic.ValidationError:
+        raise ApiError(f"{param} has the arguments {text!r:.60}; give JSON.", param) from None
+
+
 class ToolCall(_FunctionOrCustom):
     id: str | None = None
     type: Literal["function", "custom"] = "function"
@@ -170,11 +178,7 @@ class ToolCall(_FunctionOrCustom):
         """Return the call with its arguments as an object, as templates expect."""
         called = getattr(self, self.type)
         arguments = {"input": called.input} if self.type == "custom" else called.arguments
-        if isinstance(arguments, str):
-            try:
-                arguments = _ANY_JSON.validate_json(arguments or "{}")
-            except pydantic.ValidationError:
-                raise ApiError(f"{param} has the arguments {arguments!r:.60}; give JSON.", param) from None
+        arguments = read_arguments(arguments, param) if isinstance(arguments, str) else arguments
         call = {"type": "function", "function": {"name": called.name, "arguments": arguments}}
         return call if self.id is None else {"id": self.id} | call
 
@@ -217,7 +221,7 @@ class ChatRequest(Request):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: List[Tool] = Field(default_factory=list, max_length=128)
+    tools: List[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal[EFFORTS] | None = None  # type: ignore[valid-type]

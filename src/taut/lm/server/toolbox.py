@@ -77,14 +77,11 @@ class Toolbox:
         ordered = in_schema_order(arguments, self._schemas[name], self._schemas[name])
         return self.check(f"{name} {json.dumps(ordered, ensure_ascii=False)}".encode(errors="replace").decode())
 
-    def is_custom(self, name: str) -> bool:
-        return self._offered[name].type == "custom"
-
     def described(self, call: Call) -> dict[str, Any]:
         """Return the call as the OpenAI API reports it."""
         name, arguments = call
         call_id, text = new_call_id(), json.dumps(arguments, ensure_ascii=False)
-        if not self.is_custom(name):
+        if self._offered[name].type == "function":
             return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
         given = arguments.get("input")
         return {

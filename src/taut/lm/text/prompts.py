@@ -10,6 +10,7 @@ from taut.errors import InputError
 from taut.lm.models.source import Source
 from taut.lm.text import harmony
 from taut.lm.text.chat import ChatOptions, ChatTemplate, Messages, Rendered, Tools, read_chat_template
+from taut.lm.text.escaping import EscapedEncoder, escaper
 from taut.lm.text.infill import InfillPrompt
 from taut.lm.text.media import refuse_media
 from taut.lm.text.tokenizer import Tokenizer, has_tokenizer
@@ -67,6 +68,14 @@ class Prompts:
             return prompt.tokens()
         assert self.template
         return self.template.tokens_of(prompt)
+
+    def encode_literally(self, text: str) -> list[int]:
+        """Return the tokens of a text in which the spelling of a special token is ordinary text."""
+        return self._literal_encoder.encode(escaper(self.tokenizer.hidden_tokens.values())(text))
+
+    @cached_property
+    def _literal_encoder(self) -> EscapedEncoder:
+        return EscapedEncoder(self.tokenizer, self.tokenizer.hidden_tokens.values())
 
     def with_room(self, tokens: list[int], context: int) -> list[int]:
         """Return the tokens, or a BOS if there are none. Raise if they leave no room for a reply."""

@@ -127,9 +127,9 @@ class Tokenizer:
         other._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
         return other
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Return the text of these ids. Special tokens, and ids that only pad the embedding, give none."""
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], *, with_special: bool = False) -> str:
+        """Return the text of these ids. Ids that only pad the embedding give none, nor do special tokens by default."""
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=not with_special))
 
     @property
     def size(self) -> int:

@@ -35,7 +35,7 @@ class Conversation:
         if text:
             self._append(self._turn("assistant", origin), "reasoning_content", text)
 
-    def add_call(self, call_id: str, name: str, arguments: Json, origin: str) -> None:
+    def add_call(self, call_id: str, name: str, arguments: object, origin: str) -> None:
         self._called[call_id] = name
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
         self._turn("assistant", origin).setdefault("tool_calls", []).append(call)

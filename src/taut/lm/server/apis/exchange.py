@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from taut.lm.generate.generation import Event
 from taut.lm.server.bodies import Json
@@ -10,10 +10,9 @@ from taut.lm.server.catalog import Listing
 from taut.lm.server.errors import ApiError
 from taut.lm.server.job import Job
 from taut.lm.server.pool import Pool
-from taut.lm.server.requests import Request
+from taut.lm.server.requests import ChatRequest
 from taut.lm.server.service import Service
 
-_Request = TypeVar("_Request", bound=Request)
 # The output is ASCII, since some clients split lines at Unicode's other line ends.
 ENCODER = json.JSONEncoder(separators=(",", ":"))
 
@@ -86,13 +85,14 @@ class Exchange:
         self.unused = [*dict.fromkeys(filter(None, [*self.unused, *map(self.spelt, names)]))]
 
     def respelt(self, error: ApiError) -> ApiError:
-        if not error.param or (param := self.spelt(error.param)) == error.param:
+        if not error.param or (param := self.spelt(error.param)) in ("", error.param):
             return error
         is_word = error.param.isalpha()  # Elsewhere in a sentence, such a name is an ordinary word.
         message = re.sub("^" * is_word + re.escape(error.param), lambda _: param, str(error), count=1)
         return ApiError(message, param, status=error.status, code=error.code)
 
-    def translated(self, kind: type[_Request], values: Json, spellings: dict[str, str]) -> _Request:
-        """Validate the translated request. From here on, errors and ignored fields go by the client's spellings."""
-        self.spellings = spellings
-        return kind.checked(values)
+    def prompt_of(self, service: Service, request: ChatRequest) -> list[int]:
+        """Return the tokens of a chat's prompt, for a route that only counts or shows them."""
+        tokens, unused = service.prompt_of(request)
+        self.name_unused(unused)
+        return tokens
