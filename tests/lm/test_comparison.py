@@ -1,5 +1,6 @@
 import json
 import shlex
+import warnings
 from html.parser import HTMLParser
 
 import pytest
@@ -54,6 +55,28 @@ def test_the_page_stands_alone_and_each_command_makes_its_point(original, tmp_pa
     output(*(tmp_path / "made" if word == "DIR" else word for word in shlex.split(ruled["command"])[1:]))
     scoring = ["--reference", original, "--text", text, "--chunks", 3, "--json"]
     assert json.loads(output("eval", tmp_path / "made", *scoring))["kl"] == ruled["kl"]
+
+
+def test_models_are_kept_and_answer_as_they_do_when_run(original, tmp_path):
+    prompt, kept = "<b>Hi</b>", tmp_path / "kept models"
+    line = ["compare", original, "-o", tmp_path / "page.html", "--recipes", "q2,lossless", "--effort", "quick"]
+    line += ["--keep", kept, "--no-timing", "--prompt", prompt, "--answer-tokens", 6]
+    printed, page = output(*line), Page(tmp_path / "page.html")
+    assert "decode" not in printed and "Decode" not in page.text and sum(tag == "img" for tag, _ in page.tags) == 1
+    assert (
+        shlex.join(["taut", "compress", str(original), "-o", "DIR", "--effort", "quick", "--recipe", "q2"]) in printed
+    )
+    assert prompt in page.text and str(kept / "q2") in page.text
+    with pytest.raises(taut.OutputError, match="q2 already holds a model"):
+        compare(original, tmp_path / "other.html", ["q2"], keep=str(kept))
+
+    found = json.loads(output(*line, "--force", "--json"))
+    for point in found["points"]:
+        model = taut.load(point["folder"] or original)
+        with warnings.catch_warnings(action="ignore"):  # The reply is cut short.
+            reply = model.chat([{"role": "user", "content": prompt}], max_tokens=6, temperature=0)
+        assert point["answers"] == [f"{reply}..."]
+    assert found["points"][1]["answers"] != found["points"][0]["answers"]
 
 
 def test_the_frontier_is_what_nothing_beats_on_both_counts():

@@ -1,9 +1,11 @@
 """Define `taut compress`, `taut recipes`, `taut compare` and `taut export`."""
 
 import shlex
+import shutil
+import textwrap
 from enum import StrEnum
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +13,9 @@ import taut
 from taut.cli.options import Device, Json, Threads
 from taut.cli.output import print_json, print_rows
 from taut.report.terminal import note, printable, progress_display
+
+if TYPE_CHECKING:
+    from taut.lm.comparison.results import Comparison
 
 Original = Annotated[
     str,
@@ -160,7 +165,20 @@ def compare(
         int | None, typer.Option(metavar="N", help="The number of chunks of --text to score.  [default: up to 16]")
     ] = None,
     effort: EffortOption = Effort.normal,
-    force: Annotated[bool, typer.Option("--force", help="Replace FILE.")] = False,
+    keep: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Keep the models in this folder, each under its recipe's name.")
+    ] = None,
+    timing: Annotated[bool, typer.Option(help="Measure each model's speed.")] = True,
+    prompt: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TEXT", help="A prompt for the sample answers. May be repeated.  [default: three built in]"
+        ),
+    ] = None,
+    answer_tokens: Annotated[
+        int, typer.Option(metavar="N", help="The most tokens in a sample answer. 0 turns the answers off.")
+    ] = 48,
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE, and any models in the --keep folder.")] = False,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
@@ -176,23 +194,42 @@ def compare(
             text=text,
             chunks=chunks,
             effort=effort.value,
+            keep=keep,
+            timing=timing,
+            prompts=prompt,
+            answer_tokens=answer_tokens,
             force=force,
             threads=threads,
             progress=progress,
         )
     if as_json:
         return print_json(found.as_data())
+    _print_comparison(found)
+    note(f"\nThe charts{' and all the answers' * bool(found.prompts)} are in {output}.")
+    if keep:
+        note(f"The models are in {keep}. `taut pull FOLDER --name NAME` copies one into the store.")
+
+
+def _print_comparison(found: "Comparison") -> None:
     width, frontier = max(len(point.recipe) for point in found.points) + 2, found.frontier()
-    print(f"{'':<{width}}{'MB':>10}{'KL':>10}{'prefill':>10}{'decode':>10}")
+    print(f"{'':<{width}}{'MB':>10}{'KL':>10}" + f"{'prefill':>10}{'decode':>10}" * found.is_timed)
     for point in found.points:
-        speeds = f"{point.prefill_tokens_per_s:>10,.0f}{point.decode_tokens_per_s:>10,.1f}"
+        speeds = f"{point.prefill_tokens_per_s:>10,.0f}{point.decode_tokens_per_s:>10,.1f}" * found.is_timed
         figures = f"{point.folder_bytes / 1e6:>10,.1f}{point.kl:>10.4f}{speeds}{'  frontier' * (point in frontier)}"
         print(f"{printable(point.recipe):<{width}}{figures}")
-    note(f"\nThe charts are in {output}.")
+    if found.prompts:
+        print(f"\n{printable(found.prompts[0])}")
+        columns = max(shutil.get_terminal_size().columns, width + 40)
+        for point in found.points:
+            name, answer = f"{point.recipe:<{width}}", " ".join(point.answers[0].split()) or "(nothing)"
+            print(printable(textwrap.fill(answer, columns, initial_indent=name, subsequent_indent=" " * width)))
+    print("\nThese commands make the models:")
+    for point in found.points[1:]:
+        print(f"  {printable(point.command)}")
 
 
 def export(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="A taut folder.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A stored name or a taut folder.")],
     to: Annotated[
         Target,
         typer.Option(

@@ -16,6 +16,7 @@ from taut.lm.models.source import open_source
 from taut.lm.state.layout import SIDES
 from taut.report.terminal import note, progress_display
 from taut.store.hub import as_path
+from taut.store.model_store import find_stored, resolve
 from taut.store.staging import check_file_destination, staged_file
 
 
@@ -53,6 +54,8 @@ def info(folder: Folder, as_json: Json = False) -> None:
         if not (module := open_module(folder)):
             raise
         facts = describe_module(module)
+    if stored := None if resolve(folder) == folder else find_stored(folder):
+        facts["stored"] = {"name": stored.name, "folder": str(stored.folder)}
     if as_json:
         return print_json(facts)
     file = facts.get("gguf")
@@ -61,6 +64,7 @@ def info(folder: Folder, as_json: Json = False) -> None:
         rows = [("PyTorch module", f"{facts['packed_layers']} packed layers, {facts['weights']:,} weights")]
     else:
         rows = _language_model_rows(facts)
+    rows = [("Name", stored.name), ("Folder", str(stored.folder)), *rows] if stored else rows
     rows.append(
         (
             "Matrices",

@@ -8,8 +8,8 @@ Folder = Annotated[
     str,
     typer.Argument(
         metavar="DIR",
-        help="The model, compressed or not: a local folder, a GGUF file, or NAME[:GGUF_TAG][@REVISION] on the Hugging "
-        "Face Hub.",
+        help="The model, compressed or not: a stored name, a folder, a GGUF file, or NAME[:GGUF_TAG][@REVISION] on the "
+        "Hugging Face Hub.",
     ),
 ]
 Threads = Annotated[int | None, typer.Option(help="The number of CPU threads.  [default: one per available core]")]

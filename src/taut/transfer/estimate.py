@@ -105,11 +105,12 @@ class Workload:
         fitting = 4 * (2 * tokens * widest + 4 * widest * span) if tokens else 0
         scoring = 0 if self._is_exact else 4 * 8 * _GRADIENT_TOKENS * vocabulary
         sampling = (self._chunks + HELD_OUT_CHUNKS) * CHUNK_TOKENS * outline.cache_bytes_per_token
+        gradients = 4 * _GRADIENT_TOKENS * (outline.values_per_token + 5 * vocabulary)
         peaks = [
             fitting,
-            self.contents.nbytes + self.folder_bytes() + scoring // 2,
+            self.contents.nbytes + max(self.folder_bytes(), scoring),
             self._writes_text * (self._draft_bytes + min(sampling, _MOST_SAMPLING_BYTES, working_memory())),
-            bool(self._gradient_tokens) * (self.contents.nbytes + 4 * _GRADIENT_TOKENS * outline.values_per_token),
+            bool(self._gradient_tokens) * (self.contents.nbytes + gradients),
         ]
         least = max(fitting, scoring)
         return _PROGRAM_BYTES + least, _PROGRAM_BYTES + max(least, *peaks)
@@ -173,7 +174,7 @@ class _Costs:
         return tokens * (self._head / self._rates.packed_products + passes * self._vocabulary / self._rates.elements)
 
     def sampling(self, tokens: int) -> float:
-        return 1.3 * self.forward(tokens) + self.logits(tokens, passes=4)
+        return self.forward(tokens) + self.logits(tokens, passes=4)
 
     def backward(self, tokens: int) -> float:
         products = 2.5 * (self._body + self._head) / self._rates.float_products

@@ -47,10 +47,10 @@ def measure_rates(device: Device, method: Method, clock: Clock = time.perf_count
 
 def _rate(work: Callable[[], object], clock: Clock) -> float:
     work()
-    start, count = clock(), 0
-    while (spent := clock() - start) < _LEAST_SECONDS:
+    start, count, spent = clock(), 0, 0.0
+    while spent < _LEAST_SECONDS:
         work()
-        count += 1
+        count, spent = count + 1, clock() - start
     return count / spent
 
 

@@ -12,12 +12,14 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from taut.errors import InputError, TautWarning
+from taut.errors import InputError, TautWarning, check_integer
 from taut.graph.attention import ProjectHeads
 from taut.graph.plan import Experts
 from taut.graph.steps import Embed, Project
 from taut.kernels.cpu import choose_cpu
 from taut.lm.calibration.chunks import CHUNK_TOKENS
+from taut.lm.comparison.answers import ANSWER_TOKENS, Questions
+from taut.lm.comparison.keeping import folders_for, keep_model
 from taut.lm.comparison.page import comparison_page
 from taut.lm.comparison.results import Comparison, Point
 from taut.lm.compression.activations import run_steps
@@ -61,11 +63,20 @@ def compare_recipes(
     threads: int | None,
     progress: Progress,
     effort: str = DEFAULT_EFFORT,
+    keep: str | None = None,
+    timing: bool = True,
+    prompts: list[str] | None = None,
+    answer_tokens: int = ANSWER_TOKENS,
 ) -> Comparison:
     cpu, destination = choose_cpu(threads), as_path("The output", output)
     if chunks is not None and text is None:
         raise InputError("--chunks counts the chunks of --text, which is not given. Give both, or neither.")
+    check_integer("--answer-tokens", answer_tokens, 0)
     choices = _read_choices(recipes)
+    kept_in = None if keep is None else as_path("--keep", keep)
+    if kept_in and kept_in.resolve() == destination.resolve():
+        raise InputError(f"{keep} is given both for the page and for --keep. Give two names.")
+    kept = folders_for(choices, kept_in, force=force) if kept_in else {}
     file = None if calibration is None else as_path("The calibration file", calibration)
     path = None if text is None else as_path("--text", text)
     check_file_destination(destination, force=force, inputs=(file, path))
@@ -73,6 +84,7 @@ def compare_recipes(
         open_source(model), file, cpu, progress, text_only=True, effort=read_effort(effort)
     )
     scored = _read_scored(compressor, path, chunks, file) if path else None
+    questions = Questions(compressor.source, prompts, answer_tokens)
     compressor.check_finite()
     jobs = {name: check_job(compressor, choice) for name, choice in choices.items()}
     needed = [job.disk_bytes for job in jobs.values()]
@@ -80,7 +92,10 @@ def compare_recipes(
         expected_bytes = (
             2 * (scored.tokens if scored else HELD_OUT_CHUNKS * CHUNK_TOKENS) * compressor.source.plan.vocabulary
         )
-        check_free_space(destination, (sum(needed) + max(needed)) // 2 + expected_bytes, already_in=work)
+        needed_bytes = (sum(needed) + max(needed)) // 2 + expected_bytes
+        check_free_space(destination, needed_bytes, already_in=work)
+        if kept_in:  # It is probably on the same disk.
+            check_free_space(kept_in, needed_bytes + sum(needed) // 2, already_in=work)
         compressor.calibration_chunks(work)
         trials = _Trials(compressor, scored or compressor.texts.held_out, work)
         base = ["taut", "compress", model, "-o", "DIR", *(["--calibration", calibration] if calibration else [])]
@@ -92,6 +107,11 @@ def compare_recipes(
             folders.append(trials.folder(choice, jobs[name]))
             points.append(replace(trials.point(choice, folders[-1]), recipe=name, command=command))
         progress("Comparing", 1.0)
+        points = trials.answered(points, folders, questions, progress) if questions.texts else points
+        points = trials.timed(points, folders, progress) if timing else points
+        for number, target in enumerate(kept.values(), 1):
+            keep_model(folders[number], target, force=force)
+            points[number] = replace(points[number], folder=str(target))
         found = Comparison(
             compressor.public_name,
             compressor.texts.fitting.origin,
@@ -99,7 +119,8 @@ def compare_recipes(
             sum(map(scored_count, trials.scored.chunks)),
             cpu.threads,
             cpu.tier,
-            trials.timed(points, folders, progress),
+            points,
+            questions.texts,
         )
         with staged_file(destination) as staging:
             staging.write_text(comparison_page(found), encoding="utf-8", errors="replace")
@@ -205,6 +226,17 @@ class _Trials:
                 ratio = float(np.median(np.linalg.norm(error.astype(np.float64), axis=1) / np.maximum(sizes, 1e-30)))
                 layers[-1][name] = ratio if math.isfinite(ratio) else 1.0
         return layers
+
+    def answered(
+        self, points: list[Point], folders: list[Path], questions: Questions, progress: Progress
+    ) -> list[Point]:
+        found: list[Point] = []
+        for point, folder in zip(points, folders, strict=True):
+            progress("Answering", len(found) / len(points))
+            model = open_source(folder) if found else self._source
+            found.append(replace(point, answers=questions.answers(Engine(model.plan, model.weights, self._device))))
+        progress("Answering", 1.0)
+        return found
 
     def timed(self, points: list[Point], folders: list[Path], progress: Progress) -> list[Point]:
         """Add the speeds. The models take turns, so that a busy moment does not fall on one alone."""

@@ -3,9 +3,10 @@
 import html
 import itertools
 import math
+import os
 import statistics
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -22,7 +23,9 @@ _LEAST_ERROR = 0.003  # This error gets the palest colour, and 100% the darkest.
 _STYLE = f"""
 .wide {{ overflow-x: auto }} .wide :is(th, td) {{ white-space: nowrap; padding-right: .8rem }}
 .frontier td:first-child {{ color: {_FRONTIER}; font-weight: 600 }}
-.numbers.points :is(th, td):last-child {{ text-align: left }} code {{ font-size: 12px; user-select: all }}
+.texts {{ width: 100% }} .texts td {{ white-space: pre-wrap; overflow-wrap: anywhere; padding-right: 0 }}
+.texts th {{ font-weight: 400; width: 9rem; overflow-wrap: anywhere }} h3 {{ overflow-wrap: anywhere }}
+code {{ font-size: 13px; user-select: all }} .same {{ color: #6b6b6b }}
 .heat {{ width: 100%; font-size: 12px }} .heat :is(th, td) {{ padding: 0 1px; border: 1px solid #fff }}
 .heat th {{ font-weight: 400; text-align: center }}
 .heat th:first-child {{ text-align: left; width: 1%; padding-right: .6rem }}
@@ -34,18 +37,16 @@ def comparison_page(found: Comparison) -> str:
     facts = [
         ("Calibrated on", found.calibration),
         ("Scored on", f"{found.scored_tokens:,} held-out tokens of {found.scored_on}"),
-        ("Timed on", f"{found.threads} threads, {found.kernels}: the tests of taut bench, with the models in turns"),
     ]
+    measures: list[tuple[str, Callable[[Point], float]]] = [("KL divergence, nats", lambda point: point.kl)]
+    if found.is_timed:
+        machine = f"{found.threads} threads, {found.kernels}"
+        facts.append(("Timed on", f"{machine}: the tests of taut bench, with the models in turns"))
+        measures.append(("decode, tokens/s", lambda point: point.decode_tokens_per_s))
+        measures.append(("prefill, tokens/s", lambda point: point.prefill_tokens_per_s))
     # A name's letters may be missing from the font.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        charts = [
-            html_image(_chart(found, label, value), f"Size against {label}", dpi=150)
-            for label, value in [
-                ("KL divergence, nats", lambda point: point.kl),
-                ("decode, tokens/s", lambda point: point.decode_tokens_per_s),
-                ("prefill, tokens/s", lambda point: point.prefill_tokens_per_s),
-            ]
-        ]
+        charts = [html_image(_chart(found, label, value), f"Size against {label}", 150) for label, value in measures]
     swatches = "".join(
         _cell(error, f"{error:.1%}", "span", "swatch", shown=True) for error in (0.003, 0.01, 0.03, 0.1, 0.3, 1)
     )
@@ -54,11 +55,13 @@ def comparison_page(found: Comparison) -> str:
 <p>Lower and further left is better. The blue points are the frontier: no other is both as small and as close to the
 original.</p>
 {charts[0]}
-<h2>Size against speed</h2>
-{charts[1]}
-{charts[2]}
-<h2>Every point, and its command</h2>
+{"<h2>Size against speed</h2>" * found.is_timed}
+{"".join(charts[1:])}
+<h2>Every point</h2>
 <div class="wide">{_points_table(found)}</div>
+<h2>The command that makes each</h2>
+{_commands_table(found)}
+{_answers(found)}
 <h2>Error by layer</h2>
 <p>How far a layer's matrices are from the original's outputs when both get the original's inputs. Point at a cell to
 see each matrix. E is the embedding and H the head. {swatches}</p>
@@ -136,7 +139,7 @@ def _name_points(figure: Figure, axes: Axes, points: list[tuple[str, tuple[float
 
 
 def _points_table(found: Comparison) -> str:
-    header = ("Recipe", "MB", "Bits", "KL", "Top-1", "Prefill", "Decode", "Command")
+    header = ("Recipe", "MB", "Bits", "KL", "Top-1", *(("Prefill", "Decode") if found.is_timed else ()))
     rows, frontier = ["<tr>" + "".join(f"<th>{title}</th>" for title in header) + "</tr>"], found.frontier()
     for point in sorted(found.points, key=lambda point: point.folder_bytes):
         cells = [
@@ -147,11 +150,44 @@ def _points_table(found: Comparison) -> str:
             f"{point.top1_agreement:.1%}",
             f"{point.prefill_tokens_per_s:,.0f}",
             f"{point.decode_tokens_per_s:,.1f}",
-            f"<code>{html.escape(point.command)}</code>",
-        ]
+        ][: len(header)]
         opening = '<tr class="frontier">' if point in frontier else "<tr>"
         rows.append(opening + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>")
-    return '<table class="numbers points">' + "\n".join(rows) + "</table>"
+    return '<table class="numbers">' + "\n".join(rows) + "</table>"
+
+
+def _texts_table(cells: Iterable[tuple[Point, str]]) -> str:
+    """Return a table whose second column, which is HTML already, wraps at any width."""
+    rows = (f"<tr><th>{html.escape(point.recipe)}</th><td>{cell}</td></tr>" for point, cell in cells)
+    return '<table class="texts">' + "\n".join(rows) + "</table>"
+
+
+def _commands_table(found: Comparison) -> str:
+    def cell(point: Point) -> str:
+        kept = f"\nIt is kept in <code>{html.escape(point.folder)}</code>" if point.folder else ""
+        return f"<code>{html.escape(point.command)}</code>{kept}"
+
+    return _texts_table((point, cell(point)) for point in found.points[1:])
+
+
+def _answers(found: Comparison) -> str:
+    def cell(answer: str, original: str) -> str:
+        same = len(os.path.commonprefix([answer, original]))  # noqa: RUF071
+        return f'<span class="same">{html.escape(answer[:same])}</span>{html.escape(answer[same:])}'
+
+    if not found.prompts:
+        return ""
+    original, *others = found.points
+    parts = [
+        "<h2>Sample answers</h2>",
+        "<p>These are decoded greedily, and are in order of KL. Grey text is the same as the original's. An answer "
+        "that differs need not be worse.</p>",
+    ]
+    for number, prompt in enumerate(found.prompts):
+        first = original.answers[number]
+        cells = [(point, cell(point.answers[number], first)) for point in sorted(others, key=lambda point: point.kl)]
+        parts += [f"<h3>{html.escape(prompt)}</h3>", _texts_table([(original, html.escape(first)), *cells])]
+    return "\n".join(parts)
 
 
 def _cell(error: float, title: str, tag: str = "td", kind: str = "", *, shown: bool = False) -> str:

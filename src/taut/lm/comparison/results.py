@@ -1,6 +1,6 @@
 """Hold the results of a comparison."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 
@@ -15,8 +15,10 @@ class Point:
     top1_agreement: float
     # Holds each matrix's relative output error, by layer. It is empty if the recipe rewrites the model.
     layer_errors: list[dict[str, float]]
-    prefill_tokens_per_s: float = 0.0
+    prefill_tokens_per_s: float = 0.0  # Both rates are zero if the models were not timed.
     decode_tokens_per_s: float = 0.0
+    answers: list[str] = field(default_factory=list)  # Has one for each of the comparison's prompts.
+    folder: str | None = None  # The model was kept there.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Comparison:
     threads: int
     kernels: str
     points: list[Point]  # The original comes first.
+    prompts: list[str] = field(default_factory=list)
+
+    @property
+    def is_timed(self) -> bool:
+        return any(point.decode_tokens_per_s for point in self.points)
 
     def frontier(self) -> list[Point]:
         """Return the Pareto frontier of size against KL, smallest first."""

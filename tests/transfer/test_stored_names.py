@@ -1,0 +1,128 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given, strategies
+
+import taut
+import taut.nn
+from taut.harness import TautLM
+from taut.store.model_store import find_stored, stored_models, stored_names
+from taut.store.store_changes import PullRecord, read_record, write_record
+from taut.store.stored_names import canonical, check_name, folder_name, name_from, name_of_folder
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+
+
+@pytest.fixture
+def put(store, compressed):
+    return lambda own_name: shutil.copytree(compressed, store / own_name)
+
+
+def logits(model):
+    return taut.load(model, threads=1).logits([5, 6, 7])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["", ".", "..", "../a", "a/b", "a\\b", ".a", "a.", "a ", "a:", ":a", "a:b:c", "a+b", "CON", "nul.txt", "com1:a",
+     "a\n", "\N{KELVIN SIGN}", "a" * 97, "a.replaced-0123abcd"],
+)  # fmt: skip
+def test_names_that_some_system_would_misread_are_refused(name):
+    with pytest.raises(taut.InputError, match="cannot name a stored model"):
+        check_name(name)
+
+
+@given(strategies.text(max_size=120) | strategies.sampled_from(["CON", "nul.x", "..."]), strategies.text(max_size=50))
+def test_any_text_gives_a_name_that_survives_its_folder(text, tag):
+    name = name_from(text, tag)
+    assert canonical(name.upper()) == name == name_of_folder(folder_name(name))
+    assert not {*folder_name(name)} & {*'<>:"/\\|?* '}
+
+
+def test_case_and_a_sole_tag_may_be_left_out(put, store):
+    put("smol+a")
+    (store / "Not A Model").mkdir()
+    assert [find_stored(name).name for name in ("smol", "SMOL:A")] == stored_names() * 2
+    put("smol+b")
+    assert find_stored("smol") is find_stored("maker/smol") is find_stored("../models/smol+a") is None
+    put("smol")
+    assert find_stored("smol:latest").name == "smol"
+
+
+def test_a_local_path_wins(put, original, tmp_path, monkeypatch):
+    put("smol")
+    monkeypatch.chdir(tmp_path)
+    stored = logits("smol")
+    shutil.copytree(original, "smol")
+    assert np.array_equal(logits("smol"), logits(original))
+    assert np.array_equal(logits("smol:latest"), stored)
+
+
+@pytest.mark.parametrize("name", ["smoll", "smol:c", "maker/Smol", "smol"])
+def test_an_unknown_name_suggests_near_ones(put, cli, name):
+    for own in ("smol+a", "smol+b", "other"):
+        put(own)
+    for attempt in (taut.load, lambda _: cli("rm", "other", name)):
+        with pytest.raises(taut.ModelError, match=r"Did you mean the stored model smol:a or smol:b\?$"):
+            attempt(name)
+    assert len(stored_names()) == 3
+
+
+def test_every_command_takes_a_stored_name(put, cli, compressed, tmp_path):
+    folder, name, text = put("smol+a"), "smol:a", tmp_path / "text"
+    text.write_text(tiny.PROSE)
+    facts = json.loads(cli("info", name, "--json").out)
+    assert facts["stored"] == {"name": name, "folder": str(folder)}
+    assert json.loads(cli("eval", name, "--reference", name, "--text", text, "--chunks", 1, "--json").out)["kl"] == 0
+    cli("bench", name, "--prompt", 2, "--generate", 0, "--repetitions", 1, "--threads", 1)
+    cli("analyze", name, "--text", text, "--chunks", 1)
+    cli("export", name, "--to", "hf", "-o", tmp_path / "exported")
+    assert (tmp_path / "exported/model.safetensors").exists()
+    for command in ("compress", "compare"):
+        with pytest.raises(taut.ModelError, match=f"{name} is already compressed"):
+            cli(command, name, "-o", tmp_path / "again")
+    assert taut.load(name, draft=name).generate("a", max_tokens=3, temperature=0) == taut.load(compressed).generate(
+        "a", max_tokens=3, temperature=0
+    )
+    assert TautLM(name).tok_encode("a") and taut.nn.load(name).config.vocab_size == tiny.VOCABULARY
+
+
+def test_list_shows_a_damaged_model_and_rm_removes_it(put, cli, store, compressed):
+    assert "There are no models" in cli("list").err
+    put("good")
+    (put("bad") / "taut.json").write_text("{")
+    header, bad, good = cli("list").out.splitlines()
+    assert (header.split()[0], bad.split()[-1], good.split()[3]) == ("NAME", "-", "t4")
+    listed = json.loads(cli("list", "--json").out)["models"][1]
+    assert listed["bytes"] == sum(path.stat().st_size for path in compressed.iterdir()) and listed["kl"] > 0
+    assert cli("rm", "BAD").out.startswith("Removed bad, ")
+    assert stored_names() == ["good"]
+
+
+def test_rm_of_a_link_keeps_its_target(cli, store, compressed, copy):
+    store.mkdir(parents=True)
+    (store / "linked").symlink_to(mine := copy(compressed))
+    with pytest.raises(taut.OutputError, match="is a link"):
+        cli("pull", "maker/Tiny-Chat", "--name", "linked", "--force")
+    cli("rm", "linked")
+    assert not stored_names() and np.array_equal(logits(mine), logits(compressed))
+
+
+def test_the_first_layout_still_reads(store):
+    shutil.copytree(GOLDEN / "store-v1", store)
+    shutil.copytree(GOLDEN / "folder-v3", store / "tiny+q8")
+    assert [model.name for model in stored_models()] == ["tiny:q8"]
+    record = PullRecord("maker/Tiny", "0123456789abcdef0123456789abcdef01234567", {"recipe": "q8", "effort": "quick"})
+    assert read_record("tiny:q8") == record
+    write_record("tiny:q8", record)
+    assert (store / ".pulls/tiny+q8.json").read_text() == (GOLDEN / "store-v1/.pulls/tiny+q8.json").read_text()
+    shutil.copy(GOLDEN / "folder-v2/taut.json", store / "tiny+q8")
+    assert read_record("tiny:q8") is None
+
+    tiny.edit_json(store / ".store.json", version=2)
+    with pytest.raises(taut.ModelError, match="later release"):
+        stored_models()
