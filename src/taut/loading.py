@@ -1,6 +1,7 @@
 """Implement `taut.load`, and the fallback to transformers that it shares with the server."""
 
 import os
+from functools import partial
 
 from taut.errors import InputError
 from taut.extras import require_extra
@@ -10,6 +11,7 @@ from taut.lm.generate.cache_settings import open_offloading, read_settings
 from taut.lm.generate.drafts import Speculation
 from taut.lm.generate.engine import Engine
 from taut.lm.generate.opening import ModelName, open_for_generating
+from taut.lm.generate.prompt_compression import PromptCompressor, check_options
 from taut.lm.model import Model
 from taut.lm.models.source import Source
 from taut.store.hub import as_path, with_revision
@@ -27,6 +29,8 @@ def load(
     kv_store: str | os.PathLike[str] | None = None,
     draft: str | os.PathLike[str] | None = None,
     lookup: bool = False,
+    compress_prompt: str | os.PathLike[str] | None = None,
+    compress_keep: float | None = None,
 ) -> Model:
     """Open a taut folder, a checkpoint or a GGUF file, given as a path or as NAME[:GGUF_TAG] on the Hugging Face Hub.
 
@@ -38,6 +42,9 @@ def load(
     Speculative decoding takes its draft tokens from `draft`, a small model with the same vocabulary, and with `lookup`
     from earlier text in the conversation. On the CPU it changes no reply.
 
+    `compress_prompt` is a small model that drops the passages of a long message that matter least to its question,
+    where that brings the first token sooner. `compress_keep` is the share of the message to keep, by default 0.5.
+
     A text model that the engine does not run falls back to transformers, with a warning. That is slower, and takes
     neither `draft` nor the options for the KV cache.
     """
@@ -46,10 +53,12 @@ def load(
         raise InputError(f"lookup is {lookup!r:.40}; give True or False.")
     if draft is not None:
         as_path("draft", draft)
+    keep = check_options(compress_prompt, compress_keep)
     source, engine, drafting = open_for_generating(
         with_revision(path, revision), chosen, settings, draft, open_in_transformers
     )
-    return Model(source, engine, open_offloading(source, engine, settings), Speculation(lookup, drafting))
+    compressor = None if compress_prompt is None else partial(PromptCompressor, compress_prompt, keep=keep)
+    return Model(source, engine, open_offloading(source, engine, settings), Speculation(lookup, drafting), compressor)
 
 
 def open_in_transformers(model: ModelName, reason: str, device: Device, *, private: bool) -> tuple[Source, Engine]:

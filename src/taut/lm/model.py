@@ -1,6 +1,7 @@
 """Load a language model, and generate text with it from Python."""
 
 import sys
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -18,14 +19,16 @@ from taut.lm.generate.harmony_parser import HarmonyParser
 from taut.lm.generate.json_schema import checked_schema, unknown_keywords
 from taut.lm.generate.memory import Memory
 from taut.lm.generate.prefix_cache import Offloading, PrefixCache
+from taut.lm.generate.prompt_compression import Outcome, PromptCompressor, cached_length, shared_in_batch
 from taut.lm.generate.reply_parser import ReplyParser
+from taut.lm.generate.reply_stats import StatsKeeper
 from taut.lm.generate.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling, read_suppression
 from taut.lm.generate.scheduler import Scheduler
 from taut.lm.generate.shared_scheduler import NewGeneration, SharedScheduler
 from taut.lm.models.source import Source
 from taut.lm.text.chat import ChatOptions, Messages, Rendered
 from taut.lm.text.prompts import Prompts
-from taut.lm.text.reply import Reply, ReplyText, StopStrings
+from taut.lm.text.reply import Reply, ReplyStats, ReplyText, StopStrings
 
 if TYPE_CHECKING:
     from taut.lm.generate.grammar import Constraint, Grammar, Vocabulary
@@ -95,12 +98,16 @@ class Model:
         engine: Engine,
         offloading: Offloading | None = None,
         speculation: Speculation | None = None,
+        new_compressor: Callable[[Engine, Prompts], PromptCompressor] | None = None,
     ) -> None:
         self._source = source
         self._engine = engine
         self._prompts = Prompts(source)
-        memory = Memory(PrefixCache(engine, offloading))
-        self._scheduler = SharedScheduler(partial(Scheduler, engine, memory, speculation or Speculation()))
+        self._compressor = new_compressor(engine, self._prompts) if new_compressor else None
+        self._prefixes, self._stats = PrefixCache(engine, offloading), StatsKeeper()
+        self._scheduler = SharedScheduler(
+            partial(Scheduler, engine, Memory(self._prefixes), speculation or Speculation(), observer=self._stats)
+        )
 
     @property
     def context_length(self) -> int:
@@ -111,8 +118,12 @@ class Model:
     def has_chat_template(self) -> bool:
         return self._prompts.template is not None
 
+    @property
+    def _can_reason(self) -> bool:
+        return bool(self._prompts.template and self._prompts.template.reasoning)
+
     def encode(self, prompt: str | Messages, **options: Unpack[TemplateOptions]) -> list[int]:
-        """Return the token ids that `stream` starts from: those of plain text, or of messages in the chat template."""
+        """Return the token ids of plain text, or of messages in the chat template, with no prompt compression."""
         _check_names(options, TemplateOptions)
         return self._prompts.encode(self._rendered(prompt, options))
 
@@ -151,7 +162,26 @@ class Model:
         follows a schema; {} allows any JSON. For messages there are also `reasoning_effort` ("none" turns reasoning
         off), `chat_template_kwargs` and `continue_final_message`.
         """
-        return Reply(self._scheduler.stream(self._prepare(prompt, options)))
+        return self._stream(prompt, options)
+
+    def _stream(
+        self,
+        prompt: str | Messages,
+        options: Mapping[str, Any],
+        is_stopped: Callable[[], bool] = lambda: False,
+        *,
+        thoughts: bool = False,
+    ) -> Reply:
+        """With `thoughts`, the reasoning comes as pieces of the type `Thought`."""
+        start = time.monotonic()
+        prompt, outcomes = self._compressed(prompt, options)
+        dropped = {outcome.index: outcome.dropped for outcome in outcomes if outcome.dropped}
+        has_worked = any(outcome.is_new and outcome.dropped for outcome in outcomes)
+        stats = ReplyStats(compression_seconds=time.monotonic() - start if has_worked else 0)
+        tokens, rendered = self._encoded(prompt, options)
+        stats.prompt_tokens = len(tokens)
+        watched = self._stats.watching(self._prepare_encoded(tokens, rendered, options, thoughts=thoughts), stats)
+        return Reply(self._scheduler.stream(watched, is_stopped, thoughts=thoughts), stats, dropped)
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> str:
         """Return the text that follows `prompt`, with no chat template. The options are those of `stream`."""
@@ -184,10 +214,15 @@ class Model:
     ) -> Generator[Event, None, None]:
         """Check every prompt, and then yield their whole replies in order. An error gives the bad prompt's key."""
         self._prepare_tokens([0], options, plain=True, chat=False)  # A bad option's error names no prompt.
-        prepared = []
+        whole_prompts, prepared = [], []
         for name, prompt in prompts.items():
             with _blaming(name):
-                prepared.append(self._prepare(prompt, options))
+                if self._compressor and not isinstance(prompt, str):
+                    whole_prompts.append(self._compressor.checked(self._rendered(prompt, options)))
+        whole_prompts.sort()
+        for name, prompt in prompts.items():
+            with _blaming(name):
+                prepared.append(self._prepare(prompt, options, whole_prompts, f"{name}: "))
         with closing(self._scheduler.complete(prepared)) as replies:
             for name in prompts:
                 with _blaming(name):
@@ -198,13 +233,42 @@ class Model:
         """Stream the reply to a prompt that is already encoded."""
         return Reply(self._scheduler.stream(self._prepare_tokens(tokens, options, plain=plain, chat=chat)))
 
-    def _prepare(self, prompt: str | Messages, options: Mapping[str, Any]) -> NewGeneration:
+    def _prepare(
+        self, prompt: str | Messages, options: Mapping[str, Any], batch: Sequence[list[int]] = (), name: str = ""
+    ) -> NewGeneration:
+        prompt, _ = self._compressed(prompt, options, batch, name)
+        return self._prepare_encoded(*self._encoded(prompt, options), options)
+
+    def _compressed(
+        self, prompt: str | Messages, options: Mapping[str, Any], batch: Sequence[list[int]] = (), name: str = ""
+    ) -> tuple[str | Messages, list[Outcome]]:
+        """Return the prompt that the model reads, and what became of its long messages. `batch` is sorted."""
+        if not self._compressor:
+            return prompt, []
+        if isinstance(prompt, str):
+            _warn("compress_prompt shortens only messages, so plain text is left whole.")
+            return prompt, []
+        self._prepare_tokens([0], options, plain=True, chat=False)  # This refuses bad options before the long work.
+        messages, outcomes = self._compressor.compress(
+            prompt,
+            partial(self._rendered, options=options),
+            lambda tokens: max(cached_length(self._prefixes, tokens), shared_in_batch(batch, tokens)),
+        )
+        for outcome in outcomes:
+            if outcome.is_new:
+                _warn(f"{name}{outcome}")
+        return messages, outcomes
+
+    def _encoded(self, prompt: str | Messages, options: Mapping[str, Any]) -> tuple[list[int], Rendered | None]:
         rendered = self._rendered(prompt, options)
-        tokens = self._prompts.encode(rendered, self.context_length)
-        if isinstance(rendered, str):
-            return self._prepare_tokens(tokens, options, plain=True, chat=False)
-        plain = bool(options.get("continue_final_message"))
-        return self._prepare_tokens(tokens, options, plain=plain, chat=True, rendered=rendered)
+        return self._prompts.encode(rendered, self.context_length), None if isinstance(rendered, str) else rendered
+
+    def _prepare_encoded(
+        self, tokens: list[int], rendered: Rendered | None, options: Mapping[str, Any], *, thoughts: bool = False
+    ) -> NewGeneration:
+        chat = rendered is not None
+        plain = not chat or bool(options.get("continue_final_message"))
+        return self._prepare_tokens(tokens, options, plain=plain, chat=chat, rendered=rendered, thoughts=thoughts)
 
     def _prepare_tokens(
         self,
@@ -214,6 +278,7 @@ class Model:
         plain: bool,
         chat: bool,
         rendered: Rendered | None = None,
+        thoughts: bool = False,
     ) -> NewGeneration:
         """Check the options, and return a function that starts the reply.
 
@@ -233,16 +298,17 @@ class Model:
         constraint = None if schema is None else self._constraint(schema, rendered, options)
         # Reasoning stays in the text, with the markers that set it apart. A reply with a schema is only its JSON.
         channel = rendered.channel if rendered else None
-        kept = reasoning.opening + reasoning.closing if reasoning and not constraint and channel is None else ""
+        splits = thoughts or constraint is not None
+        kept = reasoning.opening + reasoning.closing if reasoning and not splits and channel is None else ""
         is_reasoning = bool(rendered and rendered.is_reasoning)
-        removed = reasoning if constraint and rendered and (is_reasoning or rendered.may_reason) else None
+        removed = reasoning if splits and rendered and (is_reasoning or rendered.may_reason) else None
 
         def new_generation(client: Client) -> Generation:
             text = ReplyText(tokenizer, tokens if plain else [], ends, StopStrings(stops), kept)
             parser = (
                 ReplyParser(text, removed, is_reasoning)
                 if channel is None
-                else HarmonyParser(text, channel, shows_reasoning=not constraint)
+                else HarmonyParser(text, channel, shows_reasoning=not splits)
             )
             own_constraint = constraint.copy() if constraint else None
             return Generation(tokens, max_tokens, Sampler(sampling), text, parser, client, own_constraint)

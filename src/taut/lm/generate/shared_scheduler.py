@@ -12,7 +12,7 @@ from itertools import count, islice
 
 from taut.lm.generate.generation import Client, Event, Generation
 from taut.lm.generate.scheduler import Scheduler
-from taut.lm.text.reply import FinishReason
+from taut.lm.text.reply import FinishReason, Thought
 from taut.system.process import call_in_forked_children
 
 NewGeneration = Callable[[Client], Generation]
@@ -103,14 +103,24 @@ class SharedScheduler:
         self._has_cancelled = False  # Whoever has the turn must retire these replies before giving it up.
         self._turn: _Turn | None = None  # This is set while a thread runs the scheduler.
 
-    def stream(self, new_generation: NewGeneration) -> Generator[str, None, FinishReason]:
-        """Yield the pieces of a reply as they are asked for, and return why it ended."""
+    def stream(
+        self, new_generation: NewGeneration, is_stopped: Callable[[], bool] = lambda: False, *, thoughts: bool = False
+    ) -> Generator[str, None, FinishReason]:
+        """Yield the pieces of a reply as they are asked for, and return why it ended.
+
+        `is_stopped` can end it between two steps, which keeps its KV cache, as an exception would not. With `thoughts`,
+        the reasoning that its parser sets apart is yielded too.
+        """
         order = _Order(new_generation, wants_pieces=True)
         orders = [order]
         try:
             while True:
-                self._run_until(order.has_event, orders)
+                self._run_until(lambda: order.has_event() or is_stopped(), orders)
+                if not order.has_event():
+                    return "stop"
                 event = order.take_event()
+                if thoughts and event.parts.reasoning:
+                    yield Thought(event.parts.reasoning)
                 if event.parts.content:
                     yield event.parts.content
                 if event.finish:

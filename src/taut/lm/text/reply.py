@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from taut.errors import InputError
@@ -63,11 +64,37 @@ class StopStrings:
         return text[:cut]
 
 
-class Reply(Iterator[str]):
-    """A reply yields pieces of text as they are generated. Once they end, `finish_reason` is "stop" or "length"."""
+class Thought(str):
+    """This is a piece of a reply's reasoning, without its markers."""
 
-    def __init__(self, pieces: Generator[str, None, FinishReason]) -> None:
+
+@dataclass
+class ReplyStats:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # This many of the prompt's tokens came from the prefix cache.
+    reply_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0  # This many of the draft tokens were right.
+    compression_seconds: float = 0
+    prompt_seconds: float = 0  # The first token took this long, after any compression.
+    reply_seconds: float = 0  # The other tokens took this long.
+
+
+class Reply(Iterator[str]):
+    """A reply yields pieces of text as they are generated. Once they end, `finish_reason` is "stop" or "length".
+
+    `stats` has its counts of tokens and its times so far. `dropped` maps the index of each message that prompt
+    compression shortened to the passages that the model does not see.
+    """
+
+    def __init__(
+        self,
+        pieces: Generator[str, None, FinishReason],
+        stats: ReplyStats | None = None,
+        dropped: dict[int, list[str]] | None = None,
+    ) -> None:
         self._pieces = pieces
+        self.stats, self.dropped = stats or ReplyStats(), dropped or {}
         self.finish_reason: FinishReason | None = None
 
     def __next__(self) -> str:
