@@ -16,6 +16,7 @@ from taut.errors import InputError, TautError
 from taut.lm.model import Model
 from taut.report.terminal import note
 from taut.system.ctrl_c import calling_on_ctrl_c
+from taut.system.streams import is_terminal
 
 _HELP = '''\
 /system [TEXT]   Show or set the system prompt. "" removes it.
@@ -100,7 +101,7 @@ class Chat:
         note_ending(reply, conversation.options, conversation.model.context_length)
         if self._verbose:
             note_stats(reply)
-        if sys.stdout.isatty():
+        if is_terminal(sys.stdout):
             print()
 
     def _system(self, text: str) -> None:

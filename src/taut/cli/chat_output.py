@@ -7,6 +7,7 @@ from typing import Any
 from taut.lm.model import DEFAULT_MAX_TOKENS
 from taut.lm.text.reply import Reply, Thought
 from taut.report.terminal import note, printable
+from taut.system.streams import is_terminal
 
 _EXCERPT_CHARACTERS = 60
 
@@ -19,7 +20,7 @@ def _print_dimmed(text: str) -> None:
 
 def print_reply(reply: Reply) -> str:
     """Print the reply, with any reasoning dimmed, and return its answer."""
-    pieces, is_reasoning, is_shown = [], False, sys.stdout.isatty()
+    pieces, is_reasoning, is_shown = [], False, is_terminal(sys.stdout)
     try:
         for piece in reply:
             if isinstance(piece, Thought):
@@ -37,7 +38,7 @@ def print_reply(reply: Reply) -> str:
 
 def note_ending(reply: Reply, options: Mapping[str, Any], context: int) -> None:
     """Say why a reply was cut short. A script's log is told only if that spoils its JSON."""
-    if reply.finish_reason != "length" or not (sys.stderr.isatty() or "json_schema" in options):
+    if reply.finish_reason != "length" or not (is_terminal(sys.stderr) or "json_schema" in options):
         return
     if reply.stats.prompt_tokens + reply.stats.reply_tokens >= context:
         note(f"[Cut short by the model's context of {context:,} tokens.]")

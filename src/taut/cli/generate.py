@@ -15,6 +15,7 @@ from taut.cli.standard_input import is_standard_input, read_input, with_piped_in
 from taut.errors import InputError
 from taut.lm.model import Model
 from taut.lm.text.chat import Messages
+from taut.system.streams import is_terminal
 
 
 def _load(shared: Settings, folder: str) -> Model:
@@ -65,7 +66,7 @@ def run(
     """Chat with a model, or answer one prompt. A model that has no chat template continues the prompt."""
     if prompt is not None and prompts is not None:
         raise typer.BadParameter("Give either a PROMPT or --prompts FILE.")
-    if prompt is None and prompts is None and sys.stdin and sys.stdin.isatty():
+    if prompt is None and prompts is None and is_terminal(sys.stdin):
         if raw:
             raise InputError("--raw needs a PROMPT or piped text to continue. To open a chat, leave it out.")
         _chat(shared, folder)
@@ -92,7 +93,7 @@ def run(
     if prompt is not None:
         text = read_input() if prompt == "-" else with_piped_input(prompt, started)
     if text is not None:
-        _answer(model, request(text), chosen, shared, watched=not plain and sys.stdout.isatty())
+        _answer(model, request(text), chosen, shared, watched=not plain and is_terminal(sys.stdout))
         return
     piped = "" if is_standard_input(str(prompts)) else with_piped_input("", started)
 
@@ -124,7 +125,7 @@ def chat(shared: Settings, folder: options.Folder) -> None:
 def _chat(shared: Settings, folder: str) -> None:
     chosen = shared.reply_options(recommended_sampling=True)
     model, messages = _load(shared, folder), shared.opening()
-    if sys.stdin and sys.stdin.isatty():
+    if is_terminal(sys.stdin):
         from taut.cli.chat import Chat
 
         Chat(model, shared, chosen).run()

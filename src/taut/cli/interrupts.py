@@ -20,11 +20,11 @@ def exit_at_once_on_signals() -> None:
 
 
 @contextlib.contextmanager
-def unwinding_on_signals(*, watched: bool, saves_work: bool) -> Iterator[None]:
+def unwinding_on_signals(*, saves_work: bool) -> Iterator[None]:
     """Turn Ctrl-C into KeyboardInterrupt and SIGTERM into SystemExit, and exit with 128 + the signal's number.
 
-    A `watched` command that takes too long to unwind is ended as if it had been killed. One that `saves_work` only has
-    to begin unwinding in time.
+    A command that takes too long to unwind is ended as if it had been killed. One that `saves_work` only has to
+    begin unwinding in time.
     """
     end_after: Callable[[int, int], None] = lambda milliseconds, status: None  # noqa: E731
     received = 0
@@ -51,7 +51,7 @@ def unwinding_on_signals(*, watched: bool, saves_work: bool) -> Iterator[None]:
     try:
         sys.unraisablehook = send_again
         handle_stop_signals(unwind)
-        if watch and watched:
+        if watch:
             for number in STOP_SIGNALS:
                 watch(number, _UNWINDING_MILLISECONDS)
         yield

@@ -27,10 +27,8 @@ def main() -> None:
     prepare_standard_streams()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
-    # In a conversation Ctrl-C only stops the reply, however long that takes.
-    is_conversation = sys.argv[1:2] == ["chat"] and os.isatty(0)
     try:
-        with unwinding_on_signals(watched=not is_conversation, saves_work=sys.argv[1:2] == ["potential"]):
+        with unwinding_on_signals(saves_work=sys.argv[1:2] == ["potential"]):
             try:
                 # On Windows, typer expands wildcards and variables. That suits data files, but would change a prompt.
                 app(prog_name="taut", windows_expand_args=sys.argv[1:2] == ["potential"])

@@ -1,6 +1,5 @@
 """Work with pipes, terminals and sockets."""
 
-import contextlib
 import errno
 import io
 import os
@@ -72,12 +71,6 @@ def wait_until_readable(pipe: int, seconds: float) -> bool:
             time.sleep(0.01)
         return True
     return bool(select.select([pipe], [], [], seconds)[0])
-
-
-def enable_line_editing() -> None:
-    """Give `input()` cursor keys and a history, where Python has readline."""
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401
 
 
 def drop_stalled_connections(listener: "socket.socket", seconds: int) -> None:
