@@ -1,6 +1,5 @@
 """Define `taut compress`, `taut recipes`, `taut compare` and `taut export`."""
 
-import shlex
 import shutil
 import textwrap
 from enum import StrEnum
@@ -13,6 +12,7 @@ import taut
 from taut.cli.options import Device, Json, Threads
 from taut.cli.output import print_json, print_rows
 from taut.report.terminal import note, printable, progress_display
+from taut.system.process import shell_command
 
 if TYPE_CHECKING:
     from taut.lm.comparison.results import Comparison
@@ -124,7 +124,7 @@ def compress(
     print_rows(report_rows(report))
     if isinstance(report, ModuleReport):
         return note(f"\nUse it in Python: import taut.nn; model = taut.nn.load({output!r})")
-    note(f'\nTry it: taut run {shlex.quote(output)} "Your prompt"')
+    note(f'\nTry it: taut run {shell_command(output)} "Your prompt"')
 
 
 def recipes(as_json: Json = False) -> None:

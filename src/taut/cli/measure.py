@@ -166,7 +166,7 @@ def analyze(
         found = analysis.analyze(open_source(model), path, chunks, cpu, progress)
     if page:
         with staged_file(page) as staging:
-            staging.write_text(analysis.analysis_page(found), encoding="utf-8", errors="replace")
+            staging.write_text(analysis.analysis_page(found), encoding="utf-8", errors="replace", newline="\n")
     if found.tokens < found.width:
         note(f"Warning: {found.tokens:,} tokens are too few for {found.width:,} dimensions. Give more text.")
     if as_json:

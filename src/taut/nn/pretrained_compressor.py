@@ -182,7 +182,7 @@ class PretrainedCompressor(Compressor[Fitted]):
         carried = carry_files(source, folder, carried_files(source))
         config = read_object(folder / CONFIG)
         if (changed := config | self._config_changes | {"architectures": [self._kind]}) != config:
-            (folder / CONFIG).write_text(json.dumps(changed, indent=2))
+            (folder / CONFIG).write_text(json.dumps(changed, indent=2), encoding="utf-8", newline="\n")
         return carried
 
     @property

@@ -37,13 +37,13 @@ def compress(model: str | os.PathLike[str], output: Path, *, force: bool, labell
     with staged_folder(output, force=force, needed_bytes=2 * size + 1_000_000) as folder:
         write_potential(folder, source.model, source.table, {})
         report = _measure(open_potential(folder), source.path.name)
-        (folder / CARD).write_text(model_card(source, report), encoding="utf-8")
+        (folder / CARD).write_text(model_card(source, report), encoding="utf-8", newline="\n")
         if "training" in kept:  # Keep the trained model's own card, which has its errors, credit and licences.
             for path in [source.path / CARD, source.path / REPORT_PAGE, *source.path.glob("LICENSE*")]:
                 if path.is_file():
                     shutil.copyfile(path, folder / path.name)
             if labelled:
-                with (folder / CARD).open("a", encoding="utf-8") as card:
+                with (folder / CARD).open("a", encoding="utf-8", newline="\n") as card:
                     calibration = describe_calibration(kept["uncertainty"])
                     card.write(f"\nAfter training, the force uncertainty was made anew: {calibration}.\n")
         write_potential(folder, source.model, source.table, dataclasses.asdict(report) | kept)

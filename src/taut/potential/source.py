@@ -199,7 +199,7 @@ def write_potential(folder: Path, model: Model, table: Table, about: dict[str, A
     tensors = model.weights | {_KNOTS: table.knots}
     write_tensors(folder / WEIGHTS, dict(sorted(tensors.items())), {})
     settings = {"layout": LAYOUT} | dataclasses.asdict(model.architecture)
-    (folder / POTENTIAL).write_text(json.dumps(settings) + "\n", encoding="utf-8")
+    (folder / POTENTIAL).write_text(json.dumps(settings) + "\n", encoding="utf-8", newline="\n")
     names = [WEIGHTS, POTENTIAL]
     if model.estimator:
         write_tensors(folder / _ESTIMATOR, model.estimator._asdict(), {"version": _ESTIMATOR_VERSION})

@@ -27,10 +27,10 @@ def label_folder(
     while True:
         report = replace(report, folder_bytes=size, bits_per_weight=8 * size / report.weights)
         text = _model_card(report) if isinstance(report, Report) else _module_card(report)
-        (folder / CARD).write_text(text, encoding="utf-8")
+        (folder / CARD).write_text(text, encoding="utf-8", newline="\n")
         write_manifest(folder, Manifest(files, report_data(report), version))
         if (written := folder_bytes(folder)) <= size:
-            with (folder / CARD).open("a") as card:
+            with (folder / CARD).open("a", encoding="utf-8", newline="\n") as card:
                 card.write("\n" * (size - written))
             return report
         size = written

@@ -84,7 +84,9 @@ def _write_with_originals(folder: Path, content: dict[str, Any]) -> None:
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     editable = [name for name in names if name != MANIFEST and not content["files"].get(name)]
     originals = {name: checksum_of(folder / name) for name in editable}
-    (folder / MANIFEST).write_text(json.dumps(content | {"originals": originals}, indent=1) + "\n", encoding="utf-8")
+    (folder / MANIFEST).write_text(
+        json.dumps(content | {"originals": originals}, indent=1) + "\n", encoding="utf-8", newline="\n"
+    )
 
 
 def checksum_of(path: Path) -> str:

@@ -38,7 +38,7 @@ class Contents:
 
     def write(self, folder: Path) -> None:
         entries = {key: value for key, value in vars(self).items() if value or key != "stacks"}
-        (folder / MODULE).write_text(json.dumps(entries, indent=1) + "\n", encoding="utf-8")
+        (folder / MODULE).write_text(json.dumps(entries, indent=1) + "\n", encoding="utf-8", newline="\n")
 
     @classmethod
     def read(cls, folder: Path, matrices: set[str], tensors: set[str]) -> "Contents":

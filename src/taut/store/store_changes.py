@@ -54,7 +54,7 @@ def write_record(name: str, record: PullRecord) -> None:
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:
     with staged_file(path) as staging:
-        staging.write_text(json.dumps(values, indent=1) + "\n", encoding="utf-8")
+        staging.write_text(json.dumps(values, indent=1) + "\n", encoding="utf-8", newline="\n")
 
 
 def _work_of(name: str) -> tuple[Path, Path]:

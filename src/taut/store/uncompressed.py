@@ -1,7 +1,6 @@
 """Tell the user of a command that a model from the Hub runs uncompressed. From Python, nothing is shown."""
 
 import logging
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from taut.store.folder import is_taut_folder
 from taut.store.hf_config import CONFIG, QUANTIZATION_KEY
 from taut.store.model_store import made_from
 from taut.store.text import read_object
+from taut.system.process import shell_command
 
 _LOG = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def announce_if_uncompressed(name: str, folder: Path) -> None:
     if stored := made_from(name):
         advice = f"For the compressed model in your store, give {' or '.join(stored)} instead."
     else:
-        advice = f"`taut pull {shlex.quote(name)}` stores a smaller and faster copy."
+        advice = f"`taut pull {shell_command(name)}` stores a smaller and faster copy."
     _LOG.info("%s runs uncompressed. %s", name, advice)
 
 

@@ -43,7 +43,7 @@ def remembered(path: Path, work_out: Callable[[], _Json]) -> _Json:
         return cast("_Json", json.loads(path.read_bytes()))
     result = work_out()
     with finished_file(path) as staging:
-        staging.write_text(json.dumps(result))
+        staging.write_text(json.dumps(result), encoding="utf-8", newline="\n")
     return result
 
 

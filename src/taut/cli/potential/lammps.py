@@ -1,6 +1,5 @@
 """Define `taut potential lammps`."""
 
-import shlex
 from typing import Annotated
 
 import typer
@@ -8,6 +7,7 @@ import typer
 from taut.cli.output import print_rows
 from taut.report.terminal import note
 from taut.store.hub import as_path
+from taut.system.process import shell_command
 
 
 def lammps(
@@ -31,7 +31,7 @@ def lammps(
         [("LAMMPS", f"{checked.version}, {checked.program}"), ("Plugin", str(checked.plugin)), ("Check", agreement)]
     )
     if lmp or headers:
-        note(f"\nBefore running it: export LAMMPS_PLUGIN_PATH={shlex.quote(str(checked.plugin.parent))}")
+        note(f"\nBefore running it: export LAMMPS_PLUGIN_PATH={shell_command(str(checked.plugin.parent))}")
 
 
 COMMANDS = [lammps]

@@ -1,7 +1,6 @@
 """Define `taut potential compress`, `info`, `test` and `bench`."""
 
 import dataclasses
-import shlex
 from typing import Annotated
 
 import typer
@@ -13,6 +12,7 @@ from taut.errors import InputError, check_integer, check_number
 from taut.kernels.choice import choose_device
 from taut.report.terminal import note
 from taut.store.hub import as_path
+from taut.system.process import shell_command
 
 
 def compress(
@@ -41,7 +41,7 @@ def compress(
     compression.compress(model, folder, force=force, labelled=labelled)
     info(str(folder), as_json)
     if not as_json:
-        note(f"\nTry it: taut potential bench {shlex.quote(output)}")
+        note(f"\nTry it: taut potential bench {shell_command(output)}")
 
 
 def info(model: ModelName, as_json: Json = False) -> None:

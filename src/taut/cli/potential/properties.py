@@ -29,7 +29,7 @@ def _page_file(output: str | None, default: str, force: bool, inputs: list[Path]
 
 def _write_page(file: Path, page: str) -> None:
     with staged_file(file) as staging:
-        staging.write_text(page, encoding="utf-8", errors="replace")
+        staging.write_text(page, encoding="utf-8", errors="replace", newline="\n")
 
 
 def _show_warnings(messages: Iterable[str]) -> None:

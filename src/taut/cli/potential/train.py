@@ -1,7 +1,6 @@
 """Define `taut potential train` and `distill`."""
 
 import contextlib
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +11,7 @@ from taut.cli.options import Device, Json, Threads
 from taut.cli.output import print_json, print_rows
 from taut.cli.potential.options import Format, Key, named_keys
 from taut.report.terminal import note, progress_display
+from taut.system.process import shell_command
 
 Output = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 Variant = Annotated[
@@ -49,7 +49,7 @@ def _finish(summary: dict[str, Any] | None, output: str, as_json: bool) -> None:
         print_json(summary)
     elif summary:
         print_rows([*training_rows(summary), ("Report", str(Path(output, REPORT_PAGE)))])
-        note(f"\nTry it: taut potential info {shlex.quote(output)}")
+        note(f"\nTry it: taut potential info {shell_command(output)}")
 
 
 def train(

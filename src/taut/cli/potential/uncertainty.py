@@ -1,7 +1,6 @@
 """Define `taut potential select`, `learn` and `deviation`."""
 
 import contextlib
-import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +15,7 @@ from taut.errors import InputError
 from taut.kernels.choice import choose_device
 from taut.report.terminal import note, printable, progress_display
 from taut.store.hub import as_path
+from taut.system.process import shell_command
 
 ForceFile = Annotated[bool, typer.Option("--force", help="Replace OUT.")]
 
@@ -151,7 +151,7 @@ def learn(
         return print_json(summary)
     labelled = ("Labelled", f"{summary['labels']:,} frames, in {summary['labels_file']}")
     print_rows([labelled, *training_rows(summary), ("Report", str(Path(output, REPORT_PAGE)))])
-    note(f"\nTry it: taut potential info {shlex.quote(output)}")
+    note(f"\nTry it: taut potential info {shell_command(output)}")
 
 
 def deviation(
@@ -183,7 +183,7 @@ def deviation(
         rows = list(deviations(evaluators, pool.read(lambda done, _: show("Comparing", 0, f"{done:,} frames"))))
     if file:
         with staged_file(file) as staging:
-            staging.write_text(as_table(rows), encoding="utf-8")
+            staging.write_text(as_table(rows), encoding="utf-8", newline="\n")
     if as_json:
         print_json(dict(zip(COLUMNS, map(list, zip(*rows, strict=True)), strict=True)))
     elif file:

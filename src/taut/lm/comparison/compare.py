@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 import statistics
 import warnings
 from dataclasses import asdict, replace
@@ -43,6 +42,7 @@ from taut.store.folder import folder_bytes
 from taut.store.hub import as_path
 from taut.store.staging import check_file_destination, check_free_space, staged_file, staged_folder
 from taut.store.workspace import finished_file, key_of, mark_finished, remembered, workspace
+from taut.system.process import shell_command
 
 DEFAULT_RECIPES = ("t3", "t4", "t5", "q4", "q8", "lossless", "higgs", "nf4", "sparsegpt-2of4-q4", "low-rank")
 ORIGINAL = "original"
@@ -103,7 +103,7 @@ def compare_recipes(
         points, folders = [trials.original()], [compressor.source.folder]
         for number, (name, choice) in enumerate(choices.items()):
             compressor.progress = partial(_report_share, progress, number, len(choices))
-            command = shlex.join([*base, "--size" if _is_size(name) else "--recipe", name])
+            command = shell_command(*base, "--size" if _is_size(name) else "--recipe", name)
             folders.append(trials.folder(choice, jobs[name]))
             points.append(replace(trials.point(choice, folders[-1]), recipe=name, command=command))
         progress("Comparing", 1.0)
@@ -123,7 +123,7 @@ def compare_recipes(
             questions.texts,
         )
         with staged_file(destination) as staging:
-            staging.write_text(comparison_page(found), encoding="utf-8", errors="replace")
+            staging.write_text(comparison_page(found), encoding="utf-8", errors="replace", newline="\n")
     return found
 
 

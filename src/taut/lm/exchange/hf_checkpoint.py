@@ -1,6 +1,5 @@
 """Export a taut model as an ordinary Hugging Face checkpoint."""
 
-import shlex
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -26,6 +25,7 @@ from taut.store.hf_config import CONFIG, unmarked_config
 from taut.store.staging import staged_folder
 from taut.store.tensor_file import Deferred, Tensors, write_tensors
 from taut.store.text import FETCH_AGAIN
+from taut.system.process import shell_command
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Exported:
 
 def original_of(source: Source, *, quoted: bool = True) -> str:
     name = str(source.manifest.about.get("source", "MODEL")) if source.manifest else source.name
-    return shlex.quote(name) if quoted else name
+    return shell_command(name) if quoted else name
 
 
 def advice_to_refit(source: Source, recipe: str) -> str:

@@ -1,6 +1,5 @@
 """Read and write the calibrated Palu and KVTC files that `taut compress --kv` adds. See docs/formats.md."""
 
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from taut.lm.models.source import CACHE_FILES, Source
 from taut.lm.state.layout import Bases, Layout
 from taut.store.tensor_file import write_tensors
 from taut.store.text import FETCH_AGAIN
+from taut.system.process import shell_command
 
 _KEY = "taut.cache"
 _VERSION = 1
@@ -28,7 +28,7 @@ def prepared_methods(source: Source) -> list[str]:
 class Prepared:
     def __init__(self, source: Source, method: str) -> None:
         if method not in prepared_methods(source):
-            original = "MODEL" if source.manifest else shlex.quote(source.name)
+            original = "MODEL" if source.manifest else shell_command(source.name)
             raise InputError(
                 f"{source.name} was not prepared for {method}, which needs calibration. "
                 f"Make a folder that is: taut compress {original} -o DIR --kv {method}"

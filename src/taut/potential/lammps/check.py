@@ -71,7 +71,7 @@ def rebuild_and_check(lmp: str | None = None, headers: Path | None = None) -> Ch
         (work / "model").mkdir()
         write_potential(work / "model", model, tabulate(model), {})
         ase.io.write(work / "atoms.data", atoms, format="lammps-data", specorder=["Cu", "Ni"], masses=True)
-        (work / "input").write_text(_INPUT)
+        (work / "input").write_text(_INPUT, encoding="utf-8", newline="\n")
         for old_abi in (lammps.old_abi, not lammps.old_abi):  # Headers do not tell which ABI a program has.
             plugin = build(dataclasses.replace(lammps, old_abi=old_abi), again=True)
             result = _run([program, "-in", "input", "-log", "none"], work, {"LAMMPS_PLUGIN_PATH": str(plugin.parent)})
@@ -84,7 +84,10 @@ def rebuild_and_check(lmp: str | None = None, headers: Path | None = None) -> Ch
                 f"{program} could not run pair_style taut ({' '.join(lines)[:400] or 'no message'}). "
                 "It needs the PLUGIN package, and the headers that it was built from."
             )
-        energy, columns = float((work / "energy.txt").read_text()), np.loadtxt(work / "forces.dump", skiprows=9)
+        energy, columns = (
+            float((work / "energy.txt").read_text(encoding="utf-8")),
+            np.loadtxt(work / "forces.dump", skiprows=9),
+        )
         atoms.calc = Calculator(work / "model", threads=1)
     difference = float(np.abs(columns[:, 1:4] - atoms.get_forces()).max())
     energy_difference = abs(energy - atoms.get_potential_energy()) / len(atoms)

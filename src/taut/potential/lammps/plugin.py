@@ -99,7 +99,7 @@ def build(lammps: Lammps, *, again: bool = False) -> Path:
         return plugin
     try:
         plugin.parent.mkdir(parents=True, exist_ok=True)
-        with (plugin.parent / "lock").open("w") as lock_file:
+        with (plugin.parent / "lock").open("wb") as lock_file:
             with contextlib.suppress(OSError):  # Without locks each rank compiles, and the renames still cannot clash.
                 lock(lock_file.fileno())
                 for leftover in plugin.parent.glob("tmp*"):  # A killed compilation left these.
@@ -121,8 +121,8 @@ def _compile(lammps: Lammps, shipped: Path, settings: str, plugin: Path) -> None
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     with tempfile.TemporaryDirectory(prefix="tmp", dir=plugin.parent) as name:
         work = Path(name)
-        (work / "mpi.h").write_text(_MPI_TYPES)
-        (work / "taut_build.h").write_text(settings)
+        (work / "mpi.h").write_text(_MPI_TYPES, encoding="utf-8", newline="\n")
+        (work / "taut_build.h").write_text(settings, encoding="utf-8", newline="\n")
         command = [*compiler, "-std=c++17", "-O2", "-DLAMMPS_SMALLBIG", "-o", work / "built"]
         command += ["-I", work, "-iquote", lammps.headers, shipped / "pair_taut.cpp"]
         command += libraries.plugin_flags(shipped, "taut_potential")

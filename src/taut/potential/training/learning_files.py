@@ -54,7 +54,7 @@ class LearningFiles:
     def opened(self, run: dict[str, Any]) -> Iterator[None]:
         with explaining(self.folder):
             self.folder.mkdir(exist_ok=True)
-            lock = (self.folder / ".lock").open("a")
+            lock = (self.folder / ".lock").open("ab")
         with lock:
             claim(lock.fileno(), self.folder)
             self.frames = list(read_frames(self.labels, "extxyz")) if self.labels.exists() else []
@@ -105,7 +105,11 @@ class LearningFiles:
 
     def save(self) -> None:
         with staged_file(self._state) as file:
-            file.write_text(json.dumps({"version": VERSION} | dataclasses.asdict(self.state), indent=1), "utf-8")
+            file.write_text(
+                json.dumps({"version": VERSION} | dataclasses.asdict(self.state), indent=1),
+                encoding="utf-8",
+                newline="\n",
+            )
 
     def picks_file(self, number: int) -> Path:
         return self.folder / f"picks-{number}.extxyz"

@@ -72,8 +72,8 @@ def write_results(
             "unseen_neighbours": {symbol: gap for symbol, seen in neighbours.items() if (gap := _first_wide_gap(seen))},
             "uncertainty": uncertainty,
         }
-        (folder / REPORT_PAGE).write_text(report_page(written, summary, scores), encoding="utf-8")
-        (folder / CARD).write_text(trained_card(written, summary), encoding="utf-8")
+        (folder / REPORT_PAGE).write_text(report_page(written, summary, scores), encoding="utf-8", newline="\n")
+        (folder / CARD).write_text(trained_card(written, summary), encoding="utf-8", newline="\n")
         write_potential(folder, model, table, {"training": summary})
     return summary
 

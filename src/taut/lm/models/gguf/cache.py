@@ -134,7 +134,8 @@ def _repack(paths: Sequence[Path]) -> Repacked:
             (staging / _MODEL / name).mkdir(parents=True)
             facts = repacking.write(staging / _MODEL / name, lambda share: progress("Repacking", share))
             record = Repacked(key, real, name, sum(path.stat().st_size for path in paths), **facts)
-            (staging / _RECORD).write_text(json.dumps(asdict(record) | {"checksum": key_of(_VERSION, asdict(record))}))
+            values = asdict(record) | {"checksum": key_of(_VERSION, asdict(record))}
+            (staging / _RECORD).write_text(json.dumps(values), encoding="utf-8", newline="\n")
             if _key(paths) != key:
                 raise ModelError(
                     f"{paths[0]} changed while it was being read. Wait until it is written, and try again."

@@ -117,7 +117,7 @@ class Repacking:
         """Fill the empty folder, and return the facts about the file that a `Repacked` keeps."""
         for name, contents in self._small_files.items():
             text = json.dumps(contents, ensure_ascii=False, indent=None if name == "tokenizer.json" else 2)
-            (folder / name).write_text(text + "\n", encoding="utf-8")
+            (folder / name).write_text(text + "\n", encoding="utf-8", newline="\n")
         written = _WeightsFile(self._tensors)
         written.write(folder / WEIGHTS, advance)
         try:
