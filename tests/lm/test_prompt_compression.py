@@ -9,6 +9,7 @@ import pytest
 import scipy.special
 import tiny
 from commands import command
+from serving import running
 
 import taut
 from taut.lm.generate.prompt_compression import Rates
@@ -144,7 +145,7 @@ def test_it_is_off_where_the_small_model_is_too_slow_unless_the_prompt_would_not
 def test_it_is_off_where_the_prefix_cache_serves_better(model):
     outcomes = [ask(model, [user(TEXT.replace("Who", word))]) for word in ("Who", "What", "Which")]
     assert [bool(reply.dropped) for reply, _, _ in outcomes] == [True, False, False]
-    assert "came before with another question" in outcomes[1][1] and "prefix cache already has" in outcomes[2][1]
+    assert "came before with another question" in outcomes[1][1] and "has most of it already" in outcomes[2][1]
     assert outcomes[2][0].stats.cached_tokens > len(tiny.PROSE)
 
 
@@ -182,3 +183,26 @@ def test_the_command_lists_what_it_dropped(large, small):
     status, _, notes = command("run", large, "Who?", *options, given=tiny.PROSE * 2)
     before, after, dropped = map(int, re.search(r"from (\d+) to (\d+) .* see (\d+)", notes.replace(",", "")).groups())
     assert status == 0 and 0.2 < after / before <= 0.25 and notes.count("Dropped      Line") == dropped
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_server_compresses_as_python_does_and_says_so_in_a_header(model, large, small, stream):
+    first, _, shown = ask(model, [user(TEXT)])
+    with running(large, compress_prompt=str(small)) as server:
+        server.service.compressor.rates = PAYS
+
+        def chat(messages, **options):
+            create = server.openai.chat.completions.with_raw_response.create
+            response = create(model="tiny", messages=messages, temperature=0, max_tokens=3, **options)
+            return response.headers.get("taut-compressed"), response.parse()
+
+        expected = f"messages[0];tokens={len(TEXT)};kept={len(shown[0]['content'])}"
+        header, answer = chat([user(TEXT)], stream=stream)
+        text = "".join(each.choices[0].delta.content or "" for each in answer) if stream else first.text
+        assert (header, text) == (expected, first.text)
+        header, answer = chat([user(TEXT), {"role": "assistant", "content": "Ten"}, user("When?")])
+        assert header == expected and answer.usage.prompt_tokens_details.cached_tokens >= first.stats.prompt_tokens
+        assert chat([user(TEXT.replace("Who", "Why"))])[0].endswith(f"kept={len(TEXT)};whole=repeated")
+        assert chat([user("Hi")])[0] is None
+        status, error = server.send("/v1/chat/completions", {"messages": [user(tiny.PROSE * 100)]})
+        assert status == 400 and "context_length_exceeded" in error

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from taut.cli import options
+from taut.cli.chat_options import CompressKeep, CompressPrompt
 from taut.lm.server.settings import CACHE_MEMORY, PoolSettings, ServerSettings
 from taut.report.terminal import note
 
@@ -69,6 +70,8 @@ def serve(
         ),
     ] = None,
     log: Annotated[bool, typer.Option(help="Log each request to standard error, without its text.")] = True,
+    compress_prompt: CompressPrompt = None,
+    compress_keep: CompressKeep = None,
 ) -> None:
     """Serve models to a chat page, and to clients of the OpenAI, Anthropic and Ollama APIs.
 
@@ -80,7 +83,6 @@ def serve(
 
     only, several = (folder[0], ()) if folder and len(folder) == 1 else (None, tuple(folder or ()))
     limits = max_streams, max_queue, cache_memory, idle_seconds
-    settings = ServerSettings(
-        only, name, api_key, *limits, draft, lookup, kv, kv_budget, kv_policy, kv_store, threads, device
-    )
+    cache, compression = (kv, kv_budget, kv_policy, kv_store), (compress_prompt, compress_keep)
+    settings = ServerSettings(only, name, api_key, *limits, draft, lookup, *cache, threads, device, *compression)
     runner.serve(settings, PoolSettings(several, memory, keep_alive), open_in_transformers, host, port, note, logs=log)

@@ -256,7 +256,7 @@ class Model:
         )
         for outcome in outcomes:
             if outcome.is_new:
-                _warn(f"{name}{outcome}")
+                _warn(name + outcome.told(self._compressor.rates))
         return messages, outcomes
 
     def _encoded(self, prompt: str | Messages, options: Mapping[str, Any]) -> tuple[list[int], Rendered | None]:

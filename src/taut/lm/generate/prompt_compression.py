@@ -30,6 +30,13 @@ _LEAST_SPEEDUP = 1.1  # A smaller gain is within the error of the rates, and is 
 _PROBE_TOKENS = 64
 _PROBE_LOGITS = 12  # About this many of a passage's tokens are its question's.
 _REMEMBERED = 4096  # The outcomes of this many messages are kept, as a flag for each passage.
+_REASONS = {
+    "slow": "that would save no time, since on this machine the small model reads {small:,.0f} tokens a second and the "
+    "large one {large:,.0f}",
+    "cached": "the prefix cache has most of it already, or will have it for another prompt",
+    "repeated": "its text came before with another question, and the prefix cache can serve more only if it is whole",
+    "fits": "no passage has to go to reach the share to keep",
+}
 
 
 class Rates(NamedTuple):
@@ -48,12 +55,13 @@ class Outcome:
     kept_tokens: int
     passages: int
     dropped: list[str]
-    reason: str  # This says why the message was left whole, if it was.
+    reason: str  # If the message was left whole, this is one word for why.
     is_new: bool = True  # An earlier call has not reported it already.
 
-    def __str__(self) -> str:
+    def told(self, rates: Rates) -> str:
         if not self.dropped:
-            return f"Message {self.index + 1}, of {self.tokens:,} tokens, was not compressed: {self.reason}."
+            why = _REASONS[self.reason].format(**rates._asdict())
+            return f"Message {self.index + 1}, of {self.tokens:,} tokens, was not compressed: {why}."
         return (
             f"Message {self.index + 1} was compressed from {self.tokens:,} to {self.kept_tokens:,} tokens: the model "
             f"does not see {len(self.dropped)} of its {self.passages} passages."
@@ -79,7 +87,7 @@ class _Long:
     question: str
     tokens: int
     key: bytes  # This identifies the text and its question.
-    text_key: bytes  # This identifies the part that the prefix cache could share with another question.
+    text_key: bytes  # This identifies the prefix that the cache could share with another question.
 
 
 def check_options(compressor: ModelName | None, keep: object) -> float:
@@ -99,13 +107,20 @@ class PromptCompressor:
     """Any thread may use a compressor. A message keeps the form that it was first given, so its cache stays valid."""
 
     def __init__(
-        self, small: ModelName, large: Engine, prompts: Prompts, keep: float = DEFAULT_KEEP, *, private: bool = False
+        self,
+        small: ModelName,
+        large: Engine,
+        prompts: Prompts,
+        keep: float = DEFAULT_KEEP,
+        *,
+        context: int | None = None,
+        private: bool = False,
     ) -> None:
-        """Open the small model, and time both. `prompts` are those of the large one."""
+        """Open the small model, and time both. `prompts` are the large one's, and `context` may lower its own."""
         if prompts.template is None:
             raise InputError("compress_prompt shortens messages, and the model has no chat template. Leave it out.")
         self._scorer = PassageScorer(open_source(small, private=private), large.device)
-        self._prompts, self._context, self._keep = prompts, large.plan.context, keep
+        self._prompts, self._context, self._keep = prompts, context or large.plan.context, keep
         self.rates = Rates(_prefill_rate(self._scorer.engine, _PROBE_LOGITS, 3), _prefill_rate(large, 1, 1))
         self._lock = threading.Lock()
         self._choices: OrderedDict[bytes, _Choice] = OrderedDict()
@@ -161,7 +176,7 @@ class PromptCompressor:
         document = Document.of(texts[index])
         asker = _asker_of(messages, index)
         question = (document if asker == index else Document.of(texts[asker])).question
-        shared = _digest(document.opening, "".join(document.passages[:-1]), "")
+        shared = _digest(*texts[:index], document.opening, *document.passages[:-1], "")
         return _Long(index, document, question, tokens, _digest(texts[index], question), shared)
 
     def _choose(self, long: _Long, uncached: int, *, must: bool) -> _Choice:
@@ -169,21 +184,16 @@ class PromptCompressor:
         if not must and (reason := self._why_not(long, uncached, sum(map(len, inputs)))):
             return _Choice([True] * len(inputs), reason)
         kept = self.select(long.document, self._scorer.scores(inputs, asked))
-        return _Choice(kept, "all of its passages fit in the share to keep" if all(kept) else "")
+        return _Choice(kept, "fits" if all(kept) else "")
 
     def _why_not(self, long: _Long, uncached: int, scored: int) -> str:
         """Say why compressing would not save time, if it would not."""
         compressing = _LEAST_SPEEDUP * (scored / self.rates.small + self._keep * long.tokens / self.rates.large)
         if compressing > long.tokens / self.rates.large:
-            return (
-                f"that would save no time, since on this machine the small model reads {self.rates.small:,.0f} tokens "
-                f"a second and the large one {self.rates.large:,.0f}"
-            )
+            return "slow"
         if compressing > uncached / self.rates.large:
-            return f"the prefix cache already has about {long.tokens - uncached:,} of them, or will for another prompt"
-        if self._recall(long.text_key):
-            return "its text came before with another question, and the prefix cache can serve more only if it is whole"
-        return ""
+            return "cached"
+        return "repeated" if self._recall(long.text_key) else ""
 
     def select(self, document: Document, scores: np.ndarray) -> list[bool]:
         """Keep the best passage, and then the next best that fit in the share, counting the edges and the marks."""

@@ -28,7 +28,7 @@ from taut.lm.server.errors import ApiError, as_api_error, shutting_down
 from taut.lm.server.limits import Limits
 from taut.lm.server.page import add_page
 from taut.lm.server.pool import Pool
-from taut.lm.server.relay import IGNORED_HEADER
+from taut.lm.server.relay import COMPRESSED_HEADER, IGNORED_HEADER
 from taut.lm.server.replying import Replying, json_response
 from taut.lm.server.request_log import recorded
 
@@ -141,7 +141,7 @@ def create_app(pool: Pool) -> ASGIApp:
         allow_origin_regex=".*" if key else LOOPBACK_PAGES,
         allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
-        expose_headers=[IGNORED_HEADER],
+        expose_headers=[IGNORED_HEADER, COMPRESSED_HEADER],
     )
 
     async def check(request: Request) -> None:

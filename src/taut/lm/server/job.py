@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from taut.lm.generate.generation import Client, Event, Generation
 from taut.lm.generate.grammar import Grammar
+from taut.lm.generate.prompt_compression import Outcome
 from taut.lm.server.bodies import Json
 from taut.lm.server.requests import Request
 from taut.lm.server.toolbox import Toolbox
@@ -51,6 +52,7 @@ class Job:
     toolbox: Toolbox | None = None
     grammars: list[Grammar] = field(default_factory=list)  # The first is the reply's; a second checks calls.
     reasoning_tokens: Counter[int] = field(default_factory=Counter)  # A choice's reasoning ends after this many.
+    compressed: list[Outcome] = field(default_factory=list)  # With prompt compression, each long message has one.
 
     @classmethod
     def of(cls, request: Request) -> "Job":

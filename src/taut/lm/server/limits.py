@@ -70,6 +70,7 @@ class Limits:
         self._by_size = {65_536: Lane(4, most_waiting), 1_000_000: Lane(1, most_waiting)}
         self._largest = Lane(1, most_waiting)
         self.new_grammars = Lane(2, most_waiting)
+        self.compressing = Lane(2, most_waiting)
 
     def lane_for(self, nbytes: int) -> Lane:
         return next((lane for most, lane in self._by_size.items() if nbytes <= most), self._largest)

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from starlette.types import Send
 
 from taut.lm.generate.generation import Event, Scored, ignore
+from taut.lm.generate.prompt_compression import Outcome
 from taut.lm.server.apis.exchange import ENCODER, Exchange, Writer
 from taut.lm.server.bodies import MOST_NAMED, Json
 from taut.lm.server.errors import ApiError, as_api_error
@@ -18,6 +19,7 @@ from taut.lm.server.settings import MOST_HELD_LOGPROBS
 from taut.lm.server.worker import Worker
 
 IGNORED_HEADER = "Taut-Ignored"
+COMPRESSED_HEADER = "Taut-Compressed"
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 _PING_SECONDS = 15
 _WRITE_BYTES = 65_536
@@ -62,9 +64,16 @@ class Output:
     async def begin(self, headers: dict[str, str]) -> None:
         if unused := self.exchange.unused[:MOST_NAMED]:
             headers = headers | {IGNORED_HEADER.lower(): ", ".join(quote(name[:64], safe="[]") for name in unused)}
+        if outcomes := self.exchange.compressed[-MOST_NAMED:]:
+            headers = headers | {COMPRESSED_HEADER.lower(): ", ".join(map(self._described, outcomes))}
         self.has_begun = True
         listed = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": listed})
+
+    def _described(self, outcome: Outcome) -> str:
+        name = quote(self.exchange.spelt(f"messages[{outcome.index}]")[:64], safe="[]")
+        whole = "" if outcome.dropped else f";whole={outcome.reason}"
+        return f"{name};tokens={outcome.tokens};kept={outcome.kept_tokens}{whole}"
 
     async def write(self, data: bytes, *, is_last: bool = False) -> None:
         """Send the data in pieces, since the HTTP server would buffer all that it is given at once."""

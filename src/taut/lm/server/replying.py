@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from taut.errors import TautError
+from taut.lm.generate.prompt_compression import SHORTEST_TOKENS
 from taut.lm.server.apis.exchange import ENCODER, Exchange, Writer
 from taut.lm.server.bodies import Json, read_json
 from taut.lm.server.catalog import Listing
@@ -92,7 +93,8 @@ class Replying(Response):
         async with self._pool.borrow(listing, self._exchange.keep_alive) as service:
             self._exchange.load_seconds = time.monotonic() - asked
             self._entry.facts |= {"load": f"{seconds:.2f}s"} if (seconds := self._exchange.load_seconds) > 0.01 else {}
-            prepared = await lane.run(partial(self._prepare, service))
+            may_compress = service.compressor and len(body) >= SHORTEST_TOKENS  # That can take many seconds.
+            prepared = await (self._limits.compressing if may_compress else lane).run(partial(self._prepare, service))
             if isinstance(prepared, bytes):
                 return await output.send_whole(prepared)
             job, writer = prepared
@@ -116,4 +118,5 @@ class Replying(Response):
         if isinstance(prepared := self._exchange.prepare(service), dict):
             return encoded(prepared, is_bulky=True)
         self._exchange.name_unused(prepared[0].unused)
+        self._exchange.compressed = prepared[0].compressed
         return prepared

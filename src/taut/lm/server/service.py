@@ -18,6 +18,7 @@ from taut.lm.generate.harmony_parser import HarmonyParser
 from taut.lm.generate.memory import CappedMemory
 from taut.lm.generate.opening import Fallback, open_for_generating
 from taut.lm.generate.prefix_cache import PrefixCache
+from taut.lm.generate.prompt_compression import Outcome, PromptCompressor, cached_length
 from taut.lm.generate.reply_parser import ReplyParser
 from taut.lm.generate.sampling import DECLARABLE, Sampler, Sampling, read_declared_sampling, read_suppression
 from taut.lm.server.bodies import MOST_NAMED
@@ -30,7 +31,7 @@ from taut.lm.server.settings import MOST_HELD_LOGPROBS, MOST_REQUEST_BYTES, Serv
 from taut.lm.server.toolbox import Toolbox
 from taut.lm.server.turns import Turns
 from taut.lm.server.worker import Worker
-from taut.lm.text.chat import ChatOptions, Rendered
+from taut.lm.text.chat import ChatOptions, Messages, Rendered
 from taut.lm.text.infill import Gap, InfillPrompt, find_infill
 from taut.lm.text.prompts import ContextError, Prompts
 from taut.lm.text.reply import ReplyText
@@ -61,6 +62,10 @@ def _chat_options(request: ChatRequest) -> ChatOptions:
         raise ApiError(str(problem), "chat_template_kwargs") from None
 
 
+def _refusal(problem: InputError, param: str) -> ApiError:
+    return ApiError(str(problem), param, code="context_length_exceeded" if isinstance(problem, ContextError) else None)
+
+
 class Service:
     def __init__(
         self, settings: ServerSettings, fallback: Fallback, metrics: Metrics | None = None, turns: Turns | None = None
@@ -87,7 +92,11 @@ class Service:
                 f"--cache-memory is {memory.limit / 1e6:,.3f} MB, and {least} tokens of this model take "
                 f"{memory.claim(least) / 1e6:,.3f} MB. Give more."
             )
-        self.context = memory.longest
+        self.context, self._cached = memory.longest, partial(cached_length, prefixes)
+        self.compressor: PromptCompressor | None = None
+        if (small := settings.compress_prompt) is not None:
+            share = settings.kept_share
+            self.compressor = PromptCompressor(small, engine, self.prompts, share, context=self.context, private=True)
         speculation = Speculation(settings.lookup, draft)
         self.worker = Worker(engine, memory, speculation, settings, metrics or Metrics(), turns or Turns())
 
@@ -152,7 +161,7 @@ class Service:
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs, which is false. Set it to true.", "top_logprobs")
         job, most = Job.of(request), request.most_tokens
-        toolbox, rendered, job.unused = self._render(request)
+        toolbox, rendered, job.unused = self._render(request, job.compressed)
         tokens, job.toolbox = self._tokens(rendered, "messages"), toolbox
         may_reason = may_reason_first(rendered, _chat_options(request), is_limited=most is not None)
         job.grammars = self._grammars(request, toolbox, rendered, may_reason=may_reason)
@@ -178,17 +187,28 @@ class Service:
         if job.toolbox and arguments:
             job.toolbox.check = partial(self.vocabulary.accepts, arguments[0])
 
-    def _render(self, request: ChatRequest) -> tuple[Toolbox, Rendered, list[str]]:
-        """Return the request's tools, its prompt, and its fields that have no effect."""
+    def _render(
+        self, request: ChatRequest, outcomes: list[Outcome] | None = None
+    ) -> tuple[Toolbox, Rendered, list[str]]:
+        """Return the request's tools, its prompt, and its fields that have no effect.
+
+        Given `outcomes`, long messages may be compressed, and what became of each is added to that list.
+        """
         toolbox, options = Toolbox(request, self._tool_template, self.name), _chat_options(request)
         is_constrained = toolbox.must_call or request.wanted_schema() is not None
         at_once = is_constrained and request.most_tokens is not None
-        messages = [message.for_template(number) for number, message in enumerate(request.messages)]
+        messages: Messages = [message.for_template(number) for number, message in enumerate(request.messages)]
+
+        def render(shown: Messages) -> Rendered:
+            shown = self._tool_template.adapt([*map(dict, shown)], toolbox.shown) if self._tool_template else shown
+            return self.prompts.render(shown, toolbox.shown, options, answers_at_once=at_once)
+
         try:
-            messages = self._tool_template.adapt(messages, toolbox.shown) if self._tool_template else messages
-            rendered = self.prompts.render(messages, toolbox.shown, options, answers_at_once=at_once)
+            if self.compressor and outcomes is not None:
+                messages, outcomes[:] = self.compressor.compress(messages, render, self._cached)
+            rendered = render(messages)
         except InputError as problem:
-            raise ApiError(str(problem), "messages") from None
+            raise _refusal(problem, "messages") from None
         return toolbox, rendered, [*request.unknown, *rendered.unused, *toolbox.unused, *_dropped(request, rendered)]
 
     def _grammars(self, request: ChatRequest, tools: Toolbox, rendered: Rendered, *, may_reason: bool) -> list[Grammar]:
@@ -243,9 +263,7 @@ class Service:
                     "that the server's --cache-memory holds. Shorten it."
                 )
         except InputError as problem:
-            raise ApiError(
-                str(problem), param, code="context_length_exceeded" if isinstance(problem, ContextError) else None
-            ) from None
+            raise _refusal(problem, param) from None
         return tokens
 
     def _bias(self, request: Request) -> dict[int, float]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from taut.errors import InputError, check_integer, check_number
 from taut.lm.generate.cache_settings import CacheSettings, read_settings
+from taut.lm.generate.prompt_compression import check_options
 from taut.sizes import parse_size
 
 MOST_REQUEST_BYTES = 4_000_000
@@ -48,6 +49,8 @@ class ServerSettings:
     kv_store: str | None = None
     threads: int | None = None
     device: str = "cpu"
+    compress_prompt: str | None = None
+    compress_keep: float | None = None
 
     def __post_init__(self) -> None:
         check_integer("max_streams", self.max_streams, 1, 1024)
@@ -58,11 +61,15 @@ class ServerSettings:
             raise InputError("The API key is empty, or has a space or a letter that is not ASCII. Give another one.")
         if self.name is not None and not (isinstance(self.name, str) and self.name.isprintable() and self.name):
             raise InputError(f"The name is {self.name!r:.60}; give text that can be printed.")
-        for option in ("name", "draft", "kv_store"):
+        for option in ("name", "draft", "kv_store", "compress_prompt"):
             if self.model is None and getattr(self, option) is not None:
                 flag = "--" + option.replace("_", "-")
                 raise InputError(f"{flag} belongs to one model, and this would serve several. Name only one model.")
-        _ = self.cache, self.cache_bytes
+        _ = self.cache, self.cache_bytes, self.kept_share
+
+    @property
+    def kept_share(self) -> float:
+        return check_options(self.compress_prompt, self.compress_keep)
 
     @property
     def cache(self) -> CacheSettings:

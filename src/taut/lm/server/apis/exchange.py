@@ -5,6 +5,7 @@ import re
 from typing import ClassVar
 
 from taut.lm.generate.generation import Event
+from taut.lm.generate.prompt_compression import Outcome
 from taut.lm.server.bodies import Json
 from taut.lm.server.catalog import Listing
 from taut.lm.server.errors import ApiError
@@ -58,6 +59,7 @@ class Exchange:
         self.keep_alive: float | None = None
         self.load_seconds = 0.0  # The request waited this long for its model.
         self.unused: list[str] = []  # These fields, as the client spelt them, have no effect.
+        self.compressed: list[Outcome] = []
         # Each key is the start of a name in the translated request, and its value is what the client wrote there.
         self.spellings: dict[str, str] = {}
 
