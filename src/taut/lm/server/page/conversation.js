@@ -5,6 +5,7 @@
 
 export const VERSION = 1;
 export const SAMPLING = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "seed"];
+const MOST_TITLE_LETTERS = 80;
 
 // crypto.randomUUID is missing over plain HTTP.
 export const newId = () => Array.from(crypto.getRandomValues(new Uint32Array(3)), (part) => part.toString(36)).join("");
@@ -36,6 +37,12 @@ export function chooseVersion(conversation, index) {
   for (let next = index; next !== undefined; next = childrenOf(conversation, next).at(-1)) conversation.leaf = next;
 }
 
+function titleOf(prompt) {
+  const letters = [...prompt.trim().slice(0, 500).replace(/\s+/g, " ")];
+  const start = letters.slice(0, MOST_TITLE_LETTERS).join("");
+  return letters.length > MOST_TITLE_LETTERS ? `${start.replace(/ \S{0,15}$/, "")}…` : start;
+}
+
 /** Add a turn and show it. It takes the place of a last attempt at the same prompt that gave nothing. */
 export function addTurn(conversation, turn) {
   const { turns, leaf } = conversation;
@@ -43,7 +50,7 @@ export function addTurn(conversation, turn) {
   const isRepeat = last?.parent === turn.parent && last.prompt === turn.prompt;
   if (isRepeat && last.replies.every((reply) => !reply.content && !reply.reasoning)) turns[leaf] = turn;
   else conversation.leaf = turns.push(turn) - 1;
-  conversation.title ||= [...turn.prompt.trim().slice(0, 500).replace(/\s+/g, " ")].slice(0, 60).join("");
+  conversation.title ||= titleOf(turn.prompt);
   conversation.updated = Date.now();
 }
 

@@ -3,6 +3,7 @@
 import { element } from "./dom.js";
 
 const MOST_OPEN = 16; // This bounds both the search for an opening mark and the depth of the nodes.
+const MOST_MARKS = 2_000; // The rest of a paragraph is plain. A browser is slow to fill one with more nodes.
 const SCHEMES = ["http:", "https:", "mailto:"];
 const MARK = /\\[!-/:-@[-`{-~]|`+|\*+|_+|~+|!?\[|\]|\$\$|<(?:https?|mailto):[^\s<>]+>|\bhttps?:\/\/(?=\w)/g;
 const DESTINATION = /\(<?((?:[^\s()<>]|\([^\s()]*\))*)>?(?: +"[^"\n]{0,300}")?\)/y;
@@ -48,7 +49,7 @@ class Reader {
 
   constructor(text) {
     this.text = text;
-    for (let found; (found = matchAt(MARK, text, this.at));) {
+    for (let found, count = 0; count < MOST_MARKS && (found = matchAt(MARK, text, this.at)); count++) {
       this.parts.push(text.slice(this.at, found.index));
       this.at = found.index + found[0].length;
       this.parts.push(this.read(found[0], found.index));

@@ -63,14 +63,11 @@ function show() {
 
 /** Redraw a growing reply. The longer that takes, the less often it is done, since the model needs the CPU. */
 function redrawSoon() {
-  redrawing ??= setTimeout(
-    () => {
-      const start = performance.now();
-      thread.showLast();
-      [redrawing, redrawDelay] = [null, Math.max(60, 10 * (performance.now() - start))];
-    },
-    Math.min(redrawDelay, 1000),
-  );
+  redrawing ??= setTimeout(() => {
+    const start = performance.now();
+    thread.showLast();
+    [redrawing, redrawDelay] = [null, Math.max(60, 5 * (performance.now() - start))];
+  }, redrawDelay);
 }
 
 function showAddress() {
@@ -115,6 +112,7 @@ function ask(parent, prompt) {
     const told = replies.map((reply) => `${reply.model}: ${reply.content} ${reply.error ?? endingOf(reply, settings)}`);
     if (conversation === current) announce(told.join("\n"));
   });
+  redrawDelay = 0;
   announce("Waiting for the reply.");
   dismiss("deleted");
   show();

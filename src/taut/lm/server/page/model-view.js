@@ -1,18 +1,23 @@
 // Show the choice of models at the top of the page, and introduce them in a conversation that has no turns yet.
 
-import { byId, element, setText } from "./dom.js";
+import { byId, element } from "./dom.js";
 import { factsOf, klInFigures, klInWords, server, sizeInWords } from "./models.js";
 
 export const pickers = [byId("model"), byId("other-model")];
 let shown;
 
+/** The list itself is transparent, and lies over a name and a caption, which fit a narrow screen better. */
 function showPicker(picker, chosen) {
   const option = ({ id, taut }) => new Option([id, ...factsOf(taut)].join(" · "), id, false, id === chosen.id);
   picker.parentElement.hidden = !chosen;
   picker.replaceChildren(...(chosen ? server.models.map(option) : []));
-  const [kl, caption] = [chosen?.taut?.kl, picker.nextElementSibling];
-  caption.title = Number.isFinite(kl) ? `${klInFigures(kl)} is ${klInWords(kl)}.` : "";
-  setText(caption, caption.title);
+  if (!chosen) return;
+  const [name, caption] = picker.parentElement.querySelectorAll("b, small");
+  const loss = Number.isFinite(chosen.taut?.kl) ? klInWords(chosen.taut.kl) : "";
+  const [verdict, detail] = loss.split(/(?=:)/);
+  name.textContent = chosen.id;
+  caption.replaceChildren([...factsOf(chosen.taut), verdict].filter(Boolean).join(" · "), element("span", {}, detail));
+  picker.title = caption.textContent;
 }
 
 function card({ id, taut: { bytes, kl, recipe, source } = {} }) {

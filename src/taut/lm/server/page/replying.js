@@ -84,19 +84,26 @@ export async function answer(conversation, parent, prompt, models, show) {
   const earlier = [...runs.values()].filter((run) => compares || run.compares).map((run) => run.done);
   const stopper = new AbortController();
   const stopped = new Promise((resolve) => stopper.signal.addEventListener("abort", resolve));
+  let saving = null;
+  const changed = () => {
+    show();
+    saving ??= setTimeout(() => {
+      saving = null;
+      store.save(conversation);
+    }, SAVE_EVERY_MS);
+  };
   const fillAll = async () => {
     await Promise.race([Promise.all(earlier), stopped]);
     for (const [column, reply] of turn.replies.entries()) {
-      await fill(reply, turn.settings, [...historyOf(conversation, turn, column), { prompt }], stopper.signal, show);
+      await fill(reply, turn.settings, [...historyOf(conversation, turn, column), { prompt }], stopper.signal, changed);
     }
   };
   const run = { compares, stop: () => stopper.abort(), done: fillAll() };
   runs.set(conversation, run);
   store.beingWritten.add(conversation);
   store.save(conversation);
-  const saving = setInterval(() => store.save(conversation), SAVE_EVERY_MS);
   await run.done;
-  clearInterval(saving);
+  clearTimeout(saving);
   runs.delete(conversation);
   store.beingWritten.delete(conversation);
   store.save(conversation);

@@ -44,7 +44,7 @@ function remove(conversation) {
   store.remove(conversation);
   uncoverPage();
   const action = { label: "Undo", run: () => store.restore(conversation) };
-  notify("deleted", `Deleted “${conversation.title}”.`, { action });
+  notify("deleted", `Deleted “${conversation.title}”`, { action });
   byId("notices").lastChild.querySelector("button").focus();
 }
 

@@ -59,9 +59,15 @@ export class TurnView {
     if (turn.replies.some((reply) => phases.has(reply) || !(reply.content || reply.reasoning))) return;
     const [left, right] = [0, 1].map((column) => JSON.stringify(historyOf(conversation, turn, column)));
     const { temperature, seed } = turn.settings;
-    const settings = `Both ran alone, at temperature ${temperature}${temperature ? ` with the seed ${seed}` : ""}.`;
+    const settings = `Each ran alone, at temperature ${temperature}${temperature ? ` with the seed ${seed}` : ""}.`;
     const history = left === right ? "" : " Each saw its own earlier answers, which differ.";
     this.#verdict.append(element("b", {}, describeDifference(this.replies)), ` ${settings}${history}`);
+    const mark = this.node.querySelector("mark");
+    const onclick = () => {
+      for (const fold of this.node.querySelectorAll("details:has(mark)")) fold.open = true;
+      mark.scrollIntoView({ block: "center" });
+    };
+    if (mark) this.#verdict.append(element("button", { className: "quiet", onclick }, "Show where"));
     this.#verdict.hidden = false;
   }
 
