@@ -211,6 +211,22 @@ def test_a_folder_opens_though_its_head_is_damaged(packed, tmp_path, damage):
         assert open_draft_head(source) is None
 
 
+def test_a_head_is_downloaded_only_when_it_is_opened(packed, tmp_path, monkeypatch):
+    snapshot = tmp_path / ("0" * 40)
+    snapshot.mkdir()
+
+    def download(name, allow_patterns, **_):
+        for file in packed[1].iterdir():
+            if any(map(file.match, allow_patterns)) and not (snapshot / file.name).exists():
+                shutil.copy(file, snapshot)
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    source = open_source("someone/model")
+    assert not (snapshot / DRAFT_HEAD).exists()
+    assert open_draft_head(source)
+
+
 def test_the_golden_folder_drafts_as_it_did():
     """The stored logits are PyTorch's on the decoded weights, so the gap is the rounding of inputs to int8."""
     expected = np.load(GOLDEN / "folder-v6-draft-head.npy")

@@ -28,7 +28,7 @@ from taut.lm.compression.checks import (
     scan,
 )
 from taut.lm.compression.column_orders import with_gguf_orders
-from taut.lm.compression.draft_head import head_packer
+from taut.lm.compression.draft_head import HeadPacker, head_packer
 from taut.lm.compression.effort import DEFAULT_EFFORT, EFFORTS, Effort
 from taut.lm.compression.fitting import fit_model, fitting_order
 from taut.lm.compression.importance import Importances
@@ -152,15 +152,22 @@ class LanguageModelCompressor(Compressor[FittedModel]):
 
     def check_budget(self, budget: Budget) -> None:
         check_something_is_left(self.source, self._kept)
-        if self._head and (limit := budget.max_bytes(self.weight_count)) is not None:
-            least = self._least_text_bytes()
-            least += self._towers.most_bytes(tower_method(0)) if self._towers.weight_count else 0
-            if least + self._head.most_bytes > limit:
-                self._head = None
-                warn_of_unusable_head(self.source, "The budget has no room for it.")
+        if self._head and not self._head_within(budget.max_bytes(self.weight_count)):
+            warn_of_unusable_head(self.source, "The budget has no room for it.")
 
+    @cached_property
     def _least_text_bytes(self) -> int:
         return Allocator(self.inventory(), self.widths, self.folder_bytes).least_bytes
+
+    def _head_within(self, limit: int | None) -> HeadPacker | None:
+        """Return the draft head, unless even the smallest model and towers leave no room for it."""
+        if not self._head or limit is None:
+            return self._head
+        towers = self._towers.most_bytes(tower_method(0)) if self._towers.weight_count else 0
+        return self._head if self._least_text_bytes + towers + self._head.most_bytes <= limit else None
+
+    def _head_bytes(self, limit: int | None) -> int:
+        return head.most_bytes if (head := self._head_within(limit)) else 0
 
     def inventory(self, rewrite: Rewrite | None = None) -> Inventory:
         inventory = Inventory.of_plan(plan_after(rewrite, self.source)).without(self._kept)
@@ -179,7 +186,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         else:
             drafts = self.texts.can_sample and not self.texts.held_out.chunks
             written = int(_SPARE_DISK * packed_bytes) + sum(matrix.nbytes for matrix in self._kept.values())
-            written += self._towers.source_bytes // 2 + self._head_bytes
+            written += self._towers.source_bytes // 2 + self._head_bytes(None)
             needed = max(2 * written, self.texts.draft_bytes if drafts else 0)
         if self._is_large:
             warnings.warn(
@@ -238,17 +245,13 @@ class LanguageModelCompressor(Compressor[FittedModel]):
 
     def other_bytes(self, limit: int) -> int:
         towers = self._towers.most_bytes(self._tower_method(limit)) if self._towers.weight_count else 0
-        return towers + self._head_bytes
-
-    @property
-    def _head_bytes(self) -> int:
-        return self._head.most_bytes if self._head else 0
+        return towers + self._head_bytes(limit)
 
     def _tower_method(self, limit: int | None) -> Rotated:
         """Return the towers' method under a budget. The KL divergence on text ignores them, so max_kl gives 8 bits."""
         if limit is None:
             return tower_method(8)
-        least = self._least_text_bytes() + self._head_bytes
+        least = self._least_text_bytes + self._head_bytes(limit)
         return self._towers.method_within(limit, self.source.plan.weight_count(), least)
 
     def _tower_methods(self, assignment: Assignment) -> Mapping[str, Method]:
@@ -264,11 +267,12 @@ class LanguageModelCompressor(Compressor[FittedModel]):
 
     def _pack_head(self, assignment: Assignment, work: Path) -> Path | None:
         """Return the head's file. A lossless folder of an unquantized model has the head among its kept tensors."""
-        if not self._head or (assignment.is_exact and not self.source.quantized_with):
+        head = self._head_within(assignment.max_bytes)
+        if not head or (assignment.is_exact and not self.source.quantized_with):
             return None
         if not (path := work / f"{'exact-' * assignment.is_exact}{DRAFT_HEAD}").exists():
             advance = partial(self.progress, "Packing the draft head")
-            self._head.write(path, self.device, advance, exact=assignment.is_exact)
+            head.write(path, self.device, advance, exact=assignment.is_exact)
         return path
 
     def probe_losses(self, work: Path) -> dict[str, float]:

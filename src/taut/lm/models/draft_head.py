@@ -15,6 +15,7 @@ from taut.lm.models.unused_tensors import PREDICTION_PREFIXES, listed, unused_na
 from taut.store.checkpoint import Checkpoint, open_checkpoint
 from taut.store.dtypes import same_bits
 from taut.store.folder import DRAFT_HEAD, open_tensor_files, read_manifest
+from taut.store.hub import download
 
 _TABLE_COPIES = {".embed_tokens.weight": "embedding", ".shared_head.head.weight": "head"}
 _COMPARED_ROWS = 64  # Two tables that agree in this many rows count as one, since a table can take gigabytes.
@@ -34,6 +35,8 @@ def open_draft_head(source: Source, *, private: bool = False) -> DraftHead | Non
         manifest = read_manifest(source.folder) if source.gguf else source.manifest
         if not manifest or DRAFT_HEAD not in manifest.files:
             return _from_checkpoint(source, private)
+        if source.manifest and not source.is_local:
+            download(source.name, [DRAFT_HEAD], source.folder.name)
         alone = replace(manifest, files={DRAFT_HEAD: manifest.files[DRAFT_HEAD]})
         weights = packed_weights(open_tensor_files(source.folder, alone, [DRAFT_HEAD], private=private)[DRAFT_HEAD])
         return _checked(source, weights)

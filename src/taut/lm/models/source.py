@@ -24,7 +24,6 @@ from taut.lm.models.unused_tensors import unused_names, warn_of_unused
 from taut.lm.models.wrappers import text_config
 from taut.store.checkpoint import ENTRY_FILES, Checkpoint, open_checkpoint
 from taut.store.folder import (
-    DRAFT_HEAD,
     MODULE,
     NAMED_TEMPLATES,
     POTENTIAL,
@@ -59,7 +58,7 @@ KEPT_PREFIX = "kept."  # A lossless folder puts this before the tensors that the
 _WEIGHTS_KEY = "transformers_weights"  # Makes transformers read another file than the usual one.
 _SMALL_FILES = (
     *(*CHECKSUMMED_FILES, *EDITABLE_FILES, *LICENCE_FILES, *CACHE_FILES.values()),
-    *(f"{NAMED_TEMPLATES}/*.jinja", DRAFT_HEAD, POTENTIAL, MODULE, *SETTINGS_FILES),
+    *(f"{NAMED_TEMPLATES}/*.jinja", POTENTIAL, MODULE, *SETTINGS_FILES),
 )
 
 
