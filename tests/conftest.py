@@ -24,6 +24,8 @@ import taut
 from taut.fit import low_bit_activations
 from taut.kernels.cpu import Cpu, supported_tiers
 from taut.lm.compression.effort import EFFORTS
+from taut.lm.generate.draft_policy import DraftPolicy
+from taut.lm.generate.step_times import StepTimes
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -87,6 +89,20 @@ def timed_arithmetic_ratio():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(low_bit_activations, "measured_ratio", lambda _: 2.0)  # It gives groups of 64.
         yield timed
+
+
+@pytest.fixture(scope="session", autouse=True)
+def untimed_steps():
+    """Keep the scheduler from learning times, so that its batches do not vary with the machine's load.
+
+    Yield the methods that were replaced.
+    """
+    methods = [(StepTimes, "record"), (DraftPolicy, "record_drafting"), (DraftPolicy, "end_step")]
+    real = {(owner, name): getattr(owner, name) for owner, name in methods}
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in methods:
+            patch.setattr(owner, name, lambda *_: None)
+        yield real
 
 
 @pytest.fixture

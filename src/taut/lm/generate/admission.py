@@ -9,7 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from taut.lm.generate.drafts import SPECULATION_ROWS, Drafter
+from taut.lm.generate.draft_policy import SPECULATION_ROWS
+from taut.lm.generate.drafts import Drafter
 from taut.lm.generate.generation import Client, Generation
 from taut.lm.generate.memory import HEADROOM_TOKENS, Memory
 from taut.lm.generate.prefix_cache import Work

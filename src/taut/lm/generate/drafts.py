@@ -2,24 +2,27 @@
 
 The model scores all draft tokens in one step, and each token is then sampled from its own logits, just as without them.
 A draft token only decides whether the next row of logits can be used. So a reply is the same for any seed and
-temperature.
+temperature, and for any number of draft tokens.
 """
 
+import time
 from dataclasses import dataclass
+
+import numpy as np
 
 from taut.errors import InputError
 from taut.graph.executor import BATCH_ROWS
+from taut.graph.lowering import with_selection
+from taut.graph.plan import Plan
+from taut.graph.steps import Project
+from taut.graph.weights import Weights
 from taut.kernels.device import Device
-from taut.lm.generate.engine import Engine, Feed
+from taut.lm.generate.draft_policy import MATCH_LENGTHS, Acceptance, DraftPolicy
+from taut.lm.generate.draft_vocabulary import Choice, DraftOutput, DraftVocabulary, likeliest
+from taut.lm.generate.engine import Engine, Feed, StepRunner
 from taut.lm.models.source import Source
 from taut.lm.state.sequence import Sequence
 from taut.lm.text.prompts import Prompts
-
-SPECULATION_ROWS = 16  # A larger batch is bound by arithmetic, so that draft tokens are no longer nearly free.
-# A longer match earns more draft tokens. Up to four rows cost little more than one.
-_DRAFT_LENGTH_BY_MATCH = {16: 15, 8: 7, 4: 3, 2: 1}
-_TRUSTED_LOOKUP = 7  # A lookup that finds this many tokens is used in place of the draft model.
-_DRAFT_MODEL_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -34,52 +37,111 @@ class Speculation:
         return self.lookup or self.draft is not None
 
 
+class TrimmedEngine(Engine):
+    """This runs a draft model up to its output matrix, of which a `DraftVocabulary` then uses a part."""
+
+    def __init__(self, plan: Plan, weights: Weights, device: Device, output: DraftOutput) -> None:
+        *body, last = plan.steps
+        StepRunner.__init__(self, with_selection(body), weights, device, [], [*last.inputs])
+        self.plan, self.weights, self.output = plan, weights, output
+
+    def hidden_states(self, *feeds: Feed) -> np.ndarray:
+        hidden = np.empty((sum(feed.wanted for feed in feeds), self.output.whole.inputs), np.float32)
+        self.run(feeds, [], [hidden])
+        return hidden
+
+    def forward(self, *feeds: Feed) -> np.ndarray:
+        return self.output.whole.multiply(self.hidden_states(*feeds))
+
+
+def trimmed_output(plan: Plan, weights: Weights, device: Device) -> DraftOutput | None:
+    """Return a model's output matrix for drafting, if its logits are a plain product with it."""
+    last = plan.steps[-1]
+    if not isinstance(last, Project) or last.linears[0].bias:
+        return None
+    return DraftOutput.of(weights.matrix(last.linears[0]), device)
+
+
 def open_draft(draft: Source, target: Source, device: Device) -> Engine:
     if not Prompts(draft).tokenizer.has_tokens_of(Prompts(target).tokenizer):
         raise InputError(
             f"The draft {draft.name} has other tokens than {target.name}. Give a smaller model of the same family."
         )
+    if output := trimmed_output(draft.plan, draft.weights, device):
+        return TrimmedEngine(draft.plan, draft.weights, device, output)
     return Engine(draft.plan, draft.weights, device)
 
 
 class Drafter:
     """A drafter proposes the draft tokens of one reply."""
 
-    def __init__(self, vocabulary: int, speculation: Speculation) -> None:
+    def __init__(self, vocabulary: int, speculation: Speculation, policy: DraftPolicy, prompt: list[int]) -> None:
         self._vocabulary, self._lookup, self._engine = vocabulary, speculation.lookup, speculation.draft
+        self._policy = policy
         self._text = ""  # Each token is one character, so that `rfind` can do the search.
         self._sequence: Sequence | None = None
         self._confirmed = 0  # This many tokens of the draft model's sequence are known to be right.
+        self._found: list[tuple[int, Acceptance]] = []  # These were found last, whether or not they were proposed.
+        self._trimmed: DraftVocabulary | None = None
+        if isinstance(self._engine, TrimmedEngine):
+            self._trimmed = DraftVocabulary(self._engine.output, vocabulary, prompt)
 
     def propose(self, tokens: list[int], most: int) -> list[int]:
-        """Return at most `most` tokens that are likely to follow."""
-        found = self._look_up(tokens) if self._lookup else []
-        if self._engine and len(found) < _TRUSTED_LOOKUP:
-            found = self._draft(self._engine, tokens, min(most, _DRAFT_MODEL_TOKENS)) or found
-        return found[:most]
+        """Return the tokens that are worth checking after these, and at most `most`."""
+        self._found = found = self._look_up(tokens, most) if self._lookup else []
+        is_trusted = found and found[0][1].chance > self._policy.usual_chance
+        if self._engine and not is_trusted and self._policy.starts_drafting():
+            self._found = self._draft(self._engine, tokens, most) or found
+        return [token for token, _ in self._found[: self._policy.take_rows(_chances(self._found))]]
 
-    def _look_up(self, tokens: list[int]) -> list[int]:
+    def follow(self, token: int, logits: np.ndarray) -> None:
+        """Learn from the reply's next token, and from the logits that it was sampled from."""
+        if self._found:
+            expected, acceptance = self._found.pop(0)
+            acceptance.record(expected == token)
+            if expected != token:
+                self._found.clear()
+        if self._trimmed:
+            self._trimmed.follow(token, logits)
+
+    def _look_up(self, tokens: list[int], most: int) -> list[tuple[int, Acceptance]]:
         """Return what followed the previous occurrence of the last tokens."""
         self._text += "".join(chr(token % 0x110000) for token in tokens[len(self._text) :])
-        for length, count in _DRAFT_LENGTH_BY_MATCH.items():
+        for length in reversed(MATCH_LENGTHS):
             if (at := self._text.rfind(self._text[-length:], 0, -1)) >= 0:
-                return (tokens[at + length : at + length + count] * count)[:count]
+                following = (tokens[at + length : at + length + most] * most)[:most]
+                return [(token, self._policy.of_match(length + ahead)) for ahead, token in enumerate(following)]
         return []
 
-    def _draft(self, engine: Engine, tokens: list[int], count: int) -> list[int]:
+    def _draft(self, engine: Engine, tokens: list[int], most: int) -> list[tuple[int, Acceptance]]:
         sequence = self._sequence = self._sequence or engine.new_sequence()
         pairs = zip(sequence.tokens[self._confirmed :], tokens[self._confirmed : -1], strict=False)
         self._confirmed += [*(mine == real for mine, real in pairs), False].index(False)
         sequence.rewind(self._confirmed)
         sequence.snapshots.clear()
-        uncached, found = tokens[len(sequence.tokens) :], list[int]()
-        if len(tokens) + count > engine.plan.context or max(uncached) >= engine.plan.vocabulary:
+        uncached, most = tokens[len(sequence.tokens) :], min(most, engine.plan.context - len(tokens))
+        if most <= 0 or max(uncached) >= engine.plan.vocabulary:
             return []
         if len(uncached) > BATCH_ROWS:  # It catches up with a long prompt over several steps.
             engine.forward(Feed(sequence, uncached[:BATCH_ROWS], 0))
             return []
-        for _ in range(count):
-            found.append(int(engine.forward(Feed(sequence, found[-1:] or uncached))[0, : self._vocabulary].argmax()))
-            if len(found) == 1 and sequence.rewind_reach < count - 1:
+        found: list[tuple[int, Acceptance]] = []
+        while not found or (len(found) < most and self._policy.goes_on(_chances(found))):
+            if len(found) == 1 and sequence.rewind_reach < most - 1:
                 sequence.snapshot()  # The state could not take back the draft tokens that it reads next.
+            start = time.perf_counter()
+            token, confidence = self._choose(engine, Feed(sequence, uncached))
+            if len(uncached) <= 2:
+                self._policy.record_drafting(time.perf_counter() - start)
+            found.append((token, self._policy.of_confidence(confidence)))
+            uncached = [token]
         return found
+
+    def _choose(self, engine: Engine, feed: Feed) -> Choice:
+        if self._trimmed and isinstance(engine, TrimmedEngine):
+            return self._trimmed.choose(engine.hidden_states(feed)[0])
+        return likeliest(engine.forward(feed)[0, : self._vocabulary])
+
+
+def _chances(found: list[tuple[int, Acceptance]]) -> list[float]:
+    return [acceptance.chance for _, acceptance in found]

@@ -3,6 +3,7 @@
 The scheduler has no thread of its own. The server runs it in one, and `Model` in the threads that wait for replies.
 """
 
+import time
 from collections import Counter
 
 import numpy as np
@@ -10,11 +11,13 @@ import numpy as np
 from taut.errors import TautError
 from taut.graph.executor import BATCH_ROWS
 from taut.lm.generate.admission import Admission, Stream
-from taut.lm.generate.drafts import SPECULATION_ROWS, Drafter, Speculation
+from taut.lm.generate.draft_policy import SPECULATION_ROWS, DraftPolicy
+from taut.lm.generate.drafts import Drafter, Speculation
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.generation import Client, Generation
 from taut.lm.generate.memory import Memory
 from taut.lm.generate.snapshots import prompt_end
+from taut.lm.generate.step_times import StepTimes
 from taut.lm.state.sequence import UNLIMITED, shared_length
 
 _SHARED_PREFILL_ROWS = 64  # A step that also decodes prefills only this many tokens, since the replies wait for it.
@@ -51,6 +54,8 @@ class Scheduler:
         self.engine, self.memory, self._speculation, self._isolated = engine, memory, speculation, isolated
         self._observer = observer or Observer()
         self.streams = Admission(memory, max_streams, self._observer.on_preemption)
+        self._times = StepTimes()
+        self._policy = DraftPolicy(self._times)
 
     def retire(self) -> None:
         """Remove the generations that have ended, and keep their sequences for later prompts."""
@@ -73,13 +78,27 @@ class Scheduler:
                     continue
             prefilling.append(stream)
         chunks = self._prefill_feeds(prefilling, bool(decoding)) if prefilling else {}
-        speculates = self._speculation.is_on and not chunks and len(decoding) <= _MOST_SPECULATING
-        feeds = {}
-        for stream in decoding:
-            feeds[stream] = self._decode_feed(stream, SPECULATION_ROWS // len(decoding) - 1 if speculates else 0)
-        feeds |= chunks
-        if not feeds:
-            return False
+        if chunks:
+            self._run({stream: self._decode_feed(stream, 0) for stream in decoding} | chunks)
+        elif decoding:
+            self._decode(decoding)
+        return bool(chunks or decoding)
+
+    def _decode(self, streams: list[Stream]) -> None:
+        """Run a step that prefills nothing, with as many draft tokens as pay, and learn from its time."""
+        speculates = self._speculation.is_on and len(streams) <= _MOST_SPECULATING
+        if speculates:
+            self._policy.begin_step(len(streams))
+        most_drafted = SPECULATION_ROWS // len(streams) - 1 if speculates else 0
+        feeds = {stream: self._decode_feed(stream, most_drafted) for stream in streams}
+        before, start = sum(len(stream.generation.tokens) for stream in streams), time.perf_counter()
+        self._run(feeds)
+        seconds = time.perf_counter() - start
+        self._times.record(sum(len(feed.tokens) for feed in feeds.values()), seconds)
+        if speculates:
+            self._policy.end_step(sum(len(stream.generation.tokens) for stream in streams) - before, seconds)
+
+    def _run(self, feeds: dict[Stream, Feed]) -> None:
         self.memory.make_room(lambda: sum(feed.sequence.growth_bytes(len(feed.tokens)) for feed in feeds.values()))
         logits, row = self.engine.forward(*feeds.values()), 0
         for stream, feed in feeds.items():
@@ -88,7 +107,6 @@ class Scheduler:
             except self._isolated as problem:
                 stream.generation.fail(problem)
             row += feed.wanted
-        return True
 
     def _find_prefix(self, stream: Stream) -> None:
         """Give the stream a sequence that holds as much of its prompt as is cached."""
@@ -157,7 +175,8 @@ class Scheduler:
         if most_drafted:
             most_drafted = min(most_drafted, generation.max_tokens - generation.generated - 1, sequence.draft_limit())
         if most_drafted > 0:
-            stream.drafter = stream.drafter or Drafter(self.engine.plan.vocabulary, self._speculation)
+            vocabulary = self.engine.plan.vocabulary
+            stream.drafter = stream.drafter or Drafter(vocabulary, self._speculation, self._policy, generation.tokens)
             self.memory.make_room_to_draft(min(len(generation.tokens), BATCH_ROWS))
             tokens += stream.drafter.propose(generation.tokens, most_drafted)
         return Feed(sequence, tokens, len(tokens))
@@ -170,6 +189,8 @@ class Scheduler:
             if generation.outcome or generation.tokens[position] != sequence.tokens[position]:
                 break
             generation.take(logits[row], position)
+            if stream.drafter:
+                stream.drafter.follow(generation.tokens[-1], logits[row])
         if length > before:
             sequence.rewind(len(generation.tokens) - 1)
         stream.snapshots.after_batch(sequence)
