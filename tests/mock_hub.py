@@ -81,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(404, X_Error_Code="RevisionNotFound")
         getattr(self, f"_{action or 'revision'}")(name, repository, rest, body)
 
-    do_GET = do_HEAD = do_POST = do_PUT = _answer  # noqa: N815
+    do_GET = do_HEAD = do_POST = do_PUT = _answer
 
     def _create(self, request):
         if request["organization"] != USER:

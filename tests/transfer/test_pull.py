@@ -6,10 +6,12 @@ import adapters
 import numpy as np
 import pytest
 import tiny
+import transformers
 from commands import command
 from gguf_files import contents, tiny_file, write
 
 import taut
+import taut.nn
 from taut.kernels.cpu import choose_cpu
 from taut.lm.compression.effort import EFFORTS
 from taut.recipes.catalogue import RECIPES
@@ -212,7 +214,7 @@ def test_a_taut_folder_is_copied_without_strays_or_a_second_copy(hub, compressed
     with pytest.raises(taut.InputError, match="already compressed, so --recipe lossless cannot apply"):
         pull("maker/small", LOSSLESS)
     hub.repositories["maker/small"].files["weights.safetensors"] += b" "
-    with pytest.raises(taut.ModelError, match="weights.safetensors"):
+    with pytest.raises(taut.ModelError, match=r"weights\.safetensors"):
         pull("small", {})
     assert np.array_equal(logits("small"), logits(compressed))
 
@@ -221,12 +223,23 @@ def test_a_gguf_file_keeps_its_values_and_leaves_no_copies(hub, tmp_path, own_ca
     (tmp_path / "files").mkdir()
     file = write(tmp_path / "files/tiny-Q4_0.gguf", *contents(tiny_file(tmp_path)[1]), lambda _: "Q4_0")
     hub.publish("maker/Tiny-GGUF", file.parent)
+    with pytest.raises(taut.InputError, match=r"already quantized.*Leave out --recipe t3"):
+        pull("maker/Tiny-GGUF:Q4_0", {"recipe": "t3"})
+    assert not hub.downloads
     assert pull("maker/Tiny-GGUF:Q4_0", {}).model.name == "tiny:q4_0"
     assert not files_in(own_cache) and not files_in(hub.cache)
     assert np.array_equal(logits("tiny"), logits(file))
     before = files_in(own_cache)
     assert pull(str(file), {}).model.name == "tiny-q4_0"
     assert files_in(own_cache) == before
+
+
+def test_a_model_that_the_engine_does_not_run_is_stored_for_pytorch(cli, hub, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    encoder = transformers.BertModel(transformers.BertConfig(vocab_size=tiny.VOCABULARY, **sizes))
+    hub.publish("maker/encoder", tiny.save(encoder, tmp_path / "encoder"))
+    assert "taut.nn.load('encoder')" in cli("pull", "maker/encoder", "--threads", 1).err
+    assert find_stored("encoder").recipe == "q8" and isinstance(taut.nn.load("encoder"), transformers.BertModel)
 
 
 def test_an_adapter_is_planned_by_its_base(hub, original, tmp_path):

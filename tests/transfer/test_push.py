@@ -110,6 +110,6 @@ def test_only_an_intact_taut_folder_is_pushed(hub, original, compressed, copy):
     with pytest.raises(taut.ModelError, match="neither a stored model nor a taut folder"):
         push(str(original), "ada/model")
     shutil.copy(original / "config.json", folder := copy(compressed))
-    with pytest.raises(taut.ModelError, match="config.json is damaged"):
+    with pytest.raises(taut.ModelError, match=r"config\.json is damaged"):
         push(str(folder), "ada/model")
     assert "ada/model" not in hub.repositories

@@ -82,6 +82,8 @@ def test_every_command_takes_a_stored_name(put, cli, compressed, tmp_path):
     cli("analyze", name, "--text", text, "--chunks", 1)
     cli("export", name, "--to", "hf", "-o", tmp_path / "exported")
     assert (tmp_path / "exported/model.safetensors").exists()
+    with pytest.raises(taut.InputError, match=f"`taut rm {name}`"):
+        cli("cache", "clear", name)
     for command in ("compress", "compare"):
         with pytest.raises(taut.ModelError, match=f"{name} is already compressed"):
             cli(command, name, "-o", tmp_path / "again")

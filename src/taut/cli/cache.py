@@ -11,24 +11,22 @@ from taut.cli.output import print_json
 from taut.errors import InputError
 from taut.lm.models.gguf import cache
 from taut.report.terminal import printable
+from taut.store.model_store import full_name
+from taut.store.store_changes import bytes_in
 from taut.store.work_folders import partial_folders
 
 app = typer.Typer(rich_markup_mode=None)
 
 
-def _bytes_in(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
 def _unfinished_bytes() -> int:
-    return sum(map(_bytes_in, partial_folders(cache.cache_folder())))
+    return bytes_in(*partial_folders(cache.cache_folder()))
 
 
 def _describe(entry: Path) -> dict[str, Any]:
     record = cache.read_record(entry)
     return {
         "id": entry.name,
-        "bytes": _bytes_in(entry),
+        "bytes": bytes_in(entry),
         "name": record.name if record else None,
         "source": record.paths[0] if record else None,
         "outdated": not record or not cache.is_current(record),
@@ -86,6 +84,8 @@ def clear(
     chosen = {} if names else found
     for name in names or ():
         named = {entry: each for entry, each in found.items() if {name, os.path.realpath(name)} & _names_of(entry)}
+        if not named and full_name(name):
+            raise InputError(f"{name} is a stored model, which has no copy in the cache. `taut rm {name}` removes it.")
         if not named:
             raise InputError(f"The cache has no copy of {name:.200}. `taut cache` lists those that it has.")
         chosen |= named

@@ -108,7 +108,7 @@ def pull(
     It first says how much disk, memory and time that will take. The same command resumes an interrupted pull, and
     updates a model whose source has changed.
     """
-    from taut.report.reports import report_from, report_rows
+    from taut.report.reports import ModuleReport, report_from, report_rows
     from taut.store.folder import read_manifest
     from taut.transfer.pull import pull as pull_model
 
@@ -147,6 +147,8 @@ def pull(
             f"\nThe original's {size_text(plan.original_bytes)} stay in the Hugging Face cache, for other sizes and "
             "for `taut eval --reference`.\nTo free them, see `hf cache ls` and `hf cache rm`."
         )
+    if isinstance(report, ModuleReport):
+        return note(f"\nUse it in Python: import taut.nn; model = taut.nn.load({stored.name!r})")
     note(f"\nTry it: taut run {stored.name}")
 
 

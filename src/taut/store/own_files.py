@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from taut.store.folder import CARD, MANIFEST, TOWERS, WEIGHTS, open_tensor_files, read_manifest
+from taut.store.folder import CARD, DRAFT_HEAD, MANIFEST, TOWERS, WEIGHTS, open_tensor_files, read_manifest
 from taut.store.hub_listing import file_sizes
 from taut.store.module_folder import CARRIED_PATTERNS
 from taut.store.text import read_object
@@ -30,6 +30,6 @@ def own_files(folder: Path, among: Iterable[str] | None = None) -> list[str]:
 
 
 def verify_folder(folder: Path) -> None:
-    """Check every file against the manifest, including the towers."""
+    """Check every file against the manifest, including those that loading checks only when it needs them."""
     manifest = read_manifest(folder)
-    open_tensor_files(folder, manifest, [name for name in (WEIGHTS, TOWERS) if name in manifest.files])
+    open_tensor_files(folder, manifest, [name for name in (WEIGHTS, TOWERS, DRAFT_HEAD) if name in manifest.files])

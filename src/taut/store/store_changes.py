@@ -12,10 +12,11 @@ from taut.errors import ModelError, OutputError
 from taut.store.folder import WEIGHTS, read_manifest
 from taut.store.model_store import LAYOUT_FILE, LAYOUT_FORMAT, LAYOUT_VERSION, check_layout, folder_of, store_folder
 from taut.store.replacing import finish_abandoned
-from taut.store.staging import explaining, staged_file
+from taut.store.staging import check_not_in_use, explaining, staged_file
 from taut.store.stored_names import folder_name, name_of_folder
 from taut.store.text import read_object
 from taut.store.work_folders import locked_folder, partial_folder, remove, remove_abandoned, resume_folder
+from taut.system.files import rename_folder
 
 _RECORDS, _UNFINISHED = ".pulls", ".unfinished"
 
@@ -110,11 +111,12 @@ def remove_model(name: str) -> int:
     with claimed(name):
         try:
             finish_abandoned(folder)
+            check_not_in_use(folder, folder.glob("*.safetensors"))
             freed = bytes_in(*_work_of(name)) + (0 if folder.is_symlink() else bytes_in(folder))
             remove_abandoned(folder.parent)
             if os.path.lexists(folder):
                 with partial_folder(folder) as doomed:  # A killed run then leaves no half of a model under the name.
-                    folder.rename(doomed / folder.name)
+                    rename_folder(folder, doomed / folder.name)
             _record_path(name).unlink(missing_ok=True)
         except OSError as problem:
             raise OutputError(

@@ -54,7 +54,7 @@ class Workload:
 
     def folder_bytes(self) -> int:
         contents, outline, choice = self.contents, self.outline, self.choice
-        if choice is None:
+        if choice is None or contents.is_narrow:
             return int(_KEPT_GROWTH * contents.nbytes) + contents.carried_bytes
         if isinstance(choice, Budget):
             most = choice.max_bytes(outline.weight_count) or outline.weight_count * _KL_BITS // 8
@@ -103,7 +103,7 @@ class Workload:
         widest, vocabulary = max(w.inputs for w in outline.linears), max(w.outputs for w in outline.linears)
         span = min(widest, getattr(next(iter(self.methods.values()), None), "span", 0) or widest)
         fitting = 4 * (2 * tokens * widest + 4 * widest * span) if tokens else 0
-        scoring = 0 if self._is_exact else 4 * 8 * _GRADIENT_TOKENS * vocabulary
+        scoring = 0 if self._is_exact else 4 * 4 * _GRADIENT_TOKENS * vocabulary
         sampling = (self._chunks + HELD_OUT_CHUNKS) * CHUNK_TOKENS * outline.cache_bytes_per_token
         gradients = 4 * _GRADIENT_TOKENS * (outline.values_per_token + 5 * vocabulary)
         peaks = [

@@ -52,11 +52,16 @@ class Contents:
     listing: Listing | None
     outline: Outline | None = None  # A taut folder needs none.
     carried_bytes: int = 0
-    is_quantized: bool = False  # Its matrices are kept as they are.
+    is_quantized: bool = False  # By default, its matrices are kept as they are.
 
     @property
     def nbytes(self) -> int:
         return sum(self.weight_files.values())
+
+    @property
+    def is_narrow(self) -> bool:
+        """Return whether its matrices have fewer than 8 bits, so that no recipe rounds them again."""
+        return bool(self.is_quantized and self.outline and self.nbytes < 0.95 * self.outline.weight_count)
 
     @property
     def is_cached(self) -> bool:

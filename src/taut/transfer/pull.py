@@ -195,10 +195,11 @@ def _check_options(origin: Origin, contents: Contents, options: Options) -> None
             f"{origin.name} is already compressed, so {_as_flags(options)} cannot apply. Leave that out, or pull its "
             "original."
         )
-    if contents.is_quantized and "fit" in options:
+    is_final = contents.kind == "gguf" and contents.is_narrow and str(options.get("recipe")).lower() != "lossless"
+    if (contents.is_quantized and "fit" in options) or (is_final and options.keys() & _CHOICES):
         raise InputError(
-            f"{origin.name} is already quantized, and taut does not round it again. Leave out --fit, or pull its "
-            "original."
+            f"{origin.name} is already quantized, and rounding it again would add to its error. Leave out "
+            f"{_as_flags(options, _CHOICES)}, or pull its original."
         )
 
 

@@ -60,7 +60,7 @@ def push(model: str, repository: str, *, private: bool = False, licence: str | N
     with _explaining(repository):
         outdated, is_private = _check_repository(api, repository, private=private)
         api.create_repo(repository, private=private, exist_ok=True)
-        operations = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(name, content) for name, content in files.items()),
             *(CommitOperationDelete(name) for name in outdated if name not in files),
         ]
