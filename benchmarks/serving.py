@@ -1,4 +1,4 @@
-"""Measure `taut serve` with concurrent requests, speculative decoding and a soak test. See docs/benchmarks.md."""
+"""Measure `taut serve`: concurrent requests, speculative decoding, pauses and a soak test. See docs/benchmarks.md."""
 
 import argparse
 import contextlib
@@ -8,6 +8,7 @@ import re
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -71,6 +72,16 @@ class Server:
         parts = [json.loads(line) for line in re.findall(r"(?m)^(?:data: )?(\{.*)$", text)]
         choices = [choice.get("delta", choice.get("message", choice)) for part in parts for choice in part["choices"]]
         return "".join(c.get("text", c.get("content", "")) for c in choices), parts[-1]["usage"]["completion_tokens"]
+
+    def arrivals(self, times: list[float], stop: threading.Event, **body: Any) -> None:
+        """Note when each piece of a streamed completion arrives, until told to stop."""
+        with self._ask("/v1/completions", {"temperature": 0, "stream": True} | body) as connection:
+            for line in connection.getresponse():
+                if stop.is_set():
+                    return
+                if line.startswith(b"data:"):
+                    times.append(time.perf_counter())
+        sys.exit("The stream ended before the prompt had been read.")
 
     def cut_off(self, seconds: float, **body: Any) -> None:
         with self._ask("/v1/completions", body):
@@ -149,6 +160,38 @@ def speculation(options: argparse.Namespace) -> None:
                 print(f"  {name}: {ratios_of(rates[name], rates['plain'])}")
 
 
+def pauses(options: argparse.Namespace) -> None:
+    """Time a long prompt alone and beside a stream, and find that stream's longest pause."""
+    random = np.random.default_rng(0)
+    with served(options, "--no-lookup", "--idle-seconds", 0) as server, ThreadPoolExecutor(1) as pool:
+
+        def read_prompt() -> tuple[float, float]:
+            start = time.perf_counter()
+            server.reply(prompt=random.integers(100, 20_000, options.prompt_tokens).tolist(), max_tokens=1)
+            return start, time.perf_counter()
+
+        for _ in range(options.rounds):
+            alone, times, stop = np.ptp(read_prompt()), list[float](), threading.Event()
+            story = {"prompt": "Once upon a time", "max_tokens": 3000, "ignore_eos": True, "logit_bias": {2: -100}}
+            stream = pool.submit(server.arrivals, times, stop, **story)
+            while len(times) < 60 and not stream.done():
+                time.sleep(0.1)
+            start, end = read_prompt()
+            while times[-1] < end + 2 and not stream.done():
+                time.sleep(0.1)
+            stop.set()
+            stream.result()
+            ends, gaps = np.array(times[1:]), np.diff(times)
+            is_during = (ends > start) & (ends - gaps < end)
+            usual = np.median(gaps[~is_during])
+            during, outside = gaps[is_during] / usual, gaps[~is_during] / usual
+            print(
+                f"usual gap {1000 * usual:.0f} ms (longest {outside.max():.1f}); beside the prompt: median "
+                f"{np.median(during):.1f} gaps, 99% {np.quantile(during, 0.99):.1f}, longest {during.max():.1f}; "
+                f"the prompt takes {(end - start) / alone:.2f} x its {alone:.1f} s alone"
+            )
+
+
 def soak(options: argparse.Namespace) -> None:
     """Send many mixed requests, and compare each reply with the one that the Python API generates on its own."""
     model, random, text = taut.load(options.folder), np.random.default_rng(0), options.text.read_text()[:200_000]
@@ -183,14 +226,14 @@ def soak(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (streams, speculation, soak)}
+    parts = {part.__name__: part for part in (streams, speculation, pauses, soak)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--text", type=Path, help="the text that the soak test takes its prompts from")
     parser.add_argument("--draft", help="also time this draft model")
     add_peer_options(parser)
-    for name, default in {"threads": 2, "rounds": 3, "requests": 2000}.items():
+    for name, default in {"threads": 2, "rounds": 3, "requests": 2000, "prompt-tokens": 4000}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     for part in options.parts:

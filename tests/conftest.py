@@ -25,6 +25,7 @@ from taut.fit import low_bit_activations
 from taut.kernels.cpu import Cpu, supported_tiers
 from taut.lm.compression.effort import EFFORTS
 from taut.lm.generate.draft_policy import DraftPolicy
+from taut.lm.generate.pacing import CHUNK_ROWS, Pace, Pacer
 from taut.lm.generate.step_times import StepTimes
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -98,11 +99,18 @@ def untimed_steps():
     Yield the methods that were replaced.
     """
     methods = [(StepTimes, "record"), (DraftPolicy, "record_drafting"), (DraftPolicy, "end_step")]
-    real = {(owner, name): getattr(owner, name) for owner, name in methods}
+    fixed = dict.fromkeys([*methods, (Pacer, "needs_gap")]) | {(Pacer, "choose"): Pace(CHUNK_ROWS)}
+    real = {(owner, name): getattr(owner, name) for owner, name in fixed}
     with pytest.MonkeyPatch.context() as patch:
-        for owner, name in methods:
-            patch.setattr(owner, name, lambda *_: None)
+        for (owner, name), result in fixed.items():
+            patch.setattr(owner, name, lambda *_, result=result: result)
         yield real
+
+
+@pytest.fixture
+def timed(untimed_steps, monkeypatch):
+    for (owner, name), method in untimed_steps.items():
+        monkeypatch.setattr(owner, name, method)
 
 
 @pytest.fixture

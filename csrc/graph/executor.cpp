@@ -2,6 +2,7 @@
 #include "graph/executor.h"
 
 #include <algorithm>
+#include <chrono>
 
 namespace taut {
 namespace {
@@ -14,15 +15,47 @@ void Executor::run(const Record& batch) {
     ThreadPool::Region region(device_.pool);
     read_batch(batch);
     for (const auto& state : states_) state->read_batch(batch, batch_);
-    working_.reserve(working_bytes(batch_.rows, region.threads()));
-    lay_out_memory(working_.as(), batch_.rows, region.threads());
+    int32_t* const paused = batch.optional_array<int32_t>("paused", 1);
+    const size_t bytes = working_bytes(batch_.rows, region.threads());
+    const auto sizes = std::array{size_t(batch_.rows), batch_.wanted.size(), bytes};
+    if (paused && *paused)
+        require(sliced_.next_phase && sliced_.sizes == sizes, "this is not the batch that was paused");
+    else if (paused)
+        sliced_.next_phase = 0, sliced_.rows = batch_.rows, sliced_.sizes = sizes;
+    Memory& working = paused ? sliced_.working : working_;
+    working.reserve(bytes);
+    lay_out_memory(working.as(), batch_.rows, region.threads());
     for (size_t index = 0; index < buffers_.size(); ++index) {
         Buffer& buffer = buffers_[index];
         if (!buffer.external) continue;
         size_t count = (buffer.holds_all_rows ? batch_.rows : batch_.wanted.size()) * buffer.width;
         buffer.rows = {batch.array<float>("buffer " + std::to_string(index), count), size_t(buffer.width)};
     }
-    run_phases(region);
+    if (paused)
+        *paused = run_slice(region, batch.number("seconds"));
+    else
+        run_phases(region);
+}
+
+// A phase is predicted to take as long for each row as it last did, or else as long as the longest so far.
+bool Executor::run_slice(ThreadPool::Region& region, double seconds) {
+    using Clock = std::chrono::steady_clock;
+    std::vector<double>& history = sliced_.row_seconds;
+    const size_t first = std::exchange(sliced_.next_phase, 0), rows = batch_.rows;
+    batch_.rows = sliced_.rows;
+    history.resize(phases_.size());
+    for (size_t index = first; index < phases_.size() && batch_.rows; ++index) {
+        const double predicted = rows * (history[index] ? history[index] : std::ranges::max(history));
+        if (index > first && predicted > seconds) {
+            sliced_.next_phase = index, sliced_.rows = batch_.rows;
+            return true;
+        }
+        const auto start = Clock::now();
+        phases_[index](region);
+        const double taken = std::chrono::duration<double>(Clock::now() - start).count();
+        history[index] = taken / rows, seconds -= taken;
+    }
+    return false;
 }
 
 void Executor::run_phases(ThreadPool::Region& region) {

@@ -66,6 +66,8 @@ class Executor final : public Program {
     Executor(Device& device, std::span<const Record> program);
     Executor(const Executor&) = delete;
 
+    // A batch that has the flag "paused" runs for about its "seconds", and sets the flag if it has not finished. Given
+    // again, it goes on from there. Other batches may run in between, and may move the KV cache.
     void run(const Record& batch) override;
     void map(std::span<const float> input, std::span<float> output, std::span<const float> bias,
              Memory& working) override;
@@ -114,6 +116,15 @@ class Executor final : public Program {
         Rows rows{};
     };
 
+    // Holds what a paused batch needs to go on.
+    struct Sliced {
+        Memory working;
+        std::array<size_t, 3> sizes{};
+        size_t next_phase = 0;
+        int rows = 0;
+        std::vector<double> row_seconds;
+    };
+
     std::vector<View> all_views(const Record&);
     void add_step(const Record&);
     void add_row_step(const Record&, ReadRowStep);
@@ -125,6 +136,8 @@ class Executor final : public Program {
     // Returns the bytes that the layout takes.
     size_t lay_out_memory(uint8_t* start, size_t rows, size_t threads);
     void run_phases(ThreadPool::Region&);
+    // Returns whether phases are left.
+    bool run_slice(ThreadPool::Region&, double seconds);
     void add_bias(ThreadPool::Region&, const float* bias);
 
     Device& device_;
@@ -137,6 +150,7 @@ class Executor final : public Program {
     RowFunction add_bias_;
 
     Memory working_;
+    Sliced sliced_;
     Batch batch_;
     Rows scratch_{};
 };

@@ -18,12 +18,6 @@ from taut.lm.generate.step_times import StepTimes
 from taut.lm.models.source import open_source
 
 
-@pytest.fixture
-def timed(untimed_steps, monkeypatch):
-    for (owner, name), method in untimed_steps.items():
-        monkeypatch.setattr(owner, name, method)
-
-
 def simulate(row_cost, draft_cost, *, length=None, honesty=1.0, tokens=1500):
     """Return the speed-up on a machine with these costs, with a fixed draft length or with the policy's."""
     random, times = np.random.default_rng(0), StepTimes()

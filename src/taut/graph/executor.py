@@ -1,6 +1,6 @@
 """Run a lowered program on a device, one ragged batch at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,14 @@ class Segment:
     wanted: int  # Output is computed for this many of the last tokens.
     long_context: bool = False  # The Angles step uses its long frequencies.
     state: dict[str, np.ndarray] = field(default_factory=dict)  # These arrays say where the sequence's state lies.
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """A sliced batch pauses about every `seconds`, so that `between` can run batches of other sequences."""
+
+    seconds: float
+    between: Callable[[], None]
 
 
 def batch_size(rows: int) -> int:
@@ -60,10 +68,11 @@ class Executor:
         inputs: Sequence[np.ndarray],
         outputs: Sequence[np.ndarray],
         memory: Mapping[str, Any],
+        slicing: Slicing | None = None,
     ) -> None:
         """Run one batch. An input has a row for each token, and an output one for each wanted token.
 
-        `memory` names what the steps with state write, such as the pages of a KV cache.
+        `memory` names what the steps with state write, such as the pages of a KV cache. Only a CPU takes `slicing`.
         """
         tokens: list[int] = []
         positions: list[int] = []
@@ -79,7 +88,13 @@ class Executor:
         listed = {"tokens": tokens, "positions": positions, "wanted": wanted, "sequences": sequences}
         arrays |= {name: np.array(numbers, np.int32) for name, numbers in listed.items()}
         results = {f"buffer {number}": array for number, array in enumerate(outputs, len(inputs))}
-        self._run(Record("batch", {"rows": len(tokens)}, arrays, {**results, **memory}))
+        numbers: dict[str, float] = {"rows": len(tokens)}
+        if slicing:
+            numbers["seconds"], results["paused"] = slicing.seconds, np.zeros(1, np.int32)
+        self._run(Record("batch", numbers, arrays, {**results, **memory}))
+        while slicing and results["paused"][0]:
+            slicing.between()
+            self._run(Record("batch", numbers, arrays, {**results, **memory}))
 
     def map(
         self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], ids: Sequence[int] | None = None

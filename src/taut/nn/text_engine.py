@@ -129,6 +129,10 @@ class TransformersEngine(Engine):
         limits = [limit for key in _CONTEXT_KEYS if type(limit := getattr(config, key, None)) is int and limit > 0]
         self.plan = _Outline(next(iter(limits), _OPEN_CONTEXT), self._probe())
 
+    @property
+    def can_slice(self) -> bool:
+        return False
+
     def _probe(self) -> int:
         """Run a few tokens to see what kind of cache the model makes, and return the size of its vocabulary."""
         cache, state = self._cache, TransformersState(self._cache)

@@ -91,6 +91,12 @@ class Admission:
                 self._fit_waiting()
             return self.running
 
+    def has_room(self) -> bool:
+        """Say whether the running streams may take another step without a new choice of the batch."""
+        with self.lock:
+            waiting = sum(self._claim(stream, 0) for stream in self.waiting if stream.sequence)
+            return self._claimed() + waiting <= self._memory.limit
+
     def _admit_waiting(self) -> None:
         while newcomer := next(filter(self._make_place_for, self._next_in_line()), None):
             self.waiting.remove(newcomer)

@@ -1,13 +1,15 @@
 """Feed the tokens of many sequences to a model: split them into batches, and keep each sequence's state in step."""
 
+import contextlib
 from collections import abc
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from taut.graph.attention import Attend
-from taut.graph.executor import Executor, Segment, batch_size
+from taut.graph.executor import Executor, Segment, Slicing, batch_size
 from taut.graph.lowering import with_selection
 from taut.graph.plan import Plan
 from taut.graph.steps import Step
@@ -41,6 +43,8 @@ class StepRunner:
     Any thread may call it. Without a `kv`, attention keeps every token at 16 bits. Recurrent steps get their cache by
     themselves.
     """
+
+    _slicing: Slicing | None = None
 
     def __init__(
         self,
@@ -82,6 +86,26 @@ class StepRunner:
         for cache in self._caches:
             cache.trim()
 
+    @property
+    def can_slice(self) -> bool:
+        return not self.device.is_gpu
+
+    @contextlib.contextmanager
+    def slicing(self, slicing: Slicing | None) -> abc.Iterator[None]:
+        """Slice the batches that this thread runs within the context."""
+        with self.kv.pool.lock:
+            outer, self._slicing = self._slicing, slicing
+            try:
+                yield
+            finally:
+                self._slicing = outer
+
+    def _between_slices(self, between: abc.Callable[[], None], memory: dict[str, Any]) -> None:
+        del memory["pages"]  # The arena cannot grow in place while a view of it exists.
+        with self.slicing(None):
+            between()
+        memory["pages"] = self.kv.pool.memory
+
     def run(self, feeds: abc.Sequence[Feed], inputs: abc.Sequence[np.ndarray], outputs: list[np.ndarray]) -> None:
         """Append each feed to its sequence. An input has a row for each token, and an output for each wanted one."""
         row = written = 0
@@ -102,7 +126,9 @@ class StepRunner:
         with self.kv.pool.lock:  # It keeps other threads from moving a cache's memory, and from running a batch.
             for cache in self._caches:
                 cache.before_batch(rows, memory)
-            self._executor.run(segments, inputs, outputs, memory)
+            if slicing := self._slicing:
+                slicing = Slicing(slicing.seconds, partial(self._between_slices, slicing.between, memory))
+            self._executor.run(segments, inputs, outputs, memory, slicing)
             for feed in feeds:
                 feed.sequence.extend(feed.tokens)
             for cache in self._caches:

@@ -3,24 +3,25 @@
 The scheduler has no thread of its own. The server runs it in one, and `Model` in the threads that wait for replies.
 """
 
+import contextlib
 import time
 from collections import Counter
 
 import numpy as np
 
 from taut.errors import TautError
-from taut.graph.executor import BATCH_ROWS
+from taut.graph.executor import BATCH_ROWS, Slicing
 from taut.lm.generate.admission import Admission, Stream
 from taut.lm.generate.draft_policy import SPECULATION_ROWS, DraftPolicy
 from taut.lm.generate.drafts import Drafter, Speculation
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.generation import Client, Generation
 from taut.lm.generate.memory import Memory
+from taut.lm.generate.pacing import CHUNK_ROWS, Pace, Pacer
 from taut.lm.generate.snapshots import prompt_end
 from taut.lm.generate.step_times import StepTimes
 from taut.lm.state.sequence import UNLIMITED, shared_length
 
-_SHARED_PREFILL_ROWS = 64  # A step that also decodes prefills only this many tokens, since the replies wait for it.
 _MOST_SPECULATING = 4  # Larger batches get no draft tokens.
 
 
@@ -55,7 +56,7 @@ class Scheduler:
         self._observer = observer or Observer()
         self.streams = Admission(memory, max_streams, self._observer.on_preemption)
         self._times = StepTimes()
-        self._policy = DraftPolicy(self._times)
+        self._policy, self._pacer = DraftPolicy(self._times), Pacer(can_slice=engine.can_slice)
 
     def retire(self) -> None:
         """Remove the generations that have ended, and keep their sequences for later prompts."""
@@ -71,22 +72,48 @@ class Scheduler:
         """Run one batch, and give each generation its logits. Return whether there was anything to run."""
         decoding, prefilling = [], []
         for stream in self.streams.choose_batch():
-            if stream.sequence and stream.has_started and not stream.restoring:
-                stream.sequence.expect(len(stream.generation.tokens))
-                if stream.uncached == 1:
-                    decoding.append(stream)
-                    continue
-            prefilling.append(stream)
-        chunks = self._prefill_feeds(prefilling, bool(decoding)) if prefilling else {}
-        if chunks:
-            self._run({stream: self._decode_feed(stream, 0) for stream in decoding} | chunks)
+            (decoding if _is_decoding(stream) else prefilling).append(stream)
+        if not prefilling:
+            if decoding:
+                self._decode(decoding, may_speculate=True)
+            return bool(decoding)
+        fresh, pace = self._find_prefixes(prefilling), Pace(CHUNK_ROWS if decoding else BATCH_ROWS)
+        if any(stream.generation.client.wants_pieces for stream in decoding):
+            if self._pacer.needs_gap(len(decoding)):
+                self._decode(decoding)
+                return True
+            pace = self._pacer.choose(max(len(own.generation.tokens) - own.uncached for own in prefilling))
+        if chunks := self._prefill_feeds(prefilling, fresh, pace.rows):
+            self._prefill(chunks, decoding, pace.slice_seconds)
         elif decoding:
-            self._decode(decoding)
+            self._decode(decoding, may_speculate=True)
         return bool(chunks or decoding)
 
-    def _decode(self, streams: list[Stream]) -> None:
-        """Run a step that prefills nothing, with as many draft tokens as pay, and learn from its time."""
-        speculates = self._speculation.is_on and len(streams) <= _MOST_SPECULATING
+    def _prefill(self, chunks: dict[Stream, Feed], decoding: list[Stream], slice_seconds: float | None) -> None:
+        """Run chunks of prompts. The replies decode in the same batch, or else between its slices and after it."""
+        depth = max(len(feed.sequence.tokens) + len(feed.tokens) for feed in chunks.values())
+        start, decoding_seconds = time.perf_counter(), 0.0
+
+        def decode_between() -> None:
+            nonlocal decoding_seconds
+            ready = [stream for stream in decoding if _goes_on(stream.generation) and _is_decoding(stream)]
+            if ready and self.streams.has_room():
+                decoding_seconds += self._decode(ready)
+
+        if slice_seconds is None:
+            self._run({stream: self._decode_feed(stream, 0) for stream in decoding} | chunks)
+        else:
+            self._run(chunks, Slicing(slice_seconds, decode_between))
+            decode_between()
+        rows, seconds = (
+            sum(len(feed.tokens) for feed in chunks.values()),
+            time.perf_counter() - start - decoding_seconds,
+        )
+        self._pacer.record_prefill(rows, depth, seconds, replies=len(decoding) if slice_seconds is None else 0)
+
+    def _decode(self, streams: list[Stream], *, may_speculate: bool = False) -> float:
+        """Run a step that prefills nothing, with as many draft tokens as pay. Record and return its seconds."""
+        speculates = may_speculate and self._speculation.is_on and len(streams) <= _MOST_SPECULATING
         if speculates:
             self._policy.begin_step(len(streams))
         most_drafted = SPECULATION_ROWS // len(streams) - 1 if speculates else 0
@@ -94,13 +121,17 @@ class Scheduler:
         before, start = sum(len(stream.generation.tokens) for stream in streams), time.perf_counter()
         self._run(feeds)
         seconds = time.perf_counter() - start
-        self._times.record(sum(len(feed.tokens) for feed in feeds.values()), seconds)
+        self._times.record(rows := sum(len(feed.tokens) for feed in feeds.values()), seconds)
+        if rows == len(streams):
+            self._pacer.record_gap(rows, seconds)
         if speculates:
             self._policy.end_step(sum(len(stream.generation.tokens) for stream in streams) - before, seconds)
+        return seconds
 
-    def _run(self, feeds: dict[Stream, Feed]) -> None:
+    def _run(self, feeds: dict[Stream, Feed], slicing: Slicing | None = None) -> None:
         self.memory.make_room(lambda: sum(feed.sequence.growth_bytes(len(feed.tokens)) for feed in feeds.values()))
-        logits, row = self.engine.forward(*feeds.values()), 0
+        with self.engine.slicing(slicing) if slicing else contextlib.nullcontext():
+            logits, row = self.engine.forward(*feeds.values()), 0
         for stream, feed in feeds.items():
             try:
                 self._deliver(stream, feed, logits, row)
@@ -119,20 +150,23 @@ class Scheduler:
         stream.sequence.prompt_length = len(generation.prompt)
         stream.snapshots.add_parting(shared)
 
-    def _prefill_feeds(self, streams: list[Stream], is_decoding: bool) -> dict[Stream, Feed]:
-        """Prefill long prompts one at a time, so that the next can share their cache. Short ones go beside them."""
+    def _find_prefixes(self, streams: list[Stream]) -> list[Stream]:
+        """Give a sequence to each stream that has none, and return those streams."""
         fresh = [stream for stream in streams if stream.sequence is None]
         for stream in fresh:
             self._find_prefix(stream)
             if stream.sequence and stream.sequence.needs_snapshots:
                 for earlier in streams[: streams.index(stream)]:
                     earlier.snapshots.add_parting(shared_length(earlier.prompt, stream.prompt))
+        return fresh
+
+    def _prefill_feeds(self, streams: list[Stream], fresh: list[Stream], room: int) -> dict[Stream, Feed]:
+        """Prefill long prompts one at a time, so that the next can share their cache. Short ones go beside them."""
         short = [stream for stream in streams if stream.uncached <= BATCH_ROWS]
         all_long = [stream for stream in streams if stream.uncached > BATCH_ROWS]
         long = all_long[:1]
         short += _second_long_prompt(all_long)
-        room, feeds = _SHARED_PREFILL_ROWS if is_decoding else BATCH_ROWS, {}
-        kept_for_long = room // 2 if long else 0
+        feeds, kept_for_long = {}, room // 2 if long else 0
         for stream in short + long:
             rows = room if stream in long else room - kept_for_long
             if rows <= 0 or not stream.sequence:
@@ -195,6 +229,17 @@ class Scheduler:
             sequence.rewind(len(generation.tokens) - 1)
         stream.snapshots.after_batch(sequence)
         self._observer.on_logits(stream, len(generation.tokens) - before, max(0, length - before))
+
+
+def _is_decoding(stream: Stream) -> bool:
+    if not (stream.sequence and stream.has_started) or stream.restoring:
+        return False
+    stream.sequence.expect(len(stream.generation.tokens))
+    return stream.uncached == 1
+
+
+def _goes_on(generation: Generation) -> bool:
+    return not (generation.outcome or generation.cancelled or generation.client.is_behind)
 
 
 def _second_long_prompt(long: list[Stream]) -> list[Stream]:
