@@ -191,7 +191,8 @@ def test_an_interrupted_pull_is_listed_and_resumes_or_is_removed(cli, hub, store
             pull(NAME, LOSSLESS, name=name, drop_original=True, progress=interrupt)
     listed = json.loads(cli("list", "--json").out)
     assert (listed["models"], [own["name"] for own in listed["unfinished"]]) == ([], ["dropped", "resumed"])
-    pull(NAME, LOSSLESS, name="resumed", drop_original=True, progress=lambda _, share: shares.append(share))
+    plan = pull(NAME, LOSSLESS, name="resumed", progress=lambda _, share: shares.append(share)).plan
+    assert plan.download_bytes == 0 and not files_in(hub.cache)
     assert shares[0] > 0.5 and hub.downloads.count(WEIGHTS) == 2
     cli("rm", "dropped", "resumed")
     assert [path.name for path in files_in(store)] == [".store.json"]

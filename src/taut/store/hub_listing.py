@@ -19,11 +19,11 @@ class Listing:
     sizes: dict[str, int]
     is_online: bool = True  # Otherwise the Hub did not answer, and these are the files that were downloaded before.
 
-    def cached(self, file: str) -> Path | None:
-        """Return the file's path in the user's own Hugging Face cache, if it is there."""
+    def cached(self, file: str, cache: Path | None = None) -> Path | None:
+        """Return the file's path in `cache`, or by default in the user's own Hugging Face cache, if it is there."""
         from huggingface_hub import try_to_load_from_cache
 
-        found = try_to_load_from_cache(self.repository, file, revision=self.commit)
+        found = try_to_load_from_cache(self.repository, file, cache, self.commit)
         return Path(found) if isinstance(found, str) else None
 
     def shapes(self, file: str) -> dict[str, list[int]]:

@@ -63,6 +63,11 @@ def _work_of(name: str) -> tuple[Path, Path]:
     return store_folder() / _UNFINISHED / folder_name(name), resume_folder(folder_of(name))
 
 
+def download_folder(name: str) -> Path:
+    """Return the folder that `claimed` yields. An interrupted pull may have left downloads there."""
+    return _work_of(name)[0]
+
+
 def bytes_in(*folders: Path) -> int:
     total = 0
     for path in (path for folder in folders for path in folder.rglob("*")):

@@ -73,16 +73,16 @@ class Workload:
         return int(self.outline.weight_count * (DRAFT.bits + 0.25) / 8)
 
     @property
-    def _is_exact(self) -> bool:
+    def is_exact(self) -> bool:
         return self.choice is None or self.main_method.is_exact
 
     @property
     def _writes_text(self) -> bool:
-        return not self._is_exact and self.effort.writes_text and fits_in_memory(self._draft_bytes)
+        return not self.is_exact and self.effort.writes_text and fits_in_memory(self._draft_bytes)
 
     @property
     def _chunks(self) -> int:
-        if self._is_exact or not self.main_method.needs_inputs:
+        if self.is_exact or not self.main_method.needs_inputs:
             return 0
         return self.effort.sampled_chunks if self._writes_text else self.effort.file_chunks
 
@@ -103,7 +103,7 @@ class Workload:
         widest, vocabulary = max(w.inputs for w in outline.linears), max(w.outputs for w in outline.linears)
         span = min(widest, getattr(next(iter(self.methods.values()), None), "span", 0) or widest)
         fitting = 4 * (2 * tokens * widest + 4 * widest * span) if tokens else 0
-        scoring = 0 if self._is_exact else 4 * 4 * _GRADIENT_TOKENS * vocabulary
+        scoring = 0 if self.is_exact else 4 * 4 * _GRADIENT_TOKENS * vocabulary
         sampling = (self._chunks + HELD_OUT_CHUNKS) * CHUNK_TOKENS * outline.cache_bytes_per_token
         gradients = 4 * _GRADIENT_TOKENS * (outline.values_per_token + 5 * vocabulary)
         peaks = [
@@ -118,7 +118,7 @@ class Workload:
     def seconds(self, rates: Rates) -> dict[str, float]:
         """Return the time of each stage, under the name that its progress bar has."""
         costs, stages = _Costs(self.outline, rates), dict[str, float]()
-        if self._is_exact:
+        if self.is_exact:
             repacking = 12 * self.outline.weight_count / rates.elements
             return {"Compressing": repacking, "Measuring": costs.forward(_SPEED_TEST_TOKENS)}
         tokens, scored = self._chunks * CHUNK_TOKENS, _SCORED_CHUNKS * CHUNK_TOKENS

@@ -15,7 +15,7 @@ from taut.recipes.catalogue import DEFAULT_RECIPE, RECIPES
 from taut.recipes.choice import Budget, Choice
 from taut.sizes import size_text
 from taut.store.model_store import store_folder
-from taut.store.store_changes import unfinished_pulls
+from taut.store.store_changes import download_folder, unfinished_pulls
 from taut.system import machine
 from taut.transfer.estimate import Workload, running_bytes
 from taut.transfer.origins import Contents, Origin
@@ -109,6 +109,8 @@ def make_plan(
     needs[store_folder() if drops_download else Path(constants.HF_HUB_CACHE)] += sum(missing.values())
     needs[cache_folder()] += contents.nbytes if contents.kind == "gguf" else 0
     _check_disks(origin.name, needs)
+    if listing and drops_download:
+        missing = {file: size for file, size in missing.items() if not listing.cached(file, download_folder(name))}
 
     rates = measure_rates(device.host, work.main_method) if work else None
     quick = work and replace(work, effort=EFFORTS["quick"])
@@ -117,12 +119,12 @@ def make_plan(
         name=name,
         source=origin.name,
         recipe=work.choice.name if work and work.choice else None,
-        effort=work.effort.name if work and work.choice and contents.kind != "module" else None,
+        effort=work.effort.name if work and not work.is_exact and contents.kind != "module" else None,
         chosen_for_memory=chosen_for_memory,
         folder_bytes=size,
         download_bytes=sum(missing.values()),
         original_bytes=contents.nbytes,
-        original_kept_in=constants.HF_HUB_CACHE if listing and not (missing and drops_download) else None,
+        original_kept_in=constants.HF_HUB_CACHE if listing and not drops_download else None,
         disk_bytes=max(0, needs.total()),
         free_disk_bytes=shutil.disk_usage(_existing(store_folder())).free,
         compress_memory_bytes=max(least, min(most, available)),

@@ -24,7 +24,7 @@ from taut.store.gguf_names import whole_name
 from taut.store.model_store import StoredModel, folder_of, full_name, summarize
 from taut.store.own_files import own_files, verify_folder
 from taut.store.staging import staged_folder
-from taut.store.store_changes import PullRecord, claimed, read_record, write_record
+from taut.store.store_changes import PullRecord, bytes_in, claimed, download_folder, read_record, write_record
 from taut.store.stored_names import check_name, name_from
 from taut.transfer.origins import Contents, Origin, examine, find_origin, has_gguf, without_tag
 from taut.transfer.planning import PullPlan, choose_workload, make_plan
@@ -77,8 +77,9 @@ def pull(
     effort = read_effort(options.get("effort", DEFAULT_EFFORT))
     work = choose_workload(origin, contents, given, effort, fit="fit" in options) if contents.outline else None
     for_memory = bool(work and not given and ("fit" in options or isinstance(work.choice, Budget)))
-    # What is only copied or repacked would otherwise be on the disk twice.
-    drops = not contents.is_cached and (drop_original or not (work and work.choice))
+    # What is only copied or repacked would otherwise be on the disk twice. A resumed pull keeps its downloads.
+    wants_drop = drop_original or not (work and work.choice) or bytes_in(download_folder(name)) > 0
+    drops = wants_drop and not contents.is_cached
     if drop_original and not drops:
         problem = f"{origin.name} was on this machine already, so --drop-original leaves it there."
         warnings.warn(problem, TautWarning, stacklevel=2)
