@@ -8,15 +8,19 @@ import tiny_hybrids
 
 import taut
 from taut.kernels.cpu import choose_cpu
+from taut.kernels.device import PAGE_SLOTS
 from taut.lm.generate.cache_settings import open_engine, open_offloading, read_settings
 from taut.lm.generate.drafts import Speculation
 from taut.lm.generate.engine import Feed
 from taut.lm.generate.generation import Client, Generation
+from taut.lm.generate.head_engine import HeadEngine
 from taut.lm.generate.memory import CappedMemory, Memory
 from taut.lm.generate.prefix_cache import PrefixCache
 from taut.lm.generate.reply_parser import ReplyParser
 from taut.lm.generate.sampling import Sampler, Sampling
 from taut.lm.generate.scheduler import Observer, Scheduler
+from taut.lm.generate.snapshots import LEAST_GAIN, MOST_SNAPSHOTS, PROMPT_MARGIN
+from taut.lm.models.draft_head import open_draft_head
 from taut.lm.models.source import open_source
 from taut.lm.text.prompts import Prompts
 from taut.lm.text.reply import ReplyText, StopStrings
@@ -75,8 +79,11 @@ class Recording(Generation):
 class Rig(Observer):
     """With a `limit` this has the server's memory policy, and otherwise that of `Model`."""
 
-    def __init__(self, folder, *cache, limit=None, store=None, lookup=False, draft=None, max_streams=8):
+    def __init__(self, folder, *cache, limit=None, store=None, lookup=False, draft=None, max_streams=8, head=False):
         source, self.engine = open_source(folder), engine_of(folder, *cache)
+        if head:
+            parts = source.plan, source.weights, self.engine.device, self.engine.kv
+            self.engine = HeadEngine(*parts, head=open_draft_head(source))
         self._reference = keeping_every_page(engine_of(folder, *cache))
         self._tokenizer = Prompts(source).tokenizer
         settings = read_settings(self.engine.kv.layout.encoding, None, None, store)
@@ -142,3 +149,29 @@ class Rig(Observer):
     def check(self, generation):
         assert generation.outcome == "length" or generation.cancelled
         assert not generation.generated or np.array_equal(generation.logits, self.fresh_logits(generation))
+
+
+def random_traffic(rig, random):
+    """Send prompts that continue, repeat or edit earlier ones, and cancel some.
+
+    Return the replies, each with the tokens that it should reuse if nothing was dropped for lack of memory.
+    """
+    replies = {}
+    while len(replies) < 14:
+        recent, prompt, reusable = [*replies][-4:], [], 0
+        if recent and random.random() < 0.8:
+            earlier = recent[random.integers(len(recent))]
+            asked, whole = len(earlier.prompt), len(earlier.tokens)
+            cut = min(600, random.choice([whole, asked, max(0, asked - 4), random.integers(whole)]))
+            prompt = earlier.tokens[:cut]
+            if earlier.outcome and cut >= asked - 4:
+                reusable = asked - PROMPT_MARGIN - LEAST_GAIN - PAGE_SLOTS * rig.engine.kv.layout.packs
+        prompt += random_tokens(random, random.choice([0, 1, 20, 70, 300]) if prompt else random.integers(1, 500))
+        replies[rig.submit(prompt[:700], int(random.choice([1, 10, 40, 200])), len(replies))] = reusable
+        for _ in range(random.choice([0, 1, 4, 30])):
+            rig.step()
+            assert all(len(sequence.snapshots) <= MOST_SNAPSHOTS for sequence in rig.prefixes.begun)
+        if recent and random.random() < 0.2:
+            recent[random.integers(len(recent))].cancelled = True
+    rig.finish()
+    return replies

@@ -72,8 +72,9 @@ class Headed:
         for model in (self.model, self.layers):
             for name, parameter in model.named_parameters():
                 if name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj")):
-                    parameter *= 0.1
+                    parameter *= 0.03
         self.model.get_input_embeddings().weight.mul_(8)
+        self.model.lm_head.weight.mul_(5)  # A sampled token is then often the likeliest.
         self.model.lm_head.weight[: tiny.END_OF_TURN + 1] = 0  # Replies do not end early.
         self.joining = torch.eye(len(self.joining), 2 * len(self.joining)) + 0.05 * self.joining
         self.enorm.weight.copy_(torch.full_like(self.enorm.weight, float(not self.family.startswith("qwen"))))

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from scheduling import FORGETFUL, Rig, engine_of, random_tokens, save_forgetful
+from scheduling import FORGETFUL, Rig, engine_of, random_tokens, random_traffic, save_forgetful
 
 from taut.graph.executor import BATCH_ROWS
-from taut.kernels.device import PAGE_SLOTS
 from taut.lm.generate.generation import Client
 from taut.lm.generate.snapshots import LEAST_GAIN, MOST_SNAPSHOTS, PROMPT_MARGIN
 
@@ -126,32 +125,6 @@ def test_a_preempted_reply_goes_on_with_the_same_logits(folder):
 
 
 CACHES = [("f16",), ("q4",), ("q8", 300, "rocketkv"), ("f16", 200, "fastgen")]
-
-
-def random_traffic(rig, random):
-    """Send prompts that continue, repeat or edit earlier ones, and cancel some.
-
-    Return the replies, each with the tokens that it should reuse if nothing was dropped for lack of memory.
-    """
-    replies = {}
-    while len(replies) < 14:
-        recent, prompt, reusable = [*replies][-4:], [], 0
-        if recent and random.random() < 0.8:
-            earlier = recent[random.integers(len(recent))]
-            asked, whole = len(earlier.prompt), len(earlier.tokens)
-            cut = min(600, random.choice([whole, asked, max(0, asked - 4), random.integers(whole)]))
-            prompt = earlier.tokens[:cut]
-            if earlier.outcome and cut >= asked - 4:
-                reusable = asked - PROMPT_MARGIN - LEAST_GAIN - PAGE_SLOTS * rig.engine.kv.layout.packs
-        prompt += random_tokens(random, random.choice([0, 1, 20, 70, 300]) if prompt else random.integers(1, 500))
-        replies[rig.submit(prompt[:700], int(random.choice([1, 10, 40, 200])), len(replies))] = reusable
-        for _ in range(random.choice([0, 1, 4, 30])):
-            rig.step()
-            assert all(len(sequence.snapshots) <= MOST_SNAPSHOTS for sequence in rig.prefixes.begun)
-        if recent and random.random() < 0.2:
-            recent[random.integers(len(recent))].cancelled = True
-    rig.finish()
-    return replies
 
 
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n not in (1, 2, 4))) for n in range(15)])

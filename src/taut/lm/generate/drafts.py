@@ -1,4 +1,4 @@
-"""Propose draft tokens for speculative decoding, by prompt lookup or with a draft model.
+"""Propose draft tokens for speculative decoding, by prompt lookup, with a draft model or with the model's own head.
 
 The model scores all draft tokens in one step, and each token is then sampled from its own logits, just as without them.
 A draft token only decides whether the next row of logits can be used. So a reply is the same for any seed and
@@ -17,9 +17,10 @@ from taut.graph.plan import Plan
 from taut.graph.steps import Project
 from taut.graph.weights import Weights
 from taut.kernels.device import Device
-from taut.lm.generate.draft_policy import MATCH_LENGTHS, Acceptance, DraftPolicy
+from taut.lm.generate.draft_policy import MATCH_LENGTHS, SPECULATION_ROWS, Acceptance, DraftPolicy
 from taut.lm.generate.draft_vocabulary import Choice, DraftOutput, DraftVocabulary, likeliest
 from taut.lm.generate.engine import Engine, Feed, StepRunner
+from taut.lm.generate.head_engine import HeadEngine, HeadState
 from taut.lm.models.source import Source
 from taut.lm.state.sequence import Sequence
 from taut.lm.text.prompts import Prompts
@@ -27,7 +28,7 @@ from taut.lm.text.prompts import Prompts
 
 @dataclass(frozen=True)
 class Speculation:
-    """This says where draft tokens come from."""
+    """This says where draft tokens come from, besides the head of a `HeadEngine`."""
 
     lookup: bool = False
     draft: Engine | None = None
@@ -75,16 +76,19 @@ def open_draft(draft: Source, target: Source, device: Device) -> Engine:
 class Drafter:
     """A drafter proposes the draft tokens of one reply."""
 
-    def __init__(self, vocabulary: int, speculation: Speculation, policy: DraftPolicy, prompt: list[int]) -> None:
-        self._vocabulary, self._lookup, self._engine = vocabulary, speculation.lookup, speculation.draft
-        self._policy = policy
+    def __init__(
+        self, model: Engine, sequence: Sequence, speculation: Speculation, policy: DraftPolicy, prompt: list[int]
+    ) -> None:
+        """`sequence` is the reply's in the main `model`."""
+        self._vocabulary, self._lookup, self._engine = model.plan.vocabulary, speculation.lookup, speculation.draft
+        self._head = model if isinstance(model, HeadEngine) and not self._engine else None
+        self._policy, self._main_sequence = policy, sequence
         self._text = ""  # Each token is one character, so that `rfind` can do the search.
         self._sequence: Sequence | None = None
         self._confirmed = 0  # This many tokens of the draft model's sequence are known to be right.
         self._found: list[tuple[int, Acceptance]] = []  # These were found last, whether or not they were proposed.
-        self._trimmed: DraftVocabulary | None = None
-        if isinstance(self._engine, TrimmedEngine):
-            self._trimmed = DraftVocabulary(self._engine.output, vocabulary, prompt)
+        output = self._engine.output if isinstance(self._engine, TrimmedEngine) else self._head and self._head.trimmed
+        self._trimmed = DraftVocabulary(output, self._vocabulary, prompt) if output else None
 
     def propose(self, tokens: list[int], most: int) -> list[int]:
         """Return the tokens that are worth checking after these, and at most `most`."""
@@ -92,6 +96,8 @@ class Drafter:
         is_trusted = found and found[0][1].chance > self._policy.usual_chance
         if self._engine and not is_trusted and self._policy.starts_drafting():
             self._found = self._draft(self._engine, tokens, most) or found
+        elif self._head and not is_trusted and self._policy.starts_drafting():
+            self._found = self._draft_with_head(self._head, tokens[-1], most) or found
         return [token for token, _ in self._found[: self._policy.take_rows(_chances(self._found))]]
 
     def follow(self, token: int, logits: np.ndarray) -> None:
@@ -135,6 +141,24 @@ class Drafter:
                 self._policy.record_drafting(time.perf_counter() - start)
             found.append((token, self._policy.of_confidence(confidence)))
             uncached = [token]
+        return found
+
+    def _draft_with_head(self, engine: HeadEngine, last: int, most: int) -> list[tuple[int, Acceptance]]:
+        found: list[tuple[int, Acceptance]] = []
+        is_far_behind = len(self._main_sequence[HeadState].unread) > SPECULATION_ROWS
+        start = time.perf_counter()
+
+        def choose(hidden: np.ndarray) -> int | None:
+            nonlocal start
+            trimmed = self._trimmed
+            token, confidence = trimmed.choose(hidden[0]) if trimmed else likeliest(engine.logits_of(hidden)[0])
+            if found or not is_far_behind:
+                self._policy.record_drafting(time.perf_counter() - start)
+            found.append((token, self._policy.of_confidence(confidence)))
+            goes_on, start = len(found) < most and self._policy.goes_on(_chances(found)), time.perf_counter()
+            return token if goes_on else None
+
+        engine.draft(self._main_sequence, last, choose)
         return found
 
     def _choose(self, engine: Engine, feed: Feed) -> Choice:

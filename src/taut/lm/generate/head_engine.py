@@ -17,6 +17,7 @@ from taut.graph.plan import Plan
 from taut.graph.steps import Embed
 from taut.graph.weights import Weights
 from taut.kernels.device import Device
+from taut.lm.generate.draft_vocabulary import DraftOutput
 from taut.lm.generate.engine import Engine, Feed, StepRunner
 from taut.lm.models.draft_head import DraftHead
 from taut.lm.state.kv_cache import KvCache
@@ -110,7 +111,8 @@ class HeadState(State):
         return 0
 
     def growth_bytes(self, count: int) -> int:
-        return self.entries.growth_bytes(len(self.unread) + count) + count * self._cache.row_bytes
+        count += len(self.unread)  # Those rows are copied, and a fork may still hold them.
+        return self.entries.growth_bytes(count) + count * self._cache.row_bytes
 
     def fork(self) -> Self:
         other = type(self)(self._cache, self.entries.fork())
@@ -135,24 +137,35 @@ class HeadEngine(Engine):
     """This engine keeps the hidden state of every token for its head. Its logits are those of an `Engine`."""
 
     def __init__(
-        self, plan: Plan, weights: Weights, device: Device, kv: KvCache | None = None, *, head: DraftHead
+        self,
+        plan: Plan,
+        weights: Weights,
+        device: Device,
+        kv: KvCache | None = None,
+        *,
+        head: DraftHead,
+        trimmed: DraftOutput | None = None,
     ) -> None:
+        """With `trimmed`, the head scores only a part of the vocabulary."""
         self.head = HeadCache(head, plan, weights, device)
         *body, output = plan.steps
         StepRunner.__init__(self, body, weights, device, [], [*output.inputs], kv)
         self._output = Executor.of_steps([output], weights, device, [*output.inputs, *output.outputs])
         self._caches.append(self.head)
-        self.plan, self.weights = plan, weights
+        self.plan, self.weights, self.trimmed = plan, weights, trimmed
 
     def _run_batch(self, feeds: list[Feed], inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
         self._catch_up(feeds)
         counts = [len(feed.tokens) for feed in feeds]
-        hidden = np.empty((sum(counts), self.head.width), np.float32)
+        hidden = np.zeros((sum(counts), self.head.width), np.float32)
+        for feed, count in zip(feeds, counts, strict=True):  # Batches between this one's slices must count these rows.
+            state = feed.sequence[HeadState]
+            state.unread = np.concatenate([state.unread, hidden[:count]])
         super()._run_batch([Feed(feed.sequence, feed.tokens, len(feed.tokens)) for feed in feeds], [], [hidden])
         wanted, stop = list[int](), 0
         for feed, count in zip(feeds, counts, strict=True):
-            state, stop = feed.sequence[HeadState], stop + count
-            state.unread = np.concatenate([state.unread, hidden[stop - count : stop]])
+            stop += count
+            feed.sequence[HeadState].unread[-count:] = hidden[stop - count : stop]
             wanted += range(stop - feed.wanted, stop)
         self._to_logits(hidden[wanted], outputs[0])
 

@@ -4,15 +4,18 @@ import os
 import warnings
 from typing import NamedTuple, Protocol
 
-from taut.errors import InputError, TautWarning
+from taut.errors import InputError, ModelError, TautWarning
 from taut.kernels.device import Device
 from taut.lm.generate.cache_settings import CacheSettings, open_engine
-from taut.lm.generate.drafts import open_draft
+from taut.lm.generate.drafts import open_draft, trimmed_output
 from taut.lm.generate.engine import Engine
+from taut.lm.generate.head_engine import HeadEngine
 from taut.lm.models.architectures import UnsupportedModelError
+from taut.lm.models.draft_head import open_draft_head, warn_of_unusable_head
 from taut.lm.models.source import Source, open_source
 
 ModelName = str | os.PathLike[str]
+NO_DRAFT = "none"
 
 
 class Fallback(Protocol):
@@ -36,6 +39,8 @@ def open_for_generating(
     *,
     private: bool = False,
 ) -> Opened:
+    """Without a `draft`, the model drafts with its own multi-token head, if it has one. NO_DRAFT turns that off."""
+    uses_head, draft = draft is None, None if draft == NO_DRAFT else draft
     try:
         source = open_source(model, private=private)
     except UnsupportedModelError as refusal:
@@ -44,6 +49,9 @@ def open_for_generating(
         reason = f"{os.fspath(model)} is {refusal.kind}, which taut's engine does not run"
     else:
         engine = open_engine(source, device, cache)
+        # An eviction policy ends speculation, and would leave the head's cache to grow beyond its budget.
+        if uses_head and not device.is_gpu and not cache.policy:
+            engine = _with_head(engine, source, private)
         drafting = None if draft is None else open_draft(open_source(draft, private=private), source, device)
         return Opened(source, engine, drafting)
     options = {"kv": cache.encoding != CacheSettings.encoding, "kv_budget": cache.budget, "kv_policy": cache.policy}
@@ -56,3 +64,15 @@ def open_for_generating(
         stacklevel=3,
     )
     return Opened(source, engine, None)
+
+
+def _with_head(engine: Engine, source: Source, private: bool) -> Engine:
+    """Return an engine that also runs the model's head, if there is one that can be run."""
+    if not (head := open_draft_head(source, private=private)):
+        return engine
+    model = source.plan, source.weights, engine.device
+    try:
+        return HeadEngine(*model, engine.kv, head=head, trimmed=trimmed_output(*model))
+    except ModelError as problem:
+        warn_of_unusable_head(source, problem)
+        return engine

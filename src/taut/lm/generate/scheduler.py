@@ -16,6 +16,7 @@ from taut.lm.generate.draft_policy import SPECULATION_ROWS, DraftPolicy
 from taut.lm.generate.drafts import Drafter, Speculation
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.generation import Client, Generation
+from taut.lm.generate.head_engine import HeadEngine, HeadState
 from taut.lm.generate.memory import Memory
 from taut.lm.generate.pacing import CHUNK_ROWS, Pace, Pacer
 from taut.lm.generate.snapshots import prompt_end
@@ -113,7 +114,8 @@ class Scheduler:
 
     def _decode(self, streams: list[Stream], *, may_speculate: bool = False) -> float:
         """Run a step that prefills nothing, with as many draft tokens as pay. Record and return its seconds."""
-        speculates = may_speculate and self._speculation.is_on and len(streams) <= _MOST_SPECULATING
+        has_drafts = self._speculation.is_on or isinstance(self.engine, HeadEngine)
+        speculates = may_speculate and has_drafts and len(streams) <= _MOST_SPECULATING
         if speculates:
             self._policy.begin_step(len(streams))
         most_drafted = SPECULATION_ROWS // len(streams) - 1 if speculates else 0
@@ -209,9 +211,11 @@ class Scheduler:
         if most_drafted:
             most_drafted = min(most_drafted, generation.max_tokens - generation.generated - 1, sequence.draft_limit())
         if most_drafted > 0:
-            vocabulary = self.engine.plan.vocabulary
-            stream.drafter = stream.drafter or Drafter(vocabulary, self._speculation, self._policy, generation.tokens)
+            if not stream.drafter:
+                stream.drafter = Drafter(self.engine, sequence, self._speculation, self._policy, generation.tokens)
             self.memory.make_room_to_draft(min(len(generation.tokens), BATCH_ROWS))
+            if head := sequence.find(HeadState):
+                self.memory.make_room(lambda: head.growth_bytes(most_drafted))
             tokens += stream.drafter.propose(generation.tokens, most_drafted)
         return Feed(sequence, tokens, len(tokens))
 
