@@ -5,7 +5,6 @@ The second call needs the first one's result, and the answer needs the second's,
 
 import argparse
 import asyncio
-import contextlib
 import sys
 import time
 from collections.abc import Callable
@@ -16,12 +15,13 @@ import anthropic
 import ollama
 import openai
 
-INSTRUCTIONS = "Use the tools, one at a time. Never guess what a tool would return."
-QUESTION = "Find the id of the customer named Ada. Then use that id to get her balance, and tell me the balance."
-CUSTOMER, BALANCE, MOST_TURNS, MOST_TOKENS = "C-4821", "317", 5, 200
+INSTRUCTIONS = "Call a tool when you lack a fact. Once a result answers the question, say the answer in plain words."
+QUESTION = "What is the balance of the customer named Ada? Find her id first."
+CUSTOMER, BALANCE, MOST_TURNS, MOST_TOKENS = "C-4821", "317", 4, 100
 calls: list[str] = []
 
 
+# SmolLM3's template shows a result as a bare message from the user, so each result says where it comes from.
 def find_customer(name: str) -> str:
     """Return the id of a customer.
 
@@ -29,7 +29,7 @@ def find_customer(name: str) -> str:
         name: The customer's name.
     """
     calls.append(f"find_customer({name})")
-    return f"The id is {CUSTOMER}."
+    return f"Result of find_customer: the id of {name} is {CUSTOMER}."
 
 
 def get_balance(customer_id: str) -> str:
@@ -39,7 +39,8 @@ def get_balance(customer_id: str) -> str:
         customer_id: The id that find_customer returned.
     """
     calls.append(f"get_balance({customer_id})")
-    return f"The balance is {BALANCE} euros." if customer_id == CUSTOMER else "There is no such id."
+    found = f"the balance is {BALANCE} euros" if customer_id == CUSTOMER else "there is no such id"
+    return f"Result of get_balance: {found}."
 
 
 TOOLS = {tool.__name__: tool for tool in (find_customer, get_balance)}
@@ -63,9 +64,10 @@ def with_agents(url: str, model: str, *, streams: bool) -> str:
                 pass
             return str(result.final_output)
 
-    with contextlib.suppress(agents.MaxTurnsExceeded):
+    try:
         return asyncio.run(run())
-    return ""
+    except agents.AgentsException as problem:
+        return f"({type(problem).__name__})"
 
 
 def with_anthropic(url: str, model: str) -> str:

@@ -133,6 +133,8 @@ def test_models_are_listed_loaded_and_unloaded(prepared, original):
         assert client.chat("tiny", keep_alive="1h").done_reason == "load"
         (running,) = client.ps().models
         assert 3000 < (running.expires_at - datetime.now(UTC)).total_seconds() <= 3600
+        found = client.chat("tiny", HI, options={"seed": 5, "num_predict": 30}).message.content
+        assert found == taut.load(prepared).chat(HI, max_tokens=30, temperature=0.8, top_k=40, top_p=0.9, seed=5)
         options = {"temperature": 1.3, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "seed": 5}
         found = client.chat("tiny", HI, options=options | {"num_predict": 30, "repeat_penalty": 1.5}, keep_alive=0)
         assert found.message.content == taut.load(prepared).chat(HI, max_tokens=30, repetition_penalty=1.5, **options)

@@ -166,6 +166,7 @@ def test_fields_without_effect_are_named(server):
         ({"reasoning": {"effort": "much"}}, "reasoning.effort", 'reasoning.effort is "much"'),
         ({"tools": [{"type": "function", "name": "a b"}]}, "tools[0].name", "pattern"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "bird"}}}}, "text.format", "in text.format"),
+        ({"input": [{"id": "msg_1_0"}] * 2}, "input[1]", "same item"),
         ({"background": True}, "background", "not supported"),
     ],
 )

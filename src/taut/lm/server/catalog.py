@@ -5,22 +5,28 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from taut.errors import InputError, ModelError
 from taut.lm.models.adapters.locating import Located
 from taut.lm.models.adapters.settings import ADAPTER_CONFIG
+from taut.lm.models.config import Config
 from taut.lm.models.gguf.locating import LocatedGguf
 from taut.lm.models.source import Source, engine_refusal, locate_source
+from taut.lm.models.wrappers import text_config
 from taut.lm.server.errors import ApiError
 from taut.store import model_store
 from taut.store.folder import is_taut_folder
 from taut.store.gguf_names import whole_name
+from taut.store.hf_config import CONFIG
 from taut.store.hub import LATEST_TAG
 from taut.store.model_store import StoredModel
 from taut.store.module_folder import CARRIED_PATTERNS
+from taut.store.text import read_object
 
-# In memory, a tokenizer and llguidance's copy of it take about this many times the size of tokenizer.json.
-_TOKENIZER_GROWTH = 20
+# The tokenizer, its copies and a batch's buffers take about this much for each token of the vocabulary. That is the
+# most that was measured, with SmolLM2 and SmolLM3.
+_BYTES_A_TOKEN = 3000
 _MOST_SUGGESTED = 12
 
 
@@ -38,14 +44,21 @@ class Listing:
         return self.summary.name
 
 
+def read_text_config(folder: Path) -> dict[str, Any]:
+    return dict(text_config(Config(read_object(folder / CONFIG), folder / CONFIG)).values)
+
+
 def _loaded_bytes(folder: Path) -> int:
     sizes: Counter[str] = Counter()  # A checkpoint may hold its weights in several formats, of which one is read.
     try:
         for path in filter(Path.is_file, folder.iterdir()):
-            sizes[path.name if path.name == "tokenizer.json" else path.suffix] += path.stat().st_size
-    except OSError:
+            sizes[path.suffix] += path.stat().st_size
+        vocabulary = read_text_config(folder).get("vocab_size")
+    except (OSError, ModelError):
         return 0  # Loading will say what is wrong.
-    return _TOKENIZER_GROWTH * sizes.pop("tokenizer.json", 0) + (sizes[".safetensors"] or sizes[".bin"])
+    return (sizes[".safetensors"] or sizes[".bin"]) + (
+        _BYTES_A_TOKEN * vocabulary if isinstance(vocabulary, int) else 0
+    )
 
 
 def located_of(source: Source) -> Located:

@@ -84,7 +84,7 @@ class Replying(Response):
 
     async def _answer(self, body: bytes, output: Output) -> None:
         # Some templates take a time that grows with the square of the number of messages.
-        lane = self._limits.lane_for(max(len(body), 200 * body.count(b'"role"')))
+        lane = self._limits.lane_for(max(len(body), 200 * (body.count(b'"role"') + body.count(b'_id"'))))
         listing, answer = await lane.run(partial(self._read, body))
         self._entry.facts["model"] = listing.name
         if answer is not None:

@@ -83,7 +83,7 @@ class Service:
         self.vocabulary = Vocabulary(tokenizer, source.plan.vocabulary, ends)
         self._tool_template = ToolTemplate(template, tokenizer, ends) if template else None
         self._infill = find_infill(tokenizer)
-        self._sampling: dict[str, Any] = {"temperature": 1.0} | read_declared_sampling(source.folder)
+        self.declared_sampling = read_declared_sampling(source.folder)
         self._suppression = read_suppression(source.folder, source.plan.vocabulary)
         prefixes = PrefixCache(engine, open_offloading(source, engine, settings.cache))
         memory = CappedMemory(prefixes, engine, draft, settings.cache_bytes, settings.idle_limit)
@@ -291,7 +291,8 @@ class Service:
         ends = frozenset[int]() if request.ignore_eos and not job.grammars else ends
         if logprobs is not None:
             self.vocabulary.load()
-        settings = self._sampling | request.model_dump(include={*DECLARABLE}, exclude_none=True)
+        settings: dict[str, Any] = {"temperature": 1.0} | self.declared_sampling
+        settings |= request.model_dump(include={*DECLARABLE}, exclude_none=True)
         settings |= {"top_k": max(0, settings.get("top_k", 0)), "top_p": max(settings.get("top_p", 1), 1e-9)}
         settings |= {"presence_penalty": request.presence_penalty, "frequency_penalty": request.frequency_penalty}
         settings |= {"logit_bias": self._suppression | self._bias(request)}

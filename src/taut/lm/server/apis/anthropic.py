@@ -213,7 +213,7 @@ class _MessageWriter(Writer):
 
     def first_chunks(self) -> list[Json]:
         usage = {"input_tokens": self._job.prompt_tokens, "output_tokens": 0}
-        message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": message}]
 
     def chunks(self, index: int, event: Event) -> list[Json]:
@@ -242,7 +242,7 @@ class _MessageWriter(Writer):
             text = json.dumps(block["input"], ensure_ascii=False)
             empty, delta = block | {"input": {}}, {"type": "input_json_delta", "partial_json": text}
         else:
-            empty, delta = dict.fromkeys(block, "") | {"type": kind}, {"type": f"{kind}_delta", kind: block[kind]}
+            empty, delta = {**dict.fromkeys(block, ""), "type": kind}, {"type": f"{kind}_delta", kind: block[kind]}
         if kind != self._open_type or kind == "tool_use":
             chunks += self._close()
             self._index, self._open_type = self._index + 1, kind

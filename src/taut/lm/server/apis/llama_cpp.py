@@ -1,6 +1,5 @@
 """Serve llama.cpp's /infill, and /tokenize and /detokenize in its shape and in vLLM's."""
 
-
 from pydantic import Field
 
 from taut.errors import InputError

@@ -1,7 +1,7 @@
 """Serve Ollama's chat and generate routes."""
 
 import time
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
@@ -16,12 +16,14 @@ from taut.lm.server.catalog import Listing
 from taut.lm.server.errors import ApiError
 from taut.lm.server.job import Job
 from taut.lm.server.pool import Pool
-from taut.lm.server.requests import MOST_MESSAGES, MOST_TOOLS, ChatRequest
+from taut.lm.server.requests import MOST_MESSAGES, MOST_TOOLS, ChatRequest, Request
 from taut.lm.server.service import Service
 from taut.lm.server.settings import read_duration
 from taut.lm.server.toolbox import new_call_id
 
 _OPTIONS = SAMPLING | {"max_tokens": "num_predict"}
+_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}  # These are Ollama's.
+_Request = TypeVar("_Request", bound=Request)
 _PLAIN_TEMPLATE = "{{.Prompt}}"  # Without its spaces, this template means the same as `raw`.
 
 
@@ -74,9 +76,20 @@ class _Message(OpenPart):
         return {"role": self.role.lower(), "content": self.content} | optional
 
 
+class _Tool(OpenPart):
+    type: str = "function"
+    function: Json
+
+    def translated(self) -> Json:
+        """Ollama's Go client writes a null for each part of a schema that is not there."""
+        parameters = self.function.get("parameters")
+        schema = {"parameters": without_nulls(parameters)} if isinstance(parameters, dict) else {}
+        return {"type": self.type or "function", "function": self.function | schema}
+
+
 class _ChatBody(_Body):
     messages: List[_Message] = Field(default_factory=list, max_length=MOST_MESSAGES)
-    tools: List[Json] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tools: List[_Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
 
 
 class _GenerateBody(_Body):
@@ -86,14 +99,6 @@ class _GenerateBody(_Body):
     template: str = ""
     raw: bool = False
     context: List[int] = Field(default_factory=list)
-
-
-def _translated_tool(tool: Json) -> Json:
-    """Ollama's Go client writes a null for each part of a schema that is not there."""
-    function = tool.get("function")
-    if isinstance(function, dict) and isinstance(parameters := function.get("parameters"), dict):
-        function = function | {"parameters": without_nulls(parameters)}
-    return {"type": tool.get("type") or "function", "function": function}
 
 
 class _Generating(Exchange):
@@ -161,6 +166,14 @@ def _chat_request(body: _Body, shared: Json, messages: list[Json], **more: objec
     return ChatRequest.checked(shared | scoring | {"messages": messages, "reasoning_effort": body.effort} | more)
 
 
+def _with_defaults(request: _Request, service: Service) -> _Request:
+    """Sample as Ollama would, unless the model has settings of its own."""
+    defaults = {} if service.declared_sampling else _DEFAULTS
+    return request.model_copy(
+        update={name: value for name, value in defaults.items() if getattr(request, name) is None}
+    )
+
+
 class Chat(_Generating):
     _is_chat = True
 
@@ -169,11 +182,11 @@ class Chat(_Generating):
         shared = self._read_shared(body, is_empty=not body.messages)
         if messages := [message.translated() for message in body.messages]:
             continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-            tools = [*map(_translated_tool, body.tools)]
+            tools = [tool.translated() for tool in body.tools]
             self._request = _chat_request(body, shared, messages, tools=tools, continue_final_message=continues)
 
     def _job(self, service: Service) -> Job:
-        return service.chat(self._request)
+        return service.chat(_with_defaults(self._request, service))
 
 
 class Generate(_Generating):
@@ -196,9 +209,10 @@ class Generate(_Generating):
     def _job(self, service: Service) -> Job:
         body = self._body
         if service.prompts.template and not (body.raw or body.template or body.suffix):
-            return service.chat(self._chat)
+            return service.chat(_with_defaults(self._chat, service))
         self.unused += [name for name in ("system", "think") if getattr(body, name)]
-        return service.complete(self._text)
+        self.unused += ["top_logprobs"] if body.top_logprobs and not body.logprobs else []
+        return service.complete(_with_defaults(self._text, service))
 
 
 class _LineWriter(Writer):

@@ -13,11 +13,10 @@ from taut.errors import ModelError
 from taut.lm.calls.tool_template import ToolTemplate
 from taut.lm.models.config import Config
 from taut.lm.models.source import LICENCE_FILES
-from taut.lm.models.wrappers import text_config
 from taut.lm.server.apis.exchange import Exchange
 from taut.lm.server.apis.models import timestamp
 from taut.lm.server.bodies import Json, OpenPart, without_nulls
-from taut.lm.server.catalog import Listing
+from taut.lm.server.catalog import Listing, read_text_config
 from taut.lm.server.errors import ApiError
 from taut.lm.server.pool import Pool
 from taut.lm.text.chat import read_chat_template
@@ -136,7 +135,7 @@ class Show(Exchange):
 
     def answer_unloaded(self, pool: Pool, listing: Listing) -> Json:
         folder, details = listing.summary.folder, _details(listing)
-        config = text_config(Config(read_object(folder / CONFIG), folder / CONFIG)).values
+        config = read_text_config(folder)
         contexts = [own.service.context for own in pool.loaded() if own.service and own.listing == listing]
         sizes = {"context_length": next(iter(contexts), config.get("max_position_embeddings"))}
         sizes |= {"embedding_length": config.get("hidden_size"), "block_count": config.get("num_hidden_layers")}

@@ -1,6 +1,7 @@
 """Serve OpenAI's Responses API: read its requests here, and write its responses in response_writer.py."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -124,7 +125,7 @@ class _Format(OpenPart):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     strict: bool | None = None  # A schema is always enforced.
-    schema_: Json | None = Field(None, alias="schema")
+    schema_: Json | None = Field(default=None, alias="schema")
 
 
 class _TextSettings(OpenPart):
@@ -210,10 +211,7 @@ class Responses(Exchange):
             new, origins = [{"role": "user", "content": body.input}], ["input"]
         else:
             origins = [f"input[{number}]" for number in range(len(body.input))]
-            new = [
-                self._store.item(item.id, origin) if isinstance(item, _Reference) else plain
-                for item, plain, origin in zip(body.input, given or [], origins, strict=True)
-            ]
+            new = self._resolved(body.input, given or [], origins)
         self._items, conversation = earlier + new, Conversation()
         if body.instructions:
             conversation.add_text("system", body.instructions, "instructions")
@@ -224,10 +222,23 @@ class Responses(Exchange):
             raise ApiError("input is missing or empty. Give a text, or a list of items.", "input")
         return conversation
 
+    def _resolved(self, items: Sequence[object], given: list[Json], origins: list[str]) -> list[Json]:
+        """Return the items as the client gave them, but with each reference replaced by the stored item."""
+        wanted: dict[str, str] = {}
+        for item, origin in zip(items, origins, strict=True):
+            # Repeated references would let a small request grow without limit.
+            if isinstance(item, _Reference) and wanted.setdefault(item.id, origin) != origin:
+                raise ApiError(f"{origin} refers to the same item as {wanted[item.id]}. Leave it out.", origin)
+        stored = self._store.items(wanted)
+        return [
+            stored[own.id] if isinstance(own, _Reference) else plain for own, plain in zip(items, given, strict=True)
+        ]
+
     def _tools(self, body: _Body) -> list[Json]:
         tools: list[Json] = []
         for number, outer in enumerate(body.tools):
             namespace = outer.name if outer.type == "namespace" else None
+            self.unused += [f"tools[{number}].description"] if namespace and outer.description else []
             for inner, tool in enumerate(outer.tools if namespace else [outer]):
                 place = f"tools[{number}]" + f".tools[{inner}]" * bool(namespace)
                 if tool.type not in _OWN_TOOLS:

@@ -31,7 +31,9 @@ def _missing(what: str, name: str, param: str | None) -> ApiError:
         f"There is no {what} {name!r:.80}. The server keeps only its latest responses, and none across a restart. "
         "Send the whole conversation as input."
     )
-    return ApiError(message, param, status=404, code="previous_response_not_found" if param else None)
+    return ApiError(
+        message, param, status=404, code="previous_response_not_found" if param == "previous_response_id" else None
+    )
 
 
 class ResponseStore:
@@ -69,9 +71,13 @@ class ResponseStore:
         stored = self._find(response_id, _missing("response", response_id, "previous_response_id"))
         return [*json.loads(stored.inputs), *json.loads(stored.response)["output"]]
 
-    def item(self, wanted: str, param: str) -> Json:
-        error, own = _missing("item", wanted, param), wanted.partition("_")[2].partition("_")[0]
-        for item in json.loads(self._find(f"resp_{own}", error).response)["output"]:
-            if item["id"] == wanted:
-                return dict(item)
-        raise error
+    def items(self, wanted: dict[str, str]) -> dict[str, Json]:
+        """Return the output items that have these ids. Each id comes with the field that refers to it."""
+        found: dict[str, Json] = {}
+        for name, param in wanted.items():
+            if name not in found:
+                stored = self._find("resp_" + name.partition("_")[2].partition("_")[0], _missing("item", name, param))
+                found |= {item["id"]: item for item in json.loads(stored.response)["output"]}
+            if name not in found:
+                raise _missing("item", name, param)
+        return found
