@@ -87,6 +87,19 @@ def test_a_tool_loop_reaches_the_template(server):
     assert counted.input_tokens == len(server.prompts[-1])
 
 
+def test_the_clients_tool_runner_falls_back_to_whole_conversations(server):
+    @anthropic.beta_tool
+    def tide(days: int) -> str:
+        """Return the tide."""
+        server.will_say("Done.")
+        return f"{days} m"
+
+    server.will_say(tagged_call())
+    runner = server.anthropic.beta.messages.tool_runner(model="m", max_tokens=99, messages=HI, tools=[tide])
+    assert runner.until_done().content[0].text == "Done."
+    assert f"[user]Hi<end>\n[assistant]{tagged_call()}<end>\n[tool]2 m<end>" in server.prompt()
+
+
 def test_thinking_is_off_unless_asked_for_and_a_last_assistant_turn_is_continued(server):
     ask(server, "a")
     assert server.prompt().endswith("[assistant]<think>\n\n</think>\n\n")

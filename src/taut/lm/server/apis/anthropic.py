@@ -26,7 +26,8 @@ def error_body(error: ApiError) -> Json:
     kind = _KINDS.get(error.status) or ("api_error" if error.status >= 500 else error.kind)
     # These are the words by which Anthropic's clients know that they must shorten a conversation.
     message = f"prompt is too long: {error}" if error.code == "context_length_exceeded" else error.with_param
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": {"error_code": error.code}} if error.code else {}
+    return {"type": "error", "error": {"type": kind, "message": message} | details}
 
 
 class _Text(OpenPart):
@@ -142,6 +143,9 @@ class _Body(OpenPart):
 
 class Messages(Exchange):
     def read(self, values: Json) -> None:
+        if values.get("thread"):  # On this code, Anthropic's tool runner sends whole conversations from then on.
+            message = "thread is not supported, since the server keeps no threads. Send the whole conversation."
+            raise ApiError(message, "thread", code="thread_unsupported_request")
         body = _Body.checked(values)
         self.model, self.unused = body.model, body.undeclared()
         conversation, wanted = self._conversation(body), body.output_config.format or body.output_format
