@@ -88,8 +88,8 @@ def _from_checkpoint(source: Source, private: bool) -> DraftHead | None:
         raise ModelError(_with_stored_names(form, str(problem))) from None
     unused = [*(names[own] for own in unused), *(name for name in stored if not form.own_name(name))]
     if unused := [name for name in unused if not _is_table_copy(source, name, stored[name])]:
-        problem = f"The multi-token head of {source.name} drafts without these tensors: {listed(unused)}."
-        warnings.warn(problem, TautWarning, stacklevel=3)
+        note = f"The multi-token head of {source.name} drafts without these tensors: {listed(unused)}."
+        warnings.warn(note, TautWarning, stacklevel=3)
     return head
 
 
