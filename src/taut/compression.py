@@ -45,6 +45,7 @@ def compress(
     calibration: str | os.PathLike[str] | None = None,
     kv: str | Sequence[str] | None = None,
     text_only: bool = False,
+    draft_head: bool = True,
     effort: str = DEFAULT_EFFORT,
     force: bool = False,
     threads: int | None = None,
@@ -60,7 +61,8 @@ def compress(
     per weight; and `max_kl`, a limit on the KL divergence from the original. `calibration` is text, a data set or a
     folder of them. Without it, a language model generates its own. `kv` prepares the KV cache methods that need
     calibration: "palu", "kvtc", or a list of both. `text_only` leaves out a multimodal model's vision and audio
-    towers, which only transformers uses. `effort` is "quick", "normal" or "high", and trades time for loss.
+    towers, which only transformers uses. `draft_head=False` leaves out a checkpoint's multi-token head, which only
+    makes replies faster. `effort` is "quick", "normal" or "high", and trades time for loss.
     `force` replaces a taut model in `output`. `progress` is called with a stage's name and the share of that
     stage that is done. The same call resumes one that was killed or interrupted. `device`, "cpu" or "cuda", runs
     the calibration and the fitting.
@@ -71,8 +73,9 @@ def compress(
     """
     model = with_revision(model, revision)
     choice, cache_methods, level = read_choice(recipe, size, bits, max_kl), read_cache_methods(kv), read_effort(effort)
-    if not isinstance(text_only, bool):
-        raise InputError(f"text_only is {text_only!r:.40}; give True or False.")
+    for name, flag in {"text_only": text_only, "draft_head": draft_head}.items():
+        if not isinstance(flag, bool):
+            raise InputError(f"{name} is {flag!r:.40}; give True or False.")
     chosen, destination = choose_device(device, threads), as_path("The output", output)
     if os.path.realpath(destination) == os.path.realpath(as_path("The model", model)):
         raise OutputError(f"The output {destination} is the model's own folder. Choose another one.")
@@ -89,7 +92,7 @@ def compress(
         raise InputError(f"Cannot read {data}: there is no such file. Give a text file saved as UTF-8.")
     progress = progress or (lambda stage, share: None)
     with _open_compressor(
-        model, choice, data, cache_methods, chosen, progress, level, text_only=text_only
+        model, choice, data, cache_methods, chosen, progress, level, text_only=text_only, draft_head=draft_head
     ) as compressor:
         return run_pipeline(compressor, choice, destination, force=force)
 
@@ -105,9 +108,11 @@ def _open_compressor(
     effort: Effort,
     *,
     text_only: bool,
+    draft_head: bool,
 ) -> Iterator[Compressor[Any]]:
     """Choose the compressor by the model's config. Refuse what that rules out before any weights are fetched."""
     given = {"kv": cache_methods, "text_only": text_only, "effort": effort != EFFORTS[DEFAULT_EFFORT]}
+    given["draft_head"] = not draft_head
     engine_option = next((name for name, value in given.items() if value), None)
 
     def check_config(folder: Path) -> None:
@@ -134,7 +139,7 @@ def _open_compressor(
         try:
             source = open_located(model, located)
             engine = LanguageModelCompressor(
-                source, data, device, progress, cache_methods, text_only=text_only, effort=effort
+                source, data, device, progress, cache_methods, text_only=text_only, effort=effort, draft_head=draft_head
             )
         except ModelError as error:
             if not may_be_module:

@@ -40,7 +40,8 @@ def load(
     NAME@REVISION.
 
     Speculative decoding takes its draft tokens from `draft`, a small model with the same vocabulary, and with `lookup`
-    from earlier text in the conversation. On the CPU it changes no reply.
+    from earlier text in the conversation. Without a `draft`, it uses the model's own multi-token head, if there is one;
+    `draft="none"` turns that off. On the CPU it changes no reply.
 
     `compress_prompt` is a small model that drops the passages of a long message that matter least to its question,
     where that brings the first token sooner. `compress_keep` is the share of the message to keep, by default 0.5.

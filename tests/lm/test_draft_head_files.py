@@ -15,6 +15,7 @@ import safetensors.torch
 import tiny
 import tiny_heads
 import torch
+from commands import output
 from tiny_heads import DRAFTED, PROMPT, draft_logits, engine_of
 
 import taut
@@ -61,6 +62,15 @@ def test_compress_packs_the_head_and_says_so(original, packed, tmp_path):
     with pytest.warns(taut.TautWarning, match="multi-token head of .* is not exported"):
         export_model(folder, tmp_path / "plain", lambda _: None)
     assert open_draft_head(open_source(tmp_path / "plain")) is None
+
+
+def test_the_commands_show_a_head_and_leave_it_out(original, packed, tmp_path):
+    assert all("Multi-token head" in output("info", folder) for folder in (original, packed[1]))
+    flags = "--recipe", "q8", "--effort", "quick", "--calibration", original.parent / "text.txt", "--threads", 1
+    assert "Draft head" not in output("compress", original, "-o", tmp_path / "out", "--no-draft-head", *flags)
+    assert "Multi-token head" not in output("info", tmp_path / "out")
+    with pytest.warns(taut.TautWarning, match="head is not left out"):
+        taut.compress(original, tmp_path / "exact", recipe="lossless", draft_head=False, threads=1)
 
 
 def test_a_size_budget_counts_the_head_and_drops_it_last(original, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import tiny_heads
 from scheduling import CONTEXT, Rig, random_tokens, random_traffic
-from serving import running, wait_until
+from serving import pooled, running, wait_until
 
 import taut
 from taut.lm.generate import draft_vocabulary
@@ -123,3 +123,11 @@ def test_the_server_drafts_with_the_head(saved):
         wait_until(lambda: not fast.metric("running_replies"))
         assert fast.metric("accepted_tokens_total") > 30
         assert len(fast.gate.steps) == len(plain.gate.steps) - fast.metric("accepted_tokens_total")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_capped_server_of_any_number_of_models_takes_no_draft(saved, tmp_path, count):
+    folders = [shutil.copytree(saved("glm4_moe"), tmp_path / str(at)) for at in range(count)]
+    with pooled(*folders, draft="none", memory="8GB") as server:
+        engines = [own.service.worker.scheduler.engine for own in server.pool.loaded()]
+        assert engines and not any(isinstance(engine, HeadEngine) for engine in engines)

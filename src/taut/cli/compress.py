@@ -93,6 +93,9 @@ def compress(
         bool,
         typer.Option("--text-only", help="Leave out a multimodal model's vision and audio towers."),
     ] = False,
+    draft_head: Annotated[
+        bool, typer.Option(help="Keep a checkpoint's multi-token head, which makes replies faster.")
+    ] = True,
     effort: EffortOption = Effort.normal,
     force: Annotated[bool, typer.Option("--force", help="Replace a taut model in DIR.")] = False,
     threads: Threads = None,
@@ -112,6 +115,7 @@ def compress(
             max_kl=max_kl,
             kv=kv,
             text_only=text_only,
+            draft_head=draft_head,
             effort=effort.value,
             calibration=calibration,
             force=force,

@@ -27,6 +27,7 @@ def _language_model_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     cache = f"{facts['cache_bytes_per_token']:,} bytes per token in f16"
     cache += f", and {facts['cache_bytes_at_full_context'] / 1e6:,.1f} MB at the full context{prepared}"
     recurrent = [("Recurrent state", f"{facts['recurrent_state_bytes'] / 1e6:,.1f} MB for each conversation")]
+    head = [("Multi-token head", f"{facts['draft_head_weights']:,} more weights, which draft tokens")]
     return [
         ("Architecture", f"{facts['architecture']}, {facts['layers']} layers, {facts['weights']:,} weights"),
         *(experts if facts["experts"] else []),
@@ -34,6 +35,7 @@ def _language_model_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("Context", f"{facts['context_length']:,} tokens"),
         *([("KV cache", cache)] if facts["cache_bytes_per_token"] else []),
         *(recurrent if facts["recurrent_state_bytes"] else []),
+        *(head if facts["draft_head_weights"] else []),
         ("Chat template", "yes" if facts["chat_template"] else "no"),
     ]
 

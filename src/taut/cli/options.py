@@ -39,7 +39,11 @@ JsonSchema = Annotated[
 ]
 Draft = Annotated[
     str | None,
-    typer.Option(metavar="DIR", help="A small model with the same vocabulary, as a draft for speculative decoding."),
+    typer.Option(
+        metavar="DIR|none",
+        help="A small model with the same vocabulary, as a draft for speculative decoding.  "
+        "[default: the model's own multi-token head, if it has one]",
+    ),
 ]
 Lookup = Annotated[bool, typer.Option(help="Speculative decoding by prompt lookup, which speeds up edits and quotes.")]
 System = Annotated[str | None, typer.Option(help="The system prompt.")]

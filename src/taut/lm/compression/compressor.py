@@ -104,7 +104,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         self.source, self.device, self.progress = source, device, progress
         self.name, self.public_name = source.name, source.local_name if source.is_local else source.name
         self._towers = TowerPacker(source, text_only=text_only)
-        self._head = head_packer(source) if draft_head else None
+        self._head, self._wants_head = head_packer(source) if draft_head else None, draft_head
         self.weight_count = source.plan.weight_count() + self._towers.weight_count
         self.source_bytes = source_bytes(source) + self._towers.source_bytes
         self.default_recipe = RECIPES["lossless" if source.quantized_with and not source.is_release else DEFAULT_RECIPE]
@@ -328,6 +328,9 @@ class LanguageModelCompressor(Compressor[FittedModel]):
 
     def write(self, fitted: FittedModel, folder: Path) -> dict[str, dict[str, Any]]:
         whole = fitted.assignment.is_exact and not self.source.quantized_with
+        if whole and not self._wants_head:
+            problem = "A lossless folder keeps every tensor of the text model, so a multi-token head is not left out."
+            warnings.warn(problem, TautWarning, stacklevel=2)
         write_weights(fitted.source, fitted.matrices, folder / WEIGHTS, whole=whole)
         fitted.weights.checkpoint.release()
         for path in self._cache_files:

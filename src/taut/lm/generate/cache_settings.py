@@ -90,6 +90,10 @@ def _eviction(source: Source, settings: CacheSettings) -> Callable[[], Eviction]
 
 
 def open_engine(source: Source, device: Device, settings: CacheSettings) -> Engine:
+    return Engine(source.plan, source.weights, device, open_kv_cache(source, device, settings))
+
+
+def open_kv_cache(source: Source, device: Device, settings: CacheSettings) -> KvCache:
     if device.is_gpu and settings not in [CacheSettings(encoding) for encoding in _READABLE]:
         raise InputError(
             f"The cache is {settings}, and a GPU has kernels only for a whole cache in {', '.join(_READABLE)}. "
@@ -101,7 +105,7 @@ def open_engine(source: Source, device: Device, settings: CacheSettings) -> Engi
     layout = (
         Layout(steps, bases=read_bases(source)) if settings.encoding == "palu" else Layout(steps, settings.encoding)
     )
-    return Engine(source.plan, source.weights, device, KvCache(layout, device, _eviction(source, settings)))
+    return KvCache(layout, device, _eviction(source, settings))
 
 
 def open_offloading(source: Source, engine: Engine, settings: CacheSettings) -> Offloading | None:

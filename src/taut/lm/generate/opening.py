@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from taut.errors import InputError, ModelError, TautWarning
 from taut.kernels.device import Device
-from taut.lm.generate.cache_settings import CacheSettings, open_engine
+from taut.lm.generate.cache_settings import CacheSettings, open_engine, open_kv_cache
 from taut.lm.generate.drafts import open_draft, trimmed_output
 from taut.lm.generate.engine import Engine
 from taut.lm.generate.head_engine import HeadEngine
@@ -48,10 +48,9 @@ def open_for_generating(
             raise
         reason = f"{os.fspath(model)} is {refusal.kind}, which taut's engine does not run"
     else:
-        engine = open_engine(source, device, cache)
         # An eviction policy ends speculation, and would leave the head's cache to grow beyond its budget.
-        if uses_head and not device.is_gpu and not cache.policy:
-            engine = _with_head(engine, source, private)
+        uses_head = uses_head and not device.is_gpu and not cache.policy
+        engine = (uses_head and _head_engine(source, device, cache, private)) or open_engine(source, device, cache)
         drafting = None if draft is None else open_draft(open_source(draft, private=private), source, device)
         return Opened(source, engine, drafting)
     options = {"kv": cache.encoding != CacheSettings.encoding, "kv_budget": cache.budget, "kv_policy": cache.policy}
@@ -66,13 +65,13 @@ def open_for_generating(
     return Opened(source, engine, None)
 
 
-def _with_head(engine: Engine, source: Source, private: bool) -> Engine:
+def _head_engine(source: Source, device: Device, cache: CacheSettings, private: bool) -> Engine | None:
     """Return an engine that also runs the model's head, if there is one that can be run."""
     if not (head := open_draft_head(source, private=private)):
-        return engine
-    model = source.plan, source.weights, engine.device
+        return None
+    model, kv = (source.plan, source.weights, device), open_kv_cache(source, device, cache)
     try:
-        return HeadEngine(*model, engine.kv, head=head, trimmed=trimmed_output(*model))
+        return HeadEngine(*model, kv, head=head, trimmed=trimmed_output(*model))
     except ModelError as problem:
         warn_of_unusable_head(source, problem)
-        return engine
+        return None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from taut.errors import InputError, check_integer, check_number
 from taut.lm.generate.cache_settings import CacheSettings, read_settings
+from taut.lm.generate.opening import NO_DRAFT
 from taut.lm.generate.prompt_compression import check_options
 from taut.sizes import parse_size
 
@@ -61,11 +62,16 @@ class ServerSettings:
             raise InputError("The API key is empty, or has a space or a letter that is not ASCII. Give another one.")
         if self.name is not None and not (isinstance(self.name, str) and self.name.isprintable() and self.name):
             raise InputError(f"The name is {self.name!r:.60}; give text that can be printed.")
-        for option in ("name", "draft", "kv_store", "compress_prompt"):
-            if self.model is None and getattr(self, option) is not None:
+        own = {"name": self.name, "draft": self.draft_model, "kv_store": self.kv_store}
+        for option, value in (own | {"compress_prompt": self.compress_prompt}).items():
+            if self.model is None and value is not None:
                 flag = "--" + option.replace("_", "-")
                 raise InputError(f"{flag} belongs to one model, and this would serve several. Name only one model.")
         _ = self.cache, self.cache_bytes, self.kept_share
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.draft == NO_DRAFT else self.draft
 
     @property
     def kept_share(self) -> float:

@@ -40,7 +40,7 @@ def _open_one(settings: ServerSettings, budget: Budget, fallback: Fallback) -> P
     service = Service(settings, fallback, metrics) if budget.memory == math.inf else None
     located = located_of(service.source) if service else locate(settings.model)
     listing = named_listing(settings.name or model_id(settings.model, located), located)
-    for small in (settings.draft, settings.compress_prompt):
+    for small in (settings.draft_model, settings.compress_prompt):
         if small is not None and not service:
             beside = named_listing(small, locate(small))
             listing = replace(listing, loaded_bytes=listing.loaded_bytes + beside.loaded_bytes)
