@@ -63,6 +63,8 @@ def test_times_follow_the_machine_and_old_ones_expire(timed):
     for _ in range(300):
         times.record(1, 2.0)
     assert times.of_rows(np.array([1, 4])) == pytest.approx([2, 2.6])
+    times.record(4, 1.0)
+    assert (np.diff(times.of_rows(np.arange(1, 9))) > 0).all()
 
 
 def test_replies_share_the_rows_of_a_step():

@@ -71,7 +71,7 @@ class Scheduler:
 
     def step(self) -> bool:
         """Run one batch, and give each generation its logits. Return whether there was anything to run."""
-        decoding, prefilling = [], []
+        decoding, prefilling = list[Stream](), list[Stream]()
         for stream in self.streams.choose_batch():
             (decoding if _is_decoding(stream) else prefilling).append(stream)
         if not prefilling:

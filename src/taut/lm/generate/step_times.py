@@ -6,6 +6,7 @@ from statistics import median
 import numpy as np
 
 _EXPIRY_STEPS = 256  # An older time is forgotten, so that a number of rows that was once slow is tried again.
+_LEAST_ROW_SHARE = 0.02
 
 
 def _hoped_for(rows: np.ndarray) -> np.ndarray:
@@ -27,8 +28,10 @@ class StepTimes:
             del self._recent[old], self._latest[old]
 
     def of_rows(self, rows: np.ndarray) -> np.ndarray:
-        """Return the seconds of steps with these numbers of rows. Until one has run, only their ratios are right."""
+        """Return the seconds of steps with these rising numbers of rows. Until one has run, only their ratios are right."""
         if not (known := sorted(self._recent)):
             return _hoped_for(rows)
         factors = np.array([median(self._recent[own]) for own in known]) / _hoped_for(np.array(known))
-        return np.asarray(np.interp(rows, known, factors) * _hoped_for(rows))
+        # On a busy machine, more rows may happen to take less time. They must never look free.
+        least = _LEAST_ROW_SHARE * factors.min() * rows
+        return np.asarray(least + np.maximum.accumulate(np.interp(rows, known, factors) * _hoped_for(rows) - least))
