@@ -69,3 +69,11 @@ endif()
 add_executable(replay EXCLUDE_FROM_ALL tests/native/replay.cpp)
 taut_target(replay)
 target_link_libraries(replay PRIVATE ${host_libraries})
+
+# This one also runs the avxvnni tier on a CPU that lacks it.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND "avxvnni" IN_LIST built_tiers)
+  add_executable(replay_vnni EXCLUDE_FROM_ALL tests/native/replay.cpp tests/native/emulated_vnni.cpp)
+  taut_target(replay_vnni)
+  target_link_libraries(replay_vnni PRIVATE ${host_libraries})
+  target_link_options(replay_vnni PRIVATE LINKER:--wrap=_ZN4taut2os8cpu_runsEPKc)
+endif()

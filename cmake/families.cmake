@@ -8,7 +8,7 @@ function(taut_target name)
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
 endfunction()
 
-# Declares a tier with its header in csrc/simd. Its flags are added to those of the tier that it extends.
+# Declares a tier with its header in csrc/simd. Its flags follow those of the tier that it extends.
 macro(taut_tier name header)
   cmake_parse_arguments(tier_${name} "" EXTENDS FLAGS ${ARGN})
   set(tier_${name}_HEADER ${header})
@@ -62,7 +62,7 @@ function(taut_kernel_library name tier)
   target_compile_options(${name} PRIVATE -O2)
   target_compile_definitions(${name} PRIVATE TAUT_SIMD_HEADER="simd/${tier_${tier}_HEADER}")
   while(tier)
-    target_compile_options(${name} PRIVATE ${tier_${tier}_FLAGS})
+    target_compile_options(${name} BEFORE PRIVATE ${tier_${tier}_FLAGS})
     set(tier ${tier_${tier}_EXTENDS})
   endwhile()
   set_target_properties(${name} PROPERTIES PREFIX lib)

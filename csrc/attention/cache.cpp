@@ -172,15 +172,15 @@ Attention Cache::job_for(const Layer& layer, const QueryBlock& block, int head) 
 }
 
 // A few long heads would leave threads idle, so then each head's segments are shared among all of them.
-bool Cache::share_out(const Layer& layer, std::span<const QueryBlock> blocks) {
+bool Cache::share_out(const Layer& layer, std::span<const QueryBlock> blocks, int balanced_tasks) {
     const int jobs = int(blocks.size()) * layer.kv_heads;
     shares_.clear(), joins_.clear();
-    if (threads_ == 1 || jobs >= 4 * threads_ || (blocks.size() == 1 && jobs % threads_ == 0)) return false;
+    if (threads_ == 1 || jobs >= 4 * threads_ || (blocks.size() == 1 && jobs % balanced_tasks == 0)) return false;
     std::vector<size_t> starts{0};
     for (int task = 0; task < jobs; ++task) {
         const Attention job = job_for(layer, blocks[task / layer.kv_heads], task % layer.kv_heads);
         if (job.tokens > kMostSharedTokens || job.sparse_index.data) return false;
-        const int parts = std::min(threads_, job.segments());
+        const int parts = std::min(std::max(threads_, ceil_div(balanced_tasks, jobs)), job.segments());
         joins_.push_back({task / layer.kv_heads, task % layer.kv_heads, {}});
         for (int part = 0; part < parts; ++part) {
             const Share share{job.segments() * part / parts, job.segments() * (part + 1) / parts, nullptr};
@@ -212,7 +212,8 @@ void Cache::attend(ThreadPool::Region& region, const Layer& layer, const Attenti
         return job;
     };
     // A task writes its own tokens only if no other task reads them.
-    const bool shared = share_out(layer, blocks), writes_first = shared || layer.tables < layer.kv_heads;
+    const bool shared = share_out(layer, blocks, region.balanced_tasks());
+    const bool writes_first = shared || layer.tables < layer.kv_heads;
     if (layer.writes && (writes_first || blocks.size() > whole_sequences_.size()))
         region.run(int(whole_sequences_.size()) * layer.tables, [&](int task, int worker) {
             const QueryBlock& sequence = whole_sequences_[task / layer.tables];

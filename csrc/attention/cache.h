@@ -54,7 +54,7 @@ class Cache final : public StepState {
     int tokens_in_block() const;
     Tables read_tables(const Record&, int index, int tokens) const;
     Attention job_for(const Layer&, const QueryBlock&, int head) const;
-    bool share_out(const Layer&, std::span<const QueryBlock>);
+    bool share_out(const Layer&, std::span<const QueryBlock>, int balanced_tasks);
 
     const AttentionKernels& kernels_;
     const int threads_;

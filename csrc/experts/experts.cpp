@@ -122,10 +122,13 @@ void Experts::run_experts(ThreadPool::Region& region, ExpertMemory& memory) {
         float* rows = memory.rows.as<float>() + size_t(memory.starts[expert]) * width_;
         parts_[1 + expert]->map_rows(on, memory.workers[worker], rows, rows, rows_of(expert));
     };
+    const int balanced = region.balanced_tasks();
     int done = 0;
     for (int left = memory.starts[count_]; left; left -= rows_of(busy[done++])) {
         const bool few_rows = rows_of(busy[done]) <= kStreamRows;  // With few rows, all take equally long.
-        if (few_rows ? (int(busy.size()) - done) % threads == 0 : 2 * threads * rows_of(busy[done]) <= left) break;
+        const int experts = int(busy.size()) - done;
+        if (few_rows ? experts >= balanced && experts % threads == 0 : 2 * balanced * rows_of(busy[done]) <= left)
+            break;
         apply(region, 0, busy[done]);
     }
     region.run(int(busy.size()) - done, [&](int task, int worker) {

@@ -87,9 +87,8 @@ void Executor::add_phase(Phase phase) {
 void Executor::close_row_phase() {
     if (open_row_work_.empty()) return;
     phases_.push_back([steps = std::exchange(open_row_work_, {}), this](ThreadPool::Region& region) {
-        const int rows = batch_.rows, each = std::min(32, ceil_div(rows, region.threads()));
-        region.run(ceil_div(rows, each), [&](int task, int worker) {
-            for (int row = task * each; row < std::min(rows, (task + 1) * each); ++row)
+        region.run_ranges(batch_.rows, {.least = 4, .most = 32}, [&](int first, int last, int worker) {
+            for (int row = first; row < last; ++row)
                 for (const RowWork& step : steps) step(row, worker);
         });
     });

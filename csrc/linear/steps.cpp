@@ -1,5 +1,6 @@
 // Adds the records "matrix", "embed" and "project" to the executor.
 #include <algorithm>
+#include <cmath>
 
 #include "graph/executor.h"
 #include "linear/contract.h"
@@ -7,7 +8,10 @@
 namespace taut {
 namespace {
 
-constexpr size_t kStreamTaskBytes = 1 << 20;
+// A stream needs a long run to reach full speed.
+constexpr double kLeastStreamBytes = 128 << 10, kMostStreamBytes = 2 << 20;
+// These count multiplications. Signals are handled, and a core is given up, only between two ranges.
+constexpr double kLeastPanelWork = 1 << 21, kMostPanelWork = 1 << 25;
 
 // Says where an operand lies among those of its step, for each row of the batch.
 struct OperandOffset {
@@ -125,17 +129,15 @@ void multiply_all(ThreadPool::Region& region, const Executor& executor, const Ma
         if (weights.is_list) return 4.0 * weights.bytes;
         return streaming ? double(weights.bytes) : double(weights.matrix.outputs) * weights.matrix.inputs;
     };
-    int spans = 0;
+    int tasks = 0;
     double total = 0;
     for (const Product& product : products)
-        spans += ceil_div(product.weights.matrix.outputs, span * kTileOutputs), total += cost_of(product.weights);
-    // A stream needs a long run to reach full speed; panels are shared out finely, for balance.
-    const int threads = region.threads();
-    const int per_thread =
-        streaming ? int(std::clamp(total / threads / kStreamTaskBytes, 1.0, 16.0)) : std::min(rows / 4, 32);
-    // Even one thread takes panels in several tasks, since signals are handled only between tasks.
-    const int tasks = threads == 1 && streaming ? 1 : std::min(spans, threads * per_thread);
-    region.run(tasks, [&](int task, int worker) {
+        tasks += ceil_div(product.weights.matrix.outputs, span * kTileOutputs), total += cost_of(product.weights);
+    auto tasks_for = [&](double cost) { return int(std::clamp(std::round(cost / total * tasks), 1.0, 1.0 * tasks)); };
+    const Grain grain =
+        streaming ? Grain{tasks_for(kLeastStreamBytes), region.threads() == 1 ? tasks : tasks_for(kMostStreamBytes)}
+                  : Grain{tasks_for(kLeastPanelWork / rows), tasks_for(kMostPanelWork / rows)};
+    region.run_ranges(tasks, grain, [&](int first, int last, int worker) {
         double before = 0;
         for (const auto& [weights, input, output, offset] : products) {
             const int tiles = ceil_div(weights.matrix.outputs, kTileOutputs);
@@ -144,7 +146,7 @@ void multiply_all(ThreadPool::Region& region, const Executor& executor, const Ma
                 const double share = std::clamp((total * next_task / tasks - before) / cost, 0.0, 1.0);
                 return next_task == tasks ? tiles : std::min(int(share * ceil_div(tiles, span) + 0.5) * span, tiles);
             };
-            const int begin = boundary(task), end = boundary(task + 1);
+            const int begin = boundary(first), end = boundary(last);
             if (begin < end)
                 weights.multiply(weights.matrix, matrices.operand(offset, rows), begin, end, executor.rows_of(output),
                                  executor.scratch()[worker]);

@@ -106,10 +106,10 @@ struct ViewOrder {
 };
 
 // Returns how many tasks share the heads of a group. Each repeats the group's scores, so fewer is cheaper.
-int parts_of_group(const Scan& scan, int threads) {
+int parts_of_group(const Scan& scan, int balanced_tasks) {
     const int heads = scan.heads / scan.groups;
     const int for_cache = ceil_div(heads, int(std::max<size_t>(1, kTaskMatrixFloats / scan.matrix_floats())));
-    return std::min(heads, round_up(for_cache, ceil_div(threads, scan.groups)));
+    return std::min(heads, round_up(for_cache, ceil_div(balanced_tasks, scan.groups)));
 }
 
 void add_scan(Executor& executor, const Record& record, const Scan& scan, ViewOrder order) {
@@ -126,7 +126,7 @@ void add_scan(Executor& executor, const Record& record, const Scan& scan, ViewOr
     const RecurrentKernels& kernels = executor.device().kernels<RecurrentKernels>();
     executor.add_phase([=, &executor, &pages](ThreadPool::Region& region) {
         const int sequences = int(pages.entries.size()), heads = scan.heads / scan.groups;
-        const int parts = parts_of_group(scan, region.threads()), tasks = scan.groups * parts;
+        const int parts = parts_of_group(scan, region.balanced_tasks()), tasks = scan.groups * parts;
         region.run(sequences * tasks, [&](int task, int worker) {
             const auto& entry = pages.entries[task / tasks];
             auto rows = [&](View view) { return executor.rows_of(view, entry.row); };

@@ -6,11 +6,13 @@
 #include <mutex>
 
 #include "runtime/interruption.h"
+#include "runtime/portions.h"
 
 namespace taut {
 
 class ThreadPool {
     struct Crew;
+    using Call = void (*)(const void* body, int first, int last, int worker);
 
    public:
     // A team is the GOMP_parallel of an OpenMP runtime that the process already has.
@@ -28,22 +30,37 @@ class ThreadPool {
         // This one serves work within a task. It runs everything on the calling thread, as worker 0.
         Region() = default;
         int threads() const { return threads_; }
+        // Returns how many equal tasks keep the threads busy to the end. Cores that differ in speed need more.
+        int balanced_tasks() const;
 
         // Calls body(task, worker) for every task and returns when all are done. `body` must not throw.
         // If the calling thread's Interruption asks for it, the other tasks are left out and Interrupted is thrown.
         template <class Body>
         void run(int tasks, const Body& body) {
-            if (tasks <= 1 || threads_ == 1)
-                for (int task = 0; task < tasks; ++task) stop_if_interrupted(), body(task, 0);
-            else
-                share(tasks, &body, [](const void* b, int t, int w) { (*static_cast<const Body*>(b))(t, w); });
+            run_ranges(tasks, {1, 1}, [&](int first, int last, int worker) {
+                for (int task = first; task < last; ++task) body(task, worker);
+            });
+        }
+
+        // Does the same for tasks of about equal cost, and calls body(first, last, worker) for ranges of them.
+        // portions.h says how long the ranges are.
+        template <class Body>
+        void run_ranges(int tasks, Grain grain, const Body& body) {
+            if (tasks > 1 && threads_ > 1)
+                return share(tasks, grain, &body, [](const void* given, int first, int last, int worker) {
+                    (*static_cast<const Body*>(given))(first, last, worker);
+                });
+            for (int first = 0, last; first < tasks; first = last) {
+                stop_if_interrupted();
+                body(first, last = first + std::min(grain.most, tasks - first), 0);
+            }
         }
 
        private:
         void stop_if_interrupted() const {
             if (interruption_ && interruption_->is_requested()) throw Interrupted{};
         }
-        void share(int tasks, const void* body, void (*call)(const void*, int, int));
+        void share(int tasks, Grain, const void* body, Call);
         Crew* crew_ = nullptr;
         int threads_ = 1;
         Team team_ = nullptr;

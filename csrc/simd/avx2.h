@@ -1,4 +1,4 @@
-// This tier is AVX2 with FMA and F16C. portable.h says what each operation means.
+// This is AVX2 with FMA and F16C, compiled with and without AVX-VNNI. portable.h says what each operation means.
 #pragma once
 
 #include <immintrin.h>
@@ -9,7 +9,6 @@
 namespace taut {
 
 constexpr int kBlockVectors = 2, kBlockRows = 5, kStreamSums = 8;
-constexpr int kFullRangeZero = 0;
 
 TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 TAUT_INLINE Floats sqrt(Floats v) { return _mm256_sqrt_ps(v); }
@@ -53,6 +52,19 @@ TAUT_INLINE Words high_nibbles(Words bytes) {
     return Words(_mm256_mulhi_epu16(__m256i(bytes), _mm256_set1_epi16(0x1000))) & 0x0f0f0f0fu;
 }
 
+#ifdef __AVXVNNI__
+constexpr int kFullRangeZero = 128;
+
+template <bool kFullRange>
+TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
+    // With the intrinsic, GCC copies every accumulator on each iteration of a loop.
+    // Without {vex}, the assembler would choose the encoding of AVX-512, which these CPUs lack.
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
+    return sums;
+}
+#else
+constexpr int kFullRangeZero = 0;
+
 #define TAUT_HAS_PAIR_SUMS
 TAUT_INLINE Words pair_sums(Words weights, Words inputs) {
     return Words(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs)));
@@ -69,5 +81,6 @@ TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
     asm("" : "+x"(sums));  // Stops GCC from regrouping the additions, which spills the products.
     return sums;
 }
+#endif
 
 }  // namespace taut

@@ -37,11 +37,11 @@ __attribute__((noinline)) void accumulate_panel(float* totals, const float* left
     }
 }
 
-// Calls body(first row, row count as a constant) over `rows`, kBlockRows at a time.
-template <class Body>
+// Calls body(first row, row count as a constant) over `rows`, kMost at a time.
+template <int kMost = kBlockRows, class Body>
 TAUT_INLINE void for_row_blocks(int rows, Body body) {
-    for (int row = 0; row < rows; row += kBlockRows)
-        with_constant<kBlockRows>(std::min(kBlockRows, rows - row), [&](auto count) { body(row, count); });
+    for (int row = 0; row < rows; row += kMost)
+        with_constant<kMost>(std::min(kMost, rows - row), [&](auto count) { body(row, count); });
 }
 
 }  // namespace taut

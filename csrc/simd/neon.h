@@ -1,4 +1,5 @@
-// This tier is 64-bit ARM with the dot-product extension. portable.h says what each operation means.
+// This is 64-bit ARM with the dot-product extension, compiled with and without the int8 matrix extension (I8MM).
+// portable.h says what each operation means.
 #pragma once
 
 #include <arm_neon.h>
@@ -9,7 +10,6 @@
 namespace taut {
 
 constexpr int kBlockVectors = 4, kBlockRows = 5, kStreamSums = 16;
-constexpr int kFullRangeZero = 0;
 
 TAUT_INLINE Floats fma(Floats a, Floats b, Floats c) {
     return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
@@ -56,9 +56,46 @@ TAUT_INLINE Words look_up_wide(const uint8_t* table, Words at) {
     return Words(found);
 }
 
+#ifdef __ARM_FEATURE_MATMUL_INT8
+constexpr int kFullRangeZero = 128;
+
+template <bool kFullRange>
+TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
+    if (kFullRange) return Ints(vusdotq_s32(int32x4_t(sums), uint8x16_t(weights), int8x16_t(inputs)));
+    return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(inputs)));
+}
+
+// A square is the sums of two outputs and two rows, in the order [output][row].
+#define TAUT_HAS_SQUARES
+
+// Adds eight products to each sum. `weights` has eight unsigned bytes of each output, and `inputs` eight of each row.
+TAUT_INLINE Ints dot_square(Ints sums, Words weights, Words inputs) {
+    return Ints(vusmmlaq_s32(int32x4_t(sums), uint8x16_t(weights), int8x16_t(inputs)));
+}
+
+// From two quads of the weights of four outputs, returns those of the first or of the last two outputs.
+TAUT_INLINE Words square_weights(int half, Words quad, Words next) {
+    return Words(half ? vzip2q_u32(uint32x4_t(quad), uint32x4_t(next))
+                      : vzip1q_u32(uint32x4_t(quad), uint32x4_t(next)));
+}
+
+// From 16 inputs of each of two rows, returns the first or the last eight of both.
+TAUT_INLINE Words square_inputs(int half, Words row, Words next) {
+    return Words(half ? vzip2q_u64(uint64x2_t(row), uint64x2_t(next)) : vzip1q_u64(uint64x2_t(row), uint64x2_t(next)));
+}
+
+// Returns one row's sums from the two squares of four outputs.
+TAUT_INLINE Ints row_of_squares(int row, const Ints* squares) {
+    const int32x4_t first = int32x4_t(squares[0]), last = int32x4_t(squares[1]);
+    return Ints(row ? vuzp2q_s32(first, last) : vuzp1q_s32(first, last));
+}
+#else
+constexpr int kFullRangeZero = 0;
+
 template <bool kFullRange>
 TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
     return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(inputs)));
 }
+#endif
 
 }  // namespace taut

@@ -108,6 +108,7 @@ __attribute__((noinline)) inline uint64_t zero_bytes(Words v) {
 // unless kFullRange.
 // A tier that does this in two steps may offer them, and define TAUT_HAS_PAIR_SUMS. pair_sums(weights, inputs) reads
 // the weights as unsigned, and gives a saturated int16 for each two products. join_pairs adds a lane's two int16.
+// A tier that multiplies two outputs by two rows at once may define TAUT_HAS_SQUARES, with the operations of neon.h.
 template <bool kFullRange>
 TAUT_INLINE Ints dot(Ints sums, Words weights, Words inputs) {
     using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));

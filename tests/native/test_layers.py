@@ -24,9 +24,11 @@ BELOW = {
 }
 # These operations compile differently on an extending tier.
 EXTENSIONS = {
+    "avxvnni": r"\bdot<|kFullRangeZero",
     "avx512vnni": r"\bdot<|kFullRangeZero",
     "avx512vbmi2": r"look_up_wide|expand_bytes",
     "amx": r"TAUT_HAS_AMX",
+    "i8mm": r"\bdot<|kFullRangeZero|TAUT_HAS_SQUARES",
 }
 
 

@@ -46,12 +46,12 @@ class Upcoming {
 
 // Multiplies all rows by one decoded panel. multiply(first row, row count, totals) adds the panel's share of the inputs
 // to a [row][kPanelOutputs] array, which the first panel starts and the last one turns into outputs.
-template <class Multiply>
+template <int kMostRows = kBlockRows, class Multiply>
 TAUT_INLINE void multiply_rows(const Matrix& given, int rows, int first_tile, int tiles, bool starts, bool finishes,
                                Upcoming upcoming, Rows output, float* totals, Multiply multiply) {
     const Matrix matrix = given;  // The stores below could alias the original.
     const int first_output = first_tile * kTileOutputs, outputs = tiles * kTileOutputs;
-    for_row_blocks(rows, [&](int row, auto count) {
+    for_row_blocks<kMostRows>(rows, [&](int row, auto count) {
         constexpr int kRows = count;
         float* sums = totals + row * kPanelOutputs;
         upcoming.fetch_some();

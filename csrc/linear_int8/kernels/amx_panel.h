@@ -58,8 +58,9 @@ class AmxProduct {
                 const int units = std::min(span, shape.units - unit);
                 for (int t = 0; t < kPanelTiles; ++t) {
                     for (int left = kUnitFetches * units; left > 0; --left) next_codes_.step();
-                    decode_tile<true>(reader, codes + std::min(t, tiles_ - 1) * tile_bytes + unit * unit_bytes,
-                                      places[t], units, &panel_.weights[0][t]);
+                    decode_tile<Decoded::levels>(reader,
+                                                 codes + std::min(t, tiles_ - 1) * tile_bytes + unit * unit_bytes,
+                                                 places[t], units, &panel_.weights[0][t]);
                 }
                 panel_.first_group = unit / shape.group_units, panel_.quads = units * kUnitQuads;
                 multiply_panel();

@@ -29,6 +29,20 @@ struct BytePanel {
     size_t pace;
 };
 
+// Scales a group's sums, which are sum(row, vector), and adds them to the totals.
+template <int kRows, int kVectors>
+TAUT_INLINE void add_scaled(const Floats* group_scales, const float* input_scales, float* totals, auto sum) {
+    Floats scales[kVectors];
+    TAUT_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = group_scales[v];
+    TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Floats input_scale = splat(input_scales[r]);
+        TAUT_UNROLL for (int v = 0; v < kVectors; ++v) {
+            float* total = totals + r * kPanelOutputs + v * kLanes;
+            store(total, fma(to_floats(sum(r, v)), scales[v] * input_scale, load<Floats>(total)));
+        }
+    }
+}
+
 template <bool kFullRange, bool kJoined, int kRows>
 __attribute__((noinline)) void multiply_block(BytePanel& panel, const Operand& x, int row, float* totals) {
     const size_t stride = panel.group_size;
@@ -60,35 +74,32 @@ __attribute__((noinline)) void multiply_block(BytePanel& panel, const Operand& x
                 prefetch_to_l2(upcoming += pace), prefetch_to_l2(upcoming += pace);
                 inputs += 4 << kJoined, weights += kPanelVectors << kJoined;
             } while (inputs != end);
-            Floats scales[kBlockVectors];
-            TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) scales[v] = panel.scales[group][first + v];
-            const float* input_scales = x.scales + entry;
-            TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-                Floats input_scale = splat(input_scales[r]);
-                TAUT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-                    float* total = totals + r * kPanelOutputs + (first + v) * kLanes;
-                    store(total, fma(to_floats(sums[r][v]), scales[v] * input_scale, load<Floats>(total)));
-                }
-            }
+            add_scaled<kRows, kBlockVectors>(&panel.scales[group][first], x.scales + entry, totals + first * kLanes,
+                                             [&](int r, int v) __attribute__((always_inline)) { return sums[r][v]; });
         }
     }
     panel.upcoming = upcoming;
 }
 
+// A byte is level + kZero unless it is `levels`. With `squares`, each two quads are replaced by their square_weights.
+enum class Decoded { bytes, levels, squares };
+
 // Decodes the next `units` units of a tile into its columns of a panel, which start at `weights`.
-// With kSigned, a byte is the level itself.
-template <bool kSigned = false, class Reader>
+template <Decoded kForm = Decoded::bytes, class Reader>
 __attribute__((noinline)) void decode_tile(const Reader& __restrict reader, const uint8_t* unit,
                                            typename Reader::Place& given, int units, Words* __restrict weights) {
     typename Reader::Place place = given;
+    [[maybe_unused]] Words earlier[kTileVectors];
     for (; units > 0; --units, unit += Reader::kUnitBytes, weights += kUnitQuads * kPanelVectors) {
-        Words decoded[kUnitQuads][kTileVectors];
-        reader.read(unit, place, 0, [&](int quad, int v, Words bytes) {
-            decoded[quad][v] = kSigned ? add_to_bytes(bytes, -Reader::kZero) : bytes;
+        reader.read(unit, place, 0, [&](int quad, int v, Words bytes) __attribute__((always_inline)) {
+            Words* const own = weights + quad * kPanelVectors + v;
+            if constexpr (kForm != Decoded::squares)
+                *own = kForm == Decoded::levels ? add_to_bytes(bytes, -Reader::kZero) : bytes;
+            else if (quad % 2 == 0)
+                earlier[v] = bytes;
+            else
+                own[-kPanelVectors] = square_weights(0, earlier[v], bytes), *own = square_weights(1, earlier[v], bytes);
         });
-        TAUT_UNROLL for (int quad = 0; quad < kUnitQuads; ++quad) {
-            TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[quad * kPanelVectors + v] = decoded[quad][v];
-        }
     }
     given = place;
 }
@@ -114,24 +125,29 @@ __attribute__((noinline)) void multiply_byte_panel(const Matrix& matrix, const O
                                                    int first_tile, int tiles, bool finishes, Rows output,
                                                    float* totals) {
     load_scales(matrix, panel, first_tile, tiles);
-    multiply_rows(matrix, x.rows, first_tile, tiles, panel.first_group == 0, finishes, Upcoming(), output, totals,
-                  [&](int row, auto count, float* sums) { Block::template multiply<count>(panel, x, row, sums); });
+    const size_t turns = size_t(ceil_div(x.rows, Block::kMostRows)) * Block::kUnitTurns * panel.quads / kUnitQuads;
+    panel.pace = std::min<size_t>(64, (panel.upcoming_end - panel.upcoming + 2 * turns - 1) / (2 * turns));
+    multiply_rows<Block::kMostRows>(
+        matrix, x.rows, first_tile, tiles, panel.first_group == 0, finishes, Upcoming(), output, totals,
+        [&](int row, auto count, float* sums) { Block::template multiply<count>(panel, x, row, sums); });
 }
 using PanelProduct = void(const Matrix&, const Operand&, BytePanel&, int, int, bool, Rows, float*);
 
+// A block multiplies up to kMostRows rows by a panel, and takes kUnitTurns turns of its innermost loop for each unit.
 template <bool kFullRange, bool kJoined>
 struct DotBlock {
     // Two quads of weights leave registers for only three rows.
+    static constexpr int kMostRows = kJoined ? 3 : kBlockRows;
+    static constexpr int kUnitTurns = (kUnitQuads >> kJoined) * kPanelVectors / kBlockVectors;
+
     template <int kRows>
     static TAUT_INLINE void multiply(BytePanel& panel, const Operand& x, int row, float* totals) {
-        constexpr int kFirst = kJoined ? std::min(kRows, 3) : kRows;
-        multiply_block<kFullRange, kJoined, kFirst>(panel, x, row, totals);
-        if constexpr (kRows > kFirst) multiply<kRows - kFirst>(panel, x, row + kFirst, totals + kFirst * kPanelOutputs);
+        multiply_block<kFullRange, kJoined, kRows>(panel, x, row, totals);
     }
 };
 
 // A short panel repeats its last tile.
-template <class Reader>
+template <Decoded kForm, class Reader>
 void panel_grouped(const Reader& reader, int zero, PanelProduct* multiply, const Matrix& matrix, const Operand& x,
                    int first, int last, Rows output, float* totals) {
     const GroupedShape shape(matrix);
@@ -139,8 +155,6 @@ void panel_grouped(const Reader& reader, int zero, PanelProduct* multiply, const
     const size_t unit_bytes = Reader::kUnitBytes, tile_bytes = shape.units * unit_bytes;
     BytePanel panel;
     panel.group_size = matrix.group, panel.zero = zero;
-    const size_t unit_turns = size_t(ceil_div(x.rows, kBlockRows)) * kUnitQuads * kPanelVectors / kBlockVectors;
-    panel.pace = std::min<size_t>(64, (kPanelTiles * unit_bytes + 2 * unit_turns - 1) / (2 * unit_turns));
     for (; first < last; first += kPanelTiles) {
         const int tiles = std::min(kPanelTiles, last - first);
         typename Reader::Place places[kPanelTiles];
@@ -151,8 +165,8 @@ void panel_grouped(const Reader& reader, int zero, PanelProduct* multiply, const
             const int units = std::min(span, shape.units - unit);
             panel.quads = units * kUnitQuads;
             for (int t = 0; t < kPanelTiles; ++t)
-                decode_tile(reader, codes + std::min(t, tiles - 1) * tile_bytes + unit * unit_bytes, places[t], units,
-                            &panel.weights[0][t * kTileVectors]);
+                decode_tile<kForm>(reader, codes + std::min(t, tiles - 1) * tile_bytes + unit * unit_bytes, places[t],
+                                   units, &panel.weights[0][t * kTileVectors]);
             const bool finishes = unit + units == shape.units;
             panel.upcoming = codes + kPanelTiles * (tile_bytes + unit * unit_bytes);
             panel.upcoming_end = panel.upcoming + kPanelTiles * units * unit_bytes;

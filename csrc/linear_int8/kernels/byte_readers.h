@@ -59,6 +59,10 @@ constexpr bool kJoinsQuads = false;
 Ints dot_of_two(Ints, Words, Words, Words, Words);
 #endif
 
+#ifndef TAUT_HAS_SQUARES
+Words square_weights(int, Words, Words);
+#endif
+
 // Says what a reader's bytes hold: level + `zero`, which allow runs of `run` quads.
 struct ByteRange {
     int zero, run;

@@ -13,6 +13,9 @@
 #ifdef TAUT_HAS_PAIR_SUMS
 #include "linear_int8/kernels/pair_panel.h"
 #endif
+#ifdef TAUT_HAS_SQUARES
+#include "linear_int8/kernels/squares.h"
+#endif
 #ifdef TAUT_HAS_AMX
 #include "linear_int8/kernels/amx_panel.h"
 #endif
@@ -22,6 +25,43 @@ namespace taut {
 // A Zen 5 core reaches its bandwidth with two streams and loses a tenth with eight, the number that suited a Xeon.
 // Zen 3 gains 4 to 9% from four.
 inline int useful_streams() { return !os::cpu_is_amd() ? 8 : kLanes == 16 ? 2 : 4; }
+
+// Holds the sums of one group of a tile in the decode loop.
+template <class Reader, int kRows>
+struct DotSums {
+    Ints sums[kRows][kTileVectors];
+    Words earlier;
+
+    TAUT_INLINE void start(int zero, const int32_t* input_sums) {
+        TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+            TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = initial_sum(zero, input_sums[r]);
+        }
+    }
+
+    // `inputs` points at a unit's first quad, and its rows lie `stride` bytes apart.
+    TAUT_INLINE void add_quad(int quad, int v, Words weights, const uint8_t*& inputs, int stride) {
+        // Otherwise GCC keeps every input for the tile's second vector, on the stack.
+        if (kLanes == 8 && kRows > 1 && kJoinsQuads<Reader> && quad == 0) asm volatile("" : "+r"(inputs));
+        TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
+            const uint8_t* own = inputs + r * stride + 4 * quad;
+            if constexpr (!kJoinsQuads<Reader>)
+                sums[r][v] = dot<Reader::kFullRange>(sums[r][v], weights, splat_quad(own));
+            else if (quad % 2)
+                sums[r][v] = dot_of_two(sums[r][v], earlier, splat_quad(own - 4), weights, splat_quad(own));
+        }
+        earlier = weights;
+    }
+
+    TAUT_INLINE Ints of(int row, int v) const { return sums[row][v]; }
+};
+
+#ifdef TAUT_HAS_SQUARES
+template <class Reader, int kRows>
+using StreamSums = std::conditional_t<(kRows > 1), StreamSquares<Reader, kRows>, DotSums<Reader, kRows>>;
+#else
+template <class Reader, int kRows>
+using StreamSums = DotSums<Reader, kRows>;
+#endif
 
 // This is the decode loop, for up to four rows.
 template <class Reader, int kRows>
@@ -50,31 +90,18 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
         Floats totals[kStreams][kRows][kTileVectors] = {};
 
         for (int group = 0; group < shape.groups; ++group, scale_at += kTileOutputs) {
-            Ints sums[kStreams][kRows][kTileVectors];
+            StreamSums<Reader, kRows> sums[kStreams];
             TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
                 if (s < streams) prefetch(scales.address(scale_at + s * rounds * tile_scales) + 64);
-                TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-                    TAUT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-                        sums[s][r][v] = initial_sum(Reader::kZero, x.sums[group * kRows + r]);
-                    }
-                }
+                sums[s].start(Reader::kZero, x.sums + group * kRows);
             }
             const uint8_t* inputs = x.data + size_t(group) * kRows * group_size;
             for (int left = shape.units_in(group); left > 0; --left) {
                 TAUT_UNROLL for (int s = 0; s < kStreams; ++s) {
                     // GCC builds the reader's constants outside the loop only if it sees that one stream always runs.
                     if (s > 0 && s >= streams) continue;
-                    Words earlier{};
                     auto add = [&](int quad, int v, Words weights) __attribute__((always_inline)) {
-                        TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
-                            const uint8_t* own = inputs + r * group_size + 4 * quad;
-                            Ints& sum = sums[s][r][v];
-                            if constexpr (!kJoinsQuads<Reader>)
-                                sum = dot<Reader::kFullRange>(sum, weights, splat_quad(own));
-                            else if (quad % 2)
-                                sum = dot_of_two(sum, earlier, splat_quad(own - 4), weights, splat_quad(own));
-                        }
-                        earlier = weights;
+                        sums[s].add_quad(quad, v, weights, inputs, group_size);
                     };
                     reader.read(codes + s * stream_bytes, places[s], ahead, add);
                 }
@@ -86,7 +113,7 @@ __attribute__((noinline)) void stream_grouped(const Matrix& matrix, const Operan
                     Floats scale = scales(scale_at + s * rounds * tile_scales + v * kLanes);
                     TAUT_UNROLL for (int r = 0; r < kRows; ++r) {
                         Floats both = scale * x.scales[group * kRows + r];
-                        totals[s][r][v] = fma(to_floats(sums[s][r][v]), both, totals[s][r][v]);
+                        totals[s][r][v] = fma(to_floats(sums[s].of(r, v)), both, totals[s][r][v]);
                     }
                 }
             }
@@ -105,6 +132,10 @@ void multiply_panels(const Matrix& matrix, const Operand& x, int first, int last
         return AmxProduct(matrix, x, output, scratch).run<Reader>(first, last);
 #endif
     Reader reader(matrix);
+#ifdef TAUT_HAS_SQUARES
+    panel_grouped<Decoded::squares>(reader, Reader::kZero, multiply_byte_panel<SquareBlock>, matrix, x, first, last,
+                                    output, scratch);
+#else
     PanelProduct* product = multiply_byte_panel<DotBlock<Reader::kFullRange, kJoinsQuads<Reader>>>;
     int zero = Reader::kZero;
 #ifdef TAUT_HAS_PAIR_SUMS
@@ -114,7 +145,8 @@ void multiply_panels(const Matrix& matrix, const Operand& x, int first, int last
         if (PanelProduct* faster = pair_product(matrix.group, range)) product = faster;
     }
 #endif
-    panel_grouped(reader, zero, product, matrix, x, first, last, output, scratch);
+    panel_grouped<Decoded::bytes>(reader, zero, product, matrix, x, first, last, output, scratch);
+#endif
 }
 
 template <class Reader>

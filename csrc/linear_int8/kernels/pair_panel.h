@@ -23,7 +23,8 @@ TAUT_INLINE bool add_to_run(Words& pairs, int quad, Words weights, Words inputs)
 // A group has kQuads quads. Without kShifted, a byte is its level.
 template <int kQuads, int kRun, bool kShifted>
 struct PairBlock {
-    static constexpr int kGroup = 4 * kQuads;
+    static constexpr int kGroup = 4 * kQuads, kMostRows = kBlockRows;
+    static constexpr int kUnitTurns = 1;  // It prefetches at a pace of its own.
 
     template <int kRows>
     static TAUT_INLINE void sum_group(const Words* weights, const uint8_t* inputs, Ints (&sums)[kRows][kBlockVectors]) {

@@ -56,6 +56,8 @@ double spin_integers(int repeats) {
     for (int repeat = 0; repeat < repeats / 4; ++repeat)
         amx_dot<0, 4, 6>(), amx_dot<1, 4, 7>(), amx_dot<2, 5, 6>(), amx_dot<3, 5, 7>();
     return 4.0 * (repeats / 4) * kAmxLines * kLanes * 64;
+#elif defined(TAUT_HAS_SQUARES)
+    return 8 * spin<Ints, Words>(repeats, [](Ints sum, Words a, Words b) { return dot_square(sum, a, b); });
 #else
     return 4 * spin<Ints, Words>(repeats, [](Ints sum, Words a, Words b) { return dot<false>(sum, a, b); });
 #endif
