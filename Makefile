@@ -25,15 +25,15 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TEST_OPTIONS)
 
 # Needs an x86-64 Linux machine with qemu-user and g++-aarch64-linux-gnu.
-CPUS ?= haswell nehalem neoverse-n1 cortex-a53
+CPUS ?= alder-lake haswell nehalem armv8.6 neoverse-n1 cortex-a53
 test-emulated: setup emulators
 	$(BIN)/pytest --numprocesses 2 $(addprefix --emulate ,$(CPUS))
 
 emulators: $(VENV)/built
 	cmake -S . -B build/aarch64 -G Ninja -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-	cmake --build build/aarch64 --target replay taut_neon $(if $(filter cortex-a53,$(CPUS)),taut_portable)
-	cmake --build build/python --target replay
+	cmake --build build/aarch64 --target replay taut_i8mm taut_neon $(if $(filter cortex-a53,$(CPUS)),taut_portable)
+	cmake --build build/python --target replay replay_vnni
 
 # TIER is one that this CPU runs.
 TIER ?= avx2

@@ -10,12 +10,14 @@ from taut.store.dtypes import raw_bytes
 
 BUILD = Path(__file__).parents[1] / "build"
 _ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
-# Each name has an emulator, the folder that `make test-emulated` builds, and the tier that must be chosen.
+# Each name has an emulator, the program that `make test-emulated` builds, and the tier that must be chosen.
 EMULATED = {
-    "haswell": (["qemu-x86_64", "-cpu", "Haswell"], "python", "avx2"),
-    "nehalem": (["qemu-x86_64", "-cpu", "Nehalem"], "python", "portable"),
-    "neoverse-n1": ([*_ARM, "neoverse-n1"], "aarch64", "neon"),
-    "cortex-a53": ([*_ARM, "cortex-a53"], "aarch64", "portable"),
+    "alder-lake": ([], "python/replay_vnni", "avxvnni"),
+    "haswell": (["qemu-x86_64", "-cpu", "Haswell"], "python/replay", "avx2"),
+    "nehalem": (["qemu-x86_64", "-cpu", "Nehalem"], "python/replay", "portable"),
+    "armv8.6": ([*_ARM, "max,sve=off,pauth=off"], "aarch64/replay", "i8mm"),
+    "neoverse-n1": ([*_ARM, "neoverse-n1"], "aarch64/replay", "neon"),
+    "cortex-a53": ([*_ARM, "cortex-a53"], "aarch64/replay", "portable"),
 }
 
 
@@ -29,9 +31,9 @@ class EmulatedCpu:
             sanitizer, tier = name.split(":")
             # The thread sanitizer of GCC 12 needs addresses that are not randomized.
             return cls(["setarch", "-R", BUILD / sanitizer / "replay", BUILD / sanitizer, tier], tier)
-        emulator, folder, tier = EMULATED[name]
-        tiers = Path(_native.__file__).parent if folder == "python" else BUILD / folder
-        return cls([*emulator, BUILD / folder / "replay", tiers], tier)
+        emulator, program, tier = EMULATED[name]
+        tiers = Path(_native.__file__).parent if program.startswith("python/") else (BUILD / program).parent
+        return cls([*emulator, BUILD / program, tiers], tier)
 
     def __init__(self, command, expected):
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)

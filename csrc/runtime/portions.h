@@ -50,6 +50,7 @@ class Speeds {
 
     // Any thread may call this at any time.
     float share(int worker) const { return shares_[worker].load(std::memory_order_relaxed); }
+    // Returns false if the speeds differ so much that a job of large tasks is worth cutting finer.
     bool are_even() const { return are_even_; }
 
     // Each thread reports its own work, and `learn` is called once the job has ended.
@@ -74,6 +75,7 @@ class Speeds {
    private:
     static constexpr double kFading = 1.0 / 16, kSlowest = 1.0 / 8;
     static constexpr double kNoise = 1.15;  // Speeds within this ratio count as equal.
+    static constexpr double kUneven = 1.4;
 
     struct alignas(64) Timing {
         double tasks = 0, seconds = 0;
@@ -82,12 +84,13 @@ class Speeds {
 
     void deal() {
         const auto [slowest, fastest] = std::ranges::minmax(speeds_);
-        are_even_ = fastest <= kNoise * slowest;
+        const bool are_equal = fastest <= kNoise * slowest;
+        are_even_ = fastest <= kUneven * slowest;
         double mean = 0;
         for (double speed : speeds_) mean += speed / speeds_.size();
         for (size_t worker = 0; worker < speeds_.size(); ++worker) {
             speeds_[worker] /= mean;
-            const float dealt = float((are_even_ ? 1 : speeds_[worker]) / speeds_.size());
+            const float dealt = float((are_equal ? 1 : speeds_[worker]) / speeds_.size());
             if (dealt != share(int(worker))) shares_[worker].store(dealt, std::memory_order_relaxed);
         }
     }

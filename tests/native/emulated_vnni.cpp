@@ -10,11 +10,13 @@
 #include <cstdlib>
 #include <cstring>
 #include <initializer_list>
+#include <string_view>
 
-// The linker's --wrap sends the calls of taut::os::cpu_runs here.
+// The linker's --wrap sends the calls of taut::os::cpu_runs here. The CPU then seems to have AVX-VNNI and no AVX-512.
 extern "C" bool __real__ZN4taut2os8cpu_runsEPKc(const char* tier);
 extern "C" bool __wrap__ZN4taut2os8cpu_runsEPKc(const char* tier) {
-    return __real__ZN4taut2os8cpu_runsEPKc(std::strcmp(tier, "avxvnni") ? tier : "avx2");
+    const std::string_view name = tier;
+    return (name == "avxvnni" || name == "avx2") && __real__ZN4taut2os8cpu_runsEPKc("avx2");
 }
 
 // Above its return address lie the unsigned bytes, the signed bytes, the sums, and room for three more vectors.

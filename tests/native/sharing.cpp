@@ -65,7 +65,8 @@ void a_slow_core_gets_less_even_of_a_small_job() {
         const int threads = int(rates.size());
         Speeds speeds(threads);
         const Outcome small = once_learned(speeds, rates, 30 * threads, {32, 512});
-        EXPECT(!speeds.are_even() && small.share_of_ideal > 0.93 && small.ranges == threads);
+        EXPECT(small.share_of_ideal > 0.93 && small.ranges == threads);
+        EXPECT(speeds.are_even() == (std::ranges::min(rates) > 0.7));
         EXPECT(once_learned(speeds, rates, 256 * threads, {8, 128}).share_of_ideal > 0.97);
     }
 }
@@ -81,9 +82,9 @@ void speeds_follow_threads_that_change_cores() {
     once_learned(speeds, {1, 0.5}, 60, {32, 512});
     EXPECT(once_learned(speeds, {0.5, 1}, 60, {32, 512}).share_of_ideal > 0.93);
     once_learned(speeds, {1, 1}, 60, {32, 512});
-    EXPECT(speeds.are_even());
+    EXPECT(speeds.share(0) == 0.5);
     simulate(speeds, {1, 1e-6}, 60, {32, 512});  // One stall is no reason to change the portions.
-    EXPECT(speeds.are_even());
+    EXPECT(speeds.share(0) == 0.5);
 }
 
 void start_team(void (*work)(void*), void* data, unsigned threads, unsigned) {
