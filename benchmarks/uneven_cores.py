@@ -67,10 +67,10 @@ class Runs:
         self.speeds: dict[tuple[str, str], list[float]] = defaultdict(list)
         self.engines = [Engine(source.plan, source.weights, choose_cpu(threads)) for threads in (1, 2)]
         self.engines[0].forward(Feed(self.engines[0].new_sequence(), [1] * options.prompt))
-        before = set(os.listdir("/proc/self/task"))
+        before = set(Path("/proc/self/task").iterdir())
         self.engines[1].forward(Feed(self.engines[1].new_sequence(), [1] * options.prompt))
-        (worker,) = set(os.listdir("/proc/self/task")) - before
-        self.threads = [0, int(worker)]
+        (worker,) = set(Path("/proc/self/task").iterdir()) - before
+        self.threads = [0, int(worker.name)]
 
     def measure(self, condition: str, *cores_of_threads: set[int]) -> None:
         for thread, cores in zip(self.threads, cores_of_threads, strict=False):
