@@ -1,6 +1,5 @@
 """What a client receives from a model that writes the Harmony format, and what the model is shown."""
 
-
 import dialects
 import numpy as np
 import pytest

@@ -8,6 +8,8 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import adapters
+import gguf_files
 import openai
 import pytest
 from commands import command
@@ -170,6 +172,16 @@ def test_named_models_go_by_their_folders_names(prepared, original, tmp_path):
         assert [(card.id, card.taut["loaded"]) for card in server.openai.models.list()] == [(n, True) for n in names]
         assert text(server, names[0]) == taut.load(original).generate("Once", max_tokens=16) != text(server, names[1])
         assert server.greeting.endswith(f"The chat page is at {server.url}/\n") and server.send("/")[0] == 200
+
+
+def test_a_gguf_file_and_an_adapter_come_back_after_unloading(original, tmp_path, own_cache):
+    file = gguf_files.exported(original, tmp_path / "file.gguf")
+    adapters.tune(original, tmp_path / "tuned")
+    with pooled(file, tmp_path / "tuned", keep_alive=0) as server:
+        wait_until(lambda: not loaded(server))
+        gc.collect()
+        for card, model in zip(server.openai.models.list(), (file, tmp_path / "tuned"), strict=True):
+            assert text(server, card.id) == taut.load(model).generate("Once", max_tokens=16)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ def serve(
     folder: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[MODEL]...",
+            metavar="MODEL",
             show_default=False,
             help="The models: stored names, folders, GGUF files or Hub names.  [default: every stored model]",
         ),

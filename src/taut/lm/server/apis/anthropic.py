@@ -242,6 +242,7 @@ class _MessageWriter(Writer):
     def _streamed(self, block: Json) -> list[Json]:
         """Return the chunks that add this block, or add its text to the open block of the same type."""
         kind, chunks = block["type"], list[Json]()
+        empty: Json
         if kind == "tool_use":
             text = json.dumps(block["input"], ensure_ascii=False)
             empty, delta = block | {"input": {}}, {"type": "input_json_delta", "partial_json": text}
