@@ -18,7 +18,7 @@ import potentials
 import pytest
 import tiny
 import torch
-from emulation import EMULATED, EmulatedCpu
+from emulation import EMULATED, ONLY_ADD_INT8, EmulatedCpu
 
 import taut
 from taut.fit import low_bit_activations
@@ -69,6 +69,8 @@ def pytest_collection_finish():
 def pytest_generate_tests(metafunc):
     if "cpu" in metafunc.fixturenames:
         names = stand_ins(metafunc.config) or supported_tiers()
+        if metafunc.definition.nodeid.startswith("tests/potential/"):
+            names = [name for name in names if name not in ONLY_ADD_INT8]
         metafunc.parametrize("cpu", names, indirect=True, scope="session")
 
 

@@ -19,6 +19,8 @@ EMULATED = {
     "neoverse-n1": ([*_ARM, "neoverse-n1"], "aarch64/replay", "neon"),
     "cortex-a53": ([*_ARM, "cortex-a53"], "aarch64/replay", "portable"),
 }
+# On these, a potential runs the libraries of the tier below, so its tests are not repeated.
+ONLY_ADD_INT8 = ("alder-lake", "armv8.6")
 
 
 class EmulatedCpu:
