@@ -109,6 +109,14 @@ def untimed_steps():
         yield real
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_home(tmp_path_factory):
+    """Keep the tests away from the user's model store and chat history."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TAUT_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture
 def timed(untimed_steps, monkeypatch):
     for (owner, name), method in untimed_steps.items():

@@ -1,1 +1,1 @@
-"""Serve a model over HTTP with the OpenAI API."""
+"""Serve models over HTTP, with a chat page and the APIs of OpenAI, Anthropic and Ollama."""
