@@ -12,6 +12,9 @@ endfunction()
 macro(taut_tier name header)
   cmake_parse_arguments(tier_${name} "" EXTENDS FLAGS ${ARGN})
   set(tier_${name}_HEADER ${header})
+  if(zig_target)  # zig takes the name of a CPU in place of an ARM architecture's.
+    list(TRANSFORM tier_${name}_FLAGS REPLACE "^-march=armv[0-9.]+-a" "-mcpu=baseline")
+  endif()
   list(APPEND known_tiers ${name})
 endmacro()
 

@@ -2,7 +2,11 @@
 #pragma once
 
 // Marks the one symbol that a library of kernels exports.
+#ifdef _WIN32
+#define TAUT_EXPORT __attribute__((dllexport))
+#else
 #define TAUT_EXPORT __attribute__((visibility("default")))
+#endif
 
 namespace taut::os {
 
@@ -11,6 +15,9 @@ bool cpu_runs(const char* tier);
 
 inline bool cpu_is_amd() {
 #ifdef __x86_64__
+#ifdef _WIN32
+    __builtin_cpu_init();  // Unlike GCC's runtime, zig's does not do this as a library loads.
+#endif
     return __builtin_cpu_is("amd");
 #else
     return false;

@@ -1,11 +1,13 @@
 // Computes an online softmax, whose sums take one page after another and can be joined.
 #pragma once
 
-#include <cfloat>
+#include <limits>
 
 #include "attention/kernels/pages.h"
 
 namespace taut {
+
+constexpr float kLowestFloat = std::numeric_limits<float>::lowest();
 
 // For each of some consecutive queries, holds the weighted sum of values, the largest score so far, and the weights'
 // sum by lane.
@@ -23,7 +25,7 @@ struct Sums {
     void clear(int rows) const {
         for (int row = 0; row < rows; ++row) {
             for (int at = 0; at < width; at += kLanes) store(mix(row) + at, Floats{});
-            store(peak(row), splat(-FLT_MAX));
+            store(peak(row), splat(kLowestFloat));
             store(total(row), Floats{});
         }
     }

@@ -81,8 +81,8 @@ __attribute__((noinline)) inline void estimate_groups(const Attention& job, cons
             }
         }
         if (heads == 1) return;  // A softmax keeps the order.
-        std::fill(scores + groups, scores + padded, -FLT_MAX);
-        Floats peak = splat(-FLT_MAX), total{};
+        std::fill(scores + groups, scores + padded, kLowestFloat);
+        Floats peak = splat(kLowestFloat), total{};
         for (int at = 0; at < padded; at += kLanes) peak = max(peak, load<Floats>(scores + at));
         peak = max_lanes(peak);
         for (int at = 0; at < padded; at += kLanes) {

@@ -1,3 +1,5 @@
+#include "os/os.h"
+
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -12,8 +14,6 @@
 #include <cstring>
 #include <new>
 #include <stdexcept>
-
-#include "os/os.h"
 
 #ifdef __APPLE__  // There, only a program can link to the variable.
 #include <crt_externs.h>
