@@ -43,13 +43,15 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take half a minute or more")
     parser.addoption("--emulate", action="append", choices=EMULATED, help="run the kernel tests on this CPU instead")
     parser.addoption("--sanitized", action="append", metavar="SANITIZER:TIER", help="or in a sanitized build")
+    parser.addoption("--wine", action="append", metavar="TIER", help="or in the build for Windows, under Wine")
     parser.addoption("--every-configuration", action="store_true", help="compile every width in every group size")
     parser.addoption("--fuzz", type=int, default=25, metavar="N", help="damaged copies of each file")
     parser.addoption("--llama-cpp", metavar="DIR", help="also run GGUF files in the llama-perplexity that is there")
 
 
 def stand_ins(config):
-    return config.getoption("--emulate") or config.getoption("--sanitized")
+    under_wine = [f"wine:{tier}" for tier in config.getoption("--wine") or []]
+    return config.getoption("--emulate") or config.getoption("--sanitized") or under_wine
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,4 +1,4 @@
-"""Stand in for Cpu by sending records to tests/native/replay.cpp, which runs under qemu-user or a sanitizer."""
+"""Stand in for Cpu by sending records to tests/native/replay.cpp, which runs under qemu-user, Wine or a sanitizer."""
 
 import subprocess
 from pathlib import Path
@@ -28,7 +28,10 @@ class EmulatedCpu:
 
     @classmethod
     def named(cls, name):
-        """Start one of EMULATED, or a SANITIZER:TIER that `make test-sanitized` builds."""
+        """Start one of EMULATED, wine:TIER for `make test-wine`, or a SANITIZER:TIER for `make test-sanitized`."""
+        if name.startswith("wine:"):
+            tier = name.removeprefix("wine:")
+            return cls(["wine", BUILD / "windows/replay.exe", f"Z:{BUILD}/windows", tier], tier)
         if name not in EMULATED:
             sanitizer, tier = name.split(":")
             # The thread sanitizer of GCC 12 needs addresses that are not randomized.

@@ -55,6 +55,7 @@ def test_idle_workers_sleep(compressed):
     pytest.fail("the workers never went to sleep")
 
 
+@linux_only
 def test_a_child_forked_in_the_middle_of_a_call_can_generate(compressed):
     run_script(
         """if True:

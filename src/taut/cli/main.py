@@ -24,6 +24,8 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     warnings.showwarning = _show_warning  # type: ignore[assignment]
+    # The Hub's cache works without links, and the warning would ask most users of Windows to be administrators.
+    os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")
     prepare_standard_streams()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")

@@ -21,15 +21,14 @@ if sys.platform == "win32":
 
 def prepare_standard_streams() -> None:
     """Make Windows read and write files and pipes in UTF-8, and obey escape codes in a console, as other systems do."""
-    if sys.platform != "win32":
-        return
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper) and "PYTHONIOENCODING" not in os.environ:
-            stream.reconfigure(encoding="utf-8", errors=stream.errors)
-    for descriptor in (1, 2):
-        if (mode := _console_mode(descriptor)) is not None:
-            obey_escape_codes = 4
-            kernel32.SetConsoleMode(msvcrt.get_osfhandle(descriptor), mode | obey_escape_codes)
+    if sys.platform == "win32":
+        for stream in (sys.stdin, sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper) and "PYTHONIOENCODING" not in os.environ:
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+        for descriptor in (1, 2):
+            if (mode := _console_mode(descriptor)) is not None:
+                obey_escape_codes = 4
+                kernel32.SetConsoleMode(msvcrt.get_osfhandle(descriptor), mode | obey_escape_codes)
 
 
 def is_terminal(stream: IO[str] | None) -> bool:
