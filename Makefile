@@ -8,6 +8,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake csrc)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: build demo smoke test test-emulated emulators test-sanitized test-triton interpret-triton compile-triton lint format setup
+.PHONY: cross-windows cross-macos test-wine compile-ports
 
 demo: build
 	$(BIN)/taut compress $(DEMO_MODEL) -o build/demo --force
@@ -35,6 +36,37 @@ emulators: $(VENV)/built
 	cmake --build build/aarch64 --target replay taut_i8mm taut_neon $(if $(filter cortex-a53,$(CPUS)),taut_portable)
 	cmake --build build/python --target replay replay_vnni
 
+# These compile and link everything for another system. The first use also builds zig's C++ library, for some minutes.
+CROSS_TIERS ?= all
+CROSS = cmake -S . -G Ninja -DTAUT_TIERS="$(CROSS_TIERS)" -DTAUT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+	-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+PYTHON_VERSION = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')
+PYTHON_TAG = $(subst .,,$(PYTHON_VERSION))
+# This is the folder of a Python for Windows, of the same version as $(VENV)'s.
+WINDOWS_PYTHON ?= $(CURDIR)/build/windows-python
+
+$(WINDOWS_PYTHON):
+	micromamba create --yes --prefix $@ --platform win-64 --channel conda-forge python=$(PYTHON_VERSION)
+
+cross-windows: $(VENV)/tools | $(WINDOWS_PYTHON)
+	$(CROSS) -B build/windows --toolchain cmake/toolchains/windows.cmake -DNB_SUFFIX=.pyd \
+		-DPython_INCLUDE_DIR=$(WINDOWS_PYTHON)/include -DPython_LIBRARY=$(WINDOWS_PYTHON)/libs/python$(PYTHON_TAG).lib
+	cmake --build build/windows --target all replay
+
+cross-macos: $(VENV)/tools
+	$(CROSS) -B build/macos --toolchain cmake/toolchains/macos.cmake -DNB_SUFFIX=.so
+	cmake --build build/macos --target all replay
+
+# Runs the kernel tests in the build for Windows. Needs Wine.
+test-wine: setup cross-windows
+	$(BIN)/pytest --numprocesses 2 --wine $(TIER)
+
+# This is the quick part of the cross builds: it compiles the code that differs between systems, and links nothing.
+COMPILE_PORT = $(BIN)/python -m ziglang c++ -std=c++20 -Wall -Wextra -Werror -Icsrc -c -o build/port.o
+compile-ports: $(VENV)/tools
+	for file in csrc/os/*.cpp csrc/os/windows/*.cpp; do $(COMPILE_PORT) -target x86_64-windows-gnu $$file || exit; done
+	for file in csrc/os/*.cpp csrc/os/posix/*.cpp; do $(COMPILE_PORT) -target aarch64-macos $$file || exit; done
+
 # TIER is one that this CPU runs.
 TIER ?= avx2
 test-sanitized: setup
@@ -57,6 +89,8 @@ compile-triton:
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --follow-imports skip --no-warn-return-any --cache-dir build/mypy-windows src/taut/system
+	$(BIN)/mypy --platform darwin --follow-imports skip --no-warn-return-any --cache-dir build/mypy-macos src/taut/system
 	$(BIN)/lint-imports --cache-dir build/import-linter
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
