@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <ctime>
 #include <stdexcept>
 #include <thread>
 #include <utility>
@@ -38,6 +39,23 @@ bool wait_briefly(Ready ready) {
         if (waited > kSpinFor) os::yield_thread();
     }
 }
+
+// Tells whether this process has lately had about a whole core's time, or more.
+class CoreGauge {
+   public:
+    bool has_a_core() {
+        const std::chrono::duration<double> waited = Clock::now() - start_;
+        if (waited < 30ms) return has_a_core_;
+        const std::clock_t before = std::exchange(used_, std::clock());
+        start_ = Clock::now();
+        return has_a_core_ = used_ - before > 0.85 * waited.count() * CLOCKS_PER_SEC;
+    }
+
+   private:
+    Clock::time_point start_ = Clock::now();
+    std::clock_t used_ = std::clock();
+    bool has_a_core_ = false;
+};
 
 // This lock guards the swap of a crew. It is held across fork so that a child never finds it taken.
 std::mutex rebuilding;
@@ -128,10 +146,12 @@ struct ThreadPool::Crew {
 
     void serve(int worker) {
         Seat seat{worker};
+        CoreGauge gauge;
         for (auto offered = Clock::now(); !stopping;) {
             if (Clock::now() - offered > kOfferCoreAfter) {
                 // Beside a busy program, the system may put both threads on one core, where a worker adds nothing.
-                os::leave_core(callers_core.load(std::memory_order_relaxed));
+                // If every core is busy, moving would only split the process's claim on them.
+                if (gauge.has_a_core()) os::leave_core(callers_core.load(std::memory_order_relaxed));
                 os::yield_thread();
                 offered = Clock::now();
             }
