@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from serving import served
+from serving import pooled, served
 from starlette.requests import Request
 
 from taut.lm.server.access import check_caller
@@ -42,10 +42,24 @@ def test_without_a_key_only_local_pages_and_the_servers_own_are_let_in(address, 
         assert is_allowed
 
 
+def test_a_proxy_may_pass_on_a_public_name_only_for_the_status_of_a_single_model(prepared, original):
+    released, others = ["/v1/models", f"/v1/models/{prepared.name}", "/metrics"], ["/api/tags", "/v1/responses/a"]
+
+    def statuses(server, **headers):
+        return [server.send(path, Host="llm.example", **headers)[0] for path in released + others]
+
+    with pooled(prepared) as server:
+        assert statuses(server) == [200, 200, 200, 403, 403]
+        assert statuses(server, Origin="http://llm.example") == [403] * 5
+    with pooled(prepared, original) as server:
+        assert statuses(server) == [403] * 5
+
+
 def test_each_request_is_one_line_without_its_text(prepared):
     with served(prepared, "--log", "--api-key", "s3cret", key="s3cret") as server:
         reply = server.chat("my secret", model="secret\nforged", extra_body={"secret": 1})
         assert server.send("/", Authorization="")[0] == 200
+        assert [server.send(f"/page/{name}.js")[0] for name in ("main", "lost")] == [200, 404]
         server.send("/x%0A2027%20POST%1B?secret=1")
         server.send("/v1/completions", {"prompt": "a", "stop": {"secret": 1}})
         server.send("/v1/models", Authorization="Bearer secret")
@@ -53,6 +67,7 @@ def test_each_request_is_one_line_without_its_text(prepared):
     counts = f"prompt={reply.usage.prompt_tokens} cached=0 generated={reply.usage.completion_tokens}"
     assert sorted(lines) == [
         "GET / 200 total=_",
+        "GET /page/lost.js 404 total=_",
         "GET /v1/models 401 total=_",
         "GET /x%0A2027%20POST%1B 404 total=_",
         f"POST /v1/chat/completions 200 model=tiny {counts} first_token=_ tokens_per_s=_ total=_",

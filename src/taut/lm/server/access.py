@@ -34,9 +34,10 @@ def _is_private_name(host: str) -> bool:
     return "." not in host or host.endswith(_PRIVATE_DOMAINS)
 
 
-def check_caller(request: Request, key: str | None) -> None:
+def check_caller(request: Request, key: str | None, *, takes_any_host: bool = False) -> None:
+    """With `takes_any_host`, a proxy may pass on a public host name, and so a rebound site can read the route too."""
     if key is None:
-        return _check_page(request)
+        return _check_page(request, takes_any_host)
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     given = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
     if not any(hmac.compare_digest(own.strip().encode(), key.encode()) for own in given):
@@ -44,7 +45,7 @@ def check_caller(request: Request, key: str | None) -> None:
         raise ApiError(message, status=401, code="invalid_api_key")
 
 
-def _check_page(request: Request) -> None:
+def _check_page(request: Request, takes_any_host: bool) -> None:
     """Refuse a request that another site's page may have sent, since any page can make a browser call any address.
 
     A site can also point its own name at this server, and then shares an origin with it (DNS rebinding). So the
@@ -59,6 +60,13 @@ def _check_page(request: Request) -> None:
         message = f"A page from {origin!r:.80} may not use a server that has no API key. Set --api-key."
         raise ApiError(message, status=403)
     # A browser leaves Origin out only when a page reads from its own origin.
-    if request.method in ("GET", "HEAD") and is_local and not (_address(host) or _is_private_name(host)):
-        message = f"A server on loopback that has no API key may not be read as {host!r:.80}. Set --api-key."
+    if (
+        request.method in ("GET", "HEAD")
+        and is_local
+        and not (takes_any_host or _address(host) or _is_private_name(host))
+    ):
+        message = (
+            f"A server on loopback that has no API key may not be read as {host!r:.80}. Set --api-key, or have your "
+            "proxy send the Host localhost."
+        )
         raise ApiError(message, status=403)

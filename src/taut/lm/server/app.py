@@ -75,8 +75,8 @@ def _add_exchanges(router: APIRouter, pool: Pool, responses: ResponseStore) -> N
     add("/detokenize", llama_cpp.Detokenize)
 
 
-def _add_lookups(router: APIRouter, pool: Pool, responses: ResponseStore) -> None:
-    """Add the routes that have no body. FastAPI runs those that are not async, and so may read the disk, on threads."""
+def _add_status(router: APIRouter, pool: Pool) -> None:
+    """Add the list of models and the metrics. FastAPI runs routes that are not async, and read the disk, on threads."""
 
     @router.get("/v1/models")
     def list_models(request: Request) -> Response:
@@ -86,6 +86,14 @@ def _add_lookups(router: APIRouter, pool: Pool, responses: ResponseStore) -> Non
     def describe_model(request: Request, name: str) -> Response:
         listing = pool.catalog.named(name)
         return json_response(models.model_cards(pool, [listing], for_anthropic=_is_anthropic(request))[0])
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(pool.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_lookups(router: APIRouter, pool: Pool, responses: ResponseStore) -> None:
+    """Add the other routes that have no body."""
 
     @router.get("/v1/responses/{name}")
     async def retrieve_response(request: Request, name: str) -> Response:
@@ -110,10 +118,6 @@ def _add_lookups(router: APIRouter, pool: Pool, responses: ResponseStore) -> Non
     async def version() -> Response:
         return json_response(ollama_models.version())
 
-    @router.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(pool.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
 
 def _add_error_handlers(app: FastAPI, routes: list[str]) -> None:
     @app.exception_handler(TautError)
@@ -134,6 +138,13 @@ def _add_error_handlers(app: FastAPI, routes: list[str]) -> None:
         return _error_response(request, ApiError("The server failed; its log says why.", status=500))
 
 
+def _guarded_router(key: str | None, *, takes_any_host: bool = False) -> APIRouter:
+    async def check(request: Request) -> None:
+        check_caller(request, key, takes_any_host=takes_any_host)
+
+    return APIRouter(dependencies=[Depends(check)])
+
+
 def create_app(pool: Pool) -> ASGIApp:
     app, key = FastAPI(openapi_url=None), pool.settings.api_key
     app.add_middleware(
@@ -144,13 +155,14 @@ def create_app(pool: Pool) -> ASGIApp:
         expose_headers=[IGNORED_HEADER, COMPRESSED_HEADER],
     )
 
-    async def check(request: Request) -> None:
-        check_caller(request, key)
-
-    guarded, responses = APIRouter(dependencies=[Depends(check)]), ResponseStore()
+    guarded, responses = _guarded_router(key), ResponseStore()
+    # A server of one model may stand behind a proxy without a key. These routes then show nothing of the user's store.
+    status = _guarded_router(key, takes_any_host=pool.settings.model is not None)
     _add_exchanges(guarded, pool, responses)
     _add_lookups(guarded, pool, responses)
+    _add_status(status, pool)
     app.include_router(guarded)
+    app.include_router(status)
     add_page(app)
 
     @app.get("/health")
@@ -159,7 +171,7 @@ def create_app(pool: Pool) -> ASGIApp:
 
     routes = [
         f"{min(route.methods)} {route.path_format}"
-        for route in guarded.routes
+        for route in (*guarded.routes, *status.routes)
         if isinstance(route, APIRoute) and route.methods
     ]
     _add_error_handlers(app, [*routes, "GET /health"])

@@ -63,7 +63,9 @@ def recorded(app: ASGIApp, count: Callable[[str, int], None], log: Callable[[str
         try:
             await app(scope, receive, watch)
         finally:
-            log(entry.line(scope))
+            # Each visit to the chat page asks for dozens of files.
+            if not (scope["path"].startswith("/page/") and entry.status in (200, 304)):
+                log(entry.line(scope))
 
     return record
 

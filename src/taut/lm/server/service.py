@@ -33,8 +33,10 @@ from taut.lm.server.turns import Turns
 from taut.lm.server.worker import Worker
 from taut.lm.text.chat import ChatOptions, Messages, Rendered
 from taut.lm.text.infill import Gap, InfillPrompt, find_infill
-from taut.lm.text.prompts import ContextError, Prompts
+from taut.lm.text.prompts import ContextError, NoTemplateError, Prompts
 from taut.lm.text.reply import ReplyText
+
+_CODES = {ContextError: "context_length_exceeded", NoTemplateError: "no_chat_template"}
 
 
 def _dropped(request: ChatRequest, rendered: Rendered) -> list[str]:
@@ -63,7 +65,7 @@ def _chat_options(request: ChatRequest) -> ChatOptions:
 
 
 def _refusal(problem: InputError, param: str) -> ApiError:
-    return ApiError(str(problem), param, code="context_length_exceeded" if isinstance(problem, ContextError) else None)
+    return ApiError(str(problem), param, code=_CODES.get(type(problem)))
 
 
 class Service:

@@ -41,7 +41,7 @@ class Prompts:
         """Apply the chat template. With `answers_at_once`, switch off any reasoning that it opens unasked."""
         refuse_media(messages)
         if self.template is None:
-            raise InputError(
+            raise NoTemplateError(
                 "The model has no chat template, so it cannot take messages. "
                 "Give it plain text to continue (`taut run`, `generate` in Python, or /v1/completions)."
             )
@@ -119,3 +119,7 @@ class Prompts:
 
 class ContextError(InputError):
     """A prompt is too long."""
+
+
+class NoTemplateError(InputError):
+    """A model that has no chat template was given messages."""

@@ -32,7 +32,7 @@ async function start(reply, settings, exchanges, signal) {
     const chat = { messages: messagesOf(settings.system, exchanges), reasoning_effort: EFFORTS[settings.reasoning] };
     return await stream("v1/chat/completions", { ...request, ...chat }, signal);
   } catch (error) {
-    if (!error.message.includes("has no chat template")) throw error;
+    if (error.code !== "no_chat_template") throw error;
   }
   reply.plain = true;
   const texts = [settings.system, ...exchanges.map(({ prompt, content = "" }) => prompt + content)];
