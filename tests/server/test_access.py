@@ -2,6 +2,7 @@
 
 import re
 
+import httpx
 import pytest
 from serving import pooled, served
 from starlette.requests import Request
@@ -26,6 +27,9 @@ LOOPBACK, LAN = "127.0.0.1", "192.168.1.5"
         (LOOPBACK, "POST", "127.0.0.1:8000", "http://localhost:3000", True),
         (LOOPBACK, "POST", "site.example:8000", "http://site.example:8000", False),
         (LOOPBACK, "POST", "desk.local:8000", "http://desk.local:8000", False),
+        (LOOPBACK, "POST", "127.0.0.1:8000", "app://obsidian.md", True),
+        (LOOPBACK, "POST", "127.0.0.1:8000", "https://app", False),
+        (LOOPBACK, "POST", "127.0.0.1:8000", "chrome-extension://abc", False),
         (LOOPBACK, "POST", "[", "http://[", False),
         (LOOPBACK, "GET", "site.example:8000", None, False),
         (LOOPBACK, "GET", "host.docker.internal:8000", None, True),
@@ -53,6 +57,17 @@ def test_a_proxy_may_pass_on_a_public_name_only_for_the_status_of_a_single_model
         assert statuses(server, Origin="http://llm.example") == [403] * 5
     with pooled(prepared, original) as server:
         assert statuses(server) == [403] * 5
+
+
+def test_a_desktop_app_passes_the_preflight_and_a_site_does_not(prepared):
+    with pooled(prepared) as server:
+        for origin, status in [
+            ("vscode-webview://1a2b", 200),
+            ("tauri://localhost", 200),
+            ("https://app.example", 400),
+        ]:
+            headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+            assert httpx.options(f"{server.url}/api/chat", headers=headers, trust_env=False).status_code == status
 
 
 def test_each_request_is_one_line_without_its_text(prepared):

@@ -29,9 +29,8 @@ def test_three_apis_fill_the_same_gap(server):
     server.will_say(f" b {SEP}never")
     assert server.complete("a", suffix="c").choices[0].text == " b "
     with ollama.Client(server.url, trust_env=False) as client:
-        assert (
-            client.generate("tiny", "a", suffix="c").response == " b " and "insert" in client.show("tiny").capabilities
-        )
+        assert client.generate("tiny", "a", suffix="c").response == " b "
+        assert "insert" in client.show("tiny").capabilities and ".Suffix" in client.show("tiny").template
     found = post(server, "/infill", input_prefix="a", input_suffix="c")
     assert (found["content"], found["stop_type"], found["tokens_evaluated"]) == (" b ", "eos", 5)
     assert server.prompts[-3:] == [server.prompts[-1]] * 3 and server.prompt() == f"{PRE}a{SUF}c{MID}"

@@ -30,6 +30,7 @@ def summary(chunks):
 
 def chat(server, reply, messages=HI, **options):
     server.will_say(reply)
+    options["options"] = {"temperature": 0} | options.get("options", {})
     whole = server.ollama.chat("tiny:latest", messages, **options)
     chunks = [*server.ollama.chat("tiny", messages, stream=True, **options)]
     assert summary(chunks) == summary([whole]) and [chunk.done for chunk in chunks].index(True) == len(chunks) - 1
@@ -44,6 +45,7 @@ def chat(server, reply, messages=HI, **options):
         ("<think>Hm.</think>Six.", {"think": True}, ("Hm.", "Six.", [], "stop")),
         ("Noon.", {"options": {"num_predict": 2.0}}, ("", "No", [], "length")),
         ("Noon.", {"options": {"num_predict": -1, "seed": -1, "stop": ["n"]}}, ("", "Noo", [], "stop")),
+        ("Noon.", {"options": {"num_predict": 0}}, ("", "Noon.", [], "stop")),
         ("No.", {"format": {"const": 1}}, ("", "1", [], "stop")),
         ("{} and", {"format": "json"}, ("", "{}", [], "stop")),
         ("So" + tagged_call() * 2, {"tools": TOOLS}, ("", "So", [("tide", {"days": 2})] * 2, "stop")),
@@ -63,6 +65,14 @@ def test_a_tool_loop_reaches_the_template(server):
         f"[tool]tide\n[user]Hi<end>\n[assistant]<think>Hm.</think>{tagged_call()}<end>\n[tool]high<end>\n"
         "[assistant]<think>\n\n</think>\n\n"
     )
+
+
+def test_reasoning_that_is_a_message_of_its_own_joins_its_reply(server):
+    messages = [*HI, {"role": "thinking", "content": "Hm."}, {"role": "assistant", "content": "Six."}, *HI]
+    chat(server, "", messages)
+    assert server.prompt() == "[user]Hi<end>\n[assistant]<think>Hm.</think>Six.<end>\n[user]Hi<end>\n[assistant]"
+    with pytest.raises(ollama.ResponseError, match=r"messages\[4\].role is"):
+        chat(server, "", [*messages, {"role": "judge", "content": "No."}])
 
 
 def test_generate_uses_the_template_unless_it_is_raw(server):
@@ -116,6 +126,7 @@ def test_show(server):
     shown = server.ollama.show("tiny")
     assert shown.capabilities == ["completion", "tools", "thinking"] and "[tool]" in shown.template
     assert (shown.modelinfo["llama.context_length"], shown.details.family) == (1024, "llama")
+    assert shown.parameters == "num_ctx 1024" and ".Suffix" not in shown.template
     assert server.ollama._client.head("/").status_code == 200 and json.loads(server.send("/api/version")[1])["version"]
 
 

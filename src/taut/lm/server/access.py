@@ -2,13 +2,16 @@
 
 import hmac
 import ipaddress
+import re
 from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
 from taut.lm.server.errors import ApiError
 
-LOOPBACK_PAGES = r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?"
+# Desktop apps and editors send such an Origin, which no site can have. Ollama accepts these schemes too.
+_APP_PAGES = r"(app|tauri|vscode-webview|vscode-file)://[^/]*"
+LOCAL_PAGES = rf"https?://(localhost|127(\.\d+){{3}}|\[::1\])(:\d+)?|{_APP_PAGES}"
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".lan", ".home.arpa")  # Nobody can register a name in these.
 
 
@@ -55,7 +58,9 @@ def _check_page(request: Request, takes_any_host: bool) -> None:
     host, is_local = _host_of(f"//{authority}"), is_loopback((request.scope.get("server") or [None])[0])
     if origin is not None:
         is_own = origin.partition("://")[2] == authority and host
-        if is_loopback(_host_of(origin)) or (is_own and (_address(host) or (_is_private_name(host) and not is_local))):
+        if is_own and (_address(host) or (_is_private_name(host) and not is_local)):
+            return
+        if is_loopback(_host_of(origin)) or re.fullmatch(_APP_PAGES, origin):
             return
         message = f"A page from {origin!r:.80} may not use a server that has no API key. Set --api-key."
         raise ApiError(message, status=403)

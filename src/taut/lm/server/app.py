@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from taut.errors import TautError
-from taut.lm.server.access import LOOPBACK_PAGES, check_caller
+from taut.lm.server.access import LOCAL_PAGES, check_caller
 from taut.lm.server.apis import (
     anthropic,
     llama_cpp,
@@ -149,7 +149,7 @@ def create_app(pool: Pool) -> ASGIApp:
     app, key = FastAPI(openapi_url=None), pool.settings.api_key
     app.add_middleware(
         CORSMiddleware,
-        allow_origin_regex=".*" if key else LOOPBACK_PAGES,
+        allow_origin_regex=".*" if key else LOCAL_PAGES,
         allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
         expose_headers=[IGNORED_HEADER, COMPRESSED_HEADER],

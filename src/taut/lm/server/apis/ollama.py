@@ -70,6 +70,8 @@ class _Message(OpenPart):
     tool_call_id: str = ""
 
     def translated(self) -> Json:
+        if self.role == "thinking":  # Continue sends a reply's reasoning as a message of its own.
+            return {"role": "assistant", "content": "", "reasoning_content": self.content}
         given = {"reasoning_content": self.thinking, "name": self.tool_name, "tool_call_id": self.tool_call_id}
         calls = [call.model_dump(include={"id": True, "function": {"name", "arguments"}}) for call in self.tool_calls]
         optional = {key: value for key, value in (given | {"tool_calls": calls}).items() if value}
@@ -118,6 +120,8 @@ class _Generating(Exchange):
         self.spellings = {own: f"options.{name}" for own, name in _OPTIONS.items()}
         self.spellings |= {"response_format": "format", "reasoning_effort": "think"}
         shared = translated_options(body.options, _OPTIONS)
+        if shared["max_tokens"] == 0:  # To Ollama this is no limit, though to llama.cpp it is no tokens.
+            shared["max_tokens"] = None
         if body.format != "":
             shared["response_format"] = {
                 "type": "json_object",
@@ -180,10 +184,23 @@ class Chat(_Generating):
     def read(self, values: Json) -> None:
         body = _ChatBody.checked(values)
         shared = self._read_shared(body, is_empty=not body.messages)
-        if messages := [message.translated() for message in body.messages]:
+        if messages := self._messages(body):
             continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
             tools = [tool.translated() for tool in body.tools]
             self._request = _chat_request(body, shared, messages, tools=tools, continue_final_message=continues)
+
+    def _messages(self, body: _ChatBody) -> list[Json]:
+        """Translate the messages, and join each reply to any message that holds only its reasoning."""
+        messages: list[Json] = []
+        for number, given in enumerate(body.messages):
+            message = given.translated()
+            if number and body.messages[number - 1].role == "thinking" and message["role"] == "assistant":
+                message["reasoning_content"] = messages.pop()["reasoning_content"] + message.get(
+                    "reasoning_content", ""
+                )
+            self.spellings[f"messages[{len(messages)}]"] = f"messages[{number}]"
+            messages.append(message)
+        return messages
 
     def _job(self, service: Service) -> Job:
         return service.chat(_with_defaults(self._request, service))

@@ -31,6 +31,8 @@ from taut.store.text import read_object, read_text
 
 _OLLAMA_VERSION = "0.24.0"  # Clients choose features by it. This is the release whose command line was tried.
 _LATEST_EXPIRY = 100 * 365 * 86_400  # Ollama's command line shows a time this far away as "Forever".
+# Continue fills in the middle only if the template has the name that a Go template would use.
+_SUFFIX_NOTE = "{# taut fills in the middle, given a .Prompt and a .Suffix. #}"
 _NO_EMBEDDINGS = "taut runs no embedding models. Use another server for them."
 _NO_CREATING = "Make a model with `taut pull` or `taut compress` on the server's machine."
 # Each of Ollama's routes that taut lacks has the advice that a caller gets.
@@ -116,7 +118,7 @@ def _abilities(summary: StoredModel) -> tuple[str, list[str]]:
         "insert": find_infill(tokenizer),
     }
     text = read_template_texts(tokenizer)["default"][1] if template else ""
-    return text, [name for name, is_able in found.items() if is_able]
+    return text + _SUFFIX_NOTE * bool(found["insert"]), [name for name, is_able in found.items() if is_able]
 
 
 class _ShowBody(OpenPart):
@@ -137,7 +139,8 @@ class Show(Exchange):
         folder, details = listing.summary.folder, _details(listing)
         config = read_text_config(folder)
         contexts = [own.service.context for own in pool.loaded() if own.service and own.listing == listing]
-        sizes = {"context_length": next(iter(contexts), config.get("max_position_embeddings"))}
+        context = next(iter(contexts), config.get("max_position_embeddings"))
+        sizes = {"context_length": context}
         sizes |= {"embedding_length": config.get("hidden_size"), "block_count": config.get("num_hidden_layers")}
         facts = {"general.architecture": details["family"], "general.basename": listing.name}
         facts |= {"general.parameter_count": _weight_count(listing)}
@@ -150,5 +153,6 @@ class Show(Exchange):
             "model_info": without_nulls(facts),
             "capabilities": capabilities,
             "template": template,
+            "parameters": f"num_ctx {context}" if context else "",  # Continue shortens its prompts to fit this.
             "license": "\n".join(licences),
         }
