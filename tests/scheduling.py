@@ -93,7 +93,9 @@ class Rig(Observer):
             CappedMemory(self.prefixes, self.engine, self.draft, limit, 1e9) if limit else Memory(self.prefixes)
         )
         speculation = Speculation(lookup, self.draft)
-        self.scheduler = Scheduler(self.engine, self.memory, speculation, max_streams=max_streams, observer=self)
+        self.scheduler = Scheduler(
+            self.engine, self.memory, speculation, max_streams=max_streams, observer=self, may_slice=True
+        )
         self.rows = self.steps = self.preemptions = self.drafted = self.accepted = self.most_bytes = 0
         forward = self.engine.forward
 

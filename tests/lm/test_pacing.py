@@ -6,8 +6,11 @@ import tiny
 import tiny_families
 from scheduling import FORGETFUL, Rig, engine_of, random_tokens, save_forgetful
 
+import taut
 from taut.graph.executor import Executor, Segment, Slicing
+from taut.lm.generate import pacing
 from taut.lm.generate.engine import Feed
+from taut.lm.generate.generation import Client
 from taut.lm.generate.pacing import CHUNK_ROWS, PAUSE_GAPS, Pace, Pacer
 
 
@@ -111,6 +114,40 @@ def test_the_usual_gap_is_timed_again_when_it_may_have_changed(timed):
     assert pacer.needs_gap(1)
     pacer.record_gap(1, 0.1)
     assert not pacer.needs_gap(1) and pacer.choose(1000).slice_seconds == pytest.approx(0.1 * (PAUSE_GAPS - 1))
+
+
+def test_a_prompt_is_read_though_the_number_of_replies_keeps_changing(timed, prepared):
+    class Fitful(Client):
+        is_behind = False
+
+    rig, fitful = Rig(prepared, limit=10**9), Fitful()
+    for client in (None, fitful):
+        rig.submit(random_tokens(0, 10), max_tokens=500, client=client)
+    rig.step()
+    late = rig.submit(random_tokens(1, 100))
+    for _ in range(12):
+        fitful.is_behind = not fitful.is_behind
+        rig.step()
+    assert late.generated
+
+
+def test_a_signal_handler_may_generate_while_a_prompt_is_read_beside_a_stream(timed, prepared, monkeypatch):
+    """A handler runs as soon as the kernels return, which in a sliced batch is before that has ended."""
+    model, prompt, options = taut.load(prepared, threads=1), tiny.PROSE[:200], {"max_tokens": 20, "temperature": 0}
+    expected = [model.generate(own, **options) for own in (prompt, "b")]
+    monkeypatch.setattr(pacing, "PAUSE_GAPS", 1)
+    paused, executor, nested = model.stream("a", max_tokens=200), model._engine._executor, []
+    next(paused)
+    run = executor._run
+
+    def interrupted(batch):
+        run(batch)
+        if batch.numbers["rows"] > 20:
+            executor._run = run
+            nested.append(model.generate("b", **options))
+
+    executor._run = interrupted
+    assert [model.generate(prompt, **options), *nested] == expected
 
 
 def test_timed_scheduling_changes_no_logit(timed, prepared):

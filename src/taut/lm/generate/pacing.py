@@ -40,10 +40,12 @@ class Pacer:
         self._replies, self._untimed_steps = replies, 0
 
     def needs_gap(self, replies: int) -> bool:
-        """Say whether a step should only decode, since the usual time of that is unknown or out of date."""
-        return (
-            not self._gaps or self._untimed_steps >= _MOST_UNTIMED_STEPS or not replies >= self._replies > replies // 2
-        )
+        """Say whether a step should only decode, since the usual time of that is unknown or out of date.
+
+        Two such steps never follow each other. Replies that keep pausing would otherwise starve the prompts.
+        """
+        is_stale = self._untimed_steps >= _MOST_UNTIMED_STEPS or not replies >= self._replies > replies // 2
+        return not self._gaps or (is_stale and self._untimed_steps > 0)
 
     def record_prefill(self, rows: int, depth: int, seconds: float, *, replies: int) -> None:
         """Note the time of a step that prefilled up to the position `depth`, and decoded this many replies."""

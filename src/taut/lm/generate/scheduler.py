@@ -51,13 +51,18 @@ class Scheduler:
         max_streams: int = UNLIMITED,
         observer: Observer | None = None,
         isolated: type[BaseException] = TautError,
+        may_slice: bool = False,
     ) -> None:
-        """An `isolated` exception in sampling fails only its own generation. `step` raises any other."""
+        """An `isolated` exception in sampling fails only its own generation. `step` raises any other.
+
+        `may_slice` lets replies decode in the middle of a batch. It suits a scheduler with a thread of its own, since
+        their readers must not wait for the step, and no signal handler or forked child may come upon a paused batch.
+        """
         self.engine, self.memory, self._speculation, self._isolated = engine, memory, speculation, isolated
         self._observer = observer or Observer()
         self.streams = Admission(memory, max_streams, self._observer.on_preemption)
         self._times = StepTimes()
-        self._policy, self._pacer = DraftPolicy(self._times), Pacer(can_slice=engine.can_slice)
+        self._policy, self._pacer = DraftPolicy(self._times), Pacer(can_slice=may_slice and engine.can_slice)
 
     def retire(self) -> None:
         """Remove the generations that have ended, and keep their sequences for later prompts."""

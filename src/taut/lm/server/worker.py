@@ -37,6 +37,7 @@ class Worker:
             max_streams=settings.max_streams,
             observer=self.metrics,
             isolated=BaseException,  # A panic in a Rust library is not an Exception.
+            may_slice=True,
         )
         streams = self._streams = self.scheduler.streams
         self._changed = threading.Condition(streams.lock)
