@@ -54,6 +54,23 @@ def test_a_slow_or_wrong_draft_is_soon_left_alone(timed, draft_cost, honesty):
     assert simulate(0.3, draft_cost, honesty=honesty) > 0.96
 
 
+def test_a_resting_draft_costs_no_predictions_until_its_next_try(timed, monkeypatch):
+    times, predictions, tries = StepTimes(), [], []
+    policy, predict = DraftPolicy(times), times.of_rows
+    monkeypatch.setattr(times, "of_rows", lambda rows: predictions.append(rows) or predict(rows))
+    for step in range(400):
+        if step == 200:
+            del predictions[:], tries[:]
+        policy.begin_step(1)
+        if policy.starts_drafting():
+            tries.append(step)
+            policy.record_drafting(5.0)
+        assert policy.take_rows([]) == 0
+    assert len(predictions) == len(tries) == 3 and policy.is_resting
+    policy.begin_step(2)
+    assert policy.starts_drafting()
+
+
 def test_times_follow_the_machine_and_old_ones_expire(timed):
     times = StepTimes()
     for rows, seconds in [(1, 1.0), (1, 9.0), (1, 1.0), (4, 5.0)]:

@@ -8,6 +8,7 @@ import bisect
 from collections import deque
 from collections.abc import Sequence
 from statistics import fmean, median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,13 @@ class Acceptance:
     def record(self, is_accepted: bool) -> None:
         self._count = min(self._count + 1, 50)
         self.chance += (is_accepted - self.chance) / self._count
+
+
+class _Prices(NamedTuple):
+    """These are the times of a step, in the tokens that they would otherwise yield."""
+
+    of_rows: np.ndarray
+    of_drafting: float
 
 
 class DraftPolicy:
@@ -69,26 +77,38 @@ class DraftPolicy:
         self._steps.append((tokens, seconds + self._spent))
 
     def begin_step(self, replies: int) -> None:
-        """Price rows and drafting in tokens, for a step that decodes this many replies."""
+        """Begin a step that decodes this many replies."""
         if replies != self._replies:
             self._steps.clear()
+            self._paused = self._pause  # Rows now have other prices.
         self._replies = self._rows = replies
         self._spent = 0.0  # Drafting has taken this many seconds of the step.
+        self._prices: _Prices | None = None  # Most steps of prompt lookup or of a resting draft need none.
+
+    def _priced(self) -> _Prices:
+        if self._prices:
+            return self._prices
         seconds = self._times.of_rows(np.arange(SPECULATION_ROWS + 1))
-        rate = replies / seconds[replies]
+        rate = self._replies / seconds[self._replies]
         if len(self._steps) >= 8:
             rate = max(rate, sum(tokens for tokens, _ in self._steps) / sum(taken for _, taken in self._steps))
-        self._row_prices = rate * seconds
-        self._drafting_price = rate * median(self._drafting_seconds) if len(self._drafting_seconds) >= 3 else 0.0
+        drafting = median(self._drafting_seconds) if len(self._drafting_seconds) >= 3 else 0.0
+        self._prices = _Prices(rate * seconds, rate * drafting)
+        return self._prices
 
     def _gains(self, chances: Sequence[float]) -> np.ndarray:
         """Return the gain in tokens from checking each number of these draft tokens, from none to all."""
-        prices = self._row_prices[self._rows :][: len(chances) + 1]
+        prices = self._priced().of_rows[self._rows :][: len(chances) + 1]
         return np.asarray(np.cumsum([0, *np.cumprod(chances)])[: len(prices)] - (prices - prices[0]))
+
+    @property
+    def is_resting(self) -> bool:
+        """Say whether the draft has failed to pay for so long that nothing should be spent on it until its next try."""
+        return self._paused < self._pause == _MOST_PAUSED_STEPS
 
     def starts_drafting(self) -> bool:
         """Say whether to run the draft in this step. One that does not pay is tried again ever more rarely."""
-        if self.goes_on([]):
+        if not self.is_resting and self.goes_on([]):
             self._paused = self._pause = 0
         elif self._paused < self._pause:
             self._paused += 1
@@ -107,11 +127,12 @@ class DraftPolicy:
             return False
         # Its confidence will show whether the token is worth checking, so a poor one costs only its drafting.
         next_gain = np.maximum(0, further[0] + np.prod(chances) * (coming - likely)).mean()
-        run_gain = (further - self._drafting_price * np.arange(len(further))).max()
-        return bool(max(next_gain, run_gain) > self._drafting_price)
+        price = self._priced().of_drafting
+        run_gain = (further - price * np.arange(len(further))).max()
+        return bool(max(next_gain, run_gain) > price)
 
     def take_rows(self, chances: Sequence[float]) -> int:
         """Return how many of these draft tokens to check, and count their rows towards the step."""
-        count = int(self._gains(chances).argmax())
+        count = int(self._gains(chances).argmax()) if chances else 0
         self._rows += count
         return count

@@ -16,7 +16,7 @@ from taut.lm.generate.draft_policy import SPECULATION_ROWS, DraftPolicy
 from taut.lm.generate.drafts import Drafter, Speculation
 from taut.lm.generate.engine import Engine, Feed
 from taut.lm.generate.generation import Client, Generation
-from taut.lm.generate.head_engine import HeadEngine, HeadState
+from taut.lm.generate.head_engine import HeadState
 from taut.lm.generate.memory import Memory
 from taut.lm.generate.pacing import CHUNK_ROWS, Pace, Pacer
 from taut.lm.generate.snapshots import prompt_end
@@ -111,16 +111,12 @@ class Scheduler:
         else:
             self._run(chunks, Slicing(slice_seconds, decode_between))
             decode_between()
-        rows, seconds = (
-            sum(len(feed.tokens) for feed in chunks.values()),
-            time.perf_counter() - start - decoding_seconds,
-        )
-        self._pacer.record_prefill(rows, depth, seconds, replies=len(decoding) if slice_seconds is None else 0)
+        seconds = time.perf_counter() - start - decoding_seconds
+        self._pacer.record_prefill(_rows(chunks), depth, seconds, replies=len(decoding) if slice_seconds is None else 0)
 
     def _decode(self, streams: list[Stream], *, may_speculate: bool = False) -> float:
         """Run a step that prefills nothing, with as many draft tokens as pay. Record and return its seconds."""
-        has_drafts = self._speculation.is_on or isinstance(self.engine, HeadEngine)
-        speculates = may_speculate and has_drafts and len(streams) <= _MOST_SPECULATING
+        speculates = may_speculate and len(streams) <= _MOST_SPECULATING and self._speculation.is_on(self.engine)
         if speculates:
             self._policy.begin_step(len(streams))
         most_drafted = SPECULATION_ROWS // len(streams) - 1 if speculates else 0
@@ -128,7 +124,7 @@ class Scheduler:
         before, start = sum(len(stream.generation.tokens) for stream in streams), time.perf_counter()
         self._run(feeds)
         seconds = time.perf_counter() - start
-        self._times.record(rows := sum(len(feed.tokens) for feed in feeds.values()), seconds)
+        self._times.record(rows := _rows(feeds), seconds)
         if rows == len(streams):
             self._pacer.record_gap(rows, seconds)
         if speculates:
@@ -238,6 +234,10 @@ class Scheduler:
             sequence.rewind(len(generation.tokens) - 1)
         stream.snapshots.after_batch(sequence)
         self._observer.on_logits(stream, len(generation.tokens) - before, max(0, length - before))
+
+
+def _rows(feeds: dict[Stream, Feed]) -> int:
+    return sum(len(feed.tokens) for feed in feeds.values())
 
 
 def _is_decoding(stream: Stream) -> bool:
