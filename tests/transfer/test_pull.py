@@ -105,6 +105,7 @@ def test_sizes_and_recipes_become_tags(hub, original):
         ("maker/absent", {}, "no public model"),
         (f"{NAME}@v9", {}, "no branch"),
         ("llama3.2:3b", {}, "Ollama's names"),
+        ("llama3.2", {}, "Ollama's names"),
         ("./absent", {}, "no file or folder"),
         (f"{NAME}:instruct", {}, "recipe or a size"),
         (f"{NAME}:q8", {"size": "1MB"}, "Both the tag"),
@@ -201,6 +202,19 @@ def test_an_interrupted_pull_is_listed_and_resumes_or_is_removed(cli, hub, store
 def test_two_runs_do_not_share_a_name(compressed):
     with claimed("busy"), pytest.raises(taut.OutputError, match="Another run"):
         pull(str(compressed), {}, name="busy")
+
+
+def test_a_pull_does_not_replace_what_another_stored_while_it_was_planned(original, compressed):
+    with pytest.raises(taut.OutputError, match="Another run changed mine"):
+        pull(str(original), LOSSLESS, name="mine", announce=lambda _: pull(str(compressed), {}, name="mine"))
+    assert find_stored("mine").recipe == "t4"
+
+
+def test_an_update_says_that_its_source_is_gone(compressed, copy):
+    pull(str(folder := copy(compressed)), {}, name="mine")
+    shutil.rmtree(folder)
+    with pytest.raises(taut.ModelError, match=r"mine was made from .* no longer there"):
+        pull("mine", {})
 
 
 def test_a_taut_folder_is_copied_without_strays_or_a_second_copy(hub, compressed, copy, store):

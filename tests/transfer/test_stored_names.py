@@ -53,13 +53,47 @@ def test_case_and_a_sole_tag_may_be_left_out(put, store):
     assert find_stored("smol:latest").name == "smol"
 
 
-def test_a_local_path_wins(put, original, tmp_path, monkeypatch):
+def test_a_local_path_wins(put, store, original, tmp_path, monkeypatch):
     put("smol")
     monkeypatch.chdir(tmp_path)
     stored = logits("smol")
     shutil.copytree(original, "smol")
-    assert np.array_equal(logits("smol"), logits(original))
+    with pytest.warns(taut.TautWarning, match="For the stored model, give smol:latest"):
+        assert np.array_equal(logits("smol"), logits(original))
+    assert np.array_equal(logits("./smol"), logits(original))
     assert np.array_equal(logits("smol:latest"), stored)
+    monkeypatch.chdir(store)
+    assert np.array_equal(logits("smol"), stored)
+
+
+def test_a_pulled_folder_is_tried_by_a_name_that_it_does_not_hide(cli, compressed, monkeypatch):
+    monkeypatch.chdir(compressed.parent)
+    assert f"taut run {compressed.name}:latest" in cli("pull", compressed.name).err
+
+
+def test_rm_needs_the_whole_name(put, cli):
+    put("smol")
+    put("smol+t3")
+    cli("rm", "smol")
+    for name in ("smol", "smol:latest"):
+        with pytest.raises(taut.ModelError, match="Did you mean the stored model smol:t3"):
+            cli("rm", name)
+    assert stored_names() == ["smol:t3"]
+
+
+def test_rm_leaves_a_folder_that_taut_did_not_make(put, cli, store, original):
+    put("smol")
+    shutil.copytree(original, store / "mine")
+    with pytest.raises(taut.OutputError, match="not a taut model"):
+        cli("rm", "smol", "mine")
+    assert stored_names() == ["mine", "smol"]
+
+
+def test_list_says_that_rm_of_an_unfinished_update_takes_the_model_too(put, cli, store):
+    (store / ".unfinished/smol").mkdir(parents=True)
+    assert "`taut rm smol` removes it." in cli("list").err
+    put("smol")
+    assert "`taut rm smol` removes it, and the stored model too." in cli("list").err
 
 
 @pytest.mark.parametrize("name", ["smoll", "smol:c", "maker/Smol", "smol"])

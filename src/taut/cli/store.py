@@ -147,9 +147,10 @@ def pull(
             f"\nThe original's {size_text(plan.original_bytes)} stay in the Hugging Face cache, for other sizes and "
             "for `taut eval --reference`.\nTo free them, see `hf cache ls` and `hf cache rm`."
         )
+    name = model_store.unhidden_name(stored.name)
     if isinstance(report, ModuleReport):
-        return note(f"\nUse it in Python: import taut.nn; model = taut.nn.load({stored.name!r})")
-    note(f"\nTry it: taut run {stored.name}")
+        return note(f"\nUse it in Python: import taut.nn; model = taut.nn.load({name!r})")
+    note(f"\nTry it: taut run {name}")
 
 
 def list_models(as_json: Json = False) -> None:
@@ -171,18 +172,20 @@ def list_models(as_json: Json = False) -> None:
     if not models:
         note(f"There are no models in {folder}. Try: taut pull HuggingFaceTB/SmolLM2-135M-Instruct")
     for name, size in unfinished.items():
-        note(f"An unfinished pull of {name} takes {size_text(size)}. Run it again to resume, or `taut rm {name}`.")
+        removal = f"`taut rm {name}` removes it"
+        removal += ", and the stored model too" if any(model.name == name for model in models) else ""
+        note(f"An unfinished pull of {name} takes {size_text(size)}. The same pull resumes it. {removal}.")
 
 
 def remove(names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The stored models to remove.")]) -> None:
     """Remove stored models. Their originals are never touched."""
-    from taut.store.store_changes import remove_model, unfinished_pulls
+    from taut.store.store_changes import check_removable, remove_model, unfinished_pulls
 
     def find(name: str) -> str:
-        if (own := canonical(name)) and own in unfinished_pulls():
+        # The tag may not be left out here, or a repeated command would remove another size of the model.
+        if (own := canonical(name)) and own in (*model_store.stored_names(), *unfinished_pulls()):
+            check_removable(own)
             return own
-        if found := model_store.full_name(name):
-            return found
         advice = model_store.suggestion(name) or " `taut list` shows those that it has."
         raise ModelError(f"The store has no model named {name:.200}, so nothing was removed.{advice}")
 

@@ -162,7 +162,7 @@ def find_gguf(model: str | os.PathLike[str]) -> list[Path] | None:
         raise ModelError(f"There is no file {path}. Give a GGUF file, or OWNER/REPO:TAG on the Hugging Face Hub.")
     if isinstance(model, str) and _OLLAMA_NAME.fullmatch(model):
         raise ModelError(
-            f"There is no file or folder {model}, and taut does not look up Ollama's names. Give the path that "
+            f"There is no file or folder {model}, and {hub.NOT_OLLAMAS} If Ollama has pulled it, give the path that "
             f"`ollama show --modelfile {model}` prints after FROM.{suggestion(model)}"
         )
     return None

@@ -21,6 +21,7 @@ _REVISION = re.compile(r"(?!.*\.\.)[^\s\x00-\x1f/~^:?*\[\\][^\s\x00-\x1f~^:?*\[\
 _HUB_NAME = re.compile(rf"\w[\w.-]*(/\w[\w.-]*)?(@{_REVISION.pattern})?", re.ASCII)
 _TAGGED_NAME = re.compile(r"(hf\.co/|huggingface\.co/)?([^/:@]+/[^/:@]+)(?::([^:@]+))?(@.*|)")
 LATEST_TAG = "latest"  # Ollama puts the host before a name, and then gives it this tag if it has none.
+NOT_OLLAMAS = "taut does not look up Ollama's names: on the Hugging Face Hub, most models are OWNER/REPO."
 # A model runs without these.
 _OPTIONAL_FILES = ("LICENSE", "NOTICE", CARD, "pytorch_model.bin.index.json", NAMED_TEMPLATES)
 _WEIGHT_FILE = re.compile(r"[^*]*\.(safetensors|bin|gguf|pt|pth|pte|pt2)")
@@ -205,6 +206,5 @@ def ask_hub(name: str, request: Callable[[], _Answer]) -> _Answer:
             reason = "the disk is full. Free some space, or set HF_HOME to a folder on another disk"
         else:
             reason = f"{detail}. Check the name and the connection"
-    raise ModelError(
-        f"{name} is not a folder here, and cannot be fetched from the Hugging Face Hub: {reason}.{suggestion(name)}"
-    )
+    advice = suggestion(name) or ("" if "/" in name.partition("@")[0] else f" {NOT_OLLAMAS}")
+    raise ModelError(f"{name} is not a folder here, and cannot be fetched from the Hugging Face Hub: {reason}.{advice}")

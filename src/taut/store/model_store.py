@@ -4,12 +4,13 @@ import contextlib
 import difflib
 import math
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from taut.errors import ModelError
+from taut.errors import ModelError, TautWarning
 from taut.store.folder import MANIFEST, folder_bytes
-from taut.store.stored_names import canonical, folder_name, name_of_folder
+from taut.store.stored_names import DEFAULT_TAG, canonical, folder_name, name_of_folder
 from taut.store.text import read_object
 from taut.system.data_folder import user_data_folder
 
@@ -87,8 +88,28 @@ def find_stored(name: str) -> StoredModel | None:
 
 def resolve(model: str | os.PathLike[str]) -> str | os.PathLike[str]:
     """Return the folder of a stored name, and anything else unchanged. A local path wins over a stored name."""
-    found = None if not isinstance(model, str) or os.path.lexists(model) else full_name(model)
+    found = name_meant_by(model)
     return folder_of(found) if found else model
+
+
+def name_meant_by(model: str | os.PathLike[str]) -> str | None:
+    """Return the stored name that a command's argument stands for. Warn if a local path hides it."""
+    if not isinstance(model, str):
+        return None
+    if not os.path.lexists(model):
+        return full_name(model)
+    with contextlib.suppress(ModelError):  # A local path works whatever state the store is in.
+        if (hidden := full_name(model)) and os.path.realpath(model) != os.path.realpath(folder_of(hidden)):
+            problem = (
+                f"{model} is taken as the local path ./{model}. For the stored model, give {unhidden_name(hidden)}."
+            )
+            warnings.warn(problem, TautWarning, stacklevel=1)
+    return None
+
+
+def unhidden_name(name: str) -> str:
+    """Return a stored name in a form that reaches the store from the current folder."""
+    return f"{name}:{DEFAULT_TAG}" if ":" not in name and os.path.lexists(name) else name
 
 
 def name_in_store(folder: Path) -> str | None:

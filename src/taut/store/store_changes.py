@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from taut.errors import ModelError, OutputError
-from taut.store.folder import WEIGHTS, read_manifest
+from taut.store.folder import MANIFEST, WEIGHTS, read_manifest
 from taut.store.model_store import LAYOUT_FILE, LAYOUT_FORMAT, LAYOUT_VERSION, check_layout, folder_of, store_folder
 from taut.store.replacing import finish_abandoned
 from taut.store.staging import check_not_in_use, explaining, staged_file
@@ -105,6 +105,18 @@ def claimed(name: str) -> Iterator[Path]:
             raise
         remove(fitted)
         remove(downloads)
+
+
+def check_removable(name: str) -> None:
+    """Refuse a folder that taut did not make. TAUT_HOME may name a folder whose `models` holds other things."""
+    folder = folder_of(name)
+    with explaining(folder):
+        held = {path.name for path in folder.iterdir()} if folder.is_dir() and not folder.is_symlink() else set()
+    if held and not held & {MANIFEST, WEIGHTS}:
+        raise OutputError(
+            f"{folder} holds files that are not a taut model, so nothing was removed. If you mean to, delete it "
+            "yourself."
+        )
 
 
 def remove_model(name: str) -> int:

@@ -21,7 +21,7 @@ from taut.store import hub
 from taut.store.carrying import carry_files
 from taut.store.folder import MANIFEST
 from taut.store.gguf_names import whole_name
-from taut.store.model_store import StoredModel, folder_of, full_name, summarize
+from taut.store.model_store import StoredModel, folder_of, name_meant_by, summarize
 from taut.store.own_files import own_files, verify_folder
 from taut.store.staging import staged_folder
 from taut.store.store_changes import PullRecord, bytes_in, claimed, download_folder, read_record, write_record
@@ -67,7 +67,8 @@ def pull(
     earlier = read_record(name)
     if earlier and earlier.origin == origin.name and not options.keys() & _CHOICES:
         options = earlier.options | options
-    if os.path.lexists(folder_of(name)) and not force and _is_current(name, earlier, origin, options):
+    was_stored = os.path.lexists(folder_of(name))
+    if was_stored and not force and _is_current(name, earlier, origin, options):
         return Pulled("unchanged", summarize(name, folder_of(name)), None)
     if folder_of(name).is_symlink():
         raise OutputError(f"{name} is a link to a folder outside the store. First remove it with `taut rm {name}`.")
@@ -94,6 +95,10 @@ def pull(
     if for_memory and work and work.choice:
         arguments |= {"size": work.choice.size} if isinstance(work.choice, Budget) else {"recipe": work.choice.name}
     with claimed(name) as downloads, contextlib.ExitStack() as stack:
+        if not force and (os.path.lexists(folder_of(name)), read_record(name)) != (was_stored, earlier):
+            raise OutputError(
+                f"Another run changed {name} while this pull was planned. See `taut list`, and try again."
+            )
         if drops and contents.listing:
             stack.enter_context(hub.downloading_into(contents.listing.repository, downloads))
         if work:
@@ -126,9 +131,14 @@ def _as_flags(options: Options, keys: tuple[str, ...] = _OPTIONS) -> str:
 
 def _find(model: str, options: Options) -> tuple[Origin, Options, str]:
     """Return the origin, the options with any that its tag stands for, and the name to store it under."""
-    if stored := None if os.path.lexists(model) else full_name(model):
+    if stored := name_meant_by(model):
         if not (record := read_record(stored)):
             raise ModelError(f"{stored} is in the store, with no record of where it came from. Give its source.")
+        if os.path.isabs(record.origin) and not os.path.exists(record.origin):  # noqa: PTH110, PTH117
+            raise ModelError(
+                f"{stored} was made from {record.origin}, which is no longer there. The stored model does not need "
+                f"it. To make it again, pull the new path with --name {stored} --force."
+            )
         other_size = options.keys() & _CHOICES
         name = name_from(stored.partition(":")[0], _tag_for(options)) if other_size else stored
         return find_origin(record.origin), options if other_size else record.options | options, name
