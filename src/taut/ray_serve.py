@@ -55,7 +55,7 @@ class _Replica:
 def build(args: dict[str, Any]) -> serve.Application:
     """Build the Ray Serve application.
 
-    `args` holds `model`, `replicas`, and any options of `taut serve` except the host and port, with _ in place of -.
+    `args` holds `model`, `replicas`, and the options of `taut serve` that apply to one model, with _ in place of -.
     """
     given: dict[str, Any] = {"api_key": os.environ.get("TAUT_API_KEY") or None, "threads": 1} | args
     replicas, known = given.pop("replicas", 1), [field.name for field in fields(ServerSettings)]

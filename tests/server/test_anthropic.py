@@ -87,6 +87,14 @@ def test_a_tool_loop_reaches_the_template(server):
     assert counted.input_tokens == len(server.prompts[-1])
 
 
+def test_a_tool_that_a_search_found_is_named_to_the_model(server):
+    call = {"type": "tool_use", "id": "a", "name": "tide", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "ebb"}]}
+    messages = [*HI, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    ask(server, "", messages, tools=[TOOLS[0], TOOLS[1] | {"defer_loading": True}])
+    assert "[tool]ebb\n" in server.prompt() and "[tool]The tool ebb is available.<end>" in server.prompt()
+
+
 def test_the_clients_tool_runner_falls_back_to_whole_conversations(server):
     @anthropic.beta_tool
     def tide(days: int) -> str:

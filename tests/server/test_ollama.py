@@ -5,10 +5,12 @@ from datetime import UTC, datetime
 
 import ollama
 import pytest
+from fastapi.testclient import TestClient
 from scripted import HI, TOOLS, agent_server, failing_step, tagged_call
 from serving import pooled, wait_until
 
 import taut
+from taut.lm.server.app import create_app
 
 
 def client_of(server):
@@ -114,6 +116,11 @@ def test_a_reply_streams_by_default_and_names_what_it_ignores(server):
 def test_an_error_names_the_field_as_it_was_spelt(server, path, body, status, start):
     found, text = server.send(f"/api/{path}", {"messages": HI, "prompt": "a"} | body)
     assert found == status and json.loads(text)["error"].startswith(start)
+
+
+def test_an_error_keeps_its_shape_under_a_prefix(server):
+    response = TestClient(create_app(server.pool), root_path="/llm").post("/llm/api/pull")
+    assert response.status_code == 501 and "taut pull" in response.json()["error"]
 
 
 def test_a_stream_that_fails_ends_with_an_error(server, monkeypatch):

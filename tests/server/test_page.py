@@ -159,7 +159,7 @@ def test_settings_reach_the_server_and_a_cut_reply_says_why(tab, replies):
 
 def test_failures_are_shown_in_words_and_stay_out_of_the_history(tab):
     tab.say("x" * CONTEXT)
-    expect(tab.find(".reply .error")).to_contain_text("leaves no room for a reply")
+    expect(tab.find(".reply .error")).to_contain_text(re.compile("leaves no room for a reply.*start a new chat"))
     half = 'data: {"choices": [{"delta": {"content": "Half"}}]}\n\n'
     for response, words in [
         ({"status": 502, "body": "<h1>Bad</h1>"}, "status 502"),

@@ -142,6 +142,21 @@ def test_the_store_may_change(store, compressed):
             text(server, "a")
 
 
+def test_a_model_that_changes_while_a_request_waits_for_it_is_not_loaded(store, compressed):
+    with with_room_for(1) as server, ThreadPoolExecutor(3) as threads:
+        gate = hold(server, "a")
+        threads.submit(text, server, "a")
+        wait_until(lambda: gate.steps)
+        removed, replaced = (threads.submit(text, server, name) for name in "bc")
+        wait_until(lambda: len(server.pool._waiting) == 2)
+        for name in "bc":
+            shutil.rmtree(folder_of(name))
+        shutil.copytree(compressed, folder_of("c"))
+        gate.is_shut = False
+        assert (removed.exception().code, replaced.exception().code) == ("model_not_found", "model_replaced")
+        assert server.metric("model_loads_total") == 1
+
+
 def test_a_damaged_model_fails_only_its_own_requests(store, prepared):
     (folder_of("b") / "weights.safetensors").write_bytes(b"cut")
     (folder_of("c") / "taut.json").write_text("{")

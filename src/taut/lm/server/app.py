@@ -36,12 +36,17 @@ _LLAMA_CPP_PATHS = ("/infill", "/tokenize", "/detokenize")
 _API_PATHS = ("/v1/", "/api/", *_LLAMA_CPP_PATHS)
 
 
+def _path_of(request: Request) -> str:
+    """Return the path without the prefix that Ray Serve may have put the server under."""
+    return str(request.scope["path"].removeprefix(request.scope.get("root_path", "")))
+
+
 def _is_anthropic(request: Request) -> bool:
-    return request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+    return _path_of(request).startswith("/v1/messages") or "anthropic-version" in request.headers
 
 
 def _error_shape(request: Request) -> Callable[[ApiError], Json]:
-    if (path := request.scope["path"]).startswith("/api/"):
+    if (path := _path_of(request)).startswith("/api/"):
         return ollama.error_body
     if path in _LLAMA_CPP_PATHS:
         return llama_cpp.error_body
@@ -126,7 +131,7 @@ def _add_error_handlers(app: FastAPI, routes: list[str]) -> None:
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        path = request.scope["path"]
+        path = _path_of(request)
         if path.startswith("/api/") and (refusal := ollama_models.unsupported(path)):
             return _error_response(request, refusal)
         listed = ", ".join(route for route in routes if (" /api/" in route) == path.startswith("/api/"))

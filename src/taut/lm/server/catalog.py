@@ -165,6 +165,9 @@ class StoredModels(Catalog):
         return _stored_listing(stored) if (stored := model_store.find_stored(name)) else None
 
     def check(self, listing: Listing) -> None:
+        if self.named(listing.name) != listing:  # The memory was counted for the earlier model.
+            message = f"{listing.name} was replaced while this request waited for it. Try again."
+            raise ApiError(message, status=503, code="model_replaced")
         if (listing.place / ADAPTER_CONFIG).exists() and not is_taut_folder(listing.place):
             raise ModelError("It is an adapter, whose base might have to be downloaded. Add it with `taut pull`.")
 

@@ -271,6 +271,8 @@ class Pool:
             service = Service(own, self._fallback, self.metrics, self._turns)
             self.metrics.loads.inc()
             self.log(f"Loaded {listing.name} in {time.monotonic() - start:.1f} s.")
+        except ApiError as refusal:
+            error = refusal
         except BaseException as problem:  # A panic in a Rust library is not an Exception.
             is_expected = isinstance(problem, TautError | OSError)
             reason = problem if is_expected else as_api_error(problem)

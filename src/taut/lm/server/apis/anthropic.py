@@ -35,11 +35,15 @@ class _Text(OpenPart):
     text: str
 
 
-_Texts = str | List[Annotated[_Text, Field(discriminator="type")]]
+class _ToolReference(OpenPart):
+    """A search for tools found this one. The model has been shown every tool, so the name is enough."""
 
+    type: Literal["tool_reference"]
+    tool_name: str
 
-def _joined(texts: str | list[_Text]) -> str:
-    return texts if isinstance(texts, str) else "\n\n".join(block.text for block in texts)
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is available."
 
 
 class _Thinking(OpenPart):
@@ -62,8 +66,13 @@ class _ToolUse(OpenPart):
 class _ToolResult(OpenPart):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Texts = ""
+    content: str | List[Annotated[_Text | _ToolReference, Field(discriminator="type")]] = ""
     is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        said = self.content if isinstance(self.content, str) else "\n\n".join(block.text for block in self.content)
+        return "Error: " * self.is_error + said
 
 
 _Block = Annotated[_Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult, Field(discriminator="type")]
@@ -86,8 +95,7 @@ class _Message(OpenPart):
                 case _ToolUse():
                     conversation.add_call(block.id, block.name, block.input, place)
                 case _ToolResult():
-                    text = "Error: " * block.is_error + _joined(block.content)
-                    conversation.add_result(block.tool_use_id, text, place)
+                    conversation.add_result(block.tool_use_id, block.text, place)
 
 
 class _Tool(OpenPart):
@@ -126,7 +134,7 @@ class _OutputSettings(OpenPart):
 class _Body(OpenPart):
     model: str | None = None
     messages: List[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
-    system: _Texts = ""
+    system: str | List[Annotated[_Text, Field(discriminator="type")]] = ""
     tools: List[_Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _ThinkingSettings | None = None

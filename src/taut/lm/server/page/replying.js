@@ -64,7 +64,8 @@ async function fill(reply, settings, exchanges, signal, show) {
       enter("writing");
     }
   } catch (error) {
-    if (!reply.finish && !signal.aborted) reply.error = error.message;
+    const advice = error.code === "context_length_exceeded" ? " Edit your message, or start a new chat." : "";
+    if (!reply.finish && !signal.aborted) reply.error = error.message + advice;
     reply.finish ??= signal.aborted ? "stopped" : "error";
   }
   phases.delete(reply);
