@@ -94,6 +94,7 @@ def test_each_way_to_enter_several_lines_sends_one_message_and_the_history_keeps
         screen.press('"""quoted\r', until=b"...")
         screen.press('text"""\r')
         assert "Did you mean /save?" in screen.press("/sav first\r")
+        assert "/bye takes nothing after it" in screen.press("/bye now\r")
         screen.press("/sa\t", until=b"ve")
         screen.press(" first\r")
     assert said(tmp_path / "first.jsonl") == [*entries.values(), "quoted\ntext"]
@@ -188,6 +189,7 @@ def test_a_saved_conversation_loads_and_is_a_file_of_prompts(endless, tmp_path):
         ('{"taut_chat": 2, "messages": []}', "has version 2"),
         ('{"messages": []}', "holds no messages"),
         ('{"messages": [{"role": "user"}]}', "Message 1 of"),
+        ('[{"role": "System", "content": "a"}]', "has the role 'System'"),
         ('{"prompt": "a", "reply": 3}', "Message 2 of"),
     ],
 )

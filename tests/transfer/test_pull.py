@@ -234,7 +234,7 @@ def test_a_taut_folder_is_copied_without_strays_or_a_second_copy(hub, compressed
     assert np.array_equal(logits("small"), logits(compressed))
 
 
-def test_a_gguf_file_keeps_its_values_and_leaves_no_copies(hub, tmp_path, own_cache):
+def test_a_gguf_file_keeps_its_values_and_leaves_no_copies(cli, hub, tmp_path, own_cache):
     (tmp_path / "files").mkdir()
     file = write(tmp_path / "files/tiny-Q4_0.gguf", *contents(tiny_file(tmp_path)[1]), lambda _: "Q4_0")
     hub.publish("maker/Tiny-GGUF", file.parent)
@@ -243,6 +243,7 @@ def test_a_gguf_file_keeps_its_values_and_leaves_no_copies(hub, tmp_path, own_ca
     assert not hub.downloads
     assert pull("maker/Tiny-GGUF:Q4_0", {}).model.name == "tiny:q4_0"
     assert not files_in(own_cache) and not files_in(hub.cache)
+    assert find_stored("tiny").kl is None and "whose own loss is not measured" in cli("info", "tiny").out
     assert np.array_equal(logits("tiny"), logits(file))
     before = files_in(own_cache)
     assert pull(str(file), {}).model.name == "tiny-q4_0"

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -79,6 +81,16 @@ def test_rm_needs_the_whole_name(put, cli):
         with pytest.raises(taut.ModelError, match="Did you mean the stored model smol:t3"):
             cli("rm", name)
     assert stored_names() == ["smol:t3"]
+
+
+def test_rm_works_on_a_disk_too_full_for_a_new_folder(put, cli, store, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    put("smol")
+    monkeypatch.setattr(os, "mkdir", refuse)
+    cli("rm", "smol")
+    assert not any(store.iterdir())
 
 
 def test_rm_leaves_a_folder_that_taut_did_not_make(put, cli, store, original):

@@ -79,6 +79,8 @@ class Chat:
         match = _COMMAND.fullmatch(entry)
         if match and match[1] in self._commands:
             self._commands[match[1]](match[2] or "")
+        elif match and match[1] in _LEAVING:
+            raise InputError(f"{match[1]} takes nothing after it, and has {match[2]!r:.40}. Type it alone.")
         elif match and (match[1] == "/" or not os.path.lexists(match[1])):  # A path such as /etc starts a message.
             close = difflib.get_close_matches(match[1].lower(), [*self._commands, *_LEAVING], 1)
             advice = f"Did you mean {close[0]}?" if close else "/help lists them."

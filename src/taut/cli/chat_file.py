@@ -16,6 +16,7 @@ from taut.store.text import read_text
 
 VERSION = 1
 _VERSION_KEY = "taut_chat"  # A file without it has the first version, which suits other programs' files.
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _EXPECTED = 'Give a file from /save, or one JSON object with a list of "messages".'
 
 
@@ -56,7 +57,11 @@ def load(path: Path) -> list[dict[str, Any]]:
         messages = [*messages, {"role": "assistant", "content": saved["reply"]}]
     for number, message in enumerate(messages, 1):
         match message:
-            case {"role": str(), "content": str()}:
+            case {"role": role, "content": str()} if role in _ROLES:
                 continue
+            case {"role": str(role), "content": str()}:  # A template would print it as it is, or skip the message.
+                raise InputError(
+                    f"Message {number} of {path} has the role {role!r:.40}. Give one of {', '.join(_ROLES)}."
+                )
         raise InputError(f'Message {number} of {path} is {message!r:.60}. Give each a "role" and a "content" of text.')
     return [*messages]

@@ -7,7 +7,7 @@ import typer
 Folder = Annotated[
     str,
     typer.Argument(
-        metavar="DIR",
+        metavar="MODEL",
         help="The model, compressed or not: a stored name, a folder, a GGUF file, or NAME[:GGUF_TAG][@REVISION] on the "
         "Hugging Face Hub.",
     ),

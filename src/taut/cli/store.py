@@ -174,7 +174,7 @@ def list_models(as_json: Json = False) -> None:
     for name, size in unfinished.items():
         removal = f"`taut rm {name}` removes it"
         removal += ", and the stored model too" if any(model.name == name for model in models) else ""
-        note(f"An unfinished pull of {name} takes {size_text(size)}. The same pull resumes it. {removal}.")
+        note(f"An unfinished pull of {name} takes {size_text(size)}. Repeat its command to resume it. {removal}.")
 
 
 def remove(names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The stored models to remove.")]) -> None:

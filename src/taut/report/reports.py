@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from taut.report.meaning import kl_in_words, worse_kinds_in_words
+from taut.store.folder import REPACKED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,8 +113,9 @@ def report_rows(report: Report | ModuleReport) -> list[tuple[str, str]]:
     ]
 
 
-def _kl_row(kl: float) -> tuple[str, str]:
-    return "KL divergence", f"{kl:.4f} nats from the original"
+def _kl_row(kl: float, recipe: str) -> tuple[str, str]:
+    base = "the quantized source, whose own loss is not measured" if recipe.endswith(REPACKED) else "the original"
+    return "KL divergence", f"{kl:.4f} nats from {base}"
 
 
 def _module_rows(report: ModuleReport) -> list[tuple[str, str]]:
@@ -126,7 +128,7 @@ def _module_rows(report: ModuleReport) -> list[tuple[str, str]]:
             "Agreement",
             f"cosine {report.cosine:.5f} of its outputs, on {report.held_out}" if report.held_out else "not measured",
         ),
-        *([] if report.kl is None else [_kl_row(report.kl)]),
+        *([] if report.kl is None else [_kl_row(report.kl, report.recipe)]),
         ("Speed", speed if report.held_out else "not measured"),
     ]
 
@@ -142,7 +144,7 @@ def _language_rows(report: Report) -> list[tuple[str, str]]:
     return [
         *([("Towers", f"{towers}; the figures below are for text")] if report.tower_bytes else []),
         *([("Draft head", f"{head}; the speed below is without it")] if report.draft_head_bytes else []),
-        _kl_row(report.kl),
+        _kl_row(report.kl, report.recipe),
         *([("In words", kl_in_words(report.kl))] if report.scored_tokens else []),
         *([("By kind of text", by_kind)] if by_kind else []),
         *([("Worse on", worse)] if (worse := worse_kinds_in_words(report.kl, report.kl_by_kind or {})) else []),

@@ -31,6 +31,7 @@ TOWERS = "towers.safetensors"  # It has a multimodal model's other parts, and is
 DRAFT_HEAD = "draft_head.safetensors"  # It has a multi-token prediction head, and is checked in the same way.
 _OPTIONAL_PARTS = {TOWERS: _TOWERS_VERSION, DRAFT_HEAD: _DRAFT_HEAD_VERSION}
 CARD = "README.md"
+REPACKED = ", repacked"  # A recipe ends in this if another tool's quantized values were kept as they are.
 POTENTIAL = "potential.json"  # Only the folder of an interatomic potential has it.
 MODULE = "module.json"  # Only the folder of a PyTorch module has it.
 NAMED_TEMPLATES = "additional_chat_templates"  # This subfolder has a NAME.jinja for each template but the default one.

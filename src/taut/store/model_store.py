@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from taut.errors import ModelError, TautWarning
-from taut.store.folder import MANIFEST, folder_bytes
+from taut.store.folder import MANIFEST, REPACKED, folder_bytes
 from taut.store.stored_names import DEFAULT_TAG, canonical, folder_name, name_of_folder
 from taut.store.text import read_object
 from taut.system.data_folder import user_data_folder
@@ -146,6 +146,6 @@ def summarize(name: str, folder: Path) -> StoredModel:
     with contextlib.suppress(ModelError):
         about = found if isinstance(found := read_object(folder / MANIFEST).get("about"), dict) else {}
     source, recipe = (value if isinstance(value := about.get(key), str) else None for key in ("source", "recipe"))
-    kl = about.get("kl")
+    kl = None if recipe and recipe.endswith(REPACKED) else about.get("kl")  # That zero is not against the original.
     is_number = isinstance(kl, float) and math.isfinite(kl)
     return StoredModel(name, folder, nbytes, modified, source, recipe, kl if is_number else None)

@@ -15,8 +15,7 @@ from taut.store.replacing import finish_abandoned
 from taut.store.staging import check_not_in_use, explaining, staged_file
 from taut.store.stored_names import folder_name, name_of_folder
 from taut.store.text import read_object
-from taut.store.work_folders import locked_folder, partial_folder, remove, remove_abandoned, resume_folder
-from taut.system.files import rename_folder
+from taut.store.work_folders import discard, locked_folder, remove, remove_abandoned, resume_folder
 
 _RECORDS, _UNFINISHED = ".pulls", ".unfinished"
 
@@ -125,15 +124,15 @@ def remove_model(name: str) -> int:
     If the model's folder is a link, only the link goes.
     """
     folder = folder_of(name)
-    with claimed(name):
+    # A claim makes a folder, which a full disk may refuse. Without that folder, no pull is running.
+    with claimed(name) if download_folder(name).exists() else contextlib.nullcontext():
         try:
             finish_abandoned(folder)
             check_not_in_use(folder, folder.glob("*.safetensors"))
             freed = bytes_in(*_work_of(name)) + (0 if folder.is_symlink() else bytes_in(folder))
             remove_abandoned(folder.parent)
             if os.path.lexists(folder):
-                with partial_folder(folder) as doomed:  # A killed run then leaves no half of a model under the name.
-                    rename_folder(folder, doomed / folder.name)
+                discard(folder)
             _record_path(name).unlink(missing_ok=True)
         except OSError as problem:
             raise OutputError(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import xxhash
 
-from taut.system.files import opened, remove_folder, try_lock
+from taut.system.files import opened, remove_folder, rename_folder, try_lock
 
 _PARTIAL = ".taut-partial-"
 _RESUME = ".taut-resume-"
@@ -56,6 +56,12 @@ def remove(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
     remove_folder(path)
+
+
+def discard(path: Path) -> None:
+    """Remove a folder or a link to one. It is renamed first, so that a killed run leaves no half under its name."""
+    rename_folder(path, doomed := path.with_name(_PARTIAL + secrets.token_hex(8)))
+    remove(doomed)
 
 
 def remove_if_abandoned(path: Path) -> None:

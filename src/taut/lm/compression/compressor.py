@@ -58,7 +58,7 @@ from taut.report.cards import most_label_bytes
 from taut.report.progress import Advance, Progress
 from taut.report.reports import Report
 from taut.store.dtypes import BF16
-from taut.store.folder import DRAFT_HEAD, TOWERS, WEIGHTS
+from taut.store.folder import DRAFT_HEAD, REPACKED, TOWERS, WEIGHTS
 from taut.store.tensor_file import TensorFile
 from taut.store.workspace import key_of
 from taut.system import machine
@@ -371,7 +371,7 @@ class LanguageModelCompressor(Compressor[FittedModel]):
         fitting = self.texts.fitting if assignment.needs_inputs or fitted.source is not original else Text("", [])
         return Report(
             source=self.public_name,
-            recipe=f"{original.quantized_with}, repacked" if is_repacked else assignment.name,
+            recipe=f"{original.quantized_with}{REPACKED}" if is_repacked else assignment.name,
             weights=self.weight_count,
             source_bytes=self.source_bytes,
             folder_bytes=0,

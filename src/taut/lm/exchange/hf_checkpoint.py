@@ -20,7 +20,7 @@ from taut.lm.models.wrappers import is_wrapper
 from taut.store.carrying import carry_files
 from taut.store.checkpoint import ENTRY_FILES, Checkpoint
 from taut.store.dtypes import dtype_name
-from taut.store.folder import TOWERS
+from taut.store.folder import REPACKED, TOWERS
 from taut.store.hf_config import CONFIG, unmarked_config
 from taut.store.staging import staged_folder
 from taut.store.tensor_file import Deferred, Tensors, write_tensors
@@ -40,7 +40,7 @@ def original_of(source: Source, *, quoted: bool = True) -> str:
 
 
 def advice_to_refit(source: Source, recipe: str) -> str:
-    if source.manifest and str(source.manifest.about.get("recipe")).endswith(", repacked"):
+    if source.manifest and str(source.manifest.about.get("recipe")).endswith(REPACKED):
         return f"Export it with --to hf, or compress the model that it was quantized from with --recipe {recipe}."
     return f"Compress the original instead: taut compress {original_of(source)} --recipe {recipe} -o DIR"
 
