@@ -111,7 +111,7 @@ def test_commands_change_what_the_model_is_given(endless, tmp_path):
     model, saved = taut.load(endless), tmp_path / "saved.jsonl"
     with chatting(tmp_path, "run", endless, "--no-history", "--max-tokens", 9) as screen:
         assert "/save FILE" in screen.press("/help\r")
-        assert "Error: Cannot read absent.jsonl" in screen.press("/load absent\r")
+        assert "Cannot read absent.jsonl: there is no such file. Give one from /save" in screen.press("/load absent\r")
         assert "Error: top_p is 2" in screen.press("/set top_p 2\r")
         assert "Loaded 4 messages" in screen.press(f"/load {GOLDEN}\r")
         screen.press("/set parameter num_predict 5\r")

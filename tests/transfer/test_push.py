@@ -56,9 +56,23 @@ def test_a_second_push_removes_only_the_old_models_files(hub, compressed, copy):
     }
 
 
+def test_the_licence_is_the_given_one_or_the_cards_or_the_originals(hub, store):
+    def licence(**options):
+        push("mine", "ada/model", **options)
+        data = ModelCard(hub.repositories["ada/model"].files["README.md"].decode()).data
+        return data.license, data.license_name
+
+    hub.repositories["maker/Tiny-Chat"].card = {"license": "other", "license_name": "makers"}
+    pull("maker/Tiny-Chat", {"recipe": "lossless"}, name="mine")
+    assert [licence(), licence(licence="mit")] == [("other", "makers"), ("mit", None)]
+    (store / "mine/README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\nMine")
+    assert [licence(), licence(licence="mit")] == [("cc-by-nc-4.0", None), ("mit", None)]
+
+
 def test_no_path_of_this_machine_is_published(hub, original, copy, tmp_path):
     source, folder, secret = copy(original), tmp_path / "out", "/home/ada/secret_project"
-    tiny.edit_json(source / "config.json", _name_or_path=f"{secret}/base")
+    tiny.edit_json(source / "config.json", _name_or_path=f"{secret}/base", model_name=f"{secret}/base")
+    tiny.edit_json(source / "config.json", data_file=["/data/secret/a.txt"])
     tiny.edit_json(source / "tokenizer_config.json", tokenizer_file="C:\\Users\\ada\\secret_project\\tokenizer.json")
     taut.compress(source, folder, recipe="lossless")
     manifest = read_manifest(folder)

@@ -152,6 +152,10 @@ class Chat:
 
     def _load(self, name: str) -> None:
         conversation, path = self._conversation, chat_file.path_of("/load", name)
+        if not os.path.lexists(path):  # In Ollama, /load takes a model.
+            raise InputError(
+                f"Cannot read {path}: there is no such file. Give one from /save. For another model, leave the chat."
+            )
         messages = chat_file.load(path)
         has_system = messages[0]["role"] == "system"
         if conversation.system is not None and not has_system:

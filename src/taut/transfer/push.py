@@ -3,7 +3,6 @@
 import contextlib
 import re
 import tempfile
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +10,15 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 
-from taut.errors import InputError, ModelError, OutputError, TautError, TautWarning
+from taut.errors import InputError, ModelError, OutputError, TautError
 from taut.interrupts import interruptible
 from taut.store import hub
 from taut.store.folder import CARD, MANIFEST
 from taut.store.model_store import resolve, suggestion, summarize
-from taut.store.own_files import LICENCE_PREFIXES, own_files, verify_folder
-from taut.transfer.public_files import public_files
+from taut.store.own_files import own_files, verify_folder
+from taut.transfer.public_files import LICENCE_KEYS, public_files
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_LICENCE_KEYS = ("license", "license_name", "license_link")
 _FIRST_FILES = {".gitattributes", CARD, "LICENSE"}  # A repository that was made on the Hub's site starts with these.
 _LOG_IN = "Run `hf auth login` with a token that may write, or set HF_TOKEN"
 
@@ -52,11 +50,7 @@ def push(model: str, repository: str, *, private: bool = False, licence: str | N
     with _explaining(repository):
         user = api.whoami()["name"]
     repository = repository if "/" in repository else f"{user}/{repository}"
-    metadata = _card_metadata(api, summarize(model, folder).source) | ({"license": licence} if licence else {})
-    files = public_files(folder, names, repository, metadata)
-    if "license" not in metadata and not any(name.startswith(LICENCE_PREFIXES) for name in names):
-        problem = f"The licence of {model} is not known, so its card names none. Give the original's with --license."
-        warnings.warn(problem, TautWarning, stacklevel=2)
+    files = public_files(folder, names, repository, _card_metadata(api, summarize(model, folder).source), licence)
     with _explaining(repository):
         outdated, is_private = _check_repository(api, repository, private=private)
         api.create_repo(repository, private=private, exist_ok=True)
@@ -78,7 +72,7 @@ def _card_metadata(api: HfApi, source: str | None) -> dict[str, Any]:
         card = hub.ask_hub(original, lambda: api.model_info(original)).card_data
     except ModelError:
         return {}
-    licence = {key: card.get(key) for key in _LICENCE_KEYS if card and card.get(key)}
+    licence = {key: card.get(key) for key in LICENCE_KEYS if card and card.get(key)}
     return {"base_model": original, "base_model_relation": "quantized"} | licence
 
 
