@@ -11,6 +11,7 @@ from scheduling import CONTEXT, Rig, random_tokens, random_traffic
 from serving import pooled, running, wait_until
 
 import taut
+from taut.formats.lossless import ArchivedMatrix
 from taut.lm.generate import draft_vocabulary
 from taut.lm.generate.head_engine import HeadEngine
 from taut.lm.generate.pacing import CHUNK_ROWS, Pace, Pacer
@@ -59,6 +60,16 @@ def test_a_packed_head_drafts_from_a_part_of_the_vocabulary_and_after_the_prompt
     stats = reply_of(taut.load(folder, **options), tiny.PROSE[:450], temperature=0)[1]
     assert stats.cached_tokens > 300
     assert stats.accepted_tokens > 20
+
+
+def test_an_archive_is_unpacked_only_once_for_a_head(tmp_path, monkeypatch):
+    headed = tiny_heads.Headed("glm4_moe", hidden_size=256, tie_word_embeddings=False)
+    headed.model.bfloat16()
+    taut.compress(headed.save(tmp_path / "model"), tmp_path / "archive", recipe="lossless-archive", threads=1)
+    unpacked, unpack = [], ArchivedMatrix.to_lossless
+    monkeypatch.setattr(ArchivedMatrix, "to_lossless", lambda *own: unpacked.append(own[0].outputs) or unpack(*own))
+    assert isinstance(taut.load(tmp_path / "archive", threads=1)._engine, HeadEngine)
+    assert unpacked.count(tiny.VOCABULARY) == 2
 
 
 def test_the_head_gives_way_to_a_draft_model_and_to_an_eviction_policy(saved):

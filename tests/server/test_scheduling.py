@@ -1,6 +1,7 @@
 """Test the scheduler behind a real server in this process, so that a test can hold up its steps and watch them."""
 
 import contextlib
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,8 @@ import tiny
 from serving import running, served, wait_until
 
 import taut
+from taut.lm.generate import pacing
+from taut.lm.generate.admission import Admission
 
 ENDLESS = {"extra_body": {"ignore_eos": True}}
 
@@ -74,6 +77,29 @@ def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt(prepared):
         server.gate.is_shut = False
         assert all(reply.result() for reply in replies)
         assert server.gate.steps[:4] == [[1], [1, 5, 59], [1, 64], [1, 64]] and len(server.gate.steps) == 40
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_stream_decodes_between_the_slices_of_a_prompt(prepared, timed, monkeypatch, fails):
+    """A failure in a pause ends the replies of that batch, and leaves nothing behind for later ones."""
+    monkeypatch.setattr(pacing, "PAUSE_GAPS", 1)  # No prompt token fits in a pause.
+    prompt, options = tiny.PROSE[:200], {"max_tokens": 40, "temperature": 0} | ENDLESS
+    with running(prepared, lookup=False) as server, ThreadPoolExecutor(2) as pool:
+        if fails:
+            monkeypatch.setattr(Admission, "has_room", lambda _: 1 / 0)
+            monkeypatch.setattr(logging.getLogger("taut"), "disabled", True)  # A kept record would hold the cache.
+        server.gate.is_shut = True
+        replies = [pool.submit(server.complete, "a", **options)]
+        wait_until(lambda: server.gate.steps)
+        replies.append(pool.submit(server.complete, prompt, **options))
+        wait_until(lambda: server.metric("waiting_replies") == 1)
+        server.gate.is_shut = False
+        errors = [reply.exception() for reply in replies]
+        assert all(isinstance(error, openai.InternalServerError) == fails for error in errors)
+        assert fails or server.gate.steps[2:6] == [[64], [1], [1], [1]]
+        expected = taut.load(prepared).generate(prompt, max_tokens=8, temperature=0)
+        assert text(server.complete(prompt, max_tokens=8, temperature=0)) == expected
+        assert fails or text(replies[0].result()) == text(server.complete("a", **options))
 
 
 def test_choices_share_their_prompt(prepared):

@@ -5,7 +5,7 @@ model's sequence, so it is forked, rewound, freed and counted with the others. T
 logits, so where a hidden state is no longer at hand, its cache may be inexact.
 """
 
-from collections import abc
+from collections import ChainMap, abc
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from taut.graph.executor import BATCH_ROWS, Executor
 from taut.graph.lowering import StateFields, with_selection
+from taut.graph.operations import runnable
 from taut.graph.plan import Plan
 from taut.graph.steps import Embed
 from taut.graph.weights import Weights
@@ -133,6 +134,13 @@ class HeadState(State):
             self.start = length
 
 
+def _with_runnable_tables(plan: Plan, weights: Weights, device: Device) -> Weights:
+    """Unpack an archive's embedding and output matrix once, since several programs read them."""
+    names = {own.name for step in plan.steps for own in step.matrices if own.role in ("embedding", "head")}
+    tables = {name: runnable(weights.packed[name], device.threads) for name in names if name in weights.packed}
+    return Weights(weights.checkpoint, ChainMap(tables, weights.packed))  # type: ignore[arg-type]
+
+
 class HeadEngine(Engine):
     """This engine keeps the hidden state of every token for its head. Its logits are those of an `Engine`."""
 
@@ -147,12 +155,13 @@ class HeadEngine(Engine):
         trimmed: DraftOutput | None = None,
     ) -> None:
         """With `trimmed`, the head scores only a part of the vocabulary."""
+        self.weights, weights = weights, _with_runnable_tables(plan, weights, device)
         self.head = HeadCache(head, plan, weights, device)
         *body, output = plan.steps
         StepRunner.__init__(self, body, weights, device, [], [*output.inputs], kv)
         self._output = Executor.of_steps([output], weights, device, [*output.inputs, *output.outputs])
         self._caches.append(self.head)
-        self.plan, self.weights, self.trimmed = plan, weights, trimmed
+        self.plan, self.trimmed = plan, trimmed
 
     def _run_batch(self, feeds: list[Feed], inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
         self._catch_up(feeds)

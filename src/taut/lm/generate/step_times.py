@@ -28,7 +28,7 @@ class StepTimes:
             del self._recent[old], self._latest[old]
 
     def of_rows(self, rows: np.ndarray) -> np.ndarray:
-        """Return the seconds of steps with these rising numbers of rows. Until one has run, only their ratios are right."""
+        """Return the seconds of steps with these rising numbers of rows. Until one has run, they are relative."""
         if not (known := sorted(self._recent)):
             return _hoped_for(rows)
         factors = np.array([median(self._recent[own]) for own in known]) / _hoped_for(np.array(known))
