@@ -213,6 +213,13 @@ def test_piped_text_alone_is_one_prompt_and_verbose_counts_its_tokens(endless):
     assert status == 1 and "standard input is empty" in notes
 
 
+def test_a_model_that_cannot_chat_asks_for_a_prompt(original, copy):
+    (folder := copy(original)).joinpath("chat_template.jinja").unlink(missing_ok=True)
+    tiny.edit_json(folder / "tokenizer_config.json", chat_template=None)
+    status, _, notes = command("chat", folder)
+    assert status == 1 and "Give `taut run` a PROMPT" in notes
+
+
 def test_the_format_is_json_or_a_schema(original):
     assert output("run", original, "Hi", "--format", "json", "--max-tokens", 5).lstrip().startswith("{")
     assert output("run", original, "Hi", "--format", '{"const": [7]}').replace(" ", "") == "[7]\n"

@@ -125,6 +125,8 @@ def chat(shared: Settings, folder: options.Folder) -> None:
 def _chat(shared: Settings, folder: str) -> None:
     chosen = shared.reply_options(recommended_sampling=True)
     model, messages = _load(shared, folder), shared.opening()
+    if not model.has_chat_template:
+        raise InputError(f"{folder} has no chat template, so it cannot chat. Give `taut run` a PROMPT to continue.")
     if is_terminal(sys.stdin):
         from taut.cli.chat import Chat
 
