@@ -1,4 +1,4 @@
-# Builds for a Mac with Apple silicon on another system, to check that taut compiles and links. A Mac needs no toolchain.
+# Builds for Apple silicon on another system, to check that taut compiles and links. A Mac needs no toolchain.
 
 set(CMAKE_SYSTEM_NAME Darwin)
 set(CMAKE_SYSTEM_PROCESSOR arm64)
