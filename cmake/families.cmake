@@ -1,5 +1,7 @@
 # Defines the commands with which kernels.cmake lists the instruction-set tiers and the kernel families.
 
+include(CheckCXXSourceCompiles)
+
 function(taut_target name)
   target_include_directories(${name} PRIVATE csrc)
   # A target's sources are one compile unit, which halves the time. Their private names must therefore differ.
@@ -9,8 +11,9 @@ function(taut_target name)
 endfunction()
 
 # Declares a tier with its header in csrc/simd. Its flags follow those of the tier that it extends.
+# A tier that needs a recent assembler gives one of its instructions as PROBE.
 macro(taut_tier name header)
-  cmake_parse_arguments(tier_${name} "" EXTENDS FLAGS ${ARGN})
+  cmake_parse_arguments(tier_${name} "" "EXTENDS;PROBE" FLAGS ${ARGN})
   set(tier_${name}_HEADER ${header})
   if(zig_target)  # zig takes the name of a CPU in place of an ARM architecture's.
     list(TRANSFORM tier_${name}_FLAGS REPLACE "^-march=armv[0-9.]+-a" "-mcpu=baseline")
@@ -18,15 +21,32 @@ macro(taut_tier name header)
   list(APPEND known_tiers ${name})
 endmacro()
 
+# Lists the tiers that this toolchain can build. RHEL 9's GCC takes -mavxvnni, though its assembler lacks AVX-VNNI.
+function(taut_buildable_tiers result)
+  set(buildable ${known_tiers})
+  foreach(tier IN LISTS known_tiers)
+    if(tier_${tier}_PROBE)
+      list(JOIN tier_${tier}_FLAGS " " CMAKE_REQUIRED_FLAGS)
+      check_cxx_source_compiles("int main() { asm(\"${tier_${tier}_PROBE}\"); }" TAUT_CAN_BUILD_${tier})
+      if(NOT TAUT_CAN_BUILD_${tier})
+        message(WARNING "The ${tier} tier is left out, since the compiler or its assembler is too old for it.")
+        list(REMOVE_ITEM buildable ${tier})
+      endif()
+    endif()
+  endforeach()
+  set(${result} ${buildable} PARENT_SCOPE)
+endfunction()
+
 # Turns TAUT_TIERS into `built_tiers`. The target taut_TIER builds all the kernels of one.
 function(taut_choose_tiers)
   set(wanted ${TAUT_TIERS})
   if(wanted STREQUAL "all")
-    set(wanted ${known_tiers})
+    taut_buildable_tiers(wanted)
   elseif(wanted STREQUAL "native")
+    taut_buildable_tiers(buildable)
     set(csrc ${PROJECT_SOURCE_DIR}/csrc)
     try_run(status compiled ${PROJECT_BINARY_DIR} SOURCES ${csrc}/bindings/first_tier.cpp ${csrc}/os/cpu.cpp
-      CMAKE_FLAGS -DINCLUDE_DIRECTORIES=${csrc} RUN_OUTPUT_VARIABLE wanted ARGS ${known_tiers})
+      CMAKE_FLAGS -DINCLUDE_DIRECTORIES=${csrc} RUN_OUTPUT_VARIABLE wanted ARGS ${buildable})
   endif()
   set(unknown ${wanted})
   list(REMOVE_ITEM unknown ${known_tiers})

@@ -3,12 +3,12 @@
 # Tiers are listed fastest first. One that EXTENDS another has the same vectors and some more instructions.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-    taut_tier(amx amx.h EXTENDS avx512vbmi2 FLAGS -mamx-tile -mamx-int8)
+    taut_tier(amx amx.h EXTENDS avx512vbmi2 FLAGS -mamx-tile -mamx-int8 PROBE tilerelease)
   endif()
   taut_tier(avx512vbmi2 avx512.h EXTENDS avx512vnni FLAGS -mavx512vbmi -mavx512vbmi2)
   taut_tier(avx512vnni avx512.h EXTENDS avx512 FLAGS -mavx512vnni)
   taut_tier(avx512 avx512.h FLAGS -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
-  taut_tier(avxvnni avx2.h EXTENDS avx2 FLAGS -mavxvnni)
+  taut_tier(avxvnni avx2.h EXTENDS avx2 FLAGS -mavxvnni PROBE "{vex} vpdpbusd %ymm0, %ymm0, %ymm0")
   taut_tier(avx2 avx2.h FLAGS -mavx2 -mfma -mf16c -mtune=haswell)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's first scheduling pass makes the decode loops spill their vectors.
