@@ -176,6 +176,18 @@ def test_the_users_files_stay_the_same_files(tmp_path, file_system, name):
     assert names_in(tmp_path) == [name]
 
 
+def test_a_junction_is_moved_whole_and_never_entered(tmp_path, file_system, monkeypatch):
+    # To pathlib, a junction of Windows looks like this folder. Taking files out of it would empty the one it leads to.
+    monkeypatch.setattr(replacing, "is_link", lambda path: path.name == "junction")
+    folder = write_model(tmp_path / "model", "old")
+    (folder / "templates/junction").mkdir()
+    (folder / "templates/junction/data").write_text("mine")
+    own = inodes(folder, "templates/junction", "templates/junction/data")
+    write_model(folder, "new")
+    assert inodes(folder, *own) == own
+    assert names_in(tmp_path) == ["model"]
+
+
 def killed_at(step, work):
     """Runs `work` in a child that dies just before that change to the disk. Returns False if it finished first."""
     if not (child := os.fork()):

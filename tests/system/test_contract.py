@@ -101,6 +101,34 @@ def test_a_link_is_never_opened_in_place_of_its_folder(tmp_path):
         files.open_descriptor(tmp_path / "link")
 
 
+def test_a_link_that_any_user_may_make_is_told_from_its_folder(tmp_path):
+    folder, link = tmp_path / "folder", tmp_path / "link"
+    folder.mkdir()
+    if ON_WINDOWS:
+        subprocess.run(["cmd", "/c", "mklink", "/J", link, folder], check=False)
+        if not link.exists():
+            pytest.skip("this file system has no junctions")
+    else:
+        link.symlink_to(folder)
+    assert [files.is_link(path) for path in (link, folder, tmp_path / "missing")] == [True, False, False]
+
+
+@pytest.mark.skipif(ON_WINDOWS, reason="needs fcntl")
+def test_macos_is_asked_to_flush_the_drive_too_and_may_refuse(tmp_path, monkeypatch):
+    requests = []
+
+    def refuse(descriptor, request):
+        requests.append(request)
+        raise OSError
+
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", refuse)
+    monkeypatch.setattr("taut.system.posix_files.sys", SimpleNamespace(platform="darwin"))
+    with files.opened(tmp_path) as descriptor:
+        files.flush_to_disk(descriptor)
+    assert requests == [51]
+
+
 def test_a_folder_is_renamed_over_an_empty_one_only(tmp_path):
     for name in ("new/inner", "full/inner", "empty"):
         (tmp_path / name).mkdir(parents=True)

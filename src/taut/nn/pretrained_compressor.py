@@ -45,6 +45,7 @@ from taut.store.hf_config import CONFIG, QUANTIZATION_KEY
 from taut.store.module_folder import CARRIED_PATTERNS, carried_files
 from taut.store.text import read_object
 from taut.store.workspace import key_of
+from taut.system.files import remove_folder
 
 _RANDOM_SAMPLES = 4
 _HELD_OUT_EVERY = 5  # One in this many calibration inputs is held out.
@@ -165,7 +166,7 @@ class PretrainedCompressor(Compressor[Fitted]):
         folder.mkdir()
         self.write(fitted, folder)
         kl = mean_kl(_load_again(folder), self._reference, self._held_out, partial(self._progress, stage))
-        shutil.rmtree(folder)
+        remove_folder(folder)
         return kl
 
     def write(self, fitted: Fitted, folder: Path) -> dict[str, dict[str, Any]]:

@@ -22,7 +22,7 @@ import xxhash
 from taut.errors import TautWarning
 from taut.store.folder import MANIFEST, WEIGHTS
 from taut.store.written_files import WrittenFiles
-from taut.system.files import flush_to_disk, hard_link, opened, rename_folder, try_lock, try_swap
+from taut.system.files import flush_to_disk, hard_link, is_link, opened, rename_folder, try_lock, try_swap
 
 _MOST_NAME_BYTES = 230  # Leaves room for the ending in a name of 255 bytes.
 
@@ -62,7 +62,14 @@ def _aside_prefix(target: Path) -> str:
 
 
 def _is_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
+    return path.is_dir() and not is_link(path)
+
+
+def _paths_in(folder: Path) -> Iterator[Path]:
+    """Yield everything under a folder. Unlike `rglob`, this does not follow a junction to files that lie elsewhere."""
+    for parent, folders, files in os.walk(folder):
+        yield from (Path(parent, name) for name in folders + files)
+        folders[:] = [name for name in folders if not is_link(Path(parent, name))]
 
 
 def _is_vacant(path: Path) -> bool:
@@ -126,7 +133,7 @@ class _Emptying:
     def run(self) -> None:
         read_only = {
             path.relative_to(self._aside): path.stat().st_mode
-            for path in self._aside.rglob("*")
+            for path in _paths_in(self._aside)
             if _is_folder(path) and not path.stat().st_mode & stat.S_IWUSR
         }
         for relative, mode in read_only.items():  # A read-only folder can be neither moved nor emptied.
@@ -135,7 +142,7 @@ class _Emptying:
         # Detecting an edit needs the checksummed files and the manifest, so decide every move before removing any.
         names = sorted(self._files_in(self._aside), key=lambda name: (name == MANIFEST, name == WEIGHTS, name))
         moves = [(name, self._place_for(name)) for name in names]
-        folders = [path for path in self._aside.rglob("*") if _is_folder(path)]
+        folders = [path for path in _paths_in(self._aside) if _is_folder(path)]
         for name, place in moves:
             if place:
                 place.parent.mkdir(parents=True, exist_ok=True)
@@ -164,7 +171,7 @@ class _Emptying:
 
     def _files_in(self, folder: Path) -> Iterator[str]:
         root = self._aside if folder.is_relative_to(self._aside) else self._target
-        return (path.relative_to(root).as_posix() for path in folder.rglob("*") if not _is_folder(path))
+        return (path.relative_to(root).as_posix() for path in _paths_in(folder) if not _is_folder(path))
 
     def _is_linked(self, name: str) -> bool:
         try:

@@ -16,6 +16,7 @@ from taut.store.staging import check_not_in_use, explaining, staged_file
 from taut.store.stored_names import folder_name, name_of_folder
 from taut.store.text import read_object
 from taut.store.work_folders import discard, locked_folder, remove, remove_abandoned, resume_folder
+from taut.system.files import is_link
 
 _RECORDS, _UNFINISHED = ".pulls", ".unfinished"
 
@@ -110,7 +111,7 @@ def check_removable(name: str) -> None:
     """Refuse a folder that taut did not make. TAUT_HOME may name a folder whose `models` holds other things."""
     folder = folder_of(name)
     with explaining(folder):
-        held = {path.name for path in folder.iterdir()} if folder.is_dir() and not folder.is_symlink() else set()
+        held = {path.name for path in folder.iterdir()} if folder.is_dir() and not is_link(folder) else set()
     if held and not held & {MANIFEST, WEIGHTS}:
         raise OutputError(
             f"{folder} holds files that are not a taut model, so nothing was removed. If you mean to, delete it "
@@ -129,7 +130,7 @@ def remove_model(name: str) -> int:
         try:
             finish_abandoned(folder)
             check_not_in_use(folder, folder.glob("*.safetensors"))
-            freed = bytes_in(*_work_of(name)) + (0 if folder.is_symlink() else bytes_in(folder))
+            freed = bytes_in(*_work_of(name)) + (0 if is_link(folder) else bytes_in(folder))
             remove_abandoned(folder.parent)
             if os.path.lexists(folder):
                 discard(folder)

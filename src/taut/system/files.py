@@ -62,6 +62,11 @@ def flush_to_disk(descriptor: int) -> None:
     _system.flush_to_disk(descriptor)
 
 
+def is_link(path: Path) -> bool:
+    """Return whether this is a symbolic link, or a junction of Windows, which pathlib takes for an ordinary folder."""
+    return _system.is_link(path)
+
+
 def hard_link(existing: Path, new: Path) -> None:
     """Give a file a second name. If it is a symbolic link, the link itself gets the name."""
     os.link(existing, new, follow_symlinks=False)

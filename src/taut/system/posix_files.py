@@ -1,5 +1,6 @@
 """Implement taut.system.files for Linux and macOS. That module says what each function must do."""
 
+import contextlib
 import ctypes
 import errno
 import fcntl
@@ -37,6 +38,13 @@ def try_lock(descriptor: int) -> bool | None:
 
 def flush_to_disk(descriptor: int) -> None:
     os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, fsync leaves the data in the drive's own cache.
+        with contextlib.suppress(OSError):  # A network share may refuse.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def is_link(path: Path) -> bool:
+    return path.is_symlink()
 
 
 def link_or_copy(existing: Path, new: Path) -> None:

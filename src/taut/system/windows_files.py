@@ -50,8 +50,15 @@ def _is_folder(descriptor: int) -> bool:
     return stat.S_ISDIR(os.fstat(descriptor).st_mode)
 
 
+def is_link(path: Path) -> bool:
+    try:
+        return path.lstat().st_reparse_tag in (stat.IO_REPARSE_TAG_SYMLINK, stat.IO_REPARSE_TAG_MOUNT_POINT)
+    except OSError:
+        return False
+
+
 def open_descriptor(path: Path) -> int:
-    if path.lstat().st_reparse_tag in (stat.IO_REPARSE_TAG_SYMLINK, stat.IO_REPARSE_TAG_MOUNT_POINT):
+    if is_link(path):
         raise OSError(errno.ELOOP, "It is a link", str(path))
     return _open_attributes(path, _DO_NOT_FOLLOW)
 

@@ -26,6 +26,7 @@ from taut.store.own_files import own_files, verify_folder
 from taut.store.staging import staged_folder
 from taut.store.store_changes import PullRecord, bytes_in, claimed, download_folder, read_record, write_record
 from taut.store.stored_names import check_name, name_from
+from taut.system.files import is_link
 from taut.transfer.origins import Contents, Origin, examine, find_origin, has_gguf, without_tag
 from taut.transfer.planning import PullPlan, choose_workload, make_plan
 
@@ -70,7 +71,7 @@ def pull(
     was_stored = os.path.lexists(folder_of(name))
     if was_stored and not force and _is_current(name, earlier, origin, options):
         return Pulled("unchanged", summarize(name, folder_of(name)), None)
-    if folder_of(name).is_symlink():
+    if is_link(folder_of(name)):
         raise OutputError(f"{name} is a link to a folder outside the store. First remove it with `taut rm {name}`.")
 
     contents, given = examine(origin), _read_choice(options)
