@@ -24,6 +24,7 @@ endmacro()
 # Lists the tiers that this toolchain can build. RHEL 9's GCC takes -mavxvnni, though its assembler lacks AVX-VNNI.
 function(taut_buildable_tiers result)
   set(buildable ${known_tiers})
+  set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)  # To link with these flags, zig would build its C++ library again.
   foreach(tier IN LISTS known_tiers)
     if(tier_${tier}_PROBE)
       list(JOIN tier_${tier}_FLAGS " " CMAKE_REQUIRED_FLAGS)
