@@ -1,6 +1,7 @@
-"""Measure `--compress-prompt` on XQuAD: the time to the first token, and the F1 of the answers. See docs/chat.md.
+"""Measure `--compress-prompt` on XQuAD: the time to the first token, and the F1 of the answers.
 
-XQuAD is by Artetxe, Ruder and Yogatama (2020). Give the path of xquad.en.json, which may be gzipped.
+See docs/prompt-compression.md. XQuAD is by Artetxe, Ruder and Yogatama (2020).
+Give the path of xquad.en.json, which may be gzipped.
 """
 
 import argparse

@@ -7,6 +7,7 @@ import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import adapters
 import gguf_files
@@ -63,7 +64,7 @@ def test_concurrent_requests_share_one_load(store, prepared):
         assert found == {taut.load(prepared).generate("Once", max_tokens=16)}
         assert (loaded(server), server.metric("model_loads_total")) == ("b", 1)
         about, card = json.loads((prepared / "taut.json").read_text())["about"], server.openai.models.retrieve("b")
-        facts = {key: about[key] for key in ("kl", "recipe", "source")}
+        facts = {key: about[key] for key in ("kl", "recipe")} | {"source": Path(about["source"]).name}
         assert card.taut == facts | {"bytes": sum(p.stat().st_size for p in prepared.iterdir()), "loaded": True}
         assert card.max_model_len == 1024
 

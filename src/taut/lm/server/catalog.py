@@ -43,6 +43,12 @@ class Listing:
     def name(self) -> str:
         return self.summary.name
 
+    @property
+    def source(self) -> str | None:
+        """Return what the model was made from. Clients are not told where on this machine that lies."""
+        source = self.summary.source
+        return Path(source).name if source and Path(source).is_absolute() else source
+
 
 def read_text_config(folder: Path) -> dict[str, Any]:
     return dict(text_config(Config(read_object(folder / CONFIG), folder / CONFIG)).values)

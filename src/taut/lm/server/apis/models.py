@@ -18,7 +18,7 @@ def model_cards(pool: Pool, listings: list[Listing], *, for_anthropic: bool) -> 
 
 def _card(listing: Listing, context: int | None, for_anthropic: bool) -> Json:
     about = listing.summary
-    facts = {"bytes": about.nbytes, "kl": about.kl, "recipe": about.recipe, "source": about.source}
+    facts = {"bytes": about.nbytes, "kl": about.kl, "recipe": about.recipe, "source": listing.source}
     card = {"id": about.name, "object": "model", "created": int(about.modified), "owned_by": "taut"}
     card |= {"max_model_len": context, "taut": facts | {"loaded": context is not None}}
     if for_anthropic:

@@ -72,7 +72,7 @@ def _details(listing: Listing) -> Json:
     family = str(_read_if_sound(about.folder / CONFIG).get("model_type", ""))
     size = "" if not count else f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
     kind = "gguf" if listing.place.is_file() else "taut" if (about.folder / MANIFEST).exists() else "safetensors"
-    details = {"parent_model": about.source or "", "format": kind, "family": family, "families": [family]}
+    details = {"parent_model": listing.source or "", "format": kind, "family": family, "families": [family]}
     return details | {"parameter_size": size, "quantization_level": about.recipe or ""}
 
 
