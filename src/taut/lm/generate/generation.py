@@ -87,8 +87,8 @@ class Generation:
         self.prompt_scores = [Scored(self.prompt[0], None, [])] if self.scores_prompt else []
         self.send: Callable[[Event], None] = ignore
         self.cached_tokens = 0
-        # By time.monotonic, these are when the reply was asked for, and when its first and its latest token came.
-        self.asked_at = self.first_token_at = self.last_token_at = time.monotonic()
+        # By time.perf_counter, these are when the reply was asked for, and when its first and its latest token came.
+        self.asked_at = self.first_token_at = self.last_token_at = time.perf_counter()
         self.cancelled = False
         self.outcome: str | None = None  # This becomes a finish reason, or "error".
         self._unsent: deque[tuple[int, Scored]] = deque()  # Each has its offset in the text with special tokens.
@@ -132,7 +132,7 @@ class Generation:
 
     def _add(self, token: int) -> None:
         self.tokens.append(token)
-        self.last_token_at = time.monotonic()
+        self.last_token_at = time.perf_counter()
         if self.generated == 1:
             self.first_token_at = self.last_token_at
         ends = token in self.reply.end_tokens
