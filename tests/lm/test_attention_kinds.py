@@ -186,5 +186,5 @@ def test_deepseek_v3_as_published_has_fp8_blocks_older_keys_and_a_layer_for_mult
     tiny.edit_tensors(folder, quantize)
     tiny.edit_tensors(exact, lambda tensors: tensors.update(decoded))
     with pytest.warns(taut.TautWarning, match="activation_scheme"):
-        found = taut.load(folder).logits(TEXT[:150])
+        found = taut.load(folder, draft="none").logits(TEXT[:150])
     assert usual_error(found, taut.load(exact).logits(TEXT[:150])) < 1e-3

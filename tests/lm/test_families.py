@@ -130,11 +130,14 @@ def test_olmo3_as_published_scales_only_the_rope_of_its_global_layers(tmp_path):
     assert_runs_like(model, tmp_path)
 
 
-def test_only_the_layers_for_multi_token_prediction_draw_no_warning(tmp_path):
+def test_only_the_declared_layers_are_taken_for_a_multi_token_head(tmp_path):
     folder = tiny.save(tiny_families.build("glm4_moe"), tmp_path)
     extra = {f"model.layers.{layer}.eh_proj.weight": torch.ones(2, 2) for layer in (2, 3)}
     tiny.edit_tensors(folder, lambda tensors: tensors.update(extra))
-    with pytest.warns(taut.TautWarning, match=r"not used: model.layers.3.eh_proj.weight\."):
+    with (
+        pytest.warns(taut.TautWarning, match=r"multi-token head .* has model.layers.2.eh_proj.weight with shape"),
+        pytest.warns(taut.TautWarning, match=r"not used: model.layers.3.eh_proj.weight\."),
+    ):
         taut.load(folder)
 
 

@@ -63,7 +63,7 @@ def find_places(family: Family, model: PlannedModel, stored: Container[str] = ()
     """
     plan = model.plan
     linears, plain = plan.linears(), dict(plan.plain_tensors())
-    tokens = [step.table.name for step in plan.steps if isinstance(step, Embed) and step.table.role != "position"]
+    embedding = next((step.table.name for step in plan.steps if isinstance(step, Embed)), None)  # A head has none.
     offsets = {f"{norm.name}.weight": norm.weight_offset for norm in model.norms}
 
     def parts(name: str, count: int) -> list[Part]:
@@ -71,7 +71,7 @@ def find_places(family: Family, model: PlannedModel, stored: Container[str] = ()
 
     def matrix_place(same: tuple[Linear, ...], is_stack: bool = False) -> MatrixPlace:
         found = parts(f"{same[0].name}.weight", same[0].outputs)
-        if same[0].name in tokens:  # A tied table may be stored under the head's name.
+        if same[0].name == embedding:  # A tied table may be stored under the head's name.
             found = [replace(part, tensor=replace(part.tensor, name=EMBEDDING)) for part in found]
         return MatrixPlace(same, found, is_stack)
 
