@@ -79,6 +79,10 @@ def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt(prepared):
         assert server.gate.steps[:4] == [[1], [1, 5, 59], [1, 64], [1, 64]] and len(server.gate.steps) == 40
 
 
+def streamed(server, prompt, **options):
+    return "".join(map(text, server.complete(prompt, stream=True, **options)))
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_stream_decodes_between_the_slices_of_a_prompt(prepared, timed, monkeypatch, fails):
     """A failure in a pause ends the replies of that batch, and leaves nothing behind for later ones."""
@@ -89,17 +93,31 @@ def test_a_stream_decodes_between_the_slices_of_a_prompt(prepared, timed, monkey
             monkeypatch.setattr(Admission, "has_room", lambda _: 1 / 0)
             monkeypatch.setattr(logging.getLogger("taut"), "disabled", True)  # A kept record would hold the cache.
         server.gate.is_shut = True
-        replies = [pool.submit(server.complete, "a", **options)]
+        replies = [pool.submit(streamed, server, "a", **options)]
         wait_until(lambda: server.gate.steps)
         replies.append(pool.submit(server.complete, prompt, **options))
         wait_until(lambda: server.metric("waiting_replies") == 1)
         server.gate.is_shut = False
         errors = [reply.exception() for reply in replies]
-        assert all(isinstance(error, openai.InternalServerError) == fails for error in errors)
+        assert [type(error) for error in errors] == (
+            [openai.APIError, openai.InternalServerError] if fails else [type(None)] * 2
+        )
         assert fails or server.gate.steps[2:6] == [[64], [1], [1], [1]]
         expected = taut.load(prepared).generate(prompt, max_tokens=8, temperature=0)
         assert text(server.complete(prompt, max_tokens=8, temperature=0)) == expected
-        assert fails or text(replies[0].result()) == text(server.complete("a", **options))
+        assert fails or replies[0].result() == text(server.complete("a", **options))
+
+
+def test_a_reply_that_is_not_streamed_slows_no_prompt(prepared, timed, monkeypatch):
+    monkeypatch.setattr(pacing, "PAUSE_GAPS", 1)
+    with running(prepared, lookup=False) as server, ThreadPoolExecutor(2) as pool:
+        server.gate.is_shut = True
+        pool.submit(server.complete, "a", max_tokens=10, **ENDLESS)
+        wait_until(lambda: server.gate.steps)
+        reply = pool.submit(server.complete, tiny.PROSE[:200], max_tokens=1)
+        wait_until(lambda: server.metric("waiting_replies") == 1)
+        server.gate.is_shut = False
+        assert reply.result() and server.gate.steps[1:3] == [[1, 64], [1, 64]]
 
 
 def test_choices_share_their_prompt(prepared):

@@ -64,6 +64,11 @@ class Client:
     wants_pieces = True  # If not, a reply may be one event, at its end.
 
     @property
+    def notices_pauses(self) -> bool:
+        """Say whether the pieces are read as they come, so that prefill should be paced around them."""
+        return self.wants_pieces
+
+    @property
     def is_behind(self) -> bool:
         """Say whether so much is unread that the replies should pause."""
         return False

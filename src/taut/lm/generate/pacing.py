@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from taut.graph.executor import BATCH_ROWS
 
-PAUSE_GAPS = 3.6  # A reply waits for this many of its usual gaps, which leaves room for a misjudged step below four.
+PAUSE_GAPS = 3.0  # A reply waits for this many of its usual gaps, so that a step that is delayed stays near four.
 CHUNK_ROWS = 64
 _LEAST_SHARED_ROWS = 24
 _DOUBLING_DEPTH = 2048  # Attention doubles a token's cost no sooner than at this position.

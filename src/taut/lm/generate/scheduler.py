@@ -84,7 +84,7 @@ class Scheduler:
                 self._decode(decoding, may_speculate=True)
             return bool(decoding)
         fresh, pace = self._find_prefixes(prefilling), Pace(CHUNK_ROWS if decoding else BATCH_ROWS)
-        if any(stream.generation.client.wants_pieces for stream in decoding):
+        if any(stream.generation.client.notices_pauses for stream in decoding):
             if self._pacer.needs_gap(len(decoding)):
                 self._decode(decoding)
                 return True

@@ -18,8 +18,13 @@ MOST_UNREAD_EVENTS = 256
 class HttpClient(Client):
     """This counts the events of one response. The scheduler's thread posts them, and the event loop writes them."""
 
+    streams: bool = True
     posted: int = 0
     written: int = 0
+
+    @property
+    def notices_pauses(self) -> bool:
+        return self.streams
 
     @property
     def is_behind(self) -> bool:
@@ -56,7 +61,7 @@ class Job:
 
     @classmethod
     def of(cls, request: Request) -> "Job":
-        return cls(request.stream, request.n, request.unknown)
+        return cls(request.stream, request.n, request.unknown, HttpClient(request.stream))
 
     @property
     def nbytes(self) -> int:
