@@ -96,9 +96,9 @@ def pacer_after(token_seconds, *, can_slice=True):
 
 
 def test_a_step_takes_as_many_prompt_tokens_as_fit_in_the_pause(timed):
-    rows, seconds = pacer_after(0.05).choose(1000)
-    assert seconds is None and PAUSE_GAPS - 0.051 <= 1 + 0.05 * rows <= PAUSE_GAPS
-    assert pacer_after(0.05).choose(4000).rows < 0.6 * rows and pacer_after(1e-5).choose(0).rows >= 150
+    rows, seconds = pacer_after(0.02).choose(1000)
+    assert seconds is None and PAUSE_GAPS - 0.021 <= 1 + 0.02 * rows <= PAUSE_GAPS
+    assert pacer_after(0.02).choose(4000).rows < 0.6 * rows and pacer_after(1e-5).choose(0).rows >= 150
 
 
 def test_a_chunk_is_sliced_where_few_tokens_would_fit(timed):
